@@ -1,0 +1,5 @@
+import sys
+
+from nibtile.cli import main
+
+sys.exit(main())

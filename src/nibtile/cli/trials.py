@@ -1,0 +1,110 @@
+"""One small problem for each operator, with its float64 answer. Inputs and answers are made on the CPU."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibtile import compat, fp4, gdn, mla
+from nibtile.fp4 import layouts
+from nibtile.fp4 import reference as fp4_reference
+from nibtile.gdn import reference as gdn_reference
+from nibtile.mla import reference as mla_reference
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    call: Callable[[], Tensor]
+    expected: Callable[[], Tensor]
+    limit: float  # on the relative L2 error
+
+
+def trials(device: torch.device) -> Iterator[Trial]:
+    normal = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    for family in (_mla_trials, _fp4_trials, _gdn_trials):
+        yield from family(normal, device)
+
+
+def _bind(operator: Callable[..., Any], device: torch.device, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+    def moved(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(moved, value))
+        return value.to(device) if isinstance(value, (Tensor, fp4.FP4Tensor)) else value
+
+    return partial(operator, *moved(args), **{name: moved(value) for name, value in kwargs.items()})
+
+
+def _mla_trials(normal: Callable[..., Tensor], device: torch.device) -> Iterator[Trial]:
+    caches = normal(16, 64, 576).bfloat16().split([512, 64], -1)
+    options = {"scale": 0.1352, "block_table": normal(16).argsort().view(2, 8).int()}
+
+    def paged(name: str, queries: int) -> Trial:
+        args = *normal(2, queries, 16, 576).bfloat16().split([512, 64], -1), *caches, torch.tensor([500, 77])
+        expected = partial(mla_reference.attention, *args, **options)
+        return Trial(name, _bind(mla.attention, device, *args, **options), lambda: expected()[0], 4e-3)
+
+    yield paged("mla.attention, decode", 1)
+    yield paged("mla.attention, prefill", 24)
+
+    q, cache, lengths = normal(2, 8, 72, 1, 8).half(), normal(2, 72, 256, 8).half(), torch.tensor([256, 99]).int()
+    table, out = torch.arange(1024).int().repeat(2, 1), torch.empty_like(q, device=device)
+    fill = _bind(compat.lane_mla.create_mla_kernel(2, 256, 8, 512, 64, 1), device, q, cache, table, lengths, out)
+
+    def lane_call() -> Tensor:
+        fill()
+        return out[:, :, :64].permute(0, 3, 1, 2, 4).flatten(3)
+
+    def lane_expected() -> Tensor:
+        rows = (each.flatten(-2).split([512, 64], -1) for each in (q.permute(0, 3, 1, 2, 4), cache.transpose(1, 2)))
+        (q_latent, q_rope), (latent, rope) = rows
+        return mla_reference.attention(q_latent, q_rope, latent, rope, lengths, scale=576**-0.5)[0]
+
+    yield Trial("compat.lane_mla", lane_call, lane_expected, 1e-3)
+
+
+def _fp4_trials(normal: Callable[..., Tensor], device: torch.device) -> Iterator[Trial]:
+    x, dense = normal(16, 1024).bfloat16(), normal(256, 1024).bfloat16()
+
+    def of_format(format: str) -> Iterator[Trial]:
+        left, weight = fp4_reference.quantize(x, format), fp4_reference.quantize(dense, format)
+        quantize = _bind(fp4.quantize, device, dense, format)
+        values = partial(fp4_reference.dequantize, weight)
+        yield Trial(f"fp4.quantize, {format}", lambda: quantize().dequantize(), values, 1e-7)
+        linear = _bind(fp4.linear, device, x, fp4.pack(weight).to(device))
+        yield Trial(f"fp4.linear, {format}", linear, partial(fp4_reference.linear, x, weight), 3e-3)
+        matmul = _bind(fp4.matmul, device, left, weight)
+        yield Trial(f"fp4.matmul, {format}", matmul, partial(fp4_reference.matmul, left, weight), 3e-3)
+
+    yield from of_format("nvfp4")
+    yield from of_format("mxfp4")
+
+    a, b = (fp4_reference.quantize(each, "nvfp4", global_scale=torch.tensor(1.0)) for each in (x, dense))
+    scales = (layouts.to_permuted(each.scales[..., None]) for each in (a, b))
+    data = a.codes[..., None], b.codes[..., None], None, None, *scales, torch.empty(16, 256, 1, dtype=torch.float16)
+    gemm = _bind(compat.nvfp4_gemm.custom_kernel, device, data)
+    yield Trial("compat.nvfp4_gemm", gemm, lambda: fp4_reference.matmul(a, b)[..., None], 5e-4)
+
+    weight = fp4_reference.quantize(dense, "mxfp4")
+    shuffled = layouts.to_aiter_codes(weight.codes), layouts.to_aiter_scales(weight.scales)
+    mm = _bind(compat.mxfp4_mm.custom_kernel, device, (x, None, None, *shuffled))
+    yield Trial("compat.mxfp4_mm", mm, partial(fp4_reference.linear, x, weight, None, "mxfp4"), 3e-3)
+
+
+def _gdn_trials(normal: Callable[..., Tensor], device: torch.device) -> Iterator[Trial]:
+    # Keys of cosine 0.9 and hardly any decay: on small random keys, even I - A would pass for the inverse.
+    k = torch.nn.functional.normalize(3 * normal(4, 128) + normal(1, 200, 4, 128), dim=-1).bfloat16()
+    rates, beta = -1e-3 * normal(1, 200, 4).abs(), torch.full((1, 200, 4), 0.835)
+    g = gdn_reference.cumsum(rates, 64).float()
+    lower = gdn_reference.kkt(k, g, beta).float()
+    problems: list[tuple[Callable[..., Tensor], Callable[..., Tensor], tuple[Any, ...], float]] = [
+        (gdn.chunk_gated_delta_rule_fwd_kkt_solve, gdn_reference.kkt_solve, (k, g, beta), 3e-3),
+        (gdn.chunk_scaled_dot_kkt_fwd, gdn_reference.kkt, (k, g, beta), 1e-5),
+        (gdn.solve_tril, gdn_reference.solve_tril, (lower,), 1e-5),
+        (gdn.chunk_local_cumsum, gdn_reference.cumsum, (rates, 64), 1e-6),
+    ]
+    for operator, definition, args, limit in problems:
+        yield Trial(f"gdn.{operator.__name__}", _bind(operator, device, *args), partial(definition, *args), limit)

@@ -1,0 +1,41 @@
+"""GPU MODE's mxfp4-mm problem: quantise A to MXFP4 and multiply by a B in AITER's layouts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibtile.fp4.ops import linear_op
+from nibtile.fp4.tensor import CODE_DTYPES, SCALE_DTYPES, as_bytes
+from nibtile.runtime.checks import check_count, check_tensor
+from nibtile.runtime.integers import round_up
+from nibtile.runtime.library import without_backward
+
+__all__ = ["custom_kernel"]
+
+
+def custom_kernel(data: Sequence[Any]) -> Tensor:
+    """Return a new bf16 `[M, N]`: A, quantised by the rule `even`, times the quantised B transposed.
+
+    `data` is `(A, B, B_q, B_shuffle, B_scale_sh)`. Only `A [M, K]`, `B_shuffle [N, K / 2]` and `B_scale_sh` are read.
+    """
+    if len(data) != 5:
+        raise ValueError(f"data has {len(data)} items, but must have 5")
+    A, _, _, B_shuffle, B_scale_sh = data
+    check_tensor("A", A, ("M", "K"), (torch.bfloat16,))
+    rows, depth = A.shape
+    if depth % 64:
+        raise ValueError(f"A has K = {depth}, but K must be a multiple of 64, twice mxfp4's block size of 32")
+    check_tensor("B_shuffle", B_shuffle, ("N", depth // 2), CODE_DTYPES, A.device)
+    features = B_shuffle.shape[0]
+    if features % 16:
+        raise ValueError(f"B_shuffle has N = {features}, but N must be a multiple of 16")
+    check_tensor("B_scale_sh", B_scale_sh, ("rows", round_up(depth // 32, 8)), SCALE_DTYPES["mxfp4"], A.device)
+    if B_scale_sh.shape[0] < round_up(features, 32):
+        raise ValueError(f"B_scale_sh has {B_scale_sh.shape[0]} rows, but must have {round_up(features, 32)} or more")
+    check_count("the largest of M, N and K", max(rows, features, depth))
+
+    out = A.new_empty((rows, features))
+    linear_op(A, "mxfp4", None, as_bytes(B_shuffle), as_bytes(B_scale_sh), "mxfp4", "aiter", None, None, out)
+    return without_backward("compat.mxfp4_mm", out, A)

@@ -1,0 +1,19 @@
+"""The constants that define the two formats and their rounding rules."""
+
+BLOCK_SIZES = {"nvfp4": 16, "mxfp4": 32}
+# The first rule of each format is its default.
+RULES = {"nvfp4": ("nearest", "search"), "mxfp4": ("even", "floor", "rceil", "ceil")}
+
+# MXFP4: added to the float32 bits of a block's largest magnitude, this carries into the exponent when the rule
+# takes the next scale up: from a significand of 1.75, above 1.5, above 1, or never.
+MANTISSA_CARRY = {"even": 0x200000, "rceil": 0x3FFFFF, "ceil": 0x7FFFFF, "floor": 0}
+
+# NVFP4: the tensor's largest magnitude over this is its tensor scale. `search` leaves room for larger block scales.
+AMAX_DIVISOR = {"nearest": 6.0 * 448.0, "search": 6.0 * 256.0}
+# Below this a tensor scale's reciprocal, over the least block scale, would overflow float32.
+LEAST_GLOBAL_SCALE = 2.0**-118
+# The scale codes that `search` tries, relative to the nearest one.
+SEARCH_FIRST, SEARCH_LAST = -2, 6
+# Magnitudes over the tensor scale count as at most this. It is far enough out of range to win for the largest block
+# scale, and near enough that float32 errors do not all tie.
+SEARCH_CEILING = 2.0**16

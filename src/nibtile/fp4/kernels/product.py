@@ -1,0 +1,199 @@
+"""left @ weight.T for an FP4 weight, which is decoded tile by tile on its way to the 16-bit tensor cores.
+
+The left operand is dense, or dense and quantised here, or FP4 itself. A dense one that the tensor cores' type cannot
+hold goes as two or three bf16 terms that add up to it exactly. With few rows the time goes into reading and decoding
+the weight, so tiles are narrow and deep, and K is split until all processors are busy. With many rows, tall tiles
+share each decoded weight among more of them. `tuning.product_config` has the sizes.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.fp4.formats import RULES
+from nibtile.fp4.kernels.decoding import decode, shortfall
+from nibtile.fp4.kernels.operand import Operand, as_vector, load_tile, load_vector
+from nibtile.fp4.kernels.rounding import quantize_tile
+from nibtile.fp4.kernels.sum_splits import finish, sum_splits
+from nibtile.fp4.tuning import ProductConfig, depth_alignment
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.launch import await_inputs, launch
+
+# Neighbouring programs walk this many row tiles before the next feature tile, so that both operands stay in L2.
+_ROW_GROUP = tl.constexpr(8)
+
+
+@triton.jit
+def _regroup(tile: tl.tensor) -> tl.tensor:
+    """Reorder K so that each of the four threads that share a row of the dot holds 32 neighbouring values.
+
+    They are one 16-byte load of codes with one or two scales. The sum does not mind the order.
+    """
+    groups = tl.reshape(tile, (tile.shape[0], tile.shape[1] // 128, 4, 4, 8))
+    return tl.reshape(tl.permute(groups, 0, 1, 3, 2, 4), tile.shape)
+
+
+@triton.jit
+def _dot(left: tl.tensor, weight: tl.tensor, sums: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    if TRANSPOSED:
+        return tl.dot(_regroup(weight), tl.trans(_regroup(left)), sums)
+    else:
+        return tl.dot(left, tl.trans(weight), sums)
+
+
+@triton.jit
+def _take_term(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Split float32 `x` into its leading bf16 and the exact rest. Inf leaves no rest, and NaN stays in it."""
+    leading = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+    return leading.to(tl.bfloat16), tl.where(leading == x, 0.0, x - leading)
+
+
+@triton.jit(do_not_specialize=["row_count", "depth"])
+def _product_kernel(
+    left: tl.tensor,
+    left_strides: tl.tensor,
+    weight: tl.tensor,
+    parts: tl.tensor | None,
+    out: tl.tensor,
+    out_strides: tl.tensor,
+    left_scale: tl.tensor | None,
+    weight_scale: tl.tensor | None,
+    bias: tl.tensor | None,
+    row_count: tl.tensor,
+    feature_count: tl.tensor,
+    depth: tl.tensor,
+    LEFT_FORMAT: tl.constexpr,
+    LEFT_LAYOUT: tl.constexpr,
+    LEFT_RULE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    DTYPE: tl.constexpr,
+    TERMS: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ROW_TILE: tl.constexpr,
+    FEATURE_TILE: tl.constexpr,
+    DEPTH_TILE: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    CAPABILITY: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    depth = depth // ALIGN * ALIGN
+
+    # Which tile of the result, and which steps along K.
+    row_tiles, feature_tiles = tl.cdiv(row_count, ROW_TILE), tl.cdiv(feature_count, FEATURE_TILE)
+    batch, tile = tl.program_id(0) // (row_tiles * feature_tiles), tl.program_id(0) % (row_tiles * feature_tiles)
+    batch = batch.to(tl.int64)
+    group_start, within = tile // (_ROW_GROUP * feature_tiles) * _ROW_GROUP, tile % (_ROW_GROUP * feature_tiles)
+    group_size = tl.minimum(row_tiles - group_start, _ROW_GROUP)
+    rows = (group_start + within % group_size) * ROW_TILE + tl.arange(0, ROW_TILE)
+    features = within // group_size * FEATURE_TILE + tl.arange(0, FEATURE_TILE)
+    steps, split, splits = tl.cdiv(depth, DEPTH_TILE), tl.program_id(1), tl.num_programs(1)
+
+    if LEFT_LAYOUT is None:
+        left += batch * left_strides[0] + rows.to(tl.int64)[:, None] * left_strides[1]
+    row_scales = None
+    if LEFT_RULE is not None and left_scale is not None:
+        row_scales = load_vector(left_scale, rows[:, None], row_count)
+
+    sums = tl.zeros((FEATURE_TILE, ROW_TILE) if TRANSPOSED else (ROW_TILE, FEATURE_TILE), tl.float32)
+    for step in range(steps * split // splits, steps * (split + 1) // splits):
+        words, scales = load_tile(weight, batch, features, feature_count, step, depth, FORMAT, LAYOUT, DEPTH_TILE, ALIGN)
+        values = decode(words, scales, FORMAT, DTYPE, CAPABILITY)
+
+        if LEFT_LAYOUT is None:
+            columns = step * DEPTH_TILE + tl.arange(0, DEPTH_TILE)[None, :]
+            inside = rows[:, None] < row_count
+            if ALIGN % DEPTH_TILE:
+                inside &= columns < depth
+            x = tl.load(left + columns.to(tl.int64) * left_strides[2], mask=inside, other=0.0)
+            if LEFT_RULE is not None:
+                _, _, x = quantize_tile(x, row_scales, LEFT_FORMAT, LEFT_RULE)
+        else:
+            left_words, left_scales = load_tile(
+                left, batch, rows, row_count, step, depth, LEFT_FORMAT, LEFT_LAYOUT, DEPTH_TILE, ALIGN
+            )
+            x = decode(left_words, left_scales, LEFT_FORMAT, DTYPE, CAPABILITY)
+
+        if TERMS == 1:
+            sums = _dot(x, values, sums, TRANSPOSED)
+        else:
+            # Tensor cores truncate as they add, which float32 results would show over a long K: start each step anew.
+            rest, step_sums = x.to(tl.float32), tl.zeros_like(sums)
+            for _term in tl.static_range(TERMS):
+                term, rest = _take_term(rest)
+                step_sums = _dot(term, values, step_sums, TRANSPOSED)
+            sums += step_sums
+
+    sums *= shortfall(FORMAT, DTYPE) * (1.0 if LEFT_LAYOUT is None else shortfall(LEFT_FORMAT, DTYPE))
+    if TRANSPOSED:
+        rows, features = rows[None, :], features[:, None]
+    else:
+        rows, features = rows[:, None], features[None, :]
+    if parts is None:
+        finish(sums, out, out_strides, left_scale, weight_scale, bias, batch, rows, features, row_count, feature_count)
+    else:
+        parts += ((batch * row_count + rows) * splits + split) * feature_count + features
+        tl.store(parts, sums, mask=(rows < row_count) & (features < feature_count))
+
+
+def term_count(dtype: torch.dtype, weight_format: str) -> int:
+    """How many dots a dense left operand of `dtype` takes. MXFP4's range needs bf16, which holds 8 bits of it."""
+    if dtype == torch.float32:
+        return 3
+    return 2 if dtype == torch.float16 and weight_format == "mxfp4" else 1
+
+
+def product(
+    left: Tensor | Operand,
+    activations: str | None,
+    left_scale: Tensor | None,
+    weight: Operand,
+    bias: Tensor | None,
+    out: Tensor,
+    config: ProductConfig,
+) -> None:
+    """Fill `out [L, M, N]`. A dense `left [L, M, K]` is first quantised to `activations`, if that names a format."""
+    gpu, (batch, rows, features), depth = gpu_of(out.device), out.shape, 2 * weight.codes.shape[2]
+    terms, in_fp16 = 1, False
+    if isinstance(left, Operand):
+        left_arguments, left_format, left_layout = (left.arguments(), None), left.format, left.layout
+    else:
+        left_arguments, left_format, left_layout = (left, _strides(left)), activations, None
+        if activations is None:
+            terms = term_count(left.dtype, weight.format)
+            in_fp16 = terms == 1 and left.dtype == torch.float16
+
+    ending = out, _strides(out), as_vector(left_scale), as_vector(weight.global_scale), as_vector(bias)
+    parts = out.new_empty((batch, rows, config.splits, features), dtype=torch.float32) if config.splits > 1 else None
+    launch(
+        _product_kernel,
+        (batch * ceil_div(rows, config.row_tile) * ceil_div(features, config.feature_tile), config.splits),
+        gpu,
+        *(*left_arguments, weight.arguments(), parts, *ending, rows, features, depth),
+        LEFT_FORMAT=left_format,
+        LEFT_LAYOUT=left_layout,
+        LEFT_RULE=None if activations is None else RULES[activations][0],
+        FORMAT=weight.format,
+        LAYOUT=weight.layout,
+        DTYPE=tl.float16 if in_fp16 else tl.bfloat16,
+        TERMS=terms,
+        ALIGN=depth_alignment(depth),
+        ROW_TILE=config.row_tile,
+        FEATURE_TILE=config.feature_tile,
+        DEPTH_TILE=config.depth_tile,
+        TRANSPOSED=config.transposed,
+        CAPABILITY=gpu.capability,
+        num_warps=config.warps,
+        num_stages=config.stages,
+    )
+    if parts is not None:
+        sum_splits(gpu, parts, ending)
+
+
+def _strides(batched: Tensor) -> tuple[int, ...]:
+    """With one batch, its stride follows M for no purpose, and would only add compilations."""
+    strides = batched.stride()
+    return strides if batched.shape[0] > 1 else (0, *strides[1:])

@@ -1,0 +1,106 @@
+"""Quantising a tile that is in registers. Every step rounds as the torch tier's does, so the bytes agree.
+
+A kernel that searches is compiled with `enable_fp_fusion=False`: a fused multiply-add would round its errors otherwise.
+"""
+
+import triton
+import triton.language as tl
+
+from nibtile.fp4 import formats
+from nibtile.fp4.kernels.decoding import e4m3_values, e8m0_bits
+from nibtile.fp4.kernels.operand import block_size
+
+INFINITY_BITS = tl.constexpr(0x7F800000)
+_FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
+_SEARCH_FIRST, _SEARCH_LAST = tl.constexpr(formats.SEARCH_FIRST), tl.constexpr(formats.SEARCH_LAST)
+_SEARCH_CEILING = tl.constexpr(formats.SEARCH_CEILING)
+
+
+@triton.constexpr_function
+def _mantissa_carry(rule: str) -> int:
+    return formats.MANTISSA_CARRY[rule]
+
+
+@triton.jit
+def block_amax_bits(blocks: tl.tensor) -> tl.tensor:
+    """The largest magnitude along the last axis of float32 `blocks`. As integers, NaN and Inf are the largest."""
+    return tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, len(blocks.shape) - 1)
+
+
+@triton.jit
+def _round_minifloat(
+    magnitudes: tl.tensor, MANTISSA_BITS: tl.constexpr, LEAST_EXPONENT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Round to a small format's grid, ties to even. Returns the values and their codes.
+
+    Adding a power of two whose last place is the grid's step rounds, and leaves the step count in the low bits.
+    """
+    LEAST: tl.constexpr = (127 + LEAST_EXPONENT) << 23
+    exponent = tl.maximum(magnitudes.to(tl.int32, bitcast=True) & INFINITY_BITS, LEAST)
+    magic = (exponent + ((23 - MANTISSA_BITS) << 23)).to(tl.float32, bitcast=True)
+    shifted = magnitudes + magic
+    return shifted - magic, (shifted.to(tl.int32, bitcast=True) & 31) + ((exponent - LEAST) >> (23 - MANTISSA_BITS))
+
+
+@triton.jit
+def _round_codes(magnitudes: tl.tensor, multiplier: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return _round_minifloat(tl.minimum(magnitudes * multiplier[:, :, None], 6.0), 1, 0)
+
+
+@triton.jit
+def _multiplier(reciprocal: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.div_rn(reciprocal, scale), _FLOAT32_MAX)
+
+
+@triton.jit
+def _search(magnitudes: tl.tensor, nearest: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+    ROWS: tl.constexpr = magnitudes.shape[0]
+    BLOCKS: tl.constexpr = magnitudes.shape[1]
+    targets = tl.minimum(magnitudes * reciprocal[:, :, None], _SEARCH_CEILING)
+    best = tl.maximum(nearest + _SEARCH_FIRST, 1)
+    least = tl.full((ROWS, BLOCKS), float("inf"), tl.float32)
+    for step in range(_SEARCH_FIRST, _SEARCH_LAST + 1):
+        tried = tl.minimum(tl.maximum(nearest + step, 1), 126)
+        scale = e4m3_values(tried, 0).to(tl.float32)
+        rounded, _ = _round_codes(magnitudes, _multiplier(reciprocal, scale))
+        errors = targets - rounded * scale[:, :, None]
+        # Neighbours are summed pair by pair, which no layout can reorder.
+        errors = tl.reshape(errors * errors, (ROWS, BLOCKS, 2, 2, 2, 2))
+        error = tl.sum(tl.sum(tl.sum(tl.sum(errors, 5), 4), 3), 2)
+        best, least = tl.where(error < least, tried, best), tl.where(error < least, error, least)
+    return best
+
+
+@triton.jit
+def quantize_tile(
+    x: tl.tensor, global_scale: tl.tensor | None, FORMAT: tl.constexpr, RULE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Quantise `x [rows, width]`, with `global_scale [rows, 1]` for NVFP4.
+
+    Returns int32 codes `[rows, width]` and scale bytes `[rows, blocks]`, and the bf16 values that they stand for, without
+    the tensor scale. The compiler drops what a caller does not use.
+    """
+    BLOCK: tl.constexpr = block_size(FORMAT)
+    blocks = tl.reshape(x.to(tl.float32), (x.shape[0], x.shape[1] // BLOCK, BLOCK))
+    amax_bits = block_amax_bits(blocks)
+    finite, magnitudes = amax_bits < INFINITY_BITS, tl.abs(blocks)
+
+    if FORMAT == "mxfp4":
+        scales = tl.where(finite, tl.maximum(((amax_bits + _mantissa_carry(RULE)) >> 23) - 2, 0), 0xFF)
+        multiplier = ((254 - scales) << 23).to(tl.float32, bitcast=True)
+        scale = e8m0_bits(scales).to(tl.float32, bitcast=True)
+    else:
+        reciprocal = tl.div_rn(1.0, global_scale)
+        ideal = tl.div_rn(tl.div_rn(amax_bits.to(tl.float32, bitcast=True), 6.0), global_scale)
+        scale, scales = _round_minifloat(tl.minimum(tl.maximum(ideal, 2.0**-9), 448.0), 3, -6)
+        if RULE == "search":
+            scales = _search(magnitudes, scales, reciprocal)
+            scale = e4m3_values(scales, 0).to(tl.float32)
+        multiplier = _multiplier(reciprocal, scale)
+        scales, scale = tl.where(finite, scales, 0x7F), tl.where(finite, scale, float("nan"))
+
+    rounded, codes = _round_codes(magnitudes, multiplier)
+    signs = blocks.to(tl.int32, bitcast=True) & -0x80000000
+    codes = tl.where(finite[:, :, None], codes | ((signs >> 28) & 8), 0)
+    values = (rounded.to(tl.int32, bitcast=True) | signs).to(tl.float32, bitcast=True) * scale[:, :, None]
+    return tl.reshape(codes, x.shape), scales, tl.reshape(values, x.shape).to(tl.bfloat16)

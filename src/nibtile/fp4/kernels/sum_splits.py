@@ -1,0 +1,81 @@
+"""A product's last steps: add up its splits of K in a fixed order, apply the tensor scales and the bias, and store.
+
+A program takes 256 features of one row, and all their splits in one round of loads.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.fp4.kernels.operand import load_vector
+from nibtile.fp4.tuning import MAX_SPLITS
+from nibtile.runtime.device import Gpu
+from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.launch import await_inputs, launch
+
+_FEATURE_TILE = 256
+
+
+@triton.jit
+def finish(
+    sums: tl.tensor,
+    out: tl.tensor,
+    out_strides: tl.tensor,
+    left_scale: tl.tensor | None,
+    weight_scale: tl.tensor | None,
+    bias: tl.tensor | None,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    features: tl.tensor,
+    row_count: tl.tensor,
+    feature_count: tl.tensor,
+) -> None:
+    """Store float32 `sums`, along whose axes `rows` and `features` broadcast."""
+    if left_scale is not None:
+        sums *= load_vector(left_scale, rows, row_count)
+    if weight_scale is not None:
+        sums *= load_vector(weight_scale, features, feature_count)
+    if bias is not None:
+        sums += load_vector(bias, features, feature_count)
+    out += batch * out_strides[0] + rows.to(tl.int64) * out_strides[1] + features.to(tl.int64) * out_strides[2]
+    tl.store(out, sums, mask=(rows < row_count) & (features < feature_count))
+
+
+@triton.jit(do_not_specialize=["splits", "row_count"])
+def _sum_splits_kernel(
+    parts: tl.tensor,
+    out: tl.tensor,
+    out_strides: tl.tensor,
+    left_scale: tl.tensor | None,
+    weight_scale: tl.tensor | None,
+    bias: tl.tensor | None,
+    splits: tl.tensor,
+    row_count: tl.tensor,
+    feature_count: tl.tensor,
+    SPLIT_TILE: tl.constexpr,
+    FEATURE_TILE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    feature_tiles = tl.cdiv(feature_count, FEATURE_TILE)
+    row = (tl.program_id(0) // feature_tiles).to(tl.int64)
+    features = tl.program_id(0) % feature_tiles * FEATURE_TILE + tl.arange(0, FEATURE_TILE)
+    split = tl.arange(0, SPLIT_TILE)[:, None]
+    parts += (row * splits + split) * feature_count + features[None, :]
+    sums = tl.sum(tl.load(parts, mask=(split < splits) & (features < feature_count)[None, :], other=0.0), 0)
+    batch, row = row // row_count, row % row_count
+    finish(sums, out, out_strides, left_scale, weight_scale, bias, batch, row, features, row_count, feature_count)
+
+
+def sum_splits(gpu: Gpu, parts: Tensor, ending: tuple[object, ...]) -> None:
+    """Finish `parts [L, M, splits, N]`. `ending` holds the arguments of `finish` from `out` to `bias`."""
+    batch, rows, splits, features = parts.shape
+    launch(
+        _sum_splits_kernel,
+        (batch * rows * ceil_div(features, _FEATURE_TILE),),
+        gpu,
+        *(parts, *ending, splits, rows, features),
+        SPLIT_TILE=MAX_SPLITS,
+        FEATURE_TILE=_FEATURE_TILE,
+        num_warps=2,
+    )

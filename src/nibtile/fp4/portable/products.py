@@ -1,0 +1,124 @@
+"""Dequantisation and products: decode a run of rows, multiply in float32, and move on."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nibtile.fp4 import layouts
+from nibtile.fp4.formats import BLOCK_SIZES, RULES
+from nibtile.fp4.portable.numbers import Decoder, row_passes, scale_of_rows
+from nibtile.fp4.portable.quantizer import global_scale_for, quantize_rows, row_amax
+from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.library import plain_torch
+
+# The weight is decoded once for each run of left rows, so those runs are long: 128 MiB in float32.
+_LEFT_ELEMENTS = 2**25
+_TILE_ROWS = 128  # every layout keeps a multiple of this many rows together
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """An FP4 matrix in any layout."""
+
+    codes: Tensor
+    scales: Tensor
+    format: str
+    layout: str
+    global_scale: Tensor | None
+
+    def read(self, rows: slice, decode: Decoder) -> tuple[Tensor, Tensor | None]:
+        """The rows' float32 values, and the tensor scale that is still to be applied."""
+        codes = self.codes[rows]
+        shape = len(codes), 2 * codes.shape[1] // BLOCK_SIZES[self.format]
+        if self.layout == "aiter":
+            codes, scales = layouts.from_aiter_codes(codes), layouts.from_aiter_scales(self.scales[rows.start :], *shape)
+        elif self.layout == "blocked":
+            tile_bytes = ceil_div(shape[1], 4) * 512
+            tiles = self.scales[rows.start // 128 * tile_bytes : ceil_div(rows.stop, 128) * tile_bytes]
+            scales = layouts.from_blocked(tiles, *shape)
+        else:
+            scales = self.scales[rows]
+        return decode(codes, scales), None if self.global_scale is None else scale_of_rows(self.global_scale, rows)
+
+
+@plain_torch
+def dequantize(codes: Tensor, scales: Tensor, format: str, global_scale: Tensor | None, out: Tensor) -> None:
+    decode = Decoder(format, out.device)
+    for rows in row_passes(*out.shape):
+        values = decode(codes[rows], scales[rows], torch.promote_types(out.dtype, torch.float32))
+        out[rows] = values if global_scale is None else values.mul_(scale_of_rows(global_scale, rows))
+
+
+@plain_torch
+def linear(
+    x: Tensor,
+    activations: str | None,
+    input_scale: Tensor | None,
+    codes: Tensor,
+    scales: Tensor,
+    format: str,
+    layout: str,
+    global_scale: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor,
+) -> None:
+    def read_left(rows: slice) -> tuple[Tensor, Tensor | None]:
+        if activations is None:
+            return x[rows].float(), None
+        given = input_scale if input_scale is None or input_scale.ndim == 0 else input_scale[rows]
+        return _round_rows(x[rows], activations, given)
+
+    _multiply(read_left, _Operand(codes, scales, format, layout, global_scale), bias, out)
+
+
+@plain_torch
+def matmul(
+    a_codes: Tensor,
+    a_scales: Tensor,
+    a_format: str,
+    a_layout: str,
+    a_global_scale: Tensor | None,
+    b_codes: Tensor,
+    b_scales: Tensor,
+    b_format: str,
+    b_layout: str,
+    b_global_scale: Tensor | None,
+    out: Tensor,
+) -> None:
+    decode = Decoder(a_format, out.device)
+    for batch in range(len(out)):
+        a = _Operand(a_codes[batch], a_scales[batch], a_format, a_layout, a_global_scale)
+        b = _Operand(b_codes[batch], b_scales[batch], b_format, b_layout, b_global_scale)
+        _multiply(functools.partial(a.read, decode=decode), b, None, out[batch])
+
+
+def _round_rows(x: Tensor, format: str, given_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """x's values after quantisation, without their tensor scale, and that scale."""
+    rule, decode = RULES[format][0], Decoder(format, x.device)
+    if format == "nvfp4" and given_scale is None:
+        given_scale = global_scale_for(row_amax(x), rule)
+    values = x.new_empty(x.shape, dtype=torch.float32)
+    for rows in row_passes(*x.shape):
+        scale = None if given_scale is None else scale_of_rows(given_scale, rows)
+        values[rows] = decode(*quantize_rows(x[rows], format, rule, scale))
+    return values, None if given_scale is None else scale_of_rows(given_scale, slice(None))
+
+
+def _multiply(
+    read_left: Callable[[slice], tuple[Tensor, Tensor | None]], weight: _Operand, bias: Tensor | None, out: Tensor
+) -> None:
+    decode, depth = Decoder(weight.format, out.device), 2 * weight.codes.shape[1]
+    # The floors on the two widths keep a pass's sums within 32 MiB when K is small.
+    for rows in row_passes(out.shape[0], max(depth, 512), _TILE_ROWS, _LEFT_ELEMENTS):
+        left, left_scale = read_left(rows)
+        for columns in row_passes(out.shape[1], max(depth, len(left) // 8), _TILE_ROWS):
+            right, right_scale = weight.read(columns, decode)
+            sums = left @ right.T
+            if left_scale is not None:
+                sums *= left_scale
+            if right_scale is not None:
+                sums *= right_scale.view(1, -1)
+            out[rows, columns] = sums if bias is None else sums.add_(bias[columns])

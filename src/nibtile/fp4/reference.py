@@ -1,0 +1,79 @@
+"""The definitions, by table look-up and nearest-neighbour search.
+
+Values and products are float64. A quantiser's bytes depend on how its float32 steps round, so those stay float32.
+"""
+
+import torch
+from torch import Tensor
+
+from nibtile.fp4.tensor import FP4Tensor
+
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+_E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
+_E8M0 = torch.tensor([2.0 ** (byte - 127) for byte in range(255)] + [torch.nan], dtype=torch.float64)
+
+
+def dequantize(x: FP4Tensor) -> Tensor:
+    codes = torch.stack([x.codes & 15, x.codes >> 4], -1).flatten(-2).long()
+    table, block = (_E4M3, 16) if x.format == "nvfp4" else (_E8M0, 32)
+    values = torch.cat([_E2M1, -_E2M1]).to(x.device)[codes]
+    values *= table.to(x.device)[x.scales.long()].repeat_interleave(block, -1)
+    return values if x.global_scale is None else values * x.global_scale.double()[..., None]
+
+
+def quantize(x: Tensor, format: str, rule: str | None = None, global_scale: Tensor | None = None) -> FP4Tensor:
+    """Runs on the CPU, whose float32 division is exact."""
+    blocks = x.cpu().float().unflatten(-1, (-1, 16 if format == "nvfp4" else 32))
+    finite = blocks.isfinite().all(-1)
+    blocks = blocks.where(finite[..., None], 0)
+    amax = blocks.abs().amax(-1)
+    if format == "mxfp4":
+        half_f, p_plus_1 = amax.double().frexp()
+        f = 2 * half_f
+        up = {"even": f >= 1.75, "floor": f >= 2, "rceil": f > 1.5, "ceil": f > 1}[rule or "even"]
+        scales = (127 + (p_plus_1 - 1) - 2 + up).clamp(0, 254).where(amax > 0, 0).long()
+        scaled = blocks.double() / _E8M0[scales][..., None]
+    else:
+        if global_scale is None:
+            divisor = torch.tensor(6 * 256.0 if rule == "search" else 6 * 448.0)
+            global_scale = (amax.max() / divisor).clamp(min=2.0**-118) if amax.any() else torch.tensor(1.0)
+        global_scale = global_scale.cpu()
+        g = global_scale[..., None]
+        scales = _nearest((amax / torch.tensor(6.0) / g).clamp(2.0**-9, 448), _E4M3[:127])
+        if rule == "search":
+            tried = torch.stack([(scales + step).clamp(1, 126) for step in range(-2, 7)])
+            s, magnitudes = _E4M3[tried].float()[..., None], blocks.abs()
+            rounded = _E2M1[_nearest(magnitudes * (1 / g[..., None] / s), _E2M1)].float()
+            errors = ((magnitudes * (1 / g[..., None])).clamp(max=2**16) - rounded * s).square()
+            while errors.shape[-1] > 1:
+                errors = errors[..., 0::2] + errors[..., 1::2]
+            scales = tried.gather(0, errors[..., 0].argmin(0, keepdim=True))[0]
+        scaled = blocks * (1 / g / _E4M3[scales].float())[..., None]
+    codes = (_nearest(scaled.abs(), _E2M1) + 8 * blocks.signbit()).flatten(-2)
+    scales = scales.where(finite, 0x7F if format == "nvfp4" else 0xFF)
+    return FP4Tensor((codes[..., 0::2] + 16 * codes[..., 1::2]).byte(), scales.byte(), format, global_scale).to(x.device)
+
+
+def linear(
+    x: Tensor,
+    weight: FP4Tensor,
+    bias: Tensor | None = None,
+    activations: str | None = None,
+    input_scale: Tensor | None = None,
+) -> Tensor:
+    if activations == "nvfp4" and input_scale is None:  # each row is a tensor of its own
+        x = torch.stack([dequantize(quantize(row, "nvfp4")) for row in x.flatten(0, -2)]).view(x.shape)
+    elif activations is not None:
+        x = dequantize(quantize(x, activations, global_scale=input_scale))
+    return x.double() @ dequantize(weight).T + (0 if bias is None else bias.double())
+
+
+def matmul(a: FP4Tensor, b: FP4Tensor) -> Tensor:
+    return dequantize(a) @ dequantize(b).T
+
+
+def _nearest(values: Tensor, table: Tensor) -> Tensor:
+    """The index of the nearest entry of a rising table, the even one on a tie."""
+    midpoints, values = (table[1:] + table[:-1]) / 2, values.double().contiguous()
+    down, up = torch.bucketize(values, midpoints), torch.bucketize(values, midpoints, right=True)
+    return down.where(down % 2 == 0, up)

@@ -1,0 +1,5 @@
+"""Multi-head latent attention."""
+
+from nibtile.mla.ops import attention
+
+__all__ = ["attention"]

@@ -1,0 +1,5 @@
+"""The triton tier."""
+
+from nibtile.mla.kernels.split_attention import attention
+
+__all__ = ["attention"]

@@ -1,0 +1,31 @@
+"""Addressing a feature axis that may be two axes, `[width / LANES, LANES]`."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def lanes_of(tensor: Tensor, leading_axes: int) -> int:
+    """The size of the inner feature axis, or 0 if the features are one axis."""
+    return tensor.shape[-1] if tensor.ndim > leading_axes + 1 else 0
+
+
+@triton.jit
+def feature_offsets(features: tl.tensor, strides: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """Element offsets of `features`, from a tensor's strides, whose last one or two are the features'."""
+    LAST: tl.constexpr = len(strides) - 1
+    if LANES:
+        return (features // LANES).to(tl.int64) * strides[LAST - 1] + (features % LANES).to(tl.int64) * strides[LAST]
+    else:
+        return features.to(tl.int64) * strides[LAST]
+
+
+@triton.jit
+def feature_pointers(
+    base: tl.tensor, rows: tl.tensor, features: tl.tensor, strides: tl.tensor, LANES: tl.constexpr, ALIGN: tl.constexpr
+) -> tl.tensor:
+    """Pointers `[rows, features]`, where `rows` holds element offsets. Every stride but the last divides by ALIGN."""
+    offsets = rows[:, None] + feature_offsets(features, strides, LANES)[None, :]
+    if ALIGN > 1:  # Triton learns only of multiples of 16 by itself, and lanes of 8 would load one by one
+        offsets = tl.multiple_of(offsets, (1, ALIGN))
+    return base + offsets

@@ -1,0 +1,59 @@
+"""Launch configurations for MLA's kernels. They depend on shapes alone, never on lengths held by the device."""
+
+import functools
+from dataclasses import dataclass
+
+from nibtile.runtime.device import Gpu
+from nibtile.runtime.integers import ceil_div, tile_for
+
+MAX_SPLITS = 256
+_WIDEST_LATENT, _WIDEST_ROPE = 512, 128  # that stay in one tile
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    row_tile: int  # queries times heads
+    key_tile: int
+    latent_tile: int
+    rope_tile: int
+    warps: int
+    stages: int
+
+
+@functools.lru_cache(maxsize=4096)
+def attention_config(gpu: Gpu, rows: int, latent_width: int, rope_width: int, item_bytes: int) -> AttentionConfig:
+    """The largest tiles that fit shared memory, for `rows` queries times heads in a request."""
+    latent_tile, rope_tile = tile_for(latent_width, 16, _WIDEST_LATENT), tile_for(rope_width, 16, _WIDEST_ROPE)
+    if item_bytes == 4 or latent_width > latent_tile or rope_width > rope_tile:
+        return AttentionConfig(16, 16, min(latent_tile, 256), min(rope_tile, 64), warps=4, stages=1)
+
+    token_bytes = (latent_tile + rope_tile) * item_bytes
+    for row_tile, key_tile in ((64, 64), (32, 64), (32, 32), (16, 64), (16, 32), (16, 16)):
+        # Queries, two tiles of keys, and the weights on their way between the two dots.
+        needed = (row_tile + 2 * key_tile) * token_bytes + row_tile * key_tile * item_bytes
+        if row_tile <= tile_for(rows, 16, 64) and needed <= gpu.shared_bytes:
+            break
+    stages = 2 if gpu.is_amd or (row_tile == 64 and gpu.capability >= 90) else 3
+    warps = 8 if row_tile * latent_tile > 16 * 512 else 4
+    return AttentionConfig(row_tile, key_tile, latent_tile, rope_tile, warps, stages)
+
+
+@functools.lru_cache(maxsize=4096)
+def split_count(slots: int, programs: int, key_tiles: int) -> int:
+    """Into how many parts to cut each request's keys, so that `programs` fill `slots` in the least time.
+
+    The estimate counts waves of programs, each as long as its key tiles plus a fixed cost for the queries and the
+    partial result. At most four waves are tried, which bounds the scratch memory.
+    """
+    fixed_cost = 2
+    most = max(1, min(MAX_SPLITS, key_tiles, 4 * slots // programs))
+    return min(
+        range(1, most + 1),
+        key=lambda splits: ceil_div(programs * splits, slots) * (ceil_div(key_tiles, splits) + fixed_cost),
+    )
+
+
+def merge_tiles(splits: int, width: int) -> tuple[int, int]:
+    """The merge's tile of splits by features. Four sizes serve all split counts, to keep compilations few."""
+    split_tile = next(size for size in (4, 16, 64, MAX_SPLITS) if size >= splits)
+    return split_tile, tile_for(width, 16, min(512, 8192 // split_tile))

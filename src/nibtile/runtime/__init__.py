@@ -1,0 +1,1 @@
+"""Private: what the operator families share. Only `runtime.kernels` imports Triton."""

@@ -1,0 +1,45 @@
+"""The one place where kernels are launched."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from nibtile.runtime.device import Gpu
+
+
+def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: Any) -> None:
+    """Launch on `gpu`'s current stream. The kernel takes `DEPENDENT` and opens with `await_inputs(DEPENDENT)`."""
+    if 0 in grid:
+        return
+    options["DEPENDENT"] = gpu.has_dependent_launch
+    if gpu.has_dependent_launch:
+        options["launch_pdl"] = True
+    if gpu.index < 0 or gpu.index == torch.cuda.current_device():
+        kernel[grid](*args, **options)
+    else:
+        with torch.cuda.device(gpu.index):
+            kernel[grid](*args, **options)
+
+
+def token_strides(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """The strides of `[batch, tokens, ...]`, with the tokens' as a compile-time constant.
+
+    A tile's addresses then differ by immediates, which saves two registers and a multiplication a row. Where the
+    batch axis lies inside the tokens', that stride follows the batch size, so it stays a run-time value.
+    """
+    batch, token, *others = tensor.stride()
+    return batch, tl.constexpr(token) if token <= batch else token, *others
+
+
+@triton.jit
+def await_inputs(DEPENDENT: tl.constexpr) -> None:
+    """Wait for the kernel before this one, and let the next one start up meanwhile.
+
+    With dependent launch a kernel starts while its predecessor still runs, so it must touch no memory before this.
+    """
+    if DEPENDENT:
+        gdc_wait()
+        gdc_launch_dependents()

@@ -1,0 +1,88 @@
+"""Registration with `torch.library`.
+
+A public function checks its arguments and allocates its results; the registered op only fills them. So one op serves
+a call with `out=` and one without, and its fake version has nothing to do.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, ParamSpec
+
+import torch
+from torch import Tensor
+
+from nibtile.runtime.tiers import choose_tier
+
+_P = ParamSpec("_P")
+_LIBRARY = torch.library.Library("nibtile", "DEF")
+# Each tier's module inside a family. All of them offer the same functions.
+_TIER_MODULES = {"triton": "kernels", "torch": "portable"}
+
+
+def define_op(family: str, name: str, parameters: str) -> Callable[..., None]:
+    """Register `nibtile::{family}_{name}`, which calls the function `name` of the tier chosen for its first tensor.
+
+    `Library.impl` costs the host about 3 us a call, where `torch.library.custom_op` costs over 15.
+    """
+
+    def run(first: Tensor, *others: Any) -> None:
+        getattr(_tier_module(family, choose_tier(first.device)), name)(first, *others)
+
+    op_name = f"{family}_{name}"
+    _LIBRARY.define(f"{op_name}({parameters}) -> ()", tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(op_name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(op_name, torch.library.fallthrough_kernel, "Autograd")  # see `without_backward`
+    torch.library.register_fake(f"nibtile::{op_name}", lambda *args: None, lib=_LIBRARY)
+    return getattr(torch.ops.nibtile, op_name).default
+
+
+@functools.cache
+def _tier_module(family: str, tier: str) -> ModuleType:
+    return importlib.import_module(f"nibtile.{family}.{_TIER_MODULES[tier]}")
+
+
+def plain_torch(function: Callable[_P, None]) -> Callable[_P, None]:
+    """Shield a torch-tier function from the caller's autograd and autocast, which a kernel would not see either."""
+
+    @functools.wraps(function)
+    def shielded(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        first = args[0]
+        assert isinstance(first, Tensor)
+        with torch.no_grad(), torch.autocast(first.device.type, enabled=False):
+            function(*args, **kwargs)
+
+    return shielded
+
+
+def without_backward(operator: str, result: Tensor, *inputs: Tensor | None) -> Tensor:
+    """Tie `result` to the inputs that want gradients, so that `backward()` through it raises."""
+    if not torch.is_grad_enabled():
+        return result
+    tracked = [each for each in inputs if each is not None and each.requires_grad]
+    return _NoBackward.apply(operator, result, *tracked) if tracked else result
+
+
+@torch.library.custom_op("nibtile::refuse_backward", mutates_args=())
+def _refuse_backward(operator: str, gradient: Tensor) -> Tensor:
+    """An op, so that a compiled graph raises when its backward runs and not while that is traced."""
+    raise NotImplementedError(f"nibtile.{operator} has no backward")
+
+
+_refuse_backward.register_fake(lambda operator, gradient: gradient.new_empty(()))
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operator: str, result: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.operator, ctx.shapes = operator, [each.shape for each in inputs]
+        if torch.compiler.is_compiling():  # Dynamo cannot trace `mark_dirty`
+            return result.clone()
+        ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        never = _refuse_backward(ctx.operator, gradient)
+        return None, None, *[never.expand(shape) for shape in ctx.shapes]

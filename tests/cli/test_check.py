@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+import nibtile
+from nibtile.cli import main
+
+
+def test_every_operator_is_right(capsys):
+    assert main(["check"]) == 0
+    printed = capsys.readouterr().out
+    rows = [line for line in printed.splitlines() if line.endswith(" ok")]
+    assert all(("triton" if torch.cuda.is_available() else "torch") in row for row in rows)
+    assert ("No GPU was found" in printed) == (not torch.accelerator.is_available())
+    operators = [
+        *(f"{family}.{name}" for family in ("mla", "gdn", "compat") for name in getattr(nibtile, family).__all__),
+        *("fp4.quantize", "fp4.linear", "fp4.matmul"),
+    ]
+    assert [name for name in operators if not any(row.startswith(name) for row in rows)] == []
+
+
+@pytest.mark.parametrize(
+    ("spoil", "verdict"),
+    [(lambda y: y * 1.01, "WRONG"), (lambda y: y * torch.nan, "WRONG"), (lambda y: y[99], "FAILED: IndexError")],
+)
+def test_a_wrong_result_fails_the_command(monkeypatch, capsys, spoil, verdict):
+    linear = nibtile.fp4.linear
+    monkeypatch.setattr(nibtile.fp4, "linear", lambda *args: spoil(linear(*args)))
+    assert main(["check"]) == 1
+    assert capsys.readouterr().out.count(verdict) == 2
+
+
+def test_no_command_prints_the_usage(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([])
+    assert "usage: nibtile" in capsys.readouterr().err

@@ -1,0 +1,75 @@
+"""One suite for every tier that is present. Without a GPU, Triton's interpreter runs the kernels."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import nibtile
+
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+if HAS_TRITON and not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+    from tests.support import interpreter
+
+    interpreter.repair()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=15,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+TRITON = pytest.param(("triton", "cuda" if HAS_GPU else "cpu"), id="triton", marks=[] if HAS_GPU else pytest.mark.slow)
+TIERS = [pytest.param(("torch", "cpu"), id="torch"), TRITON]
+if HAS_GPU:
+    TIERS.append(pytest.param(("torch", "cuda"), id="torch_on_gpu"))
+
+
+@pytest.fixture(params=TIERS)
+def device(request):
+    """Runs a test once for each tier, and gives the device for that tier's tensors."""
+    tier, name = request.param
+    if tier == "triton" and not HAS_TRITON:
+        pytest.skip("Triton is not installed")
+    with nibtile.use_tier(tier):
+        yield torch.device(name)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _poison_new_tensors(monkeypatch):
+    """Results and scratch start as NaN, or as bytes that decode to it, so that an unwritten value shows."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(self, *args, **kwargs):
+        made = new_empty(self, *args, **kwargs)
+        if type(made) is not torch.Tensor or torch.compiler.is_compiling():
+            return made
+        return made.fill_(torch.nan if made.is_floating_point() else 0xFF)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+def pytest_runtest_teardown(item):
+    if item.get_closest_marker("gpu") and HAS_GPU:
+        torch.cuda.empty_cache()  # parallel workers share the card

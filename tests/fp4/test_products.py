@@ -1,0 +1,218 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nibtile import fp4
+from nibtile.fp4 import reference
+from nibtile.fp4.portable import products
+from tests.support.helpers import FLOATS, relative_error, same_bits, scattered
+from tests.support.weights import every_code_and_scale, random_weight
+
+# One rounding of the result, and no other error to speak of.
+LIMITS = {torch.bfloat16: 2**-8, torch.float16: 2**-11, torch.float32: 5e-6}
+both_formats = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+
+
+def check(x, weight, bias=None, **options):
+    result = fp4.linear(x, weight, bias, **options)
+    assert result.dtype == x.dtype
+    assert relative_error(result, reference.linear(x, weight, bias, **options)) <= LIMITS[x.dtype]
+    return result
+
+
+def normal(device, *shape, dtype=torch.bfloat16):
+    return torch.randn(shape).to(device, dtype)
+
+
+@both_formats
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("rows", [1, 9, 33, 130])
+def test_linear(device, format, dtype, rows):
+    for depth in (256, 1024):  # whole and split
+        check(normal(device, rows, depth, dtype=dtype), random_weight(80, depth, format, device))
+
+
+@pytest.mark.parametrize(
+    ("format", "features", "depth"),
+    [
+        ("nvfp4", 1, 32),
+        ("mxfp4", 1, 32),
+        ("nvfp4", 928, 464),
+        ("nvfp4", 2112, 16),
+        ("mxfp4", 2112, 96),
+        ("nvfp4", 35, 576),
+        ("mxfp4", 35, 576),
+        ("nvfp4", 35, 2880),
+        ("mxfp4", 35, 2880),
+    ],
+)
+@pytest.mark.parametrize("rows", [3, 70])
+def test_unaligned_sizes(device, format, features, depth, rows):
+    x = torch.full((rows + 1, depth + 256), torch.nan, dtype=torch.bfloat16, device=device)[:rows, :depth].normal_()
+    check(x, random_weight(features, depth, format, device), normal(device, features))
+
+
+@both_formats
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("rows", [16, 128])
+def test_every_code_and_scale_is_exact(device, format, dtype, rows):
+    weight = every_code_and_scale(format, device)
+    values = reference.dequantize(weight)
+    magnitudes = values.abs().where(values != 0, 1)
+    in_range = ((magnitudes >= 2.0**-126) & (magnitudes < 2.0**128)).all(1)
+    assert in_range.sum() == {"nvfp4": 254, "mxfp4": 251}[format]
+    for selector in torch.eye(32, dtype=dtype, device=device).repeat(4, 1).split(rows)[:2]:
+        result = fp4.linear(selector, weight)
+        assert torch.equal(result[:, in_range], (selector.double() @ values[in_range].T).to(dtype))
+        assert result[:, values.isnan().any(1)].isnan().all()
+
+
+@pytest.mark.parametrize(("byte", "magnitude"), [(100, 2.0**12), (145, 2.0**-14)])
+def test_mxfp4_weights_outside_fp16s_range_with_fp16_rows(device, byte, magnitude):
+    weight = random_weight(32, 256, "mxfp4", device)
+    weight.scales.fill_(byte)
+    check(normal(device, 4, 256, dtype=torch.float16) * magnitude, weight)
+
+
+def test_the_tensor_scale_applies_to_the_float32_sum(device):
+    codes = torch.full((8, 128), 0x77, dtype=torch.uint8, device=device)
+    weight = fp4.FP4Tensor(codes, torch.full_like(codes[:, :16], 0x7E), "nvfp4", 1e-4)
+    assert (fp4.linear(torch.ones(1, 256, dtype=torch.float16, device=device), weight) == 68.8125).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_inf_and_nan_stay_in_their_rows(device, dtype):
+    codes = torch.full((8, 16), 0x22, dtype=torch.uint8, device=device)
+    x = torch.ones(3, 32, dtype=dtype, device=device)
+    x[0, 0], x[1, 0] = torch.inf, torch.nan
+    result = fp4.linear(x, fp4.FP4Tensor(codes, torch.full_like(codes[:, :1], 127), "mxfp4"))
+    torch.testing.assert_close(result[:, 0].cpu(), torch.tensor([torch.inf, torch.nan, 32], dtype=dtype), equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [2, 70])
+@pytest.mark.parametrize("depth", [64, 1024])
+def test_strided_views_bias_and_a_scale_for_each_feature(device, rows, depth):
+    weight = random_weight(40, depth, "nvfp4", device)
+    weight = fp4.FP4Tensor(*map(scattered, (weight.codes, weight.scales)), "nvfp4", scattered(torch.rand(40, device=device)))
+    x, bias = scattered(normal(device, rows, depth)), scattered(50 * torch.randn(40, device=device))
+    assert same_bits(check(x, weight, bias), fp4.linear(x, fp4.pack(weight), bias))
+
+
+def test_codes_and_scales_at_odd_addresses(device):
+    weight = random_weight(8, 64, "nvfp4", device)
+    shifted = (torch.cat([each.new_zeros(1), each.flatten()])[1:].view(each.shape) for each in (weight.codes, weight.scales))
+    check(normal(device, 2, 64), fp4.FP4Tensor(*shifted, "nvfp4"))
+
+
+@pytest.mark.parametrize(("leading", "features", "depth"), [((), 8, 32), ((2, 3), 8, 32), ((0,), 8, 32), ((2, 0), 8, 32), ((2,), 0, 32), ((2,), 8, 0)])
+def test_leading_axes_and_empty_sizes(device, leading, features, depth):
+    check(normal(device, *leading, depth), random_weight(features, depth, "nvfp4", device), normal(device, features))
+
+
+@both_formats
+@pytest.mark.parametrize(("activations", "scale"), [("mxfp4", None), ("nvfp4", None), ("nvfp4", "one"), ("nvfp4", "rows")])
+@pytest.mark.parametrize(("rows", "dtype"), [(1, torch.bfloat16), (3, torch.float16), (7, torch.float32), (40, torch.float16)])
+def test_quantised_activations(device, format, activations, scale, rows, dtype):
+    x = normal(device, rows, 608, dtype=dtype) * torch.logspace(-1, 0.5, rows, dtype=dtype, device=device)[:, None]
+    scales = {None: None, "one": torch.tensor(0.003, device=device), "rows": torch.rand(rows, device=device) / 10}
+    check(x, random_weight(48, 608, format, device), activations=activations, input_scale=scales[scale])
+
+
+@pytest.mark.parametrize("activations", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("rows", [2, 20])
+def test_no_token_affects_another(device, activations, rows):
+    x, weight = normal(device, rows, 256), random_weight(32, 256, "nvfp4", device)
+    before = fp4.linear(x, weight, activations=activations)
+    x[0, :2] = torch.tensor([torch.inf, 1e4])
+    x[0, 100] = 1e6
+    after = fp4.linear(x, weight, activations=activations)
+    assert after[0].isnan().all()
+    assert same_bits(before[1:], after[1:])
+
+
+def test_linear_follows_autocast(device):
+    x, weight = normal(device, 4, 64, dtype=torch.float32), random_weight(8, 64, "nvfp4", device)
+    with torch.autocast(device.type, torch.float16):
+        result = fp4.linear(x, weight)
+    assert result.dtype == torch.float16
+    assert same_bits(result, fp4.linear(x.half(), weight))
+
+
+@both_formats
+@pytest.mark.parametrize("left_format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize(("rows", "depth"), [(5, 96), (16, 1024), (130, 576)])
+def test_matmul(device, format, left_format, rows, depth):
+    a = random_weight(rows, depth, left_format, device, torch.rand(rows, device=device))
+    b = random_weight(50, depth, format, device)
+    assert relative_error(fp4.matmul(a, fp4.pack(b), out_dtype=torch.float32), reference.matmul(a, b)) <= 5e-6
+
+
+def test_matmul_results(device):
+    a, b = fp4.quantize(normal(device, 2, 3, 64), "nvfp4"), random_weight(8, 64, "nvfp4", device)
+    exact = fp4.matmul(a, b, out_dtype=torch.float32)
+    assert same_bits(fp4.matmul(a, b), exact.bfloat16())
+    for left, expected in ((a, exact), (fp4.FP4Tensor(a.codes[0], a.scales[0], "nvfp4", a.global_scale), exact[0])):
+        out = scattered(torch.full_like(expected, torch.nan, dtype=torch.float16))
+        assert fp4.matmul(left, b, out=out) is out
+        assert same_bits(out, expected.half())
+
+
+def test_the_torch_tier_in_many_passes(monkeypatch):
+    monkeypatch.setattr(products, "_LEFT_ELEMENTS", 1)
+    weight = random_weight(300, 8192, "nvfp4", "cpu", torch.rand(300))
+    check(normal("cpu", 260, 8192), weight, normal("cpu", 300), activations="nvfp4", input_scale=torch.rand(260))
+    assert relative_error(fp4.matmul(weight, weight), reference.matmul(weight, weight)) <= 2**-8
+
+
+@given(rows=st.integers(1, 140), features=st.integers(1, 140), blocks=st.integers(1, 40), format=st.sampled_from(["nvfp4", "mxfp4"]))
+def test_any_shape(device, rows, features, blocks, format):
+    torch.manual_seed(rows)
+    check(normal(device, rows, 32 * blocks), random_weight(features, 32 * blocks, format, device))
+
+
+@pytest.mark.gpu
+@both_formats
+@pytest.mark.parametrize("rows", [1, 16, 32, 64, 1100])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_layer_sizes(format, rows, dtype):
+    for features, depth in ((14336, 1024), (2112, 7168)):
+        check(normal("cuda", rows, depth, dtype=dtype), random_weight(features, depth, format, "cuda"))
+
+
+@pytest.mark.gpu
+def test_operands_of_more_than_2_to_the_31_elements():
+    weight = random_weight(2**18 + 32, 16384, "mxfp4", "cuda")
+    x, last = normal("cuda", 2, 16384), fp4.FP4Tensor(weight.codes[-64:], weight.scales[-64:], "mxfp4")
+    assert relative_error(fp4.linear(x, weight)[:, -64:], reference.linear(x, last)) <= 2**-8
+    del weight
+    x = torch.randn(2**17 + 32, 16384, dtype=torch.bfloat16, device="cuda")
+    assert relative_error(fp4.linear(x, last)[-64:], reference.linear(x[-64:], last)) <= 2**-8
+    x[-1, -1] = 100
+    assert same_bits(fp4.quantize(x, "nvfp4").codes[-4:], reference.quantize(x[-4:], "nvfp4").codes)
+
+
+X, W = torch.zeros(2, 48), random_weight(8, 48, "nvfp4", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fp4.linear(X, X), "weight is a Tensor, but must come from fp4.quantize or fp4.pack"),
+        (lambda: fp4.linear(X[:, :32], W), r"x has shape \[2, 32\], but must have \[..., 48\] to match weight"),
+        (lambda: fp4.linear(X.double(), W), "x has dtype torch.float64"),
+        (lambda: fp4.linear(X, W.to("meta")), "weight is on meta, but must be on cpu"),
+        (lambda: fp4.linear(X, fp4.quantize(X[None], "nvfp4")), r"weight has shape \[1, 2, 48\], but must have \[N, K\]"),
+        (lambda: fp4.linear(X, W, X[0]), r"bias has shape \[48\], but must have \[8\]"),
+        (lambda: fp4.linear(X, W, activations="fp8"), "activations is 'fp8'"),
+        (lambda: fp4.linear(X, W, activations="mxfp4"), "K = 48, but K must be a multiple of mxfp4's block size, 32"),
+        (lambda: fp4.linear(X, W, input_scale=1.0), "input_scale is given for the format None"),
+        (lambda: fp4.matmul(X, W), "a is a Tensor, but must be an FP4Tensor"),
+        (lambda: fp4.matmul(W, W, out_dtype=torch.int32), "out_dtype is torch.int32"),
+        (lambda: fp4.matmul(W, W, out=X), r"out has shape \[2, 48\], but must have \[8, 8\]"),
+        (lambda: fp4.matmul(W, W, out_dtype=torch.float16, out=torch.empty(8, 8)), "out has dtype torch.float32"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

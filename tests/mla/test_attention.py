@@ -1,0 +1,275 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nibtile import mla
+from nibtile.mla import portable, reference
+from tests.support.helpers import FLOATS, relative_error, same_bits, scattered
+
+LIMITS = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 1e-5}
+
+
+def problem(device, lengths, queries=1, heads=4, widths=(64, 16), page_size=16, dtype=torch.bfloat16, capacity=None):
+    """Arguments with NaN in every unused slot and garbage in every unused table entry.
+
+    `queries` is S, or a list of counts to pack. A `page_size` of None is a contiguous cache.
+    """
+    batch, width, capacity = len(lengths), sum(widths), capacity or max(lengths, default=0) + 3
+    arguments = {"lengths": torch.tensor(lengths, dtype=torch.int32), "scale": 2.5 * width**-0.5}
+    size = page_size or capacity
+    per_request = -(-capacity // size)
+    pages = torch.randperm(batch * per_request) if page_size else torch.arange(batch)
+    filled = (torch.arange(per_request * size) < arguments["lengths"][:, None]).view(batch * per_request, size)
+    cache = torch.empty(batch * per_request, size, width)
+    cache[pages] = torch.randn_like(cache).masked_fill(~filled[..., None], torch.nan)
+    if page_size:
+        garbage = torch.randint(-(2**31), 2**31, pages.shape)
+        arguments["block_table"] = pages.where(filled[:, 0], garbage).view(batch, per_request).int()
+    if isinstance(queries, list):
+        arguments["cu_seqlens_q"] = torch.tensor([0, *queries]).cumsum(0).int()
+    q = torch.randn(*([sum(queries)] if isinstance(queries, list) else [batch, queries]), heads, width)
+
+    arguments = {name: value.to(device) if torch.is_tensor(value) else value for name, value in arguments.items()}
+    arguments["q_latent"], arguments["q_rope"] = q.to(device, dtype).split(widths, -1)
+    arguments["latent_cache"], arguments["rope_cache"] = cache.to(device, dtype).split(widths, -1)
+    return arguments
+
+
+def check(arguments, expected=None, **options):
+    out, lse = mla.attention(**arguments, **options, return_lse=True)
+    expected_out, expected_lse = expected or reference.attention(**arguments, causal=options.get("causal", True))
+    assert (out.dtype, lse.dtype) == (arguments["q_latent"].dtype, torch.float32)
+    assert relative_error(out, expected_out) <= LIMITS[out.dtype]
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-5, atol=1e-4)
+    assert (out[expected_lse == -torch.inf] == 0).all()
+    return out, lse
+
+
+def test_the_definition_agrees_with_pytorchs_attention():
+    q, cache = torch.randn(2, 5, 3, 24).double(), torch.randn(2, 9, 24).double()
+    out, _ = reference.attention(*q.split([16, 8], -1), *cache.split([16, 8], -1), torch.tensor([9, 9]), scale=0.3)
+    mask, keys = torch.ones(5, 9, dtype=torch.bool).tril(4), cache[:, None]
+    expected = torch.nn.functional.scaled_dot_product_attention(q.transpose(1, 2), keys, keys[..., :16], mask, scale=0.3)
+    torch.testing.assert_close(out, expected.transpose(1, 2))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("heads", [8, 16, 20, 40, 128])
+def test_decode(device, heads, dtype):
+    check(problem(device, [300, 65], heads=heads, widths=(512, 64), page_size=64, dtype=dtype))
+
+
+@pytest.mark.parametrize("widths", [(512, 0), (256, 32), (256, 64), (128, 32), (40, 8), (7, 3), (520, 8), (64, 136)])
+@pytest.mark.parametrize("heads", [3, 32])
+def test_widths(device, widths, heads):
+    check(problem(device, [150, 31], 2, heads, widths, dtype=torch.float16))
+
+
+@pytest.mark.parametrize("page_size", [None, 1, 7, 16, 48, 64, 256])
+def test_page_sizes(device, page_size):
+    check(problem(device, [700, 1, 64], 2, page_size=page_size))
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("queries", [37, [37, 0, 1, 70]], ids=["dense", "packed"])
+@pytest.mark.parametrize("page_size", [None, 64])
+def test_prefill(device, queries, causal, page_size):
+    check(problem(device, [37, 50, 200, 129], queries, 5, page_size=page_size), causal=causal)
+
+
+def test_prefill_at_full_width(device):
+    check(problem(device, [200, 12], [9, 12], 16, (512, 64), 64))
+
+
+def test_strided_tensors_and_64_bit_indices(device):
+    for queries, lengths in ((3, [40, 9]), ([2, 5], [400, 9])):
+        arguments = problem(device, lengths, queries)
+        for name, value in arguments.items():
+            if torch.is_tensor(value):
+                arguments[name] = scattered(value if value.is_floating_point() else value.long())
+        out = scattered(torch.full_like(arguments["q_latent"], torch.nan))
+        assert check(arguments, out=out)[0] is out
+
+
+def test_without_lse_the_output_is_the_same(device):
+    for lengths in ([20], [500]):
+        arguments = problem(device, lengths)
+        assert same_bits(mla.attention(**arguments), check(arguments)[0])
+
+
+@pytest.mark.parametrize("capacity", [None, 600])
+def test_a_request_with_no_keys(device, capacity):
+    arguments = problem(device, [5, 9, 3, 0], capacity=capacity)
+    _, lse = check(arguments, out=torch.full_like(arguments["q_latent"], torch.nan))
+    assert (lse[3] == -torch.inf).all()
+
+
+@pytest.mark.parametrize(("pages", "entries"), [(16, 0), (0, 0), (0, 1)])
+def test_no_keys_at_all(device, pages, entries):
+    arguments = problem(device, [0] * 16)
+    arguments["block_table"] = arguments["block_table"][:, :entries]
+    arguments |= {name: arguments[name][:pages] for name in ("latent_cache", "rope_cache")}
+    check(arguments)
+
+
+@pytest.mark.parametrize(("lengths", "queries", "heads"), [([], 1, 4), ([5], 0, 4), ([5], 1, 0), ([], [], 4), ([5], [0], 4)])
+def test_empty_batches(device, lengths, queries, heads):
+    check(problem(device, lengths, queries, heads))
+
+
+@pytest.mark.parametrize("edges", [[3, 4, 9], [5]])
+@pytest.mark.parametrize("capacity", [None, 600])
+def test_packed_queries_in_no_request(device, edges, capacity):
+    arguments = problem(device, [30, 40], [10, 10], capacity=capacity)
+    arguments |= {name: arguments[name][: len(edges) - 1] for name in ("lengths", "block_table")}
+    arguments["cu_seqlens_q"] = torch.tensor(edges, device=device)
+    arguments["q_latent"][edges[-1] :] = torch.nan
+    check(arguments)
+
+
+def test_a_prefix_and_a_suffix_merge_by_their_natural_log(device):
+    arguments = problem(device, [3136], page_size=64, dtype=torch.float32)
+    table = arguments["block_table"]
+    parts = [
+        mla.attention(**arguments | {"block_table": pages, "lengths": table.new_tensor([keys])}, return_lse=True)
+        for pages, keys in ((table[:, :48], 3072), (table[:, 48:], 64))
+    ]
+    outs, lses = (torch.stack(each).double() for each in zip(*parts, strict=True))
+    check(arguments, ((outs * lses.softmax(0)[..., None]).sum(0), lses.logsumexp(0)))
+
+
+def test_more_queries_than_keys(device):
+    _, lse = check(problem(device, [3, 70], 40))
+    assert (lse[0, :37] == -torch.inf).all()
+    assert lse[0, 37:].isfinite().all()
+
+
+@pytest.mark.parametrize("lead", [50, 500])
+def test_a_future_key_with_a_far_higher_score(device, lead):
+    arguments = problem(device, [20], 4, page_size=None)
+    arguments["q_rope"][..., 0], arguments["rope_cache"][0, 19, 0] = 1, lead / arguments["scale"]
+    check(arguments)
+
+
+@pytest.mark.parametrize("scale", [0, -0.3])
+def test_any_scale(device, scale):
+    check(problem(device, [100, 3], 2) | {"scale": scale})
+
+
+@pytest.mark.parametrize("page_size", [None, 16])
+def test_lengths_are_clamped(device, page_size):
+    arguments = problem(device, [64, 64, 0], page_size=page_size, capacity=64)
+    check(arguments | {"lengths": torch.tensor([65, 2**40, -(2**40)], device=device)}, reference.attention(**arguments))
+
+
+@pytest.mark.parametrize("page_size", [16, 64])
+@pytest.mark.parametrize("bad", [-1, 4, 2**31 - 1, 2**32])
+def test_keys_on_a_page_outside_the_pool_are_left_out(device, page_size, bad):
+    arguments = problem(device, [4 * page_size], page_size=page_size, capacity=4 * page_size)
+    table = arguments["block_table"].long()
+    expected = reference.attention(**arguments | {"block_table": table[:, 1::2], "lengths": arguments["lengths"] // 2})
+    table[:, 0::2] = bad
+    check(arguments | {"block_table": table}, expected)
+
+
+def test_nan_in_a_key_that_counts_reaches_only_its_request(device):
+    arguments = problem(device, [400, 400], page_size=None)
+    arguments["rope_cache"][0, 123, 0] = torch.nan
+    out = mla.attention(**arguments)
+    assert out[0].isnan().all()
+    assert out[1].isfinite().all()
+
+
+@pytest.mark.parametrize("queries", [9, [9, 2, 30]], ids=["dense", "packed"])
+def test_the_torch_tier_in_many_passes(monkeypatch, queries):
+    for name, size in {"_PASS_ROWS": 16, "_PASS_KEYS": 32, "_LEAST_KEYS": 16}.items():
+        monkeypatch.setattr(portable, name, size)
+    check(problem("cpu", [100, 7, 45], queries))
+
+
+@given(
+    requests=st.lists(st.tuples(st.integers(0, 200), st.integers(0, 12)), min_size=1, max_size=4),
+    page_size=st.sampled_from([None, 16]),
+    causal=st.booleans(),
+)
+def test_any_ragged_batch(device, requests, page_size, causal):
+    lengths, queries = map(list, zip(*requests, strict=True))
+    torch.manual_seed(sum(lengths))
+    check(problem(device, lengths, queries, 3, page_size=page_size), causal=causal)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [16, 32, 128])
+@pytest.mark.parametrize("lengths", [[32768], [8000, 1, 4097, 64] * 4, [300] * 132])
+def test_serving_sizes(heads, lengths):
+    check(problem("cuda", lengths, 1, heads, (512, 64), 64))
+
+
+@pytest.mark.gpu
+def test_pages_past_the_first_4_gib():
+    arguments = problem("cuda", [200], 1, 16, (512, 64), 64)
+    expected, skipped = reference.attention(**arguments), 2**32 // (64 * 576 * 2) + 1
+    pool = torch.full((skipped + 4, 64, 576), torch.nan, dtype=torch.bfloat16, device="cuda")
+    pool[skipped:] = torch.cat([arguments["latent_cache"], arguments["rope_cache"]], -1)
+    arguments["latent_cache"], arguments["rope_cache"] = pool.split([512, 64], -1)
+    arguments["block_table"] += skipped
+    check(arguments, expected)
+
+
+@pytest.mark.gpu
+def test_a_batch_of_65536():
+    few = problem("cuda", [5, 16, 1, 0], 1, 16, (512, 64))
+    many = few | {
+        name: few[name].repeat(16384, *[1] * (few[name].ndim - 1))
+        for name in ("q_latent", "q_rope", "lengths", "block_table")
+    }
+    out = mla.attention(**many)
+    assert relative_error(out[-4:], reference.attention(**few)[0]) <= 4e-3
+    assert (out.unflatten(0, (-1, 4)) == out[:4]).all()
+
+
+@pytest.mark.gpu
+def test_128_heads_with_4096_queries():
+    arguments = problem("cuda", [4096], 4096, 128, (512, 64), 64)
+    out = mla.attention(**arguments)
+    sample = {name: arguments[name][:, :, ::43] for name in ("q_latent", "q_rope")}
+    assert relative_error(out[:, :, ::43], reference.attention(**arguments | sample)[0]) <= 4e-3
+
+
+@pytest.mark.gpu
+def test_a_graph_captured_at_length_1_replays_at_5000():
+    arguments = problem("cuda", [5000, 777], 1, 16, (512, 64), 64)
+    lengths, graph = torch.ones_like(arguments["lengths"]), torch.cuda.CUDAGraph()
+    fresh, _ = check(arguments)
+    mla.attention(**arguments | {"lengths": lengths})
+    with torch.cuda.graph(graph):
+        out = mla.attention(**arguments | {"lengths": lengths})
+    lengths.copy_(arguments["lengths"])
+    graph.replay()
+    assert same_bits(out, fresh)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("q_latent", lambda q: q[0], r"q_latent has shape \[1, 4, 64\], but must have \[B, S, H, L\]"),
+        ("q_latent", lambda q: q.double(), "q_latent has dtype torch.float64"),
+        ("q_latent", lambda q: q[..., :0], "at least one feature"),
+        ("q_rope", lambda q: q[:, :, :3], r"q_rope has shape \[2, 1, 3, 16\], but must have \[2, 1, 4, R\]"),
+        ("latent_cache", lambda c: c.half(), "latent_cache has dtype torch.float16, but must have torch.bfloat16"),
+        ("latent_cache", lambda c: c[:, :0], "a page must hold a token"),
+        ("rope_cache", lambda c: c[..., :8], r"rope_cache has shape \[2, 16, 8\], but must have \[2, 16, 16\]"),
+        ("lengths", lambda n: n.float(), "lengths has dtype torch.float32, but must have torch.int32 or torch.int64"),
+        ("lengths", lambda n: n.to("meta"), "lengths is on meta, but must be on cpu"),
+        ("block_table", lambda t: t[:1], r"block_table has shape \[1, 1\], but must have \[2, max_pages\]"),
+        ("block_table", lambda t: t.expand(-1, 2**27), r"max_pages \* page_size is 2147483648, but must be at most"),
+        ("scale", lambda _: None, "scale is a NoneType, but must be a number"),
+        ("out", lambda _: torch.empty(2, 1, 4, 64), "out has dtype torch.float32"),
+        ("out", lambda _: torch.empty(64).bfloat16().expand(2, 1, 4, 64), "must not share memory"),
+    ],
+)
+def test_bad_arguments(name, change, message):
+    arguments = problem("cpu", [5, 9])
+    with pytest.raises((TypeError, ValueError), match=message):
+        mla.attention(**arguments | {name: change(arguments.get(name))})

@@ -1,0 +1,168 @@
+"""What every operator promises, whatever it computes."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import nibtile
+from tests.support.helpers import run_python, same_bits
+from tests.support.operators import DIFFERENTIABLE_IN_PRINCIPLE, OPERATORS, operator_input
+
+every_operator = pytest.mark.parametrize("make", OPERATORS)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+class RecordOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "nibtile":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+@every_operator
+def test_opcheck(device, make):
+    call = make(device)
+    with RecordOps() as recorded:
+        call(operator_input(device))
+    assert recorded.calls
+    for op, args in recorded.calls:
+        torch.library.opcheck(op, args)
+
+
+@every_operator
+def test_fake_tensors(make):
+    call, x = make("cpu"), operator_input("cpu")
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        fake = call(mode.from_tensor(x))
+    real = call(x)
+    assert (fake.shape, fake.stride(), fake.dtype) == (real.shape, real.stride(), real.dtype)
+
+
+@pytest.mark.slow
+@every_operator
+def test_compiles_to_one_graph(device, make):
+    call, x = make(device), operator_input(device)
+    assert same_bits(torch.compile(call, fullgraph=True)(x), call(x))
+
+
+@pytest.mark.slow
+def test_compiles_once_for_all_sizes():
+    weight = nibtile.fp4.quantize(torch.randn(8, 32), "nvfp4")
+
+    def layer(x, cache, lengths):
+        out = nibtile.mla.attention(x, x[..., :8], cache, cache[..., :8], lengths, scale=0.2)
+        return nibtile.fp4.linear(out, weight), nibtile.gdn.chunk_gated_delta_rule_fwd_kkt_solve(out / 8)
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for step, (batch, queries, tokens) in enumerate([(2, 3, 50), (5, 7, 90)]):
+        inputs = torch.randn(batch, queries, 4, 32), torch.randn(batch, tokens, 32), torch.full((batch,), tokens)
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            assert all(map(same_bits, compiled(*inputs), layer(*inputs)))
+
+
+@pytest.mark.parametrize("make", DIFFERENTIABLE_IN_PRINCIPLE)
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_forward_runs_and_backward_raises(make, compiled):
+    call, x = make("cpu"), operator_input("cpu")
+    expected = call(x)
+    result = (torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call)(x.requires_grad_())
+    assert same_bits(result.detach(), expected)
+    result += 1  # as a residual connection would
+    with pytest.raises(NotImplementedError, match=r"nibtile\.(mla|fp4|gdn|compat)\.\w+ has no backward"):
+        result.sum().backward()
+
+
+@every_operator
+def test_the_same_bits_again_and_in_inference_mode(device, make):
+    call, x = make(device), operator_input(device)
+    first = call(x)
+    with torch.inference_mode(), torch.autocast(device.type, torch.bfloat16):
+        assert same_bits(call(x), first)
+
+
+@pytest.mark.gpu
+@every_operator
+@pytest.mark.parametrize("tier", ["triton", "torch"])
+def test_graph_replay_on_new_input(make, tier):
+    call, x, graph = make("cuda"), operator_input("cuda"), torch.cuda.CUDAGraph()
+    with nibtile.use_tier(tier):
+        call(x)
+        with torch.cuda.graph(graph):
+            result = call(x)
+        x.normal_()
+        graph.replay()
+        assert same_bits(result, call(x))
+
+
+@pytest.mark.gpu
+@every_operator
+def test_two_streams_share_nothing(make):
+    call, inputs = make("cuda"), [operator_input("cuda") for _ in range(2)]
+    expected, streams, results = [call(x) for x in inputs], [torch.cuda.Stream() for _ in inputs], []
+    torch.cuda.synchronize()
+    for turn in range(40):
+        with torch.cuda.stream(streams[turn % 2]):
+            results.append(call(inputs[turn % 2]))
+    torch.cuda.synchronize()
+    assert all(same_bits(result, expected[turn % 2]) for turn, result in enumerate(results))
+
+
+@pytest.mark.gpu
+def test_each_kernel_waits_for_the_one_before_it(monkeypatch):
+    """A kernel may start before its predecessor ends. Here nothing stands between them, and each reads the last."""
+    monkeypatch.undo()  # poisoning would put a kernel of torch's between ours
+    fp4, gdn = nibtile.fp4, nibtile.gdn
+    weight = fp4.quantize(torch.randn(4096, 4096, device="cuda") / 64, "nvfp4")
+    lengths = torch.full((2,), 512, device="cuda")
+
+    def attend(x):
+        q, cache = x.view(2, 1, 512, 64), x.view(2, 512, 64)
+        return nibtile.mla.attention(q, q[..., :16], cache, cache[..., :16], lengths, scale=0.3)
+
+    steps = [
+        lambda x: fp4.linear(x, weight),
+        attend,
+        lambda x: fp4.linear(x, weight, activations="nvfp4"),
+        lambda x: gdn.chunk_local_cumsum(x.view(1, 1024, 64), 16, scale=0.002, output_dtype=x.dtype),
+        lambda x: gdn.chunk_gated_delta_rule_fwd_kkt_solve(x.view(1, 512, 2, 64)),
+        lambda x: gdn.solve_tril(x.view(1, 512, 2, 64), output_dtype=x.dtype),
+        lambda x: fp4.quantize(x, "nvfp4").dequantize(x.dtype),
+        lambda x: fp4.matmul(fp4.quantize(x, "mxfp4"), weight),
+    ]
+
+    def chain(x, pause):
+        results = [x]
+        for step in steps * 3:
+            results.append(step(results[-1].view(16, 4096)))
+            pause()
+        return results
+
+    x, graph = torch.randn(16, 4096, device="cuda").bfloat16(), torch.cuda.CUDAGraph()
+    chain(x, lambda: None)
+    with torch.cuda.graph(graph):
+        results = chain(x, lambda: None)
+    for _ in range(5):
+        x.normal_()
+        graph.replay()
+        assert all(map(same_bits, results, chain(x, torch.cuda.synchronize)))
+        assert results[-1].isfinite().all()
+
+
+def test_importing_needs_only_torch():
+    run_python(
+        "-c",
+        "import sys; sys.modules.update(triton=None, transformers=None)\n"
+        "import torch, nibtile\n"
+        "weight = nibtile.fp4.quantize(torch.ones(1, 32), 'mxfp4')\n"
+        "assert nibtile.fp4.linear(torch.ones(32), weight).item() == 32\n"
+        "assert not torch.cuda.is_initialized()",
+    )

@@ -1,0 +1,58 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import nibtile
+from nibtile.runtime import tiers
+from nibtile.runtime.device import Gpu
+from tests.support.helpers import run_python
+
+
+def taken(device):
+    return nibtile.tier_of(nibtile.gdn.chunk_local_cumsum, torch.ones(1, 4, 1, device=device), chunk_size=16)
+
+
+def test_a_cpu_takes_the_torch_tier():
+    assert taken("cpu") == "torch"
+
+
+@pytest.mark.gpu
+def test_a_gpu_takes_the_triton_tier():
+    assert taken("cuda") == "triton"
+
+
+def test_forcing_nests_and_holds_for_one_thread():
+    pytest.importorskip("triton")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with nibtile.use_tier("triton"):
+        with nibtile.use_tier("torch"):
+            assert taken(device) == "torch"
+        assert taken(device) == "triton"
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(taken, "cpu").result() == "torch"
+    assert taken("cpu") == "torch"
+
+
+def test_a_forced_tier_that_cannot_run_raises():
+    printed = run_python(
+        "-c",
+        "import torch, nibtile\n"
+        "try:\n"
+        "    with nibtile.use_tier('triton'): nibtile.fp4.quantize(torch.ones(32), 'mxfp4')\n"
+        "except RuntimeError as error: print(error)",
+    )
+    assert printed.startswith("the triton tier cannot run on cpu")
+
+
+def test_a_gpu_never_falls_back_in_silence(monkeypatch):
+    monkeypatch.setattr(tiers, "gpu_of", lambda device: Gpu("sm_75", 40, 65536))
+    with pytest.warns(RuntimeWarning, match="slow torch tier on cuda:99"):
+        assert tiers.choose_tier(torch.device("cuda", 99)) == "torch"
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="name is 'cuda', but must be 'triton' or 'torch'"), nibtile.use_tier("cuda"):
+        pass
+    with pytest.raises(ValueError, match="ran no nibtile operator"):
+        nibtile.tier_of(torch.ones, 3)

@@ -1,0 +1,41 @@
+"""Making awkward tensors, comparing results, and starting a fresh Python."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[2]
+FLOATS = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def relative_error(result, expected):
+    """The relative L2 error. NaN anywhere makes it NaN, which fails every comparison."""
+    assert result.shape == expected.shape
+    difference = (result.to(expected.device).double() - expected).norm()
+    return 0.0 if difference == 0 else (difference / expected.norm()).item()
+
+
+def same_bits(left, right):
+    left, right = (each.cpu().contiguous().flatten().view(torch.uint8) for each in (left, right))
+    return torch.equal(left, right)
+
+
+def scattered(tensor):
+    """The same values at an odd address, with the axes' order in memory reversed and poison in the gaps."""
+    poison = torch.nan if tensor.is_floating_point() else 0xFF if tensor.dtype == torch.uint8 else 2**30
+    room = torch.full([2 * size + 1 for size in reversed(tensor.shape)], poison, dtype=tensor.dtype).to(tensor.device)
+    return room[(slice(1, None, 2),) * tensor.ndim].permute(*reversed(range(tensor.ndim))).copy_(tensor)
+
+
+def run_python(*arguments, **environment):
+    """Run a fresh Python, without Triton's interpreter, and return what it printed."""
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    inherited["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), str(ROOT), inherited.get("PYTHONPATH", "")])
+    done = subprocess.run(
+        [sys.executable, *arguments], env=inherited | environment, cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout

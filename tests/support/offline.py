@@ -1,0 +1,165 @@
+"""Compile kernels for a GPU that is not there. Run as `python -m tests.support.offline TASK ARCH`; prints JSON.
+
+The public operators run as usual on uninitialised CPU tensors, but each launch only compiles.
+"""
+
+import itertools
+import json
+import sys
+from dataclasses import replace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import nibtile
+from nibtile import compat, fp4, gdn, mla
+from nibtile.fp4.tuning import product_config
+from nibtile.mla.tuning import attention_config
+from nibtile.runtime import device, tiers
+from nibtile.runtime.device import Gpu
+
+GPUS = {
+    gpu.arch: gpu
+    for gpu in (
+        Gpu("sm_80", 108, 166_912),
+        Gpu("sm_90", 132, 232_448),
+        Gpu("sm_100", 148, 232_448),
+        Gpu("sm_120", 170, 101_376),
+        Gpu("gfx950", 256, 163_840),
+    )
+}
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+class AbsentDriver:
+    def __init__(self, gpu):
+        self.target = GPUTarget("hip", gpu.arch, 64) if gpu.is_amd else GPUTarget("cuda", gpu.capability, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, index):
+        return 0
+
+
+def compile_instead_of_launching(gpu):
+    """Returns the dictionary, by hash, into which compiled kernels go."""
+    kernels = {}
+
+    def bind_grid(kernel, grid):
+        def compile_only(*args, **options):
+            built = kernel.warmup(*args, grid=grid, **options)
+            kernels[built.hash] = built
+
+        return compile_only
+
+    triton.runtime.driver.set_active(AbsentDriver(gpu))
+    triton.runtime.JITFunction.__getitem__ = bind_grid
+    device._INTERPRETER = gpu
+    tiers._triton_obstacle = lambda _: None
+    return kernels
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def weight(features, depth, format):
+    codes, blocks = empty(features, depth // 2, dtype=torch.uint8), depth // (16 if format == "nvfp4" else 32)
+    return fp4.FP4Tensor(codes, empty(features, blocks, dtype=torch.uint8), format, 1.0 if format == "nvfp4" else None)
+
+
+def attend(batch, heads, widths=(512, 64), dtype=BF16, length=4096, page_size=64, queries=1):
+    q, cache = empty(batch, queries, heads, sum(widths), dtype=dtype), empty(8, page_size, sum(widths), dtype=dtype)
+    table, lengths = empty(batch, length // page_size, dtype=torch.int32), empty(batch, dtype=torch.int32)
+    mla.attention(*q.split(widths, -1), *cache.split(widths, -1), lengths, scale=0.1, block_table=table)
+
+
+def solve(batch=1, tokens=256, chunk=64, dtype=BF16, cu_seqlens=None):
+    k, gate = empty(batch, tokens, 2, 128, dtype=dtype), empty(batch, tokens, 2, dtype=FP32)
+    gdn.chunk_gated_delta_rule_fwd_kkt_solve(k, gate, gate, cu_seqlens, chunk)
+
+
+def compile_mla(gpu):
+    widths = [(512, 64), (512, 128), (256, 32), (1024, 64)]
+    problems = list(itertools.product([16, 32, 128], widths, [BF16, FP32]))
+    for heads, widths, dtype in {attention_config(gpu, p[0], *p[1], p[2].itemsize): p for p in problems}.values():
+        attend(2, heads, widths, dtype)
+    attend(1024, 128, length=64, queries=2)
+    attend(2, 16, dtype=FP16, page_size=1)
+    attend(2, 128, page_size=16)
+    q, cache, edges = empty(99, 20, 512), empty(2, 999, 512), empty(3, dtype=torch.int64)
+    mla.attention(q, q[..., :0], cache, cache[..., :0], edges[1:], scale=0.1, cu_seqlens_q=edges, return_lse=True)
+    for heads in (16, 128):
+        q, cache = empty(2, heads, 72, 1, 8, dtype=FP16), empty(2, 72, 999, 8, dtype=FP16)
+        table = empty(2, 1024, dtype=torch.int32)
+        compat.lane_mla.create_mla_kernel(2, 999, heads, 512, 64, 1)(q, cache, table, table[0, :2], q)
+
+
+def compile_fp4(gpu):
+    kinds = {(BF16, "nvfp4"): 1, (FP16, "nvfp4"): 1, (BF16, "mxfp4"): 1, (FP16, "mxfp4"): 2, (FP32, "nvfp4"): 3}
+    problems = {
+        (replace(product_config(gpu, 1, rows, 8192, 1024, False, terms), splits=0), kind): rows
+        for rows, (kind, terms) in itertools.product(range(1, 300), kinds.items())
+    }
+    for (_, (dtype, format)), rows in problems.items():
+        fp4.linear(empty(rows, 1024, dtype=dtype), weight(8192, 1024, format), empty(8192))
+    for rows in (1, 2, 4, 8):
+        fp4.linear(empty(rows, 512, dtype=FP32), weight(256, 512, "mxfp4"), activations="mxfp4")
+    fp4.linear(empty(1, 464), weight(35, 464, "nvfp4"), activations="nvfp4")
+    for rows in (4, 16, 32, 64, 256):
+        b = weight(8192, 1024, "mxfp4")
+        compat.mxfp4_mm.custom_kernel((empty(rows, 1024), None, None, b.codes, b.scales))
+        a, b = weight(rows, 1024, "nvfp4"), weight(8192, 1024, "nvfp4")
+        scales = (fp4.layouts.to_permuted(each.scales[..., None]) for each in (a, b))
+        c = empty(rows, 8192, 1, dtype=FP16)
+        compat.nvfp4_gemm.custom_kernel((a.codes[..., None], b.codes[..., None], None, None, *scales, c))
+    for (format, rule), depth in itertools.product([("nvfp4", "nearest"), ("nvfp4", "search"), ("mxfp4", None)], [64, 256]):
+        fp4.quantize(empty(64, depth), format, rule=rule).dequantize(BF16)
+
+
+def compile_gdn(gpu):
+    for chunk, dtype in itertools.product([16, 32, 64], [BF16, FP32]):
+        solve(chunk=chunk, dtype=dtype)
+        gdn.solve_tril(gdn.chunk_scaled_dot_kkt_fwd(empty(1, 256, 2, 128), chunk_size=chunk), output_dtype=dtype)
+    solve(cu_seqlens=empty(4, dtype=torch.int32))
+    gdn.chunk_local_cumsum(empty(1, 256, 32), 64, True, cu_seqlens=empty(4, dtype=torch.int64))
+
+
+def sweep(batches, lengths):
+    layer = weight(256, 1024, "nvfp4")
+    for batch, length in itertools.product(batches, lengths):
+        solve(batch, length)
+        solve(1, length, cu_seqlens=empty(batch + 1, dtype=torch.int32))
+        attend(batch, 16, (64, 16), length=64 * length)
+        fp4.linear(empty(batch * length, 1024), layer)
+
+
+def describe(kernel):
+    assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+    return {
+        "name": kernel.name,
+        "shared_bytes": kernel.metadata.shared,
+        "instructions": [name for name in ("wgmma", "tcgen05.mma", "mma.sync", "v_mfma", "griddepcontrol.wait") if name in assembly],
+    }
+
+
+def main(task, arch):
+    kernels = compile_instead_of_launching(GPUS[arch])
+    with nibtile.use_tier("triton"):
+        if task == "sweep":
+            sweep([1, 2, 5, 20, 200], [1, 3, 12, 50, 256, 5000])
+            known = set(kernels)
+            sweep([1, 3, 7, 16, 33, 64, 130, 1000], [1, 2, 16, 17, 64, 65, 195, 256])
+            kernels = {key: kernel for key, kernel in kernels.items() if key not in known}
+        else:
+            {"mla": compile_mla, "fp4": compile_fp4, "gdn": compile_gdn}[task](GPUS[arch])
+    print(json.dumps([describe(kernel) for kernel in kernels.values()]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,111 @@
+"""One small call of every public operator. Each takes `x [8, 1024]`, so that any of them can be chained or traced."""
+
+import torch
+
+from nibtile import compat, fp4, gdn, mla
+from nibtile.fp4 import layouts
+from tests.support.weights import random_weight
+
+
+def attention(device):
+    cache, table = torch.randn(20, 64, 128, device=device).bfloat16(), torch.randperm(20, device=device).view(2, 10)
+    lengths = torch.tensor([600, 70], device=device)
+    return lambda x: mla.attention(
+        *x.view(2, 2, 16, 128).split([96, 32], -1), *cache.split([96, 32], -1), lengths, scale=0.1, block_table=table
+    )
+
+
+def packed_attention_into_out(device):
+    cache, lengths = torch.randn(2, 300, 128, device=device).bfloat16(), torch.tensor([300, 7], device=device)
+    cu_seqlens_q = torch.tensor([0, 5, 8], device=device)
+
+    def call(x):
+        out = x.new_zeros(8, 8, 128)[..., :96]
+        tensors = *x.view(8, 8, 128).split([96, 32], -1), *cache.split([96, 32], -1), lengths
+        _, lse = mla.attention(*tensors, scale=0.1, cu_seqlens_q=cu_seqlens_q, return_lse=True, out=out)
+        return torch.cat([out.float(), lse[..., None]], -1)
+
+    return call
+
+
+def lane_mla(device):
+    kernel = compat.lane_mla.create_mla_kernel(2, 128, 16, 96, 32, None)
+    cache, table = torch.randn(2, 16, 128, 8, device=device).half(), torch.tensor([[1, 0], [0, 1]], device=device)
+    lengths = torch.tensor([128, 70], device=device)
+
+    def call(x):
+        q = x.half().view(2, 16, 16, 2, 8)
+        out = torch.empty_like(q)
+        kernel(q, cache, table, lengths, out)
+        return out
+
+    return call
+
+
+def quantize(device):
+    return lambda x: fp4.quantize(x, "nvfp4").dequantize()
+
+
+def linear(device):
+    weight, bias = fp4.pack(random_weight(64, 1024, "nvfp4", device)), torch.randn(64, device=device)
+    return lambda x: fp4.linear(x, weight, bias)
+
+
+def linear_with_fp4_activations(device):
+    weight = random_weight(64, 1024, "mxfp4", device)
+    return lambda x: fp4.linear(x.view(2, 4, 1024), weight, activations="nvfp4")
+
+
+def matmul(device):
+    weight = random_weight(64, 1024, "nvfp4", device)
+    return lambda x: fp4.matmul(fp4.quantize(x, "nvfp4", global_scale=0.01), weight)
+
+
+def nvfp4_gemm(device):
+    b = random_weight(64, 1024, "nvfp4", device)
+    sfb_perm = layouts.to_permuted(b.scales[..., None])
+
+    def call(x):
+        a, c = fp4.quantize(x, "nvfp4", global_scale=1.0), x.new_empty(8, 64, 1, dtype=torch.float16)
+        data = a.codes[..., None], b.codes[..., None], a.scales[..., None], None, None, sfb_perm, c
+        return compat.nvfp4_gemm.custom_kernel(data)
+
+    return call
+
+
+def mxfp4_mm(device):
+    b = random_weight(64, 1024, "mxfp4", device)
+    shuffled = layouts.to_aiter_codes(b.codes), layouts.to_aiter_scales(b.scales)
+    return lambda x: compat.mxfp4_mm.custom_kernel((x, None, None, *shuffled))
+
+
+def kkt_solve(device):
+    g, cu_seqlens = -torch.rand(1, 128, 2, device=device), torch.tensor([0, 30, 128], device=device)
+    beta = torch.rand_like(g) / 32
+    return lambda x: gdn.chunk_gated_delta_rule_fwd_kkt_solve(x.view(1, 128, 2, 32), g, beta, cu_seqlens)
+
+
+def kkt(device):
+    return lambda x: gdn.chunk_scaled_dot_kkt_fwd(x.view(1, 128, 2, 32))
+
+
+def solve_tril(device):
+    return lambda x: gdn.solve_tril(x.view(2, 128, 2, 16))
+
+
+def cumsum(device):
+    return lambda x: gdn.chunk_local_cumsum(x.view(2, 128, 32), 32)
+
+
+# Quantised data is integers, so no gradient reaches `x` through these.
+THROUGH_INTEGERS = [quantize, matmul, nvfp4_gemm]
+DIFFERENTIABLE_IN_PRINCIPLE = [
+    *(attention, packed_attention_into_out, lane_mla),
+    *(linear, linear_with_fp4_activations, mxfp4_mm),
+    *(kkt_solve, kkt, solve_tril, cumsum),
+]
+OPERATORS = DIFFERENTIABLE_IN_PRINCIPLE + THROUGH_INTEGERS
+
+
+def operator_input(device):
+    return torch.randn(8, 1024, device=device).bfloat16()

@@ -1,0 +1,29 @@
+import re
+import urllib.request
+
+import pytest
+
+from tests.support.helpers import ROOT, run_python
+
+pytestmark = pytest.mark.slow
+
+
+def test_quantize_weights():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        url = hub.hf_hub_url("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
+        urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=20).close()
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    printed = run_python("examples/quantize_weights.py")
+    rows = re.findall(r"saves [\d.]+ MB \((\d+)%\); output error ([\d.]+)%", printed)
+    assert [saved for saved, _ in rows] == ["72", "72", "73"]
+    nearest, search, mxfp4 = (float(error) for _, error in rows)
+    assert 5 < search < nearest < mxfp4 < 13
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/mla.md", "docs/fp4.md", "docs/gdn.md", "docs/architecture.md"])
+def test_the_code_in_the_docs_runs(page):
+    samples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    assert samples
+    exec("\n".join(samples), {})
