@@ -58,8 +58,6 @@ def _poison_new_tensors(monkeypatch):
 
     def poisoned(self, *args, **kwargs):
         made = new_empty(self, *args, **kwargs)
-        if type(made) is not torch.Tensor or torch.compiler.is_compiling():
-            return made
         return made.fill_(torch.nan if made.is_floating_point() else 0xFF)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)

@@ -10,7 +10,13 @@ pytest.importorskip("triton")
 from tests.support.offline import GPUS
 
 pytestmark = pytest.mark.slow
-TENSOR_CORES = {"sm_80": "mma.sync", "sm_90": "wgmma", "sm_100": "tcgen05.mma", "sm_120": "mma.sync", "gfx950": "v_mfma"}
+TENSOR_CORES = {
+    "sm_80": {"mma.sync"},
+    "sm_90": {"wgmma"},
+    "sm_100": {"tcgen05.mma", "mma.sync"},
+    "sm_120": {"mma.sync"},
+    "gfx950": {"v_mfma"},
+}
 
 
 def compiled(task, arch):
@@ -22,7 +28,8 @@ def compiled(task, arch):
 def test_kernels_compile_and_fit(arch, family):
     kernels, gpu = compiled(family, arch), GPUS[arch]
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > gpu.shared_bytes] == []
-    assert any(TENSOR_CORES[arch] in kernel["instructions"] for kernel in kernels)
+    assert [kernel for kernel in kernels if kernel["tensor_memory_columns"] > 512] == []
+    assert any(TENSOR_CORES[arch] & set(kernel["instructions"]) for kernel in kernels)
     assert all(("griddepcontrol.wait" in kernel["instructions"]) == gpu.has_dependent_launch for kernel in kernels)
 
 

@@ -18,7 +18,9 @@ def check(device, m, n, k, arrange=lambda *inputs: inputs):
     assert relative_error(result, expected) <= 2**-8
 
 
-@pytest.mark.parametrize("shape", [(1, 16, 64), (4, 48, 512), (9, 80, 832), (33, 272, 320), (130, 144, 1088), (0, 16, 64)])
+@pytest.mark.parametrize(
+    "shape", [(1, 16, 64), (4, 48, 512), (9, 80, 832), (33, 272, 320), (130, 144, 1088), (0, 16, 64)]
+)
 def test_shapes(device, shape):
     check(device, *shape)
 

@@ -22,7 +22,9 @@ def operand(device, rows, depth, batch, real_scales):
 
 
 def check(device, m, n, k, batch, real_scales=True, arrange=lambda *inputs: inputs):
-    (a, sfa, sfa_perm, left), (b, sfb, sfb_perm, right) = (operand(device, rows, k, batch, real_scales) for rows in (m, n))
+    (a, sfa, sfa_perm, left), (b, sfb, sfb_perm, right) = (
+        operand(device, rows, k, batch, real_scales) for rows in (m, n)
+    )
     c = torch.full((batch, m, n), torch.nan, dtype=torch.float16, device=device).permute(1, 2, 0)
     data = arrange(a, b, sfa, sfb, sfa_perm, sfb_perm, c)
     with torch.inference_mode():
@@ -32,7 +34,11 @@ def check(device, m, n, k, batch, real_scales=True, arrange=lambda *inputs: inpu
 
 def typed(a, b, *others):
     *scales, c = others
-    return *(each.view(torch.float4_e2m1fn_x2) for each in (a, b)), *(each.view(torch.float8_e4m3fn) for each in scales), c
+    return (
+        *(each.view(torch.float4_e2m1fn_x2) for each in (a, b)),
+        *(each.view(torch.float8_e4m3fn) for each in scales),
+        c,
+    )
 
 
 @pytest.mark.parametrize("real_scales", [False, True])
@@ -65,7 +71,14 @@ def test_the_torch_tier_in_many_passes():
 @pytest.mark.parametrize("real_scales", [False, True])
 @pytest.mark.parametrize(
     "shape",
-    [(128, 7168, 16384), (128, 4096, 7168), (128, 7168, 2048), (128, 1536, 7168), (2304, 4608, 7168), (384, 7168, 2304)],
+    [
+        (128, 7168, 16384),
+        (128, 4096, 7168),
+        (128, 7168, 2048),
+        (128, 1536, 7168),
+        (2304, 4608, 7168),
+        (384, 7168, 2304),
+    ],
 )
 def test_the_problems_own_sizes(shape, real_scales):
     check("cuda", *shape, 1, real_scales, typed)

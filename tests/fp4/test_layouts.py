@@ -77,7 +77,10 @@ BYTES = torch.zeros(20, 32, dtype=torch.uint8)
         (lambda: layouts.to_blocked(BYTES.float()), "must have a dtype of one byte"),
         (lambda: layouts.to_blocked(BYTES[0]), "at least 2 axes"),
         (lambda: layouts.from_blocked(BYTES.flatten(), 20, 32), "640 bytes in its last axis, but 20 x 32 scales take"),
-        (lambda: layouts.from_permuted(layouts.to_permuted(BYTES[..., None]), 200, 32), r"must have \[32, 4, 2, 4, 8\]"),
+        (
+            lambda: layouts.from_permuted(layouts.to_permuted(BYTES[..., None]), 200, 32),
+            r"must have \[32, 4, 2, 4, 8\]",
+        ),
         (lambda: layouts.to_aiter_codes(BYTES), "a multiple of 16 rows"),
         (lambda: layouts.from_aiter_scales(BYTES, 20, 32), "32 or more rows of 32"),
     ],

@@ -87,32 +87,45 @@ def test_inf_and_nan_stay_in_their_rows(device, dtype):
     x = torch.ones(3, 32, dtype=dtype, device=device)
     x[0, 0], x[1, 0] = torch.inf, torch.nan
     result = fp4.linear(x, fp4.FP4Tensor(codes, torch.full_like(codes[:, :1], 127), "mxfp4"))
-    torch.testing.assert_close(result[:, 0].cpu(), torch.tensor([torch.inf, torch.nan, 32], dtype=dtype), equal_nan=True)
+    torch.testing.assert_close(
+        result[:, 0].cpu(), torch.tensor([torch.inf, torch.nan, 32], dtype=dtype), equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("rows", [2, 70])
 @pytest.mark.parametrize("depth", [64, 1024])
 def test_strided_views_bias_and_a_scale_for_each_feature(device, rows, depth):
     weight = random_weight(40, depth, "nvfp4", device)
-    weight = fp4.FP4Tensor(*map(scattered, (weight.codes, weight.scales)), "nvfp4", scattered(torch.rand(40, device=device)))
+    weight = fp4.FP4Tensor(
+        *map(scattered, (weight.codes, weight.scales)), "nvfp4", scattered(torch.rand(40, device=device))
+    )
     x, bias = scattered(normal(device, rows, depth)), scattered(50 * torch.randn(40, device=device))
     assert same_bits(check(x, weight, bias), fp4.linear(x, fp4.pack(weight), bias))
 
 
 def test_codes_and_scales_at_odd_addresses(device):
     weight = random_weight(8, 64, "nvfp4", device)
-    shifted = (torch.cat([each.new_zeros(1), each.flatten()])[1:].view(each.shape) for each in (weight.codes, weight.scales))
+    shifted = (
+        torch.cat([each.new_zeros(1), each.flatten()])[1:].view(each.shape) for each in (weight.codes, weight.scales)
+    )
     check(normal(device, 2, 64), fp4.FP4Tensor(*shifted, "nvfp4"))
 
 
-@pytest.mark.parametrize(("leading", "features", "depth"), [((), 8, 32), ((2, 3), 8, 32), ((0,), 8, 32), ((2, 0), 8, 32), ((2,), 0, 32), ((2,), 8, 0)])
+@pytest.mark.parametrize(
+    ("leading", "features", "depth"),
+    [((), 8, 32), ((2, 3), 8, 32), ((0,), 8, 32), ((2, 0), 8, 32), ((2,), 0, 32), ((2,), 8, 0)],
+)
 def test_leading_axes_and_empty_sizes(device, leading, features, depth):
     check(normal(device, *leading, depth), random_weight(features, depth, "nvfp4", device), normal(device, features))
 
 
 @both_formats
-@pytest.mark.parametrize(("activations", "scale"), [("mxfp4", None), ("nvfp4", None), ("nvfp4", "one"), ("nvfp4", "rows")])
-@pytest.mark.parametrize(("rows", "dtype"), [(1, torch.bfloat16), (3, torch.float16), (7, torch.float32), (40, torch.float16)])
+@pytest.mark.parametrize(
+    ("activations", "scale"), [("mxfp4", None), ("nvfp4", None), ("nvfp4", "one"), ("nvfp4", "rows")]
+)
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [(1, torch.bfloat16), (3, torch.float16), (7, torch.float32), (40, torch.float16)]
+)
 def test_quantised_activations(device, format, activations, scale, rows, dtype):
     x = normal(device, rows, 608, dtype=dtype) * torch.logspace(-1, 0.5, rows, dtype=dtype, device=device)[:, None]
     scales = {None: None, "one": torch.tensor(0.003, device=device), "rows": torch.rand(rows, device=device) / 10}
@@ -165,7 +178,12 @@ def test_the_torch_tier_in_many_passes(monkeypatch):
     assert relative_error(fp4.matmul(weight, weight), reference.matmul(weight, weight)) <= 2**-8
 
 
-@given(rows=st.integers(1, 140), features=st.integers(1, 140), blocks=st.integers(1, 40), format=st.sampled_from(["nvfp4", "mxfp4"]))
+@given(
+    rows=st.integers(1, 140),
+    features=st.integers(1, 140),
+    blocks=st.integers(1, 40),
+    format=st.sampled_from(["nvfp4", "mxfp4"]),
+)
 def test_any_shape(device, rows, features, blocks, format):
     torch.manual_seed(rows)
     check(normal(device, rows, 32 * blocks), random_weight(features, 32 * blocks, format, device))
@@ -202,7 +220,10 @@ X, W = torch.zeros(2, 48), random_weight(8, 48, "nvfp4", "cpu")
         (lambda: fp4.linear(X[:, :32], W), r"x has shape \[2, 32\], but must have \[..., 48\] to match weight"),
         (lambda: fp4.linear(X.double(), W), "x has dtype torch.float64"),
         (lambda: fp4.linear(X, W.to("meta")), "weight is on meta, but must be on cpu"),
-        (lambda: fp4.linear(X, fp4.quantize(X[None], "nvfp4")), r"weight has shape \[1, 2, 48\], but must have \[N, K\]"),
+        (
+            lambda: fp4.linear(X, fp4.quantize(X[None], "nvfp4")),
+            r"weight has shape \[1, 2, 48\], but must have \[N, K\]",
+        ),
         (lambda: fp4.linear(X, W, X[0]), r"bias has shape \[48\], but must have \[8\]"),
         (lambda: fp4.linear(X, W, activations="fp8"), "activations is 'fp8'"),
         (lambda: fp4.linear(X, W, activations="mxfp4"), "K = 48, but K must be a multiple of mxfp4's block size, 32"),

@@ -34,7 +34,9 @@ def check(k, g, beta, cu_seqlens=None, chunk=64, dtype=None, limit=None):
 def test_the_definition_on_a_worked_example():
     k = torch.tensor([[1.0, 0], [1, 0], [1, 1]]).view(1, 3, 1, 2)
     g, beta = torch.tensor([1, 0.5, 0.25]).log().view(1, 3, 1), torch.tensor([1, 0.5, 2]).view(1, 3, 1)
-    assert torch.allclose(reference.kkt(k, g, beta)[0, :, 0, :3].float(), torch.tensor([[0, 0, 0], [0.25, 0, 0], [0.5, 1, 0]]))
+    assert torch.allclose(
+        reference.kkt(k, g, beta)[0, :, 0, :3].float(), torch.tensor([[0, 0, 0], [0.25, 0, 0], [0.5, 1, 0]])
+    )
     inverse = torch.tensor([[1, 0, 0], [-0.25, 1, 0], [-0.25, -1, 1]])
     assert torch.allclose(reference.kkt_solve(k, g, beta)[0, :, 0, :3].float(), inverse)
 
@@ -140,7 +142,11 @@ def test_rows_in_no_sequence_are_zeros(device, edges):
     lower = gdn.chunk_scaled_dot_kkt_fwd(k, g, beta, cu_seqlens)
     assert (lower[:, outside] == 0).all()
     lower[:, outside] = torch.nan
-    for result in check(k, g, beta, cu_seqlens), gdn.solve_tril(lower, cu_seqlens), gdn.chunk_local_cumsum(g, 64, cu_seqlens=cu_seqlens):
+    for result in (
+        check(k, g, beta, cu_seqlens),
+        gdn.solve_tril(lower, cu_seqlens),
+        gdn.chunk_local_cumsum(g, 64, cu_seqlens=cu_seqlens),
+    ):
         assert (result[:, outside] == 0).all()
 
 

@@ -50,7 +50,9 @@ def test_the_definition_agrees_with_pytorchs_attention():
     q, cache = torch.randn(2, 5, 3, 24).double(), torch.randn(2, 9, 24).double()
     out, _ = reference.attention(*q.split([16, 8], -1), *cache.split([16, 8], -1), torch.tensor([9, 9]), scale=0.3)
     mask, keys = torch.ones(5, 9, dtype=torch.bool).tril(4), cache[:, None]
-    expected = torch.nn.functional.scaled_dot_product_attention(q.transpose(1, 2), keys, keys[..., :16], mask, scale=0.3)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q.transpose(1, 2), keys, keys[..., :16], mask, scale=0.3
+    )
     torch.testing.assert_close(out, expected.transpose(1, 2))
 
 
@@ -113,7 +115,9 @@ def test_no_keys_at_all(device, pages, entries):
     check(arguments)
 
 
-@pytest.mark.parametrize(("lengths", "queries", "heads"), [([], 1, 4), ([5], 0, 4), ([5], 1, 0), ([], [], 4), ([5], [0], 4)])
+@pytest.mark.parametrize(
+    ("lengths", "queries", "heads"), [([], 1, 4), ([5], 0, 4), ([5], 1, 0), ([], [], 4), ([5], [0], 4)]
+)
 def test_empty_batches(device, lengths, queries, heads):
     check(problem(device, lengths, queries, heads))
 

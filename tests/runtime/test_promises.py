@@ -17,6 +17,11 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.fixture
+def _poison_new_tensors():
+    """Off here: it cannot be traced, and it would put a kernel of torch's between ours."""
+
+
 class RecordOps(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -63,7 +68,7 @@ def test_compiles_once_for_all_sizes():
         return nibtile.fp4.linear(out, weight), nibtile.gdn.chunk_gated_delta_rule_fwd_kkt_solve(out / 8)
 
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
-    for step, (batch, queries, tokens) in enumerate([(2, 3, 50), (5, 7, 90)]):
+    for step, (batch, queries, tokens) in enumerate([(6, 3, 50), (5, 7, 90)]):
         inputs = torch.randn(batch, queries, 4, 32), torch.randn(batch, tokens, 32), torch.full((batch,), tokens)
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             assert all(map(same_bits, compiled(*inputs), layer(*inputs)))
@@ -117,9 +122,8 @@ def test_two_streams_share_nothing(make):
 
 
 @pytest.mark.gpu
-def test_each_kernel_waits_for_the_one_before_it(monkeypatch):
+def test_each_kernel_waits_for_the_one_before_it():
     """A kernel may start before its predecessor ends. Here nothing stands between them, and each reads the last."""
-    monkeypatch.undo()  # poisoning would put a kernel of torch's between ours
     fp4, gdn = nibtile.fp4, nibtile.gdn
     weight = fp4.quantize(torch.randn(4096, 4096, device="cuda") / 64, "nvfp4")
     lengths = torch.full((2,), 512, device="cuda")

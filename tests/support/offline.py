@@ -118,7 +118,9 @@ def compile_fp4(gpu):
         scales = (fp4.layouts.to_permuted(each.scales[..., None]) for each in (a, b))
         c = empty(rows, 8192, 1, dtype=FP16)
         compat.nvfp4_gemm.custom_kernel((a.codes[..., None], b.codes[..., None], None, None, *scales, c))
-    for (format, rule), depth in itertools.product([("nvfp4", "nearest"), ("nvfp4", "search"), ("mxfp4", None)], [64, 256]):
+    for (format, rule), depth in itertools.product(
+        [("nvfp4", "nearest"), ("nvfp4", "search"), ("mxfp4", None)], [64, 256]
+    ):
         fp4.quantize(empty(64, depth), format, rule=rule).dequantize(BF16)
 
 
@@ -144,7 +146,10 @@ def describe(kernel):
     return {
         "name": kernel.name,
         "shared_bytes": kernel.metadata.shared,
-        "instructions": [name for name in ("wgmma", "tcgen05.mma", "mma.sync", "v_mfma", "griddepcontrol.wait") if name in assembly],
+        "tensor_memory_columns": getattr(kernel.metadata, "tmem_size", None) or 0,
+        "instructions": [
+            name for name in ("wgmma", "tcgen05.mma", "mma.sync", "v_mfma", "griddepcontrol.wait") if name in assembly
+        ],
     }
 
 

@@ -20,9 +20,7 @@ class PackedFP4Tensor:
             raise ValueError(f"weight has shape {list(weight.shape)}, but must have [N, K]")
         # Both tiers are fastest on dense rows. A view with other strides would be copied at every call, and one at
         # an odd address would be read byte by byte.
-        codes, scales = (
-            data.clone(memory_format=torch.contiguous_format) for data in (weight.codes, weight.scales)
-        )
+        codes, scales = (data.clone(memory_format=torch.contiguous_format) for data in (weight.codes, weight.scales))
         global_scale = None if weight.global_scale is None else weight.global_scale.clone()
         self._data = FP4Tensor(codes, scales, weight.format, global_scale)
 

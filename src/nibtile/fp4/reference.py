@@ -51,7 +51,9 @@ def quantize(x: Tensor, format: str, rule: str | None = None, global_scale: Tens
         scaled = blocks * (1 / g / _E4M3[scales].float())[..., None]
     codes = (_nearest(scaled.abs(), _E2M1) + 8 * blocks.signbit()).flatten(-2)
     scales = scales.where(finite, 0x7F if format == "nvfp4" else 0xFF)
-    return FP4Tensor((codes[..., 0::2] + 16 * codes[..., 1::2]).byte(), scales.byte(), format, global_scale).to(x.device)
+    return FP4Tensor((codes[..., 0::2] + 16 * codes[..., 1::2]).byte(), scales.byte(), format, global_scale).to(
+        x.device
+    )
 
 
 def linear(

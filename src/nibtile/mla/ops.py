@@ -122,7 +122,9 @@ def attention(
         queries, results = (q_latent, q_rope), (out, lse)
     else:
         queries, results = (q_latent[None], q_rope[None]), (out[None], None if lse is None else lse[None])
-    attention_op(*queries, latent_cache, rope_cache, lengths, block_table, cu_seqlens_q, scale, causal, False, 0, *results)
+    attention_op(
+        *queries, latent_cache, rope_cache, lengths, block_table, cu_seqlens_q, scale, causal, False, 0, *results
+    )
 
     inputs = q_latent, q_rope, latent_cache, rope_cache
     out = without_backward("mla.attention", out, *inputs)

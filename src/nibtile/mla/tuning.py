@@ -28,12 +28,15 @@ def attention_config(gpu: Gpu, rows: int, latent_width: int, rope_width: int, it
         return AttentionConfig(16, 16, min(latent_tile, 256), min(rope_tile, 64), warps=4, stages=1)
 
     token_bytes = (latent_tile + rope_tile) * item_bytes
+    # From 64 rows on, sm_100 sums in its tensor memory, which 512 features and the scores would overflow.
+    most_rows = tile_for(rows, 16, 32 if gpu.capability // 10 in (10, 11) else 64)
     for row_tile, key_tile in ((64, 64), (32, 64), (32, 32), (16, 64), (16, 32), (16, 16)):
         # Queries, two tiles of keys, and the weights on their way between the two dots.
         needed = (row_tile + 2 * key_tile) * token_bytes + row_tile * key_tile * item_bytes
-        if row_tile <= tile_for(rows, 16, 64) and needed <= gpu.shared_bytes:
+        if row_tile <= most_rows and needed <= gpu.shared_bytes:
             break
-    stages = 2 if gpu.is_amd or (row_tile == 64 and gpu.capability >= 90) else 3
+    # Two tiles of keys either way: wgmma reads a stage in place, where the other dots move one to registers.
+    stages = 2 if gpu.is_amd or (row_tile == 64 and gpu.capability == 90) else 3
     warps = 8 if row_tile * latent_tile > 16 * 512 else 4
     return AttentionConfig(row_tile, key_tile, latent_tile, rope_tile, warps, stages)
 

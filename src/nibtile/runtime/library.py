@@ -61,7 +61,10 @@ def without_backward(operator: str, result: Tensor, *inputs: Tensor | None) -> T
     if not torch.is_grad_enabled():
         return result
     tracked = [each for each in inputs if each is not None and each.requires_grad]
-    return _NoBackward.apply(operator, result, *tracked) if tracked else result
+    if not tracked:
+        return result
+    tied = _NoBackward.apply(operator, result, *tracked)
+    return result.copy_(tied) if torch.compiler.is_compiling() else tied
 
 
 @torch.library.custom_op("nibtile::refuse_backward", mutates_args=())
@@ -77,7 +80,7 @@ class _NoBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operator: str, result: Tensor, *inputs: Tensor) -> Tensor:
         ctx.operator, ctx.shapes = operator, [each.shape for each in inputs]
-        if torch.compiler.is_compiling():  # Dynamo cannot trace `mark_dirty`
+        if torch.compiler.is_compiling():  # Dynamo cannot trace `mark_dirty`, so the caller copies this back
             return result.clone()
         ctx.mark_dirty(result)
         return result

@@ -35,7 +35,9 @@ def _decode_ptx(format: str, dtype: tl.dtype) -> str:
         # The byte's two codes, one at the bottom of each half. Then each goes to the sign's place and the magnitude's.
         lines.append(f"prmt.b32 pair, even, odd, {0x8480 + 0x101 * byte};")
         if dtype == tl.float16:
-            lines.append("shl.b32 moved, pair, 12; shl.b32 pair, pair, 9; lop3.b32 pair, pair, moved, 0x8E008E00, 0xA8;")
+            lines.append(
+                "shl.b32 moved, pair, 12; shl.b32 pair, pair, 9; lop3.b32 pair, pair, moved, 0x8E008E00, 0xA8;"
+            )
         else:
             lines.append("mul.lo.u32 pair, pair, 0x1040; and.b32 pair, pair, 0x81C081C0;")
         if format == "mxfp4":

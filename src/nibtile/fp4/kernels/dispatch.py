@@ -81,4 +81,6 @@ def matmul(
         left = dense = out.new_empty((batch, rows, depth), dtype=torch.bfloat16)
         dequantize_blocks(a, dense)
     config = product_config(gpu, batch, rows, features, depth, False, 1)
-    product(left, None, a_global_scale, Operand(b_codes, b_scales, b_format, b_layout, b_global_scale), None, out, config)
+    product(
+        left, None, a_global_scale, Operand(b_codes, b_scales, b_format, b_layout, b_global_scale), None, out, config
+    )

@@ -100,7 +100,9 @@ def _product_kernel(
 
     sums = tl.zeros((FEATURE_TILE, ROW_TILE) if TRANSPOSED else (ROW_TILE, FEATURE_TILE), tl.float32)
     for step in range(steps * split // splits, steps * (split + 1) // splits):
-        words, scales = load_tile(weight, batch, features, feature_count, step, depth, FORMAT, LAYOUT, DEPTH_TILE, ALIGN)
+        words, scales = load_tile(
+            weight, batch, features, feature_count, step, depth, FORMAT, LAYOUT, DEPTH_TILE, ALIGN
+        )
         values = decode(words, scales, FORMAT, DTYPE, CAPABILITY)
 
         if LEFT_LAYOUT is None:

@@ -34,7 +34,10 @@ class _Operand:
         codes = self.codes[rows]
         shape = len(codes), 2 * codes.shape[1] // BLOCK_SIZES[self.format]
         if self.layout == "aiter":
-            codes, scales = layouts.from_aiter_codes(codes), layouts.from_aiter_scales(self.scales[rows.start :], *shape)
+            codes, scales = (
+                layouts.from_aiter_codes(codes),
+                layouts.from_aiter_scales(self.scales[rows.start :], *shape),
+            )
         elif self.layout == "blocked":
             tile_bytes = ceil_div(shape[1], 4) * 512
             tiles = self.scales[rows.start // 128 * tile_bytes : ceil_div(rows.stop, 128) * tile_bytes]

@@ -113,8 +113,7 @@ def kkt(k: Tensor, g: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | N
     if out.numel() == 0:
         return
     gpu, (heads, chunk_size) = gpu_of(k.device), out.shape[2:]
-    all_16_bit = k.dtype != torch.float32 and not (solve and out.dtype == torch.float32)
-    config = chunk_config(gpu, chunk_size, k.shape[3], all_16_bit)
+    config = chunk_config(gpu, chunk_size, k.shape[3], k.element_size(), solve and out.dtype == torch.float32)
     slots, packing = chunk_slots(out, cu_seqlens, chunk_size)
     g_strides, beta_strides = ((0, 0, 0) if gate is None else token_strides(gate) for gate in (g, beta))
     launch(

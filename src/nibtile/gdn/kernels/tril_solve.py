@@ -52,7 +52,7 @@ def _solve_tril_kernel(
 
 def solve_tril(A: Tensor, cu_seqlens: Tensor | None, out: Tensor) -> None:
     gpu, (heads, chunk_size) = gpu_of(A.device), out.shape[2:]
-    config = chunk_config(gpu, chunk_size, chunk_size, out.dtype != torch.float32)
+    config = chunk_config(gpu, chunk_size, key_width=0, key_bytes=2, float32_inverse=out.dtype == torch.float32)
     slots, packing = chunk_slots(out, cu_seqlens, chunk_size)
     launch(
         _solve_tril_kernel,

@@ -77,7 +77,7 @@ def _load_pages(
         keys = start
     else:
         keys = start + tl.arange(0, KEY_TILE)
-    return tl.load(table + (keys // PAGE_SIZE).to(tl.int64) * stride, mask=keys < end, other=0)
+    return tl.load(table + tl.cast(keys // PAGE_SIZE, tl.int64) * stride, mask=keys < end, other=0)
 
 
 @triton.jit(do_not_specialize=["table_stride", "requests", "queries", "capacity", "pool_size"])
@@ -128,7 +128,7 @@ def _attention_kernel(
         end_row = queries * HEADS
         row_tiles = tl.cdiv(end_row, ROW_TILE)
         request, first_row = tl.program_id(0) // row_tiles, tl.program_id(0) % row_tiles * ROW_TILE
-        batch = request.to(tl.int64)
+        batch = tl.cast(request, tl.int64)
     else:
         request, first_row, end_row = find_tile(cu_seqlens, requests, queries, tl.program_id(0), HEADS, ROW_TILE)
         batch = 0
@@ -150,7 +150,7 @@ def _attention_kernel(
     first_key = tl.program_id(1) * run
     end_key = tl.minimum(first_key + run, length)
     if table is not None:
-        table += request.to(tl.int64) * table_stride
+        table += tl.cast(request, tl.int64) * table_stride
         page = _load_pages(table, entry_stride, first_key, end_key, PAGE_SIZE, KEY_TILE)
 
     q_rows = batch * q_latent_strides[0] + query * q_latent_strides[1] + head * q_latent_strides[2]
@@ -170,15 +170,15 @@ def _attention_kernel(
         step = tl.arange(0, KEY_TILE)
         present = step < end_key - start
         if table is None:
-            outer, inner = request.to(tl.int64), start.to(tl.int64) + step
+            outer, inner = tl.cast(request, tl.int64), tl.cast(start, tl.int64) + step
         else:
             if PAGE_SIZE % KEY_TILE == 0:
-                inner = (start % PAGE_SIZE).to(tl.int64) + step
+                inner = tl.cast(start % PAGE_SIZE, tl.int64) + step
             else:
                 inner = ((start + step) % PAGE_SIZE).to(tl.int64)
             present &= (page >= 0) & (page < pool_size)
             if SLABS:
-                outer, inner = request.to(tl.int64), page.to(tl.int64) * PAGE_SIZE + inner
+                outer, inner = tl.cast(request, tl.int64), page.to(tl.int64) * PAGE_SIZE + inner
                 present &= inner < pool_size
             else:
                 outer = page.to(tl.int64)
@@ -190,8 +190,13 @@ def _attention_kernel(
         latent = _load_rows(latent_keys, latent_strides, first_feature, LATENT, LATENT_TILE, LANES, ALIGN)
         if WIDE:
             scores = tl.zeros((ROW_TILE, KEY_TILE), tl.float32)
-            scores = _add_wide_scores(scores, latent_queries, q_latent_strides, latent_keys, latent_strides, LATENT, LANES)
-            scores = _add_wide_scores(scores, rope_queries, q_rope_strides, rope_keys, rope_strides, ROPE, LANES) * log2_scale
+            scores = _add_wide_scores(
+                scores, latent_queries, q_latent_strides, latent_keys, latent_strides, LATENT, LANES
+            )
+            scores = (
+                _add_wide_scores(scores, rope_queries, q_rope_strides, rope_keys, rope_strides, ROPE, LANES)
+                * log2_scale
+            )
         else:
             scores = tl.dot(q_latent_tile, tl.trans(latent), input_precision="ieee")
             if ROPE:
@@ -254,7 +259,9 @@ def attention(
         table_strides = block_table.stride(0), block_table.stride(1)
     align = 1
     if lanes and all(each.stride(-1) == 1 for each in (q_latent, q_rope, latent_cache, rope_cache, out)):
-        align = math.gcd(lanes, *(s for each in (q_latent, q_rope, latent_cache, rope_cache, out) for s in each.stride()[:-1]))
+        align = math.gcd(
+            lanes, *(s for each in (q_latent, q_rope, latent_cache, rope_cache, out) for s in each.stride()[:-1])
+        )
 
     request_rows = heads * (queries if cu_seqlens_q is None else ceil_div(queries, max(requests, 1)))
     config = attention_config(gpu, min(request_rows, 64), latent_width, rope_width, out.element_size())
@@ -272,7 +279,17 @@ def attention(
         _attention_kernel,
         (row_tiles, splits, feature_tiles),
         gpu,
-        *(q_latent, q_rope, latent_cache, rope_cache, lengths.contiguous(), block_table, cu_seqlens_q, parts, part_lses),
+        *(
+            q_latent,
+            q_rope,
+            latent_cache,
+            rope_cache,
+            lengths.contiguous(),
+            block_table,
+            cu_seqlens_q,
+            parts,
+            part_lses,
+        ),
         *(q_latent.stride(), q_rope.stride(), token_strides(latent_cache), token_strides(rope_cache)),
         *(out.stride(), *table_strides, requests, queries, capacity, pool_size, scale / math.log(2)),
         HEADS=heads,

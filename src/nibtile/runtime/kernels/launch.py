@@ -17,6 +17,8 @@ def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: 
     options["DEPENDENT"] = gpu.has_dependent_launch
     if gpu.has_dependent_launch:
         options["launch_pdl"] = True
+    if gpu.is_amd:
+        options.pop("maxnreg", None)
     if gpu.index < 0 or gpu.index == torch.cuda.current_device():
         kernel[grid](*args, **options)
     else:

@@ -1,0 +1,151 @@
+"""Check and time nibtile and its peers on one card, and write `results/FAMILY.json`. docs/performance.md has the method."""
+
+import argparse
+import importlib.metadata
+import json
+import math
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+RESULTS = Path(__file__).parent / "results"
+COLD_BYTES = 300_000_000  # six times an H100's L2
+WORST_ERROR = 2e-2  # a time counts only if the output was right; the tests hold the real tolerances
+_PEER_PACKAGES = ["fla-core", "flash-qla", "flashinfer-python", "humming-kernels", "vllm"]
+
+Call = Callable[[], Any]
+# Takes one set of inputs, does any planning or packing, and returns the call to time.
+Prepare = Callable[..., Call]
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    shape: tuple[int, ...]
+    read_bytes: int  # by one call
+    make_inputs: Callable[[], tuple[Any, ...]]
+    error: Callable[..., float]  # of (contender's name, its output, *inputs)
+    ours: Prepare
+    peers: dict[str, Prepare] = field(default_factory=dict)
+    before_peer: Callable[[], None] = lambda: None
+
+
+def relative_error(result: Tensor, expected: Tensor) -> float:
+    return ((result.double().flatten() - expected.flatten()).norm() / expected.norm()).item()
+
+
+def normal(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def device_micros(calls: Sequence[Call]) -> float:
+    """The median time of a call, from replays of one graph that holds them all."""
+    for call in calls:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    graph.replay()
+    times = []
+    for _ in range(9):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / len(calls))
+    return statistics.median(times)
+
+
+def host_micros(call: Call) -> float:
+    """The median time that an eager call keeps the host, without waiting for the GPU."""
+    times = []
+    for _ in range(31):
+        start = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - start) * 1e6)
+    torch.cuda.synchronize()
+    return statistics.median(times)
+
+
+def measure(case: Case, with_peers: bool) -> dict[str, Any]:
+    torch.manual_seed(0)
+    inputs = [case.make_inputs() for _ in range(max(2, math.ceil(COLD_BYTES / case.read_bytes)))]
+
+    def contender(name: str, prepare: Prepare) -> tuple[float, float, float]:
+        calls = [prepare(*each) for each in inputs]
+        error = case.error(name, calls[0](), *inputs[0])
+        if not error <= WORST_ERROR:
+            raise ArithmeticError(f"{name} errs by {error:.1e} on {case.group} {case.shape}")
+        return round(device_micros(calls), 2), float(f"{error:.2e}"), round(host_micros(calls[0]), 1)
+
+    row: dict[str, Any] = {"group": case.group, "case": list(case.shape)}
+    row["us"], row["error"], row["host_us"] = contender("nibtile", case.ours)
+    row |= {"peers": {}, "peer_errors": {}, "peer_host_us": {}}
+    for name, prepare in case.peers.items() if with_peers else ():
+        try:
+            case.before_peer()
+            row["peers"][name], row["peer_errors"][name], row["peer_host_us"][name] = contender(name, prepare)
+        except Exception as failure:  # a peer that is absent or broken leaves a visible gap
+            row.setdefault("peer_failures", {})[name] = f"{type(failure).__name__}: {failure}"[:200]
+    return row
+
+
+def _compile_share(cases: Sequence[Case], with_peers: bool, index: int, count: int) -> None:
+    """Call a share of all contenders once, so that their kernels reach the caches on disk."""
+    pairs = [(case, each) for case in cases for each in (case.ours, *(case.peers.values() if with_peers else ()))]
+    for case, prepare in pairs[index::count]:
+        try:
+            prepare(*case.make_inputs())()
+        except Exception:  # `measure` meets the same failure, and reports it
+            continue
+
+
+def _versions() -> dict[str, str]:
+    found = {each.name.replace("_", "-"): each.version for each in importlib.metadata.distributions() if each.name}
+    return {name: found[name] for name in _PEER_PACKAGES if name in found}
+
+
+def write_results(path: Path, facts: dict[str, Any], rows: Sequence[dict[str, Any]]) -> None:
+    """One row a line, so that a rerun makes a readable diff."""
+    lines = ",\n".join(f"  {json.dumps(row)}" for row in rows)
+    path.write_text(f'{json.dumps(facts)[:-1]}, "rows": [\n{lines}\n]}}\n', encoding="utf-8")
+
+
+def main(family: str, cases: Sequence[Case]) -> None:
+    parser = argparse.ArgumentParser(description=f"Benchmark nibtile.{family}. Peers that are installed run too.")
+    parser.add_argument(
+        "--group", action="append", choices=sorted({case.group for case in cases}), help="only this group"
+    )
+    parser.add_argument("--no-peers", action="store_true", help="time only nibtile")
+    parser.add_argument("--jobs", type=int, default=0, help="first compile in this many processes")
+    parser.add_argument("--out", type=Path, help=f"the results' file; a full run defaults to results/{family}.json")
+    parser.add_argument("--share", type=int, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("no GPU was found; `python -m benchmarks.cpu` measures the CPU")
+    cases = [case for case in cases if options.group is None or case.group in options.group]
+    if options.share is not None:
+        _compile_share(cases, not options.no_peers, options.share, options.jobs)
+        return
+    command = [sys.executable, "-m", f"benchmarks.{family}", *sys.argv[1:], "--share"]
+    for worker in [subprocess.Popen([*command, str(index)]) for index in range(options.jobs)]:
+        worker.wait()
+
+    rows = []
+    for case in cases:
+        rows.append(row := measure(case, not options.no_peers))
+        print(case.group, case.shape, f"{row['us']} us", row["peers"], row.get("peer_failures", ""), flush=True)
+    path = options.out or (None if options.group or options.no_peers else RESULTS / f"{family}.json")
+    if path is not None:
+        facts = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+        write_results(path, facts | {"triton": importlib.metadata.version("triton"), "peers": _versions()}, rows)

@@ -1,0 +1,50 @@
+"""The solve, from keys `[B, T, H, K]`, a cumulative natural-log gate and beta `[B, T, H]`."""
+
+import gc
+import math
+import os
+
+from torch import Tensor
+
+from benchmarks.harness import Call
+
+os.environ.setdefault("FLA_FLASH_QLA", "0")  # or flash-linear-attention hands its work to FlashQLA
+os.environ.setdefault("FLA_CACHE_RESULTS", "0")
+
+
+def forget_tuning() -> None:
+    """flash-linear-attention's autotuners ignore T, and a choice made for another T can be three times slower."""
+    from triton.runtime import Autotuner
+
+    for tuner in [each for each in gc.get_objects() if issubclass(type(each), Autotuner)]:
+        tuner.cache.clear()
+
+
+def fla_unfused(k: Tensor, g: Tensor, beta: Tensor) -> Call:
+    from fla.ops.common.chunk_scaled_dot_kkt import chunk_scaled_dot_kkt_fwd
+    from fla.ops.utils import solve_tril
+
+    log2_gate = g / math.log(2)
+    return lambda: solve_tril(A=chunk_scaled_dot_kkt_fwd(k=k, g=log2_gate, beta=beta), output_dtype=k.dtype)
+
+
+def fla_fused(k: Tensor, g: Tensor, beta: Tensor) -> Call:
+    """Its kernel has no launcher of its own, and needs zeros above the diagonal blocks."""
+    from fla.ops.gated_delta_rule.chunk_fwd import chunk_gated_delta_rule_fwd_kkt_solve_kernel as kernel
+
+    batch, tokens, heads, width = k.shape
+    arguments = {"k": k, "g": g / math.log(2), "beta": beta, "cu_seqlens": None, "chunk_indices": None}
+
+    def call() -> Tensor:
+        out = k.new_zeros(batch, tokens, heads, 64)
+        kernel[tokens // 64, batch * heads](**arguments, A=out, T=tokens, H=heads, HV=heads, K=width, BT=64, BC=16)
+        return out
+
+    return call
+
+
+def flashqla_ungated(k: Tensor, g: Tensor, beta: Tensor) -> Call:
+    """FlashQLA applies the gate in a later kernel, so this does less than the others."""
+    from flash_qla.ops.gated_delta_rule.chunk import kkt_solve
+
+    return lambda: kkt_solve(k=k, b=beta)
