@@ -1,4 +1,4 @@
-"""Check and time nibtile and its peers on one card, and write `results/FAMILY.json`. docs/performance.md has the method."""
+"""Check and time nibtile and its peers on one card, by the method of docs/performance.md."""
 
 import argparse
 import importlib.metadata

@@ -1,5 +1,6 @@
 """MLA attention. A case is (heads, S, B, length), with 512 + 64 bf16 features in shuffled pages of 64, causal."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from benchmarks import harness
 from benchmarks.harness import Call, Case
 from benchmarks.peers import mla as peers
-from nibtile import mla
+from nibtile import compat, mla
 from nibtile.mla import reference
 
 CACHES = [(1, 32768), (8, 8192), (32, 4096), (128, 4096)]
@@ -24,7 +25,7 @@ def bind(attention: Any, q: Tensor, cache: Tensor, table: Tensor, lengths: Tenso
 
 def error(name: str, result: Tensor, q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, scale: float) -> float:
     expected, _ = bind(reference.attention, q[-2:], cache, table[-2:], lengths[-2:], scale)()
-    return harness.relative_error(result.view(*q.shape[:3], 512)[-2:], expected)
+    return harness.relative_error(result.reshape(*q.shape[:3], 512)[-2:], expected)
 
 
 def paged_case(group: str, heads: int, queries: int, batch: int, length: int) -> Case:
@@ -47,6 +48,26 @@ def paged_case(group: str, heads: int, queries: int, batch: int, length: int) ->
     )
 
 
+def lane_case(heads: int, batch: int, length: int) -> Case:
+    """The same problem through `compat.lane_mla`, in fp16."""
+    paged = paged_case("lane_mla", heads, 1, batch, length)
+
+    def ours(q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, scale: float) -> Call:
+        kernel = compat.lane_mla.create_mla_kernel(batch, length, heads, 512, 64, 1)
+        slabs = cache[table].view(batch, length, 72, 8).transpose(1, 2).half().contiguous()
+        pages = torch.arange(1024, dtype=torch.int32, device="cuda").repeat(batch, 1)
+        q = q.view(batch, heads, 72, 1, 8).half()
+        out = torch.empty_like(q)
+
+        def call() -> Tensor:
+            kernel(q, slabs, pages, lengths, out)
+            return out[:, :, :64]
+
+        return call
+
+    return replace(paged, ours=ours, peers={})
+
+
 if __name__ == "__main__":
     harness.main(
         "mla",
@@ -54,6 +75,7 @@ if __name__ == "__main__":
             *(paged_case("few_heads", 16, 1, *cache) for cache in CACHES),
             *(paged_case("many_heads", 128, 1, *cache) for cache in CACHES),
             *(paged_case("ragged", heads, queries, 64, 8192) for heads in (16, 32, 128) for queries in (1, 2)),
+            *(lane_case(16, *cache) for cache in CACHES),
             *(paged_case("wide_table", 16, 1, *cache) for cache in CACHES),
             *(paged_case("absorbed_prefill", 16, *shape) for shape in [(4096, 1, 4096), (512, 4, 8192), (64, 8, 8192)]),
         ],

@@ -63,9 +63,17 @@ def _poison_new_tensors(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return min(os.cpu_count() or 1, 8)  # each worker holds a CUDA context
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_GPU:
-        pytest.skip("needs a CUDA device")
+    if marker := item.get_closest_marker("gpu"):
+        if not HAS_GPU:
+            pytest.skip("needs a CUDA device")
+        if torch.cuda.mem_get_info()[0] < marker.kwargs.get("gib", 0) * 2**30:
+            pytest.skip(f"needs {marker.kwargs['gib']} GiB of free GPU memory")
 
 
 def pytest_runtest_teardown(item):

@@ -198,7 +198,7 @@ def test_layer_sizes(format, rows, dtype):
         check(normal("cuda", rows, depth, dtype=dtype), random_weight(features, depth, format, "cuda"))
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=10)
 def test_operands_of_more_than_2_to_the_31_elements():
     weight = random_weight(2**18 + 32, 16384, "mxfp4", "cuda")
     x, last = normal("cuda", 2, 16384), fp4.FP4Tensor(weight.codes[-64:], weight.scales[-64:], "mxfp4")

@@ -205,7 +205,7 @@ def test_2050_short_sequences_of_32_heads():
     check(*correlated("cuda", (1, int(cu_seqlens[-1]), 32, 32), cu_seqlens=cu_seqlens), cu_seqlens)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=16)
 def test_more_than_2_to_the_31_elements():
     k, g, beta = (each.repeat(1, 2**14 + 2, *[1] * (each.ndim - 2)) for each in correlated("cuda", (1, 64, 32, 64)))
     k[:, -64:] = k[:, -64:].flip(1)

@@ -210,7 +210,7 @@ def test_serving_sizes(heads, lengths):
     check(problem("cuda", lengths, 1, heads, (512, 64), 64))
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=6)
 def test_pages_past_the_first_4_gib():
     arguments = problem("cuda", [200], 1, 16, (512, 64), 64)
     expected, skipped = reference.attention(**arguments), 2**32 // (64 * 576 * 2) + 1
@@ -221,7 +221,7 @@ def test_pages_past_the_first_4_gib():
     check(arguments, expected)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=6)
 def test_a_batch_of_65536():
     few = problem("cuda", [5, 16, 1, 0], 1, 16, (512, 64))
     many = few | {
@@ -233,7 +233,7 @@ def test_a_batch_of_65536():
     assert (out.unflatten(0, (-1, 4)) == out[:4]).all()
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=6)
 def test_128_heads_with_4096_queries():
     arguments = problem("cuda", [4096], 4096, 128, (512, 64), 64)
     out = mla.attention(**arguments)

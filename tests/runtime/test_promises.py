@@ -86,6 +86,15 @@ def test_forward_runs_and_backward_raises(make, compiled):
         result.sum().backward()
 
 
+def test_autograd_learns_that_out_was_overwritten(device):
+    weight = nibtile.fp4.quantize(torch.randn(8, 32, device=device), "mxfp4")
+    out = torch.ones(8, 8, device=device)
+    loss = (torch.ones_like(out, requires_grad=True) * out).sum()
+    nibtile.fp4.matmul(weight, weight, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 @every_operator
 def test_the_same_bits_again_and_in_inference_mode(device, make):
     call, x = make(device), operator_input(device)

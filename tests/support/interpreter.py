@@ -27,7 +27,9 @@ def repair():
 
     def binary_in_float32(self, left, right, *args, **kwargs):
         result = binary(self, _widen(left), _widen(right), *args, **kwargs)
-        return _narrow(result) if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
+        if result.data.dtype == bool:  # a comparison keeps its operands' type, and would broadcast as that
+            return TensorHandle(result.data, tl.int1)
+        return _narrow(result) if left.dtype.scalar == tl.bfloat16 else result
 
     InterpreterBuilder.cast_impl = cast_through_float32
     InterpreterBuilder.binary_op = binary_in_float32

@@ -40,7 +40,7 @@ def _bind(operator: Callable[..., Any], device: torch.device, *args: Any, **kwar
 
 def _mla_trials(normal: Callable[..., Tensor], device: torch.device) -> Iterator[Trial]:
     caches = normal(16, 64, 576).bfloat16().split([512, 64], -1)
-    options = {"scale": 0.1352, "block_table": normal(16).argsort().view(2, 8).int()}
+    options: dict[str, Any] = {"scale": 0.1352, "block_table": normal(16).argsort().view(2, 8).int()}
 
     def paged(name: str, queries: int) -> Trial:
         args = *normal(2, queries, 16, 576).bfloat16().split([512, 64], -1), *caches, torch.tensor([500, 77])

@@ -18,7 +18,7 @@ class PackedFP4Tensor:
             raise TypeError(f"weight is a {type(weight).__name__}, but must be an FP4Tensor")
         if len(weight.shape) != 2:
             raise ValueError(f"weight has shape {list(weight.shape)}, but must have [N, K]")
-        # Both tiers are fastest on dense rows. A view with other strides would be copied at every call, and one at
+        # Both tiers read dense rows. A view with other strides would be copied at every call, and one at
         # an odd address would be read byte by byte.
         codes, scales = (data.clone(memory_format=torch.contiguous_format) for data in (weight.codes, weight.scales))
         global_scale = None if weight.global_scale is None else weight.global_scale.clone()

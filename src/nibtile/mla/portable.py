@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nibtile.mla.paging import Paging, paging_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.library import plain_torch
 from nibtile.runtime.packing import cut_tiles
@@ -22,29 +23,16 @@ class _Cache:
     latent: Tensor
     rope: Tensor
     block_table: Tensor | None
-    slab_page_size: int
-
-    @property
-    def page_size(self) -> int:
-        return self.slab_page_size or self.latent.shape[1]
-
-    @property
-    def capacity(self) -> int:
-        """The most keys that a request can have."""
-        if 0 in self.latent.shape[:2]:
-            return 0
-        if self.block_table is None:
-            return self.latent.shape[1]
-        listed = self.block_table.shape[1] * self.page_size
-        return min(listed, self.latent.shape[1]) if self.slab_page_size else listed
+    in_slabs: bool
+    paging: Paging
 
     def gather(self, requests: Tensor, keys: Tensor, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Float32 latent and rope rows `[requests, keys, width]`, and which exist. The others are zeros."""
         outer, inner = requests[:, None], keys[None, :]
         if self.block_table is not None:
-            page, offset = self.block_table[outer, inner // self.page_size].long(), inner % self.page_size
-            if self.slab_page_size:
-                inner = page.clamp(-1, self.latent.shape[1]) * self.page_size + offset
+            page, offset = self.block_table[outer, inner // self.paging.page_size].long(), inner % self.paging.page_size
+            if self.in_slabs:
+                inner = page.clamp(-1, self.latent.shape[1]) * self.paging.page_size + offset
             else:
                 outer, inner = page, offset
         at = outer.clamp(0, self.latent.shape[0] - 1), inner.clamp(0, self.latent.shape[1] - 1)
@@ -74,8 +62,9 @@ def attention(
     if out.numel() == 0:
         return
     (_, queries, heads), device = out.shape[:3], out.device
-    cache = _Cache(latent_cache, rope_cache, block_table, slab_page_size)
-    lengths = lengths.long().clamp(0, cache.capacity)
+    paging = paging_of(latent_cache, block_table, slab_page_size)
+    cache = _Cache(latent_cache, rope_cache, block_table, slab_page_size > 0, paging)
+    lengths = lengths.long().clamp(0, paging.capacity)
     tile = queries if cu_seqlens_q is None else ceil_div(queries, max(len(lengths), 1))
     tile = max(1, min(tile, _PASS_ROWS // heads))
     group = max(1, min(_PASS_ROWS // (tile * heads), _PASS_KEYS // _LEAST_KEYS))
@@ -122,7 +111,7 @@ def _attend(
     running_max = torch.full_like(total, -math.inf)
 
     ends = visible.amax(1)
-    longest = cache.capacity if ends.is_cuda else int(ends.max())  # a CUDA graph allows no read on the host
+    longest = cache.paging.capacity if ends.is_cuda else int(ends.max())  # a CUDA graph allows no read on the host
     step = max(_LEAST_KEYS, min(_PASS_KEYS // tiles, _PASS_SCORES // total.numel()))
     for start in range(0, longest, step):
         keys = torch.arange(start, min(start + step, longest), device=sums.device)

@@ -44,8 +44,6 @@ def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return _INTERPRETER
     facts = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        arch, shared_bytes = facts.gcnArchName.split(":")[0], facts.shared_memory_per_block
-    else:
-        arch, shared_bytes = f"sm_{facts.major}{facts.minor}", facts.shared_memory_per_block_optin
+    arch = facts.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{facts.major}{facts.minor}"
+    shared_bytes = getattr(facts, "shared_memory_per_block_optin", facts.shared_memory_per_block)  # NVIDIA's only
     return Gpu(arch, facts.multi_processor_count, shared_bytes, device.index)

@@ -24,13 +24,16 @@ _TIER_MODULES = {"triton": "kernels", "torch": "portable"}
 def define_op(family: str, name: str, parameters: str) -> Callable[..., None]:
     """Register `nibtile::{family}_{name}`, which calls the function `name` of the tier chosen for its first tensor.
 
-    `Library.impl` costs the host about 3 us a call, where `torch.library.custom_op` costs over 15.
+    The tensors that the op writes come last. `Library.impl` costs the host about 3 us a call, where
+    `torch.library.custom_op` costs over 15.
     """
 
     def run(first: Tensor, *others: Any) -> None:
         getattr(_tier_module(family, choose_tier(first.device)), name)(first, *others)
+        # Autograd cannot see a kernel's writes, and must know if it had saved one of these tensors.
+        torch.autograd.graph.increment_version([each for each in others[-written:] if each is not None])
 
-    op_name = f"{family}_{name}"
+    op_name, written = f"{family}_{name}", parameters.count("!")
     _LIBRARY.define(f"{op_name}({parameters}) -> ()", tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(op_name, run, "CompositeExplicitAutograd")
     _LIBRARY.impl(op_name, torch.library.fallthrough_kernel, "Autograd")  # see `without_backward`

@@ -56,7 +56,7 @@ def decode(
     BLOCKS: tl.constexpr = scales.shape[1]
     if FORMAT == "mxfp4":
         factors = (e8m0_bits(scales) >> 16).to(tl.int16).to(DTYPE, bitcast=True)
-    elif DTYPE == tl.float16:
+    elif tl.float16 == DTYPE:
         factors = e4m3_values(scales, CAPABILITY) * tl.full((), 128.0, DTYPE)
     else:
         bits = (e4m3_values(scales, CAPABILITY).to(tl.float32) * 2.0**118).to(tl.int32, bitcast=True)
@@ -75,8 +75,8 @@ def decode(
         values = tl.join(tl.join(tl.join(v0, v4), tl.join(v2, v6)), tl.join(tl.join(v1, v5), tl.join(v3, v7)))
         values = values.to(DTYPE, bitcast=True)
     else:
-        values = e2m1_values(words) * (2.0**-14 if DTYPE == tl.float16 else 1.0)
-        if FORMAT == "nvfp4" and DTYPE == tl.bfloat16:
+        values = e2m1_values(words) * (2.0**-14 if tl.float16 == DTYPE else 1.0)
+        if FORMAT == "nvfp4" and tl.bfloat16 == DTYPE:
             values *= factors.to(tl.float32)[:, :, None] * 2.0**-126
         else:
             values *= factors.to(tl.float32)[:, :, None]

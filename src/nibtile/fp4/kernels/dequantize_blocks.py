@@ -14,9 +14,9 @@ from nibtile.runtime.kernels.launch import await_inputs, launch
 
 @triton.jit(do_not_specialize=["row_count", "depth"])
 def _dequantize_kernel(
-    operand: tl.tensor,
+    operand: tl.tuple,
     out: tl.tensor,
-    global_scale: tl.tensor | None,
+    global_scale: "tl.tuple | None",
     row_count: tl.tensor,
     depth: tl.tensor,
     FORMAT: tl.constexpr,

@@ -1,6 +1,6 @@
 """NVFP4's tensor scale, from the largest magnitude among a row's or a matrix's finite blocks.
 
-A program reduces one span of one row, 4,096 values at a time. A whole matrix takes a second pass over the spans' maxima.
+A program reduces one span of one row, 4,096 values at a time. A matrix takes a second pass over the spans' maxima.
 """
 
 import torch
@@ -22,7 +22,7 @@ _LEAST_SCALE = tl.constexpr(formats.LEAST_GLOBAL_SCALE)
 def _amax_kernel(
     x: tl.tensor,
     out: tl.tensor,
-    strides: tl.tensor,
+    strides: tl.tuple,
     width: tl.tensor,
     span: tl.tensor,
     spans: tl.tensor,

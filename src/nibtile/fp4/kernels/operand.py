@@ -40,7 +40,7 @@ def as_vector(values: Tensor | None) -> tuple[Tensor, int] | None:
 
 
 @triton.jit
-def load_vector(vector: tl.tensor, indices: tl.tensor, count: tl.tensor) -> tl.tensor:
+def load_vector(vector: tl.tuple, indices: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Float32 entries of `vector = (pointer, stride)`, and ones past its end."""
     return tl.load(vector[0] + indices.to(tl.int64) * vector[1], mask=indices < count, other=1.0).to(tl.float32)
 
@@ -52,7 +52,7 @@ def block_size(format: str) -> int:
 
 @triton.jit
 def load_tile(
-    operand: tl.tensor,
+    operand: tl.tuple,
     batch: tl.tensor,
     rows: tl.tensor,
     row_count: tl.tensor,

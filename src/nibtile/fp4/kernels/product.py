@@ -26,19 +26,9 @@ _ROW_GROUP = tl.constexpr(8)
 
 
 @triton.jit
-def _regroup(tile: tl.tensor) -> tl.tensor:
-    """Reorder K so that each of the four threads that share a row of the dot holds 32 neighbouring values.
-
-    They are one 16-byte load of codes with one or two scales. The sum does not mind the order.
-    """
-    groups = tl.reshape(tile, (tile.shape[0], tile.shape[1] // 128, 4, 4, 8))
-    return tl.reshape(tl.permute(groups, 0, 1, 3, 2, 4), tile.shape)
-
-
-@triton.jit
 def _dot(left: tl.tensor, weight: tl.tensor, sums: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
     if TRANSPOSED:
-        return tl.dot(_regroup(weight), tl.trans(_regroup(left)), sums)
+        return tl.dot(weight, tl.trans(left), sums)
     else:
         return tl.dot(left, tl.trans(weight), sums)
 
@@ -52,15 +42,15 @@ def _take_term(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit(do_not_specialize=["row_count", "depth"])
 def _product_kernel(
-    left: tl.tensor,
-    left_strides: tl.tensor,
-    weight: tl.tensor,
-    parts: tl.tensor | None,
+    left: "tl.tensor | tl.tuple",
+    left_strides: "tl.tuple | None",
+    weight: tl.tuple,
+    parts: "tl.tensor | None",
     out: tl.tensor,
-    out_strides: tl.tensor,
-    left_scale: tl.tensor | None,
-    weight_scale: tl.tensor | None,
-    bias: tl.tensor | None,
+    out_strides: tl.tuple,
+    left_scale: "tl.tuple | None",
+    weight_scale: "tl.tuple | None",
+    bias: "tl.tuple | None",
     row_count: tl.tensor,
     feature_count: tl.tensor,
     depth: tl.tensor,
@@ -160,6 +150,8 @@ def product(
     """Fill `out [L, M, N]`. A dense `left [L, M, K]` is first quantised to `activations`, if that names a format."""
     gpu, (batch, rows, features), depth = gpu_of(out.device), out.shape, 2 * weight.codes.shape[2]
     terms, in_fp16 = 1, False
+    left_arguments: tuple[object, object]
+    left_format: str | None
     if isinstance(left, Operand):
         left_arguments, left_format, left_layout = (left.arguments(), None), left.format, left.layout
     else:

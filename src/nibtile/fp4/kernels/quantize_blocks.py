@@ -19,9 +19,9 @@ from nibtile.runtime.kernels.launch import await_inputs, launch
 def _quantize_kernel(
     x: tl.tensor,
     out: tl.tensor,
-    scales: tl.tensor | None,
-    global_scale: tl.tensor | None,
-    x_strides: tl.tensor,
+    scales: "tl.tensor | None",
+    global_scale: "tl.tuple | None",
+    x_strides: tl.tuple,
     row_count: tl.tensor,
     depth: tl.tensor,
     FORMAT: tl.constexpr,

@@ -73,12 +73,12 @@ def _search(magnitudes: tl.tensor, nearest: tl.tensor, reciprocal: tl.tensor) ->
 
 @triton.jit
 def quantize_tile(
-    x: tl.tensor, global_scale: tl.tensor | None, FORMAT: tl.constexpr, RULE: tl.constexpr
+    x: tl.tensor, global_scale: "tl.tensor | None", FORMAT: tl.constexpr, RULE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Quantise `x [rows, width]`, with `global_scale [rows, 1]` for NVFP4.
 
-    Returns int32 codes `[rows, width]` and scale bytes `[rows, blocks]`, and the bf16 values that they stand for, without
-    the tensor scale. The compiler drops what a caller does not use.
+    Returns int32 codes `[rows, width]` and scale bytes `[rows, blocks]`, and the bf16 values that they stand for,
+    without the tensor scale. The compiler drops what a caller does not use.
     """
     BLOCK: tl.constexpr = block_size(FORMAT)
     blocks = tl.reshape(x.to(tl.float32), (x.shape[0], x.shape[1] // BLOCK, BLOCK))

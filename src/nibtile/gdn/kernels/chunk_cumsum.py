@@ -17,7 +17,7 @@ from nibtile.runtime.kernels.launch import await_inputs, launch
 def _cumsum_kernel(
     g: tl.tensor,
     out: tl.tensor,
-    cu_seqlens: tl.tensor | None,
+    cu_seqlens: "tl.tensor | None",
     sequences: tl.tensor,
     tokens: tl.tensor,
     batch_stride: tl.tensor,

@@ -20,7 +20,7 @@ def chunk_slots(out: Tensor, cu_seqlens: Tensor | None, chunk_size: int) -> tupl
 
 @triton.jit
 def locate_chunk(
-    cu_seqlens: tl.tensor | None, sequences: tl.tensor, tokens: tl.tensor, slot: tl.tensor, CHUNK: tl.constexpr
+    cu_seqlens: "tl.tensor | None", sequences: tl.tensor, tokens: tl.tensor, slot: tl.tensor, CHUNK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Return the chunk's batch entry and first token, how many rows it writes, and how many of those it computes."""
     if cu_seqlens is None:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 # Unit keys with beta up to 1 keep every entry of the inverse within 1. Beyond that the merges' sums cancel more
-# and more, and fp16 operands lose accuracy well before they overflow.
+# and more, so they lose accuracy long before fp16 overflows: 8e-3 at worst below this bound, and 4e-2 at 2.
 _TRUSTED_MAGNITUDE = tl.constexpr(1.5)
 
 
@@ -59,10 +59,9 @@ def invert_by_merges(lower: tl.tensor, OPERANDS: tl.constexpr, PRECISION: tl.con
 
 
 @triton.jit
-def is_trusted(inverse: tl.tensor, OPERANDS: tl.constexpr) -> tl.tensor:
+def is_trusted(inverse: tl.tensor) -> tl.tensor:
     """Whether a result of `invert_by_merges` is accurate. NaN is not."""
-    largest = tl.reduce(tl.abs(inverse), None, _larger_or_nan)
-    return largest < (float("inf") if OPERANDS == tl.float32 else _TRUSTED_MAGNITUDE)
+    return tl.reduce(tl.abs(inverse), None, _larger_or_nan) < _TRUSTED_MAGNITUDE
 
 
 @triton.jit

@@ -22,8 +22,8 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 @triton.jit
 def _lower_block(
     keys: tl.tensor,
-    gates: tl.tensor | None,
-    betas: tl.tensor | None,
+    gates: "tl.tensor | None",
+    betas: "tl.tensor | None",
     feature_stride: tl.tensor,
     live: tl.tensor,
     WIDTH: tl.constexpr,
@@ -61,17 +61,17 @@ def _lower_block(
 @triton.jit(do_not_specialize=["sequences", "tokens", "g_batch_stride", "beta_batch_stride"])
 def _kkt_kernel(
     k: tl.tensor,
-    g: tl.tensor | None,
-    beta: tl.tensor | None,
+    g: "tl.tensor | None",
+    beta: "tl.tensor | None",
     out: tl.tensor,
-    cu_seqlens: tl.tensor | None,
+    cu_seqlens: "tl.tensor | None",
     sequences: tl.tensor,
     tokens: tl.tensor,
-    k_strides: tl.tensor,
+    k_strides: tl.tuple,
     g_batch_stride: tl.tensor,
-    g_strides: tl.tensor,
+    g_strides: tl.tuple,
     beta_batch_stride: tl.tensor,
-    beta_strides: tl.tensor,
+    beta_strides: tl.tuple,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -101,7 +101,7 @@ def _kkt_kernel(
         OPERANDS: tl.constexpr = tl.float32 if out.dtype.element_ty == tl.float32 else tl.float16
         inverse = invert_by_merges(lower, OPERANDS, PRECISION)
         store_block(out, inverse, owned, HEADS)
-        if not is_trusted(inverse, OPERANDS):
+        if not is_trusted(inverse):
             # Forming A again spares the common path the registers to keep it.
             lower = _lower_block(keys, g, beta, k_strides[3], live, WIDTH, KEY_TILE, PRECISION)
             store_block(out, invert_by_substitution(lower), owned, HEADS)

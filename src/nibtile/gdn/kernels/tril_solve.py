@@ -13,7 +13,7 @@ from nibtile.runtime.kernels.launch import await_inputs, launch
 
 
 @triton.jit
-def _load_lower(a: tl.tensor, strides: tl.tensor, live: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+def _load_lower(a: tl.tensor, strides: tl.tuple, live: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     # Whole rows load as vectors; what lies on and above the diagonal is dropped afterwards.
     block = tl.load(a + rows.to(tl.int64) * strides[1] + columns.to(tl.int64) * strides[3], mask=rows < live, other=0.0)
@@ -24,10 +24,10 @@ def _load_lower(a: tl.tensor, strides: tl.tensor, live: tl.tensor, CHUNK: tl.con
 def _solve_tril_kernel(
     a: tl.tensor,
     out: tl.tensor,
-    cu_seqlens: tl.tensor | None,
+    cu_seqlens: "tl.tensor | None",
     sequences: tl.tensor,
     tokens: tl.tensor,
-    strides: tl.tensor,
+    strides: tl.tuple,
     HEADS: tl.constexpr,
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -46,7 +46,7 @@ def _solve_tril_kernel(
     OPERANDS: tl.constexpr = tl.float32 if out.dtype.element_ty == tl.float32 else tl.float16
     inverse = invert_by_merges(lower, OPERANDS, PRECISION)
     store_block(out, inverse, owned, HEADS)
-    if not is_trusted(inverse, OPERANDS):
+    if not is_trusted(inverse):
         store_block(out, invert_by_substitution(_load_lower(a, strides, live, CHUNK)), owned, HEADS)
 
 

@@ -1,5 +1,7 @@
 """Addressing a feature axis that may be two axes, `[width / LANES, LANES]`."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,8 +12,15 @@ def lanes_of(tensor: Tensor, leading_axes: int) -> int:
     return tensor.shape[-1] if tensor.ndim > leading_axes + 1 else 0
 
 
+def lane_alignment(lanes: int, *tensors: Tensor) -> int:
+    """A number of elements that divides the offset of every run of lanes."""
+    if not lanes or any(tensor.stride(-1) != 1 for tensor in tensors):
+        return 1
+    return math.gcd(lanes, *(stride for tensor in tensors for stride in tensor.stride()[:-1]))
+
+
 @triton.jit
-def feature_offsets(features: tl.tensor, strides: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+def feature_offsets(features: tl.tensor, strides: tl.tuple, LANES: tl.constexpr) -> tl.tensor:
     """Element offsets of `features`, from a tensor's strides, whose last one or two are the features'."""
     LAST: tl.constexpr = len(strides) - 1
     if LANES:
@@ -22,7 +31,12 @@ def feature_offsets(features: tl.tensor, strides: tl.tensor, LANES: tl.constexpr
 
 @triton.jit
 def feature_pointers(
-    base: tl.tensor, rows: tl.tensor, features: tl.tensor, strides: tl.tensor, LANES: tl.constexpr, ALIGN: tl.constexpr
+    base: tl.tensor,
+    rows: tl.tensor,
+    features: tl.tensor,
+    strides: tl.tuple,
+    LANES: tl.constexpr,
+    ALIGN: tl.constexpr,
 ) -> tl.tensor:
     """Pointers `[rows, features]`, where `rows` holds element offsets. Every stride but the last divides by ALIGN."""
     offsets = rows[:, None] + feature_offsets(features, strides, LANES)[None, :]

@@ -14,8 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibtile.mla.kernels.features import feature_pointers, lanes_of
+from nibtile.mla.kernels.features import feature_pointers, lane_alignment, lanes_of
 from nibtile.mla.kernels.merge_splits import merge_splits
+from nibtile.mla.paging import paging_of
 from nibtile.mla.tuning import attention_config, split_count
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
@@ -28,8 +29,8 @@ _LN_2 = tl.constexpr(math.log(2))
 
 @triton.jit
 def _load_rows(
-    source: tl.tensor,
-    strides: tl.tensor,
+    source: tl.tuple,
+    strides: tl.tuple,
     first_feature: tl.tensor,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
@@ -48,10 +49,10 @@ def _load_rows(
 @triton.jit
 def _add_wide_scores(
     scores: tl.tensor,
-    queries: tl.tensor,
-    query_strides: tl.tensor,
-    keys: tl.tensor,
-    key_strides: tl.tensor,
+    queries: tl.tuple,
+    query_strides: tl.tuple,
+    keys: tl.tuple,
+    key_strides: tl.tuple,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tensor:
@@ -87,15 +88,15 @@ def _attention_kernel(
     latent_cache: tl.tensor,
     rope_cache: tl.tensor,
     lengths: tl.tensor,
-    table: tl.tensor | None,
-    cu_seqlens: tl.tensor | None,
+    table: "tl.tensor | None",
+    cu_seqlens: "tl.tensor | None",
     out: tl.tensor,
-    lse: tl.tensor | None,
-    q_latent_strides: tl.tensor,
-    q_rope_strides: tl.tensor,
-    latent_strides: tl.tensor,
-    rope_strides: tl.tensor,
-    out_strides: tl.tensor,
+    lse: "tl.tensor | None",
+    q_latent_strides: tl.tuple,
+    q_rope_strides: tl.tuple,
+    latent_strides: tl.tuple,
+    rope_strides: tl.tuple,
+    out_strides: tl.tuple,
     table_stride: tl.tensor,
     entry_stride: tl.tensor,
     requests: tl.tensor,
@@ -251,21 +252,14 @@ def attention(
     gpu, (batch, queries, heads), requests = gpu_of(out.device), out.shape[:3], lengths.shape[0]
     lanes = lanes_of(out, 3)
     latent_width, rope_width = (q.shape[3] * (lanes or 1) for q in (q_latent, q_rope))
-    page_size, pool_size, capacity, table_strides = 0, 0, latent_cache.shape[1], (0, 1)
-    if block_table is not None:
-        page_size = slab_page_size or latent_cache.shape[1]
-        pool_size, listed = latent_cache.shape[1 if slab_page_size else 0], block_table.shape[1] * page_size
-        capacity = min(listed, pool_size) if slab_page_size else listed
-        table_strides = block_table.stride(0), block_table.stride(1)
-    align = 1
-    if lanes and all(each.stride(-1) == 1 for each in (q_latent, q_rope, latent_cache, rope_cache, out)):
-        align = math.gcd(
-            lanes, *(s for each in (q_latent, q_rope, latent_cache, rope_cache, out) for s in each.stride()[:-1])
-        )
+    page_size, pool_size, capacity = paging_of(latent_cache, block_table, slab_page_size)
+    table_strides = (0, 1) if block_table is None else block_table.stride()
 
-    request_rows = heads * (queries if cu_seqlens_q is None else ceil_div(queries, max(requests, 1)))
+    # Packed requests are taken to be alike, since their sizes are on the device.
+    busy_requests = batch if cu_seqlens_q is None else max(1, min(requests, queries))
+    request_rows = heads * ceil_div(batch * queries, busy_requests)
     config = attention_config(gpu, min(request_rows, 64), latent_width, rope_width, out.element_size())
-    row_tiles = busy_tiles = max(requests, 1) * ceil_div(request_rows, config.row_tile)
+    row_tiles = busy_tiles = busy_requests * ceil_div(request_rows, config.row_tile)
     if cu_seqlens_q is not None:
         row_tiles, cu_seqlens_q = slot_count(queries * heads, requests, config.row_tile), cu_seqlens_q.contiguous()
     feature_tiles = ceil_div(latent_width, config.latent_tile)
@@ -279,17 +273,8 @@ def attention(
         _attention_kernel,
         (row_tiles, splits, feature_tiles),
         gpu,
-        *(
-            q_latent,
-            q_rope,
-            latent_cache,
-            rope_cache,
-            lengths.contiguous(),
-            block_table,
-            cu_seqlens_q,
-            parts,
-            part_lses,
-        ),
+        *(q_latent, q_rope, latent_cache, rope_cache),
+        *(lengths.contiguous(), block_table, cu_seqlens_q, parts, part_lses),
         *(q_latent.stride(), q_rope.stride(), token_strides(latent_cache), token_strides(rope_cache)),
         *(out.stride(), *table_strides, requests, queries, capacity, pool_size, scale / math.log(2)),
         HEADS=heads,
@@ -298,7 +283,7 @@ def attention(
         PAGE_SIZE=page_size,
         SLABS=slab_page_size > 0,
         LANES=lanes,
-        ALIGN=align,
+        ALIGN=lane_alignment(lanes, q_latent, q_rope, latent_cache, rope_cache, out),
         CAUSAL=causal and queries > 1,
         RIGHT_PADDED=right_padded,
         SPLIT=splits > 1,

@@ -14,6 +14,7 @@ def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: 
     """Launch on `gpu`'s current stream. The kernel takes `DEPENDENT` and opens with `await_inputs(DEPENDENT)`."""
     if 0 in grid:
         return
+    options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that its default will change
     options["DEPENDENT"] = gpu.has_dependent_launch
     if gpu.has_dependent_launch:
         options["launch_pdl"] = True
