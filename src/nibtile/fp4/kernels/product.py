@@ -43,7 +43,7 @@ def _take_term(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit(do_not_specialize=["row_count", "depth"])
 def _product_kernel(
     left: "tl.tensor | tl.tuple",
-    left_strides: "tl.tuple | None",
+    left_strides: tl.tuple,
     weight: tl.tuple,
     parts: "tl.tensor | None",
     out: tl.tensor,
@@ -153,7 +153,7 @@ def product(
     left_arguments: tuple[object, object]
     left_format: str | None
     if isinstance(left, Operand):
-        left_arguments, left_format, left_layout = (left.arguments(), None), left.format, left.layout
+        left_arguments, left_format, left_layout = (left.arguments(), (0, 0, 0)), left.format, left.layout
     else:
         left_arguments, left_format, left_layout = (left, _strides(left)), activations, None
         if activations is None:
