@@ -103,7 +103,7 @@ def compile_mla(gpu):
 def compile_fp4(gpu):
     kinds = {(BF16, "nvfp4"): 1, (FP16, "nvfp4"): 1, (BF16, "mxfp4"): 1, (FP16, "mxfp4"): 2, (FP32, "nvfp4"): 3}
     problems = {
-        (replace(product_config(gpu, 1, rows, 8192, 1024, False, terms), splits=0), kind): rows
+        (replace(product_config(gpu, 1, rows, 8192, 1024, terms), splits=0), kind): rows
         for rows, (kind, terms) in itertools.product(range(1, 300), kinds.items())
     }
     for (_, (dtype, format)), rows in problems.items():

@@ -7,8 +7,6 @@ from nibtile.runtime.device import Gpu
 from nibtile.runtime.integers import ceil_div, tile_for
 
 MAX_SPLITS = 16
-# Rows of a tile times weights, up to which quantising inside the product was faster on an H100.
-_FUSED_WORK = {"mxfp4": 80_000_000, "nvfp4": 20_000_000}
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,9 @@ def fuses_quantizing(rows: int, weights: int, format: str) -> bool:
 
     That saves a launch, about a microsecond, but every tile of features repeats the work.
     """
-    return rows <= 8 and tile_for(rows, 1, 8) * weights <= _FUSED_WORK[format]
+    if rows <= 4:
+        return weights <= 2**25
+    return rows <= 8 and format == "mxfp4" and weights <= 2**23
 
 
 def fuses_decoding(rows: int, weights: int) -> bool:
@@ -46,14 +46,12 @@ def fuses_decoding(rows: int, weights: int) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def product_config(
-    gpu: Gpu, batch: int, rows: int, features: int, depth: int, quantizes: bool, terms: int
-) -> ProductConfig:
+def product_config(gpu: Gpu, batch: int, rows: int, features: int, depth: int, terms: int) -> ProductConfig:
     """Tiles by M, then as many splits of K as fill the processors. `terms` is the number of dots a step."""
     if rows <= 32 and not gpu.is_amd:
         # Two warps get the register-only dot even on Hopper, so decoded weights never pass through shared memory.
         if rows <= 16 or features * depth <= 2**22:
-            tiles = tile_for(rows, 1 if quantizes else 8, 16), 32, 256 if terms == 1 else 128
+            tiles = tile_for(rows, 1, 16), 32, 256 if terms == 1 else 128
         else:
             tiles = 32, 64, 128
         transposed, warps, resident = True, 2, 4.5

@@ -54,7 +54,7 @@ def linear(
         quantize_blocks(x, activations, RULES[activations][0], input_scale, rounded, None)
         x, activations = rounded, None
     terms = term_count(x.dtype, format) if activations is None else 1
-    config = product_config(gpu, 1, rows, features, depth, activations is not None, terms)
+    config = product_config(gpu, 1, rows, features, depth, terms)
     weight = Operand(codes[None], scales[None], format, layout, global_scale)
     product(x[None], activations, input_scale, weight, bias, out[None], config)
 
@@ -80,7 +80,7 @@ def matmul(
     if not fuses_decoding(rows, features * depth):
         left = dense = out.new_empty((batch, rows, depth), dtype=torch.bfloat16)
         dequantize_blocks(a, dense)
-    config = product_config(gpu, batch, rows, features, depth, False, 1)
+    config = product_config(gpu, batch, rows, features, depth, terms=1)
     product(
         left, None, a_global_scale, Operand(b_codes, b_scales, b_format, b_layout, b_global_scale), None, out, config
     )

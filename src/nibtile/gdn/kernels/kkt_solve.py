@@ -29,8 +29,9 @@ def _lower_block(
     WIDTH: tl.constexpr,
     KEY_TILE: tl.constexpr,
     PRECISION: tl.constexpr,
+    ROUND_SUMS: tl.constexpr,
 ) -> tl.tensor:
-    """A in float32, from one pointer a row into each input."""
+    """A in float32, from one pointer a row into each input. ROUND_SUMS avoids tensor cores, which truncate."""
     CHUNK: tl.constexpr = keys.shape[0]
     rows = tl.arange(0, CHUNK)
     if gates is not None:
@@ -45,7 +46,10 @@ def _lower_block(
         features = start + tl.arange(0, KEY_TILE)[None, :]
         mask = (rows < live)[:, None] & (features < WIDTH)
         tile = tl.load(keys[:, None] + features.to(tl.int64) * feature_stride, mask=mask, other=0.0)
-        lower = tl.dot(tile, tl.trans(tile), lower, input_precision=PRECISION)
+        if ROUND_SUMS:
+            lower = tl.dot(tile.to(tl.float32), tl.trans(tile.to(tl.float32)), lower, input_precision="ieee")
+        else:
+            lower = tl.dot(tile, tl.trans(tile), lower, input_precision=PRECISION)
 
     if gates is not None:
         gate = tl.max(gate.to(tl.float32), 1)
@@ -96,14 +100,16 @@ def _kkt_kernel(
     if beta is not None:
         beta += batch * beta_batch_stride + head * beta_strides[1] + token * beta_strides[0]
 
-    lower = _lower_block(keys, g, beta, k_strides[3], live, WIDTH, KEY_TILE, PRECISION)
+    lower = _lower_block(keys, g, beta, k_strides[3], live, WIDTH, KEY_TILE, PRECISION, False)
     if SOLVE:
         OPERANDS: tl.constexpr = tl.float32 if out.dtype.element_ty == tl.float32 else tl.float16
         inverse = invert_by_merges(lower, OPERANDS, PRECISION)
         store_block(out, inverse, owned, HEADS)
         if not is_trusted(inverse):
             # Forming A again spares the common path the registers to keep it.
-            lower = _lower_block(keys, g, beta, k_strides[3], live, WIDTH, KEY_TILE, PRECISION)
+            # A large inverse magnifies a bias in A a hundredfold, which a float32 result would show.
+            EXACT: tl.constexpr = OPERANDS == tl.float32
+            lower = _lower_block(keys, g, beta, k_strides[3], live, WIDTH, 16 if EXACT else KEY_TILE, PRECISION, EXACT)
             store_block(out, invert_by_substitution(lower), owned, HEADS)
     else:
         store_block(out, lower, owned, HEADS)
