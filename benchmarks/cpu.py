@@ -1,5 +1,6 @@
 """Time and peak memory of the torch tier on a CPU, at sizes where a dense intermediate would show. Linux only."""
 
+import ctypes
 import multiprocessing
 import re
 import time
@@ -57,6 +58,7 @@ def _resident_mib(field: str) -> float:
 
 def measure(name: str) -> dict[str, Any]:
     call = CASES[name]()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)  # or the call could hide in what the set-up freed
     Path("/proc/self/clear_refs").write_text("5")  # restart the peak from the present size
     before, start = _resident_mib("VmRSS"), time.perf_counter()
     call()

@@ -1,0 +1,113 @@
+"""Rewrite the tables of the README and docs/performance.md from `results/*.json`.
+
+A table stands between `<!-- table: NAME -->` and `<!-- end -->`, where NAME is a key of `SPECIAL` or `family.group`.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md"]
+PEER_NAMES = {
+    "copy": "device copy",
+    "cublas_bf16": "cuBLAS bf16",
+    "fla_fused": "flash-linear-attention, fused",
+    "fla_unfused": "flash-linear-attention, unfused",
+    "flash_attention_3": "FlashAttention-3",
+    "flashinfer": "FlashInfer",
+    "flashmla": "FlashMLA",
+    "flashqla_ungated": "FlashQLA, no gate",
+    "humming": "Humming",
+    "nibtile_unfused": "nibtile, unfused",
+}
+MLA_PEERS = ["flashmla", "flash_attention_3", "flashinfer"]
+HEADLINES = [
+    ("Gated delta rule, fused solve", "gdn.solve", ["fla_fused"]),
+    ("FP4 `linear`, 1 and 16 rows", "fp4.decode", ["cublas_bf16"]),
+    ("FP4 `linear`, 1 and 16 rows", "fp4.decode", ["humming"]),
+    ("FP4 `linear`, 4,096 rows", "fp4.prefill", ["cublas_bf16"]),
+    ("MLA decode, 16 heads", "mla.few_heads", MLA_PEERS),
+    ("MLA decode, 128 heads", "mla.many_heads", MLA_PEERS),
+    ("MLA decode, ragged batches", "mla.ragged", MLA_PEERS),
+]
+
+
+def results(family: str) -> dict[str, Any]:
+    return json.loads((ROOT / "benchmarks" / "results" / f"{family}.json").read_text(encoding="utf-8"))
+
+
+def rows_of(name: str) -> list[dict[str, Any]]:
+    family, group = name.split(".")
+    return [row for row in results(family)["rows"] if row["group"] == group]
+
+
+def speedup(rows: Iterable[dict[str, Any]], peers: Sequence[str]) -> str:
+    """The geometric mean of the fastest peer's time over ours."""
+    return f"{geometric_mean(min(row['peers'][peer] for peer in peers) / row['us'] for row in rows):.2f}x"
+
+
+def markdown(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in [header, ["---"] * len(header), *lines])
+
+
+def group_table(name: str) -> str:
+    rows = rows_of(name)
+    peers = [peer for peer in rows[0]["peers"] if all(peer in row["peers"] for row in rows)]
+    lines = [
+        [tuple(row["case"]), f"{row['error']:.0e}", *(f"{us:.1f}" for us in [row["us"], *map(row["peers"].get, peers)])]
+        for row in rows
+    ]
+    if peers:
+        lines.append(["nibtile's speed", "", "", *(f"**{speedup(rows, [peer])}**" for peer in peers)])
+    return markdown(["case", "error", "nibtile", *map(PEER_NAMES.__getitem__, peers)], lines)
+
+
+def headline_table() -> str:
+    def against(peers: Sequence[str]) -> str:
+        return ("the fastest of " if len(peers) > 1 else "") + ", ".join(map(PEER_NAMES.__getitem__, peers))
+
+    lines = [(title, against(peers), speedup(rows_of(name), peers)) for title, name, peers in HEADLINES]
+    return markdown(["operator", "against", "nibtile's speed"], lines)
+
+
+def host_table() -> str:
+    lines = []
+    for title, name in [("fused solve", "gdn.solve"), ("`linear`", "fp4.decode"), ("MLA decode", "mla.few_heads")]:
+        rows = rows_of(name)
+        peers = (
+            f"{PEER_NAMES[peer]}: {median(row['peer_host_us'][peer] for row in rows):.0f}" for peer in rows[0]["peers"]
+        )
+        lines.append((title, f"{median(row['host_us'] for row in rows):.0f}", "; ".join(peers)))
+    return markdown(["operator", "nibtile", "peers"], lines)
+
+
+def machine_table() -> str:
+    lines = [(f"`{name}`", *map(results(name).get, ["gpu", "torch", "triton"])) for name in ("gdn", "mla", "fp4")]
+    cpu = results("cpu")
+    lines.append(("`cpu`", f"{cpu['cpu']}, {cpu['threads']} threads", cpu["torch"], ""))
+    return markdown(["results", "device", "torch", "Triton"], lines)
+
+
+def cpu_table() -> str:
+    lines = [(row["case"], row["seconds"], row["extra_mib"]) for row in results("cpu")["rows"]]
+    return markdown(["case", "seconds", "MiB beyond the inputs"], lines)
+
+
+SPECIAL = {"headline": headline_table, "host": host_table, "machines": machine_table, "cpu": cpu_table}
+
+
+def with_current_tables(text: str) -> str:
+    def table(found: re.Match[str]) -> str:
+        name = found[1]
+        return f"<!-- table: {name} -->\n{SPECIAL[name]() if name in SPECIAL else group_table(name)}\n<!-- end -->"
+
+    return re.sub(r"<!-- table: (\S+) -->.*?<!-- end -->", table, text, flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(with_current_tables(page.read_text(encoding="utf-8")), encoding="utf-8")
