@@ -1,5 +1,7 @@
 import copy
 import io
+import pickle
+import re
 
 import pytest
 import torch
@@ -65,6 +67,14 @@ def test_a_packed_weight_keeps_its_bytes(device, format):
         assert same_bits(plain.codes, weight.codes)
         assert same_bits(plain.scales, weight.scales)
         assert format == "mxfp4" or same_bits(plain.global_scale, weight.global_scale)
+
+
+def test_a_pickle_names_only_public_paths():
+    stored = pickle.dumps(fp4.pack(random_weight(4, 32, "nvfp4", "cpu")), protocol=2)
+    assert set(re.findall(rb"(nibtile\S*)\n(\w+)", stored)) == {
+        (b"nibtile.fp4", b"pack"),
+        (b"nibtile.fp4", b"FP4Tensor"),
+    }
 
 
 BYTES = torch.zeros(2, 16, dtype=torch.uint8)

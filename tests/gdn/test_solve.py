@@ -154,8 +154,19 @@ def test_boundaries_beyond_the_tensor_are_clamped(device):
     inputs = correlated(device)
     wild, tame = (torch.tensor(edges, device=device) for edges in ([-(2**40), 70, 2**40], [0, 70, 130]))
     assert same_bits(fused(*inputs, wild), fused(*inputs, tame))
-    disordered = fused(*inputs, torch.tensor([0, 70, 2**31 + 5, -9, 100], device=device))
-    assert disordered.shape == (1, 130, 2, 64)
+
+
+def test_disordered_boundaries_stay_inside_the_tensors(device):
+    rooms = [
+        torch.full((1, 400, *each.shape[2:]), torch.nan, dtype=each.dtype, device=device) for each in correlated(device)
+    ]
+    inputs = [room[:, 135:265].copy_(each) for room, each in zip(rooms, correlated(device), strict=True)]
+    out = torch.full((1, 400, 2, 64), 7.0, device=device)
+    cu_seqlens = torch.tensor([0, 70, 2**31 + 5, -9, 100, 3], device=device)
+    torch.ops.nibtile.gdn_kkt(*inputs, cu_seqlens, True, out[:, 135:265])
+    assert out.isfinite().all()
+    assert (out[:, :135] == 7).all()
+    assert (out[:, 265:] == 7).all()
 
 
 @pytest.mark.parametrize("chunk", [16, 32, 64])

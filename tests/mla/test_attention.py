@@ -177,6 +177,16 @@ def test_keys_on_a_page_outside_the_pool_are_left_out(device, page_size, bad):
     check(arguments | {"block_table": table}, expected)
 
 
+def test_disordered_boundaries_stay_inside_the_tensors(device):
+    arguments = problem(device, [30, 40, 9, 20], [5, 5, 5, 5])
+    arguments["cu_seqlens_q"] = torch.tensor([7, 2**31 + 5, -9, 12, 3], device=device)
+    room = torch.full((60, 4, 64), 7.0, dtype=torch.bfloat16, device=device)
+    mla.attention(**arguments, out=room[20:40])
+    assert room.isfinite().all()
+    assert (room[:20] == 7).all()
+    assert (room[40:] == 7).all()
+
+
 def test_nan_in_a_key_that_counts_reaches_only_its_request(device):
     arguments = problem(device, [400, 400], page_size=None)
     arguments["rope_cache"][0, 123, 0] = torch.nan

@@ -5,4 +5,7 @@ from nibtile.fp4.ops import linear, matmul, quantize
 from nibtile.fp4.packed import PackedFP4Tensor, pack, unpack
 from nibtile.fp4.tensor import FP4Tensor
 
+# Pickles name these two by their public path, which outlives any move of a private module.
+FP4Tensor.__module__ = pack.__module__ = __name__
+
 __all__ = ["FP4Tensor", "PackedFP4Tensor", "layouts", "linear", "matmul", "pack", "quantize", "unpack"]

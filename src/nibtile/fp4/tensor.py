@@ -75,6 +75,9 @@ class FP4Tensor:
         _dequantize_op(as_rows(self.codes), as_rows(self.scales), self.format, flat(self.global_scale), as_rows(out))
         return without_backward("fp4.FP4Tensor.dequantize", out, self.global_scale)
 
+    def __reduce__(self) -> tuple[type["FP4Tensor"], tuple[object, ...]]:
+        return FP4Tensor, (self.codes, self.scales, self.format, self.global_scale)
+
     def __repr__(self) -> str:
         return f"FP4Tensor(shape={list(self.shape)}, format={self.format!r}, device={str(self.device)!r})"
 

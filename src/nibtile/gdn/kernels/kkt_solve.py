@@ -108,7 +108,7 @@ def _kkt_kernel(
         if not is_trusted(inverse):
             # Forming A again spares the common path the registers to keep it.
             # A large inverse magnifies a bias in A a hundredfold, which a float32 result would show.
-            EXACT: tl.constexpr = OPERANDS == tl.float32
+            EXACT: tl.constexpr = out.dtype.element_ty == tl.float32
             lower = _lower_block(keys, g, beta, k_strides[3], live, WIDTH, 16 if EXACT else KEY_TILE, PRECISION, EXACT)
             store_block(out, invert_by_substitution(lower), owned, HEADS)
     else:
