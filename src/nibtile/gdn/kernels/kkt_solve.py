@@ -119,7 +119,8 @@ def kkt(k: Tensor, g: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | N
     if out.numel() == 0:
         return
     gpu, (heads, chunk_size) = gpu_of(k.device), out.shape[2:]
-    config = chunk_config(gpu, chunk_size, k.shape[3], k.element_size(), solve and out.dtype == torch.float32)
+    float32_inverse = solve and out.dtype == torch.float32
+    config = chunk_config(gpu, chunk_size, k.shape[3], k.element_size(), float32_inverse)
     slots, packing = chunk_slots(out, cu_seqlens, chunk_size)
     g_strides, beta_strides = ((0, 0, 0) if gate is None else token_strides(gate) for gate in (g, beta))
     launch(
@@ -138,4 +139,7 @@ def kkt(k: Tensor, g: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | N
         num_warps=config.warps,
         num_stages=1,
         maxnreg=config.max_registers,
+        # A float32 dot splits its operands by a subtraction. Fused with A's last product, that would see bits of A
+        # that `solve_tril` never gets.
+        enable_fp_fusion=not float32_inverse,
     )
