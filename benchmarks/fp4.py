@@ -1,6 +1,7 @@
-"""FP4 products, whose cases are (M, N, K), and quantisation, whose cases are (rows, columns)."""
+"""FP4 products, expert layers and quantisation. docs/performance.md says what each group's cases are."""
 
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,7 +16,11 @@ from nibtile.fp4 import FP4Tensor, layouts, reference
 WEIGHTS = [(4096, 4096), (14336, 4096), (7168, 16384)]
 NVFP4_GEMM = [(128, 7168, 16384), (128, 4096, 7168), (128, 7168, 2048)]
 MXFP4_MM = [(4, 2880, 512), (16, 2112, 7168), (32, 4096, 512), (32, 2880, 512), (64, 7168, 2048), (256, 3072, 1536)]
+EXPERTS = [(32, 4, 2880, 2880), (128, 8, 2048, 768)]  # gpt-oss-20b and Qwen3-30B-A3B
 BYTES_A_WEIGHT = {"nvfp4": 9 / 16, "mxfp4": 17 / 32}
+
+
+packed_once = cache(fp4.pack)
 
 
 def quantized(rows: int, depth: int, format: str) -> FP4Tensor:
@@ -74,6 +79,38 @@ def mxfp4_mm_case(m: int, n: int, k: int) -> Case:
     )
 
 
+@cache
+def expert_weights(experts: int, hidden: int, width: int) -> tuple[FP4Tensor, ...]:
+    shapes = (experts, 2 * width, hidden), (experts, hidden, width)
+    return tuple(fp4.quantize(normal(*shape).mul_(shape[2] ** -0.5), "mxfp4") for shape in shapes)
+
+
+def moe_case(tokens: int, experts: int, top_k: int, hidden: int, width: int) -> Case:
+    """The calls share their weights, and differ in their routing."""
+
+    def make_inputs() -> tuple[Any, ...]:
+        ids = torch.rand(tokens, experts, device="cuda").topk(top_k).indices
+        return normal(tokens, hidden), *expert_weights(experts, hidden, width), ids, normal(tokens, top_k).softmax(-1)
+
+    def error(
+        name: str, result: Tensor, x: Tensor, gate_up: FP4Tensor, down: FP4Tensor, ids: Tensor, weights: Tensor
+    ) -> float:
+        chosen = (FP4Tensor(each.codes[ids[-1]], each.scales[ids[-1]], "mxfp4") for each in (gate_up, down))
+        return harness.relative_error(
+            result[-1], reference.moe(x[-1], *chosen, torch.arange(top_k).cuda(), weights[-1])
+        )
+
+    return Case(
+        "moe",
+        (tokens, experts, top_k, hidden, width),
+        harness.COLD_BYTES // 16,  # one token's experts are more than this
+        make_inputs,
+        error,
+        lambda x, gate_up, down, *routing: partial(fp4.moe, x, packed_once(gate_up), packed_once(down), *routing),
+        {"grouped_mm_bf16": peers.grouped_mm_bf16},
+    )
+
+
 def quantize_case(rows: int, columns: int) -> Case:
     copied = int(rows * columns * (2 + BYTES_A_WEIGHT["mxfp4"]) / 4)  # bf16 values, each read once and written once
 
@@ -109,6 +146,8 @@ if __name__ == "__main__":
             *(linear_case("decode_mxfp4", "mxfp4", m, *weight) for m in groups["decode"] for weight in WEIGHTS),
             *(nvfp4_gemm_case(*shape) for shape in NVFP4_GEMM),
             *(mxfp4_mm_case(*shape) for shape in MXFP4_MM),
+            *(moe_case(tokens, *layer) for tokens in (1, 8, 64) for layer in EXPERTS),
+            *(replace(moe_case(4096, *layer), group="moe_prefill") for layer in EXPERTS),
             *(quantize_case(*shape) for shape in WEIGHTS[:2]),
         ],
     )

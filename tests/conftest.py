@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import nibtile
+from tests.support.helpers import has_hopper
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -31,12 +32,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 TRITON = pytest.param(("triton", "cuda" if HAS_GPU else "cpu"), id="triton", marks=[] if HAS_GPU else pytest.mark.slow)
+HOPPER = pytest.param(("hopper", "cuda"), id="hopper", marks=pytest.mark.gpu(hopper=True))
 TIERS = [pytest.param(("torch", "cpu"), id="torch"), TRITON]
 if HAS_GPU:
     TIERS.append(pytest.param(("torch", "cuda"), id="torch_on_gpu"))
 
 
-@pytest.fixture(params=TIERS)
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        also = [HOPPER] if metafunc.definition.get_closest_marker("hopper_too") else []
+        metafunc.parametrize("device", TIERS + also, indirect=True)
+
+
+@pytest.fixture
 def device(request):
     """Runs a test once for each tier, and gives the device for that tier's tensors."""
     tier, name = request.param
@@ -72,10 +80,12 @@ def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("gpu"):
         if not HAS_GPU:
             pytest.skip("needs a CUDA device")
+        if marker.kwargs.get("hopper") and not has_hopper():
+            pytest.skip("needs an sm_90 GPU")
         if torch.cuda.mem_get_info()[0] < marker.kwargs.get("gib", 0) * 2**30:
             pytest.skip(f"needs {marker.kwargs['gib']} GiB of free GPU memory")
 
 
 def pytest_runtest_teardown(item):
-    if item.get_closest_marker("gpu") and HAS_GPU:
+    if HAS_GPU and torch.cuda.memory_reserved() > 2**30:
         torch.cuda.empty_cache()  # parallel workers share the card

@@ -3,17 +3,19 @@ import torch
 
 import nibtile
 from nibtile.cli import main
+from tests.support.helpers import has_hopper
 
 
 def test_every_operator_is_right(capsys):
     assert main(["check"]) == 0
     printed = capsys.readouterr().out
     rows = [line for line in printed.splitlines() if line.endswith(" ok")]
-    assert all(("triton" if torch.cuda.is_available() else "torch") in row for row in rows)
+    assert all((" torch " in row) != torch.cuda.is_available() for row in rows)
+    assert any(" hopper " in row for row in rows) == has_hopper()
     assert ("No GPU was found" in printed) == (not torch.accelerator.is_available())
     operators = [
         *(f"{family}.{name}" for family in ("mla", "gdn", "compat") for name in getattr(nibtile, family).__all__),
-        *("fp4.quantize", "fp4.linear", "fp4.matmul"),
+        *("fp4.quantize", "fp4.linear", "fp4.matmul", "fp4.moe"),
     ]
     assert [name for name in operators if not any(row.startswith(name) for row in rows)] == []
 

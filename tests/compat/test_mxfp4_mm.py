@@ -6,6 +6,8 @@ from nibtile.compat.mxfp4_mm import custom_kernel
 from nibtile.fp4 import layouts, reference
 from tests.support.helpers import relative_error, scattered
 
+pytestmark = pytest.mark.hopper_too
+
 
 def check(device, m, n, k, arrange=lambda *inputs: inputs):
     a, b = torch.randn(m, k, device=device).bfloat16(), fp4.quantize(torch.randn(n, k, device=device), "mxfp4")

@@ -6,6 +6,8 @@ from nibtile.compat.nvfp4_gemm import custom_kernel
 from nibtile.fp4 import layouts, reference
 from tests.support.helpers import scattered
 
+pytestmark = pytest.mark.hopper_too
+
 
 def operand(device, rows, depth, batch, real_scales):
     """Codes, plain scales, 6-D scales whose padding is NaN, and the values `[L, rows, K]`."""

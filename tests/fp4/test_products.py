@@ -6,19 +6,23 @@ from hypothesis import strategies as st
 from nibtile import fp4
 from nibtile.fp4 import reference
 from nibtile.fp4.portable import products
+from nibtile.runtime.tiers import best_tier
 from tests.support.helpers import FLOATS, relative_error, same_bits, scattered
-from tests.support.weights import every_code_and_scale, random_weight
+from tests.support.weights import every_code_and_scale, in_fragments, random_weight
 
+pytestmark = pytest.mark.hopper_too
 # One rounding of the result, and no other error to speak of.
 LIMITS = {torch.bfloat16: 2**-8, torch.float16: 2**-11, torch.float32: 5e-6}
 both_formats = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 
 
 def check(x, weight, bias=None, **options):
-    result = fp4.linear(x, weight, bias, **options)
-    assert result.dtype == x.dtype
-    assert relative_error(result, reference.linear(x, weight, bias, **options)) <= LIMITS[x.dtype]
-    return result
+    """Where packing changes the layout, both are checked."""
+    expected = reference.linear(x, weight, bias, **options)
+    for each in (weight, fp4.pack(weight)) if best_tier(x.device) == "hopper" else (weight,):
+        result = fp4.linear(x, each, bias, **options)
+        assert result.dtype == x.dtype
+        assert relative_error(result, expected) <= LIMITS[x.dtype]
 
 
 def normal(device, *shape, dtype=torch.bfloat16):
@@ -63,7 +67,7 @@ def test_every_code_and_scale_is_exact(device, format, dtype, rows):
     in_range = ((magnitudes >= 2.0**-126) & (magnitudes < 2.0**128)).all(1)
     assert in_range.sum() == {"nvfp4": 254, "mxfp4": 251}[format]
     for selector in torch.eye(32, dtype=dtype, device=device).repeat(4, 1).split(rows)[:2]:
-        result = fp4.linear(selector, weight)
+        result = fp4.linear(selector, fp4.pack(weight))
         assert torch.equal(result[:, in_range], (selector.double() @ values[in_range].T).to(dtype))
         assert result[:, values.isnan().any(1)].isnan().all()
 
@@ -78,7 +82,7 @@ def test_mxfp4_weights_outside_fp16s_range_with_fp16_rows(device, byte, magnitud
 def test_the_tensor_scale_applies_to_the_float32_sum(device):
     codes = torch.full((8, 128), 0x77, dtype=torch.uint8, device=device)
     weight = fp4.FP4Tensor(codes, torch.full_like(codes[:, :16], 0x7E), "nvfp4", 1e-4)
-    assert (fp4.linear(torch.ones(1, 256, dtype=torch.float16, device=device), weight) == 68.8125).all()
+    assert (fp4.linear(torch.ones(1, 256, dtype=torch.float16, device=device), fp4.pack(weight)) == 68.8125).all()
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -86,7 +90,7 @@ def test_inf_and_nan_stay_in_their_rows(device, dtype):
     codes = torch.full((8, 16), 0x22, dtype=torch.uint8, device=device)
     x = torch.ones(3, 32, dtype=dtype, device=device)
     x[0, 0], x[1, 0] = torch.inf, torch.nan
-    result = fp4.linear(x, fp4.FP4Tensor(codes, torch.full_like(codes[:, :1], 127), "mxfp4"))
+    result = fp4.linear(x, fp4.pack(fp4.FP4Tensor(codes, torch.full_like(codes[:, :1], 127), "mxfp4")))
     torch.testing.assert_close(
         result[:, 0].cpu(), torch.tensor([torch.inf, torch.nan, 32], dtype=dtype), equal_nan=True
     )
@@ -100,7 +104,16 @@ def test_strided_views_bias_and_a_scale_for_each_feature(device, rows, depth):
         *map(scattered, (weight.codes, weight.scales)), "nvfp4", scattered(torch.rand(40, device=device))
     )
     x, bias = scattered(normal(device, rows, depth)), scattered(50 * torch.randn(40, device=device))
-    assert same_bits(check(x, weight, bias), fp4.linear(x, fp4.pack(weight), bias))
+    check(x, weight, bias)
+
+
+@both_formats
+@pytest.mark.parametrize(("rows", "dtype"), [(3, torch.float32), (40, torch.bfloat16)])
+def test_every_tier_reads_hoppers_layout(device, format, rows, dtype):
+    x, weight = normal(device, rows, 352, dtype=dtype), random_weight(150, 352, format, device)
+    assert relative_error(fp4.linear(x, in_fragments(weight)), reference.linear(x, weight)) <= LIMITS[dtype]
+    a = random_weight(rows, 352, format, device)
+    assert relative_error(fp4.matmul(a, in_fragments(weight)), reference.matmul(a, weight)) <= 2**-8
 
 
 def test_codes_and_scales_at_odd_addresses(device):
@@ -135,7 +148,7 @@ def test_quantised_activations(device, format, activations, scale, rows, dtype):
 @pytest.mark.parametrize("activations", ["nvfp4", "mxfp4"])
 @pytest.mark.parametrize("rows", [2, 20])
 def test_no_token_affects_another(device, activations, rows):
-    x, weight = normal(device, rows, 256), random_weight(32, 256, "nvfp4", device)
+    x, weight = normal(device, rows, 256), fp4.pack(random_weight(32, 256, "nvfp4", device))
     before = fp4.linear(x, weight, activations=activations)
     x[0, :2] = torch.tensor([torch.inf, 1e4])
     x[0, 100] = 1e6
@@ -175,7 +188,7 @@ def test_the_torch_tier_in_many_passes(monkeypatch):
     monkeypatch.setattr(products, "_LEFT_ELEMENTS", 1)
     weight = random_weight(300, 8192, "nvfp4", "cpu", torch.rand(300))
     check(normal("cpu", 260, 8192), weight, normal("cpu", 300), activations="nvfp4", input_scale=torch.rand(260))
-    assert relative_error(fp4.matmul(weight, weight), reference.matmul(weight, weight)) <= 2**-8
+    assert relative_error(fp4.matmul(weight, in_fragments(weight)), reference.matmul(weight, weight)) <= 2**-8
 
 
 @given(
@@ -198,14 +211,16 @@ def test_layer_sizes(format, rows, dtype):
         check(normal("cuda", rows, depth, dtype=dtype), random_weight(features, depth, format, "cuda"))
 
 
-@pytest.mark.gpu(gib=10)
+@pytest.mark.gpu(gib=14)
 def test_operands_of_more_than_2_to_the_31_elements():
     weight = random_weight(2**18 + 32, 16384, "mxfp4", "cuda")
     x, last = normal("cuda", 2, 16384), fp4.FP4Tensor(weight.codes[-64:], weight.scales[-64:], "mxfp4")
-    assert relative_error(fp4.linear(x, weight)[:, -64:], reference.linear(x, last)) <= 2**-8
-    del weight
+    for each in (weight, fp4.pack(weight)):
+        assert relative_error(fp4.linear(x, each)[:, -64:], reference.linear(x, last)) <= 2**-8
+    del weight, each
     x = torch.randn(2**17 + 32, 16384, dtype=torch.bfloat16, device="cuda")
-    assert relative_error(fp4.linear(x, last)[-64:], reference.linear(x[-64:], last)) <= 2**-8
+    for each in (last, fp4.pack(last)):
+        assert relative_error(fp4.linear(x, each)[-64:], reference.linear(x[-64:], last)) <= 2**-8
     x[-1, -1] = 100
     assert same_bits(fp4.quantize(x, "nvfp4").codes[-4:], reference.quantize(x[-4:], "nvfp4").codes)
 

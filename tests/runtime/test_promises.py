@@ -6,9 +6,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nibtile
-from tests.support.helpers import run_python, same_bits
+from tests.support.helpers import has_hopper, run_python, same_bits
 from tests.support.operators import DIFFERENTIABLE_IN_PRINCIPLE, OPERATORS, operator_input
+from tests.support.weights import random_experts
 
+pytestmark = pytest.mark.hopper_too
 every_operator = pytest.mark.parametrize("make", OPERATORS)
 
 
@@ -41,6 +43,18 @@ def test_opcheck(device, make):
     assert recorded.calls
     for op, args in recorded.calls:
         torch.library.opcheck(op, args)
+
+
+@pytest.mark.gpu
+def test_the_eager_shortcut_yields_to_observers():
+    weight, x = (
+        nibtile.fp4.pack(nibtile.fp4.quantize(torch.randn(8, 32, device="cuda"), "mxfp4")),
+        operator_input("cuda")[:, :32],
+    )
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        expected = nibtile.fp4.linear(x, weight)
+    assert "nibtile::fp4_linear" in [event.name for event in profile.events()]
+    assert torch.equal(nibtile.fp4.linear(torch._neg_view(x), weight), -expected)
 
 
 @every_operator
@@ -105,7 +119,7 @@ def test_the_same_bits_again_and_in_inference_mode(device, make):
 
 @pytest.mark.gpu
 @every_operator
-@pytest.mark.parametrize("tier", ["triton", "torch"])
+@pytest.mark.parametrize("tier", ["hopper", "triton", "torch"] if has_hopper() else ["triton", "torch"])
 def test_graph_replay_on_new_input(make, tier):
     call, x, graph = make("cuda"), operator_input("cuda"), torch.cuda.CUDAGraph()
     with nibtile.use_tier(tier):
@@ -135,6 +149,7 @@ def test_each_kernel_waits_for_the_one_before_it():
     """A kernel may start before its predecessor ends. Here nothing stands between them, and each reads the last."""
     fp4, gdn = nibtile.fp4, nibtile.gdn
     weight = fp4.quantize(torch.randn(4096, 4096, device="cuda") / 64, "nvfp4")
+    packed, experts = fp4.pack(weight), list(map(fp4.pack, random_experts(4, 4096, 256, "mxfp4", "cuda")))
     lengths = torch.full((2,), 512, device="cuda")
 
     def attend(x):
@@ -143,6 +158,9 @@ def test_each_kernel_waits_for_the_one_before_it():
 
     steps = [
         lambda x: fp4.linear(x, weight),
+        lambda x: fp4.linear(x, packed),
+        lambda x: fp4.linear(x, packed, x[0]),
+        lambda x: fp4.moe(x, *experts, x.view(torch.int32)[:, :2] & 3, x[:, :2].sigmoid(), activation="clamped_swiglu"),
         attend,
         lambda x: fp4.linear(x, weight, activations="nvfp4"),
         lambda x: gdn.chunk_local_cumsum(x.view(1, 1024, 64), 16, scale=0.002, output_dtype=x.dtype),

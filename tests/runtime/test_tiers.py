@@ -18,7 +18,7 @@ def test_a_cpu_takes_the_torch_tier():
 
 
 @pytest.mark.gpu
-def test_a_gpu_takes_the_triton_tier():
+def test_without_a_hopper_kernel_a_gpu_takes_the_triton_tier():
     assert taken("cuda") == "triton"
 
 
@@ -45,6 +45,21 @@ def test_a_forced_tier_that_cannot_run_raises():
     assert printed.startswith("the triton tier cannot run on cpu")
 
 
+def test_the_hopper_tier_needs_its_gpu():
+    with pytest.raises(RuntimeError, match="hopper tier cannot run on cpu"), nibtile.use_tier("hopper"):
+        taken("cpu")
+
+
+@pytest.mark.parametrize(
+    ("arch", "tier"), [("sm_80", "triton"), ("sm_90", "hopper"), ("sm_100", "triton"), ("gfx90a", "triton")]
+)
+def test_each_gpus_fastest_tier(monkeypatch, arch, tier):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(tiers, "gpu_of", lambda device: Gpu(arch, 100, 65536))
+    monkeypatch.setattr(tiers, "_obstacle", tiers._obstacle.__wrapped__)
+    assert tiers._fastest_tier.__wrapped__(torch.device("cuda", 0)) == tier
+
+
 def test_a_gpu_never_falls_back_in_silence(monkeypatch):
     monkeypatch.setattr(tiers, "gpu_of", lambda device: Gpu("sm_75", 40, 65536))
     with pytest.warns(RuntimeWarning, match="slow torch tier on cuda:99"):
@@ -52,7 +67,10 @@ def test_a_gpu_never_falls_back_in_silence(monkeypatch):
 
 
 def test_bad_arguments():
-    with pytest.raises(ValueError, match="name is 'cuda', but must be 'triton' or 'torch'"), nibtile.use_tier("cuda"):
+    with (
+        pytest.raises(ValueError, match="name is 'cuda', but must be 'hopper', 'triton' or 'torch'"),
+        nibtile.use_tier("cuda"),
+    ):
         pass
     with pytest.raises(ValueError, match="ran no nibtile operator"):
         nibtile.tier_of(torch.ones, 3)

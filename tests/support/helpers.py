@@ -11,6 +11,10 @@ ROOT = Path(__file__).parents[2]
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 
 
+def has_hopper():
+    return torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+
+
 def relative_error(result, expected):
     """The relative L2 error. NaN anywhere makes it NaN, which fails every comparison."""
     assert result.shape == expected.shape

@@ -7,6 +7,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from nibtile.fp4 import FP4Tensor, reference
+
 
 def _widen(value):
     if value.dtype.scalar != tl.bfloat16:
@@ -17,6 +19,17 @@ def _widen(value):
 def _narrow(value):
     rounded = torch.from_numpy(np.array(value.data, dtype=np.float32)).bfloat16()
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _dot_scaled(left, left_scales, left_format, right, right_scales, right_format, sums):
+    """By the definition, for `left [M, K / 2]` and `right [K / 2, N]`. Not every Triton's interpreter has one."""
+    assert left_format == right_format == "e2m1"
+    format = "nvfp4" if left_scales.dtype == tl.float8e4nv else "mxfp4"
+    a, b = (
+        FP4Tensor(torch.tensor(codes), torch.tensor(scales.handle.data), format)
+        for codes, scales in ((left.handle.data, left_scales), (right.handle.data.T, right_scales))
+    )
+    return tl.tensor(TensorHandle(sums.handle.data + reference.matmul(a, b).float().numpy(), tl.float32), sums.type)
 
 
 def repair():
@@ -44,3 +57,4 @@ def repair():
             scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
         interpreter._patch_lang_tensor = patch_with_index
+    tl.dot_scaled = _dot_scaled

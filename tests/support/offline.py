@@ -60,7 +60,7 @@ def compile_instead_of_launching(gpu):
     triton.runtime.driver.set_active(AbsentDriver(gpu))
     triton.runtime.JITFunction.__getitem__ = bind_grid
     device._INTERPRETER = gpu
-    tiers._triton_obstacle = lambda _: None
+    tiers._obstacle = lambda tier, device: None
     return kernels
 
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from nibtile import compat, fp4, gdn, mla
+from nibtile import compat, fp4, gdn, mla, nn
 from nibtile.fp4 import layouts
-from tests.support.weights import random_weight
+from tests.support.weights import random_experts, random_weight
 
 
 def attention(device):
@@ -61,6 +61,19 @@ def matmul(device):
     return lambda x: fp4.matmul(fp4.quantize(x, "nvfp4", global_scale=0.01), weight)
 
 
+def moe(device):
+    gate_up, down = map(fp4.pack, random_experts(3, 1024, 32, "nvfp4", device))
+    ids, weights = torch.randint(-1, 3, (8, 2), device=device), torch.rand(8, 2, device=device)
+    return lambda x: fp4.moe(x, gate_up, down, ids, weights)
+
+
+def modules(device):
+    layer = nn.FP4Linear.from_linear(torch.nn.Linear(1024, 64, device=device))
+    experts = nn.FP4Experts.from_weights(*random_experts(2, 64, 32, "mxfp4", device))
+    ids, weights = torch.randint(0, 2, (8, 1), device=device), torch.rand(8, 1, device=device)
+    return lambda x: experts(layer(x), ids, weights)
+
+
 def nvfp4_gemm(device):
     b = random_weight(64, 1024, "nvfp4", device)
     sfb_perm = layouts.to_permuted(b.scales[..., None])
@@ -101,7 +114,7 @@ def cumsum(device):
 THROUGH_INTEGERS = [quantize, matmul, nvfp4_gemm]
 DIFFERENTIABLE_IN_PRINCIPLE = [
     *(attention, packed_attention_into_out, lane_mla),
-    *(linear, linear_with_fp4_activations, mxfp4_mm),
+    *(linear, linear_with_fp4_activations, moe, modules, mxfp4_mm),
     *(kkt_solve, kkt, solve_tril, cumsum),
 ]
 OPERATORS = DIFFERENTIABLE_IN_PRINCIPLE + THROUGH_INTEGERS

@@ -82,6 +82,11 @@ def _fp4_trials(normal: Callable[..., Tensor], device: torch.device) -> Iterator
     yield from of_format("nvfp4")
     yield from of_format("mxfp4")
 
+    gate_up, down = (fp4_reference.quantize(normal(4, *shape) / 32, "mxfp4") for shape in [(256, 1024), (1024, 128)])
+    routing = normal(16, 4).topk(2).indices, normal(16, 2).softmax(-1)
+    moe = _bind(fp4.moe, device, x, fp4.pack(gate_up).to(device), fp4.pack(down).to(device), *routing)
+    yield Trial("fp4.moe", moe, partial(fp4_reference.moe, x, gate_up, down, *routing), 8e-3)
+
     a, b = (fp4_reference.quantize(each, "nvfp4", global_scale=torch.tensor(1.0)) for each in (x, dense))
     scales = (layouts.to_permuted(each.scales[..., None]) for each in (a, b))
     data = a.codes[..., None], b.codes[..., None], None, None, *scales, torch.empty(16, 256, 1, dtype=torch.float16)

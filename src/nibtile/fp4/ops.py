@@ -3,32 +3,44 @@
 import torch
 from torch import Tensor
 
+from nibtile.fp4.experts import MAX_CHOICES, check_activation, check_expert_shapes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
-from nibtile.fp4.packed import PackedFP4Tensor, unpack
+from nibtile.fp4.packed import PackedFP4Tensor, Stored, stored
 from nibtile.fp4.tensor import FP4Tensor, as_rows, check_blocks, check_format, check_global_scale, flat
-from nibtile.runtime.checks import FLOATS, check_choice, check_count, check_output, check_tensor
-from nibtile.runtime.library import define_op, without_backward
+from nibtile.runtime.checks import FLOATS, INDICES, check_choice, check_count, check_output, check_tensor
+from nibtile.runtime.library import define_op, with_shortcut, without_backward
 
-# In all three ops a tensor scale has one value or one a row.
+# In all ops a tensor scale has one value or one a row.
 # For NVFP4, `quantize` either reads `given_scale` or derives one for the tensor and writes it to `found_scale`.
 _quantize_op = define_op(
     "fp4",
     "quantize",
     "Tensor x, str format, str rule, Tensor? given_scale, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? found_scale",
 )
-# `x [M, K]` is dense. A layout is "plain", "blocked" (cuBLAS's scales) or "aiter" (its codes and its scales).
+# `x [M, K]` is dense. A layout is "plain", "blocked" (cuBLAS's scales), "aiter" (its codes and its scales) or
+# "fragments" (`pack`'s on Hopper).
 linear_op = define_op(
     "fp4",
     "linear",
     "Tensor x, str? activations, Tensor? input_scale, "
     "Tensor codes, Tensor scales, str format, str layout, Tensor? global_scale, Tensor? bias, Tensor(a!) out",
 )
+_linear = with_shortcut(linear_op, "fp4", "linear")
 # Codes, scales and `out [L, M, N]` lead with a batch axis, which the tensor scales do not have.
 matmul_op = define_op(
     "fp4",
     "matmul",
     "Tensor a_codes, Tensor a_scales, str a_format, str a_layout, Tensor? a_global_scale, "
     "Tensor b_codes, Tensor b_scales, str b_format, str b_layout, Tensor? b_global_scale, Tensor(a!) out",
+)
+# Both weights lead with the experts' axis, and so do their biases. `width` is an expert's intermediate size.
+_moe_op = define_op(
+    "fp4",
+    "moe",
+    "Tensor x, Tensor ids, Tensor weights, str activation, SymInt width, "
+    "Tensor up_codes, Tensor up_scales, str up_format, str up_layout, Tensor? up_global_scale, Tensor? up_bias, "
+    "Tensor down_codes, Tensor down_scales, str down_format, str down_layout, Tensor? down_global_scale, "
+    "Tensor? down_bias, Tensor(a!) out",
 )
 
 
@@ -83,24 +95,22 @@ def linear(
             its own, so that no token affects another.
     """
     check_tensor("x", x, None, FLOATS)
-    weight = _check_weight("weight", weight, "x", x.shape, x.device)
-    features = weight.codes.shape[0]
+    shape, device = x.shape, x.device
+    operand, (features, _) = _check_weight("weight", weight, "N, K", "x", shape, device)
     if bias is not None:
-        check_tensor("bias", bias, (features,), FLOATS, x.device)
+        check_tensor("bias", bias, (features,), FLOATS, device)
     if activations is not None:
         activations = check_format("activations", activations)
-        check_blocks("x", x.shape, activations)
-    input_scale = check_global_scale("input_scale", input_scale, activations, x)
-    device_type = x.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        x = x.to(torch.get_autocast_dtype(device_type))
+        check_blocks("x", shape, activations)
+    if input_scale is not None:
+        input_scale = flat(check_global_scale("input_scale", input_scale, activations, x))
+    x = _follow_autocast(x)
 
     rows = as_rows(x)
     check_count("the number of rows of x", rows.shape[0])
-    out = x.new_empty((*x.shape[:-1], features))
-    operand = weight.codes, weight.scales, weight.format, "plain", weight.global_scale
-    linear_op(rows, activations, flat(input_scale), *operand, bias, as_rows(out))
-    return without_backward("fp4.linear", out, x, bias, input_scale, weight.global_scale)
+    out = x.new_empty((*shape[:-1], features))
+    _linear(rows, activations, input_scale, *operand, bias, as_rows(out))
+    return without_backward("fp4.linear", out, x, bias, input_scale, operand[-1])
 
 
 def matmul(
@@ -116,10 +126,10 @@ def matmul(
     """
     if not isinstance(a, FP4Tensor):
         raise TypeError(f"a is a {type(a).__name__}, but must be an FP4Tensor")
-    b = _check_weight("b", b, "a", a.shape, a.device)
+    (b_codes, b_scales, *b_others), (features, _) = _check_weight("b", b, "N, K", "a", a.shape, a.device)
     if out_dtype is not None:
         check_choice("out_dtype", out_dtype, FLOATS)
-    shape = (*a.shape[:-1], b.codes.shape[0])
+    shape = (*a.shape[:-1], features)
     if out is None:
         out = a.codes.new_empty(shape, dtype=out_dtype or torch.bfloat16)
     else:
@@ -130,26 +140,79 @@ def matmul(
     # Leading axes with gaps between them cannot be viewed as rows.
     target = out if out.ndim == 2 or out.is_contiguous() else out.new_empty(shape)
     left = codes[None], scales[None], a.format, "plain", flat(a.global_scale)
-    matmul_op(*left, b.codes[None], b.scales[None], b.format, "plain", b.global_scale, as_rows(target)[None])
+    matmul_op(*left, b_codes[None], b_scales[None], *b_others, as_rows(target)[None])
     if target is not out:
         out.copy_(target)
-    return without_backward("fp4.matmul", out, a.global_scale, b.global_scale)
+    return without_backward("fp4.matmul", out, a.global_scale, stored(b)[-1])
+
+
+def moe(
+    x: Tensor,
+    gate_up: FP4Tensor | PackedFP4Tensor,
+    down: FP4Tensor | PackedFP4Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    activation: str = "silu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> Tensor:
+    """A layer of gated experts: each token's sum of `weight * down(activation(gate_up(x)))` over its experts.
+
+    Args:
+        x: `[..., H]` in bf16, fp16 or float32. The result has its shape, and its dtype or autocast's.
+        gate_up: `[E, 2 * I, H]`, plain or from `pack`, with the gate's rows first.
+        down: `[E, H, I]`.
+        expert_ids: int32 or int64 `[..., top_k]`. An id outside 0 to E - 1, such as -1, adds nothing.
+        expert_weights: `[..., top_k]`, used as given.
+        activation: "silu" for `silu(gate) * up`, or gpt-oss's "clamped_swiglu".
+        gate_up_bias: `[E, 2 * I]`.
+        down_bias: `[E, H]`.
+    """
+    check_tensor("x", x, None, FLOATS)
+    device = x.device
+    first, (experts, both, hidden) = _check_weight("gate_up", gate_up, "E, 2 * I, H", "x", x.shape, device)
+    second, down_shape = _check_weight("down", down, "E, H, I", "x", None, device)
+    check_expert_shapes(gate_up.shape, down_shape)
+    check_tensor("expert_ids", expert_ids, (*x.shape[:-1], "top_k"), INDICES, device)
+    check_tensor("expert_weights", expert_weights, expert_ids.shape, FLOATS, device)
+    check_count("top_k", expert_ids.shape[-1], MAX_CHOICES)
+    activation = check_activation(activation)
+    for name, bias, features in (("gate_up_bias", gate_up_bias, both), ("down_bias", down_bias, hidden)):
+        if bias is not None:
+            check_tensor(name, bias, (experts, features), FLOATS, device)
+    x = _follow_autocast(x)
+
+    out = x.new_empty(x.shape)
+    routed = as_rows(x), as_rows(expert_ids), as_rows(expert_weights)
+    _moe_op(*routed, activation, down_shape[2], *first, gate_up_bias, *second, down_bias, as_rows(out))
+    return without_backward("fp4.moe", out, x, expert_weights, gate_up_bias, down_bias, first[-1], second[-1])
+
+
+def _follow_autocast(x: Tensor) -> Tensor:
+    device_type = "cuda" if x.is_cuda else x.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return x.to(torch.get_autocast_dtype(device_type))
+    return x
 
 
 def _check_weight(
-    name: str, weight: FP4Tensor | PackedFP4Tensor, left_name: str, left_shape: torch.Size, device: torch.device
-) -> FP4Tensor:
-    if isinstance(weight, PackedFP4Tensor):
-        weight = unpack(weight)
-    elif not isinstance(weight, FP4Tensor):
+    name: str,
+    weight: FP4Tensor | PackedFP4Tensor,
+    axes: str,
+    left_name: str,
+    left_shape: torch.Size | None,
+    device: torch.device,
+) -> tuple[Stored, torch.Size]:
+    if not isinstance(weight, (PackedFP4Tensor, FP4Tensor)):
         raise TypeError(f"{name} is a {type(weight).__name__}, but must come from fp4.quantize or fp4.pack")
-    if weight.codes.ndim != 2:
-        raise ValueError(f"{name} has shape {list(weight.shape)}, but must have [N, K]")
-    depth = 2 * weight.codes.shape[1]
-    if not left_shape or left_shape[-1] != depth:
-        raise ValueError(f"{left_name} has shape {list(left_shape)}, but must have [..., {depth}] to match {name}")
-    if weight.device != device:
-        raise ValueError(f"{name} is on {weight.device}, but must be on {device} with {left_name}")
-    check_count("N", weight.codes.shape[0])
-    check_count("K", depth)
-    return weight
+    data, shape = stored(weight), weight.shape
+    if len(shape) != axes.count(",") + 1:
+        raise ValueError(f"{name} has shape {list(shape)}, but must have [{axes}]")
+    if left_shape is not None and (not left_shape or left_shape[-1] != shape[-1]):
+        raise ValueError(f"{left_name} has shape {list(left_shape)}, but must have [..., {shape[-1]}] to match {name}")
+    if data[0].device != device:
+        raise ValueError(f"{name} is on {data[0].device}, but must be on {device} with {left_name}")
+    check_count("N", shape[-2])
+    check_count("K", shape[-1])
+    return data, shape

@@ -3,12 +3,18 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
+from nibtile.fp4.fragments import from_fragments, to_fragments
 from nibtile.fp4.tensor import FP4Tensor
+from nibtile.runtime.tiers import best_tier
+
+# Codes, scales, format, layout and tensor scale, as the ops take them.
+Stored = tuple[Tensor, Tensor, str, str, Tensor | None]
 
 
 class PackedFP4Tensor:
-    """A weight `[N, K]` from `pack`. Its layout is private, and may differ between devices and releases.
+    """A weight `[N, K]` or `[experts, N, K]` from `pack`. Its layout is private, and differs between devices.
 
     Pickling and `torch.save` store the plain layout.
     """
@@ -16,29 +22,35 @@ class PackedFP4Tensor:
     def __init__(self, weight: FP4Tensor) -> None:
         if not isinstance(weight, FP4Tensor):
             raise TypeError(f"weight is a {type(weight).__name__}, but must be an FP4Tensor")
-        if len(weight.shape) != 2:
-            raise ValueError(f"weight has shape {list(weight.shape)}, but must have [N, K]")
-        # Both tiers read dense rows. A view with other strides would be copied at every call, and one at
-        # an odd address would be read byte by byte.
-        codes, scales = (data.clone(memory_format=torch.contiguous_format) for data in (weight.codes, weight.scales))
+        if len(weight.shape) not in (2, 3):
+            raise ValueError(f"weight has shape {list(weight.shape)}, but must have [N, K] or [E, N, K]")
+        # A compiled graph could put the copies right in front of a product: see `settle`.
+        if not torch.compiler.is_compiling() and best_tier(weight.device) == "hopper" and weight.codes.numel():
+            layout, (codes, scales) = "fragments", to_fragments(weight.codes, weight.scales, weight.format)
+        else:  # a view with other strides would be copied at every call, and one at an odd address read byte by byte
+            layout = "plain"
+            codes, scales = (
+                data.clone(memory_format=torch.contiguous_format) for data in (weight.codes, weight.scales)
+            )
         global_scale = None if weight.global_scale is None else weight.global_scale.clone()
-        self._data = FP4Tensor(codes, scales, weight.format, global_scale)
+        self._shape, self._stored = weight.shape, (codes, scales, weight.format, layout, global_scale)
+        settle(codes)
 
     @property
     def shape(self) -> torch.Size:
-        return self._data.shape
+        return self._shape
 
     @property
     def format(self) -> str:
-        return self._data.format
+        return self._stored[2]
 
     @property
     def device(self) -> torch.device:
-        return self._data.device
+        return self._stored[0].device
 
     @property
     def nbytes(self) -> int:
-        return self._data.nbytes
+        return sum(each.nbytes for each in self._stored if isinstance(each, Tensor))
 
     def to(self, device: torch.device | str | int) -> "PackedFP4Tensor":
         """The same weight, packed for another device."""
@@ -48,11 +60,11 @@ class PackedFP4Tensor:
         return pack, (unpack(self),)
 
     def __repr__(self) -> str:
-        return f"Packed{self._data!r}"
+        return f"PackedFP4Tensor(shape={list(self.shape)}, format={self.format!r}, device={str(self.device)!r})"
 
 
 def pack(weight: FP4Tensor | PackedFP4Tensor) -> PackedFP4Tensor:
-    """Copy a weight `[N, K]`, once, into the layout that its device reads fastest."""
+    """Copy a weight `[N, K]`, or experts' weights `[E, N, K]`, once, into the layout that its device reads fastest."""
     return weight if isinstance(weight, PackedFP4Tensor) else PackedFP4Tensor(weight)
 
 
@@ -60,4 +72,28 @@ def unpack(packed: PackedFP4Tensor) -> FP4Tensor:
     """The bytes that `pack` was given. They may share memory with `packed`."""
     if not isinstance(packed, PackedFP4Tensor):
         raise TypeError(f"packed is a {type(packed).__name__}, but must be a result of fp4.pack")
-    return packed._data
+    codes, scales, format, layout, global_scale = packed._stored
+    if layout == "fragments":
+        codes, scales = from_fragments(codes, scales, *packed.shape[-2:])
+    return FP4Tensor(codes, scales, format, global_scale)
+
+
+def stored(weight: FP4Tensor | PackedFP4Tensor) -> Stored:
+    if isinstance(weight, PackedFP4Tensor):
+        return weight._stored
+    return weight.codes, weight.scales, weight.format, "plain", weight.global_scale
+
+
+def as_packed(shape: torch.Size, data: Stored) -> PackedFP4Tensor:
+    """The inverse of `stored`."""
+    packed = object.__new__(PackedFP4Tensor)
+    packed._shape, packed._stored = shape, data
+    return packed
+
+
+def settle(written: Tensor) -> None:
+    """Follow a write of packed bytes with one more kernel.
+
+    The Hopper product starts to read its weight while the kernel in front of it still runs.
+    """
+    written.new_ones(1)

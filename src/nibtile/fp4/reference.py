@@ -74,6 +74,31 @@ def matmul(a: FP4Tensor, b: FP4Tensor) -> Tensor:
     return dequantize(a) @ dequantize(b).T
 
 
+def moe(
+    x: Tensor,
+    gate_up: FP4Tensor,
+    down: FP4Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    activation: str = "silu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> Tensor:
+    """Every expert on every token, and then only the chosen ones' results."""
+    out = torch.zeros_like(x, dtype=torch.float64)
+    for expert, (first, second) in enumerate(zip(dequantize(gate_up), dequantize(down), strict=True)):
+        gate, up = (x.double() @ first.T + (0 if gate_up_bias is None else gate_up_bias[expert].double())).chunk(2, -1)
+        if activation == "silu":
+            gated = gate * gate.sigmoid() * up
+        else:
+            gate = gate.clamp(max=7)
+            gated = gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+        result = gated @ second.T + (0 if down_bias is None else down_bias[expert].double())
+        terms = expert_weights.double()[..., None] * result[..., None, :]
+        out += terms.where((expert_ids == expert)[..., None], 0).sum(-2)
+    return out
+
+
 def _nearest(values: Tensor, table: Tensor) -> Tensor:
     """The index of the nearest entry of a rising table, the even one on a tie."""
     midpoints, values = (table[1:] + table[:-1]) / 2, values.double().contiguous()

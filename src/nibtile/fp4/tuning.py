@@ -1,7 +1,7 @@
 """Launch configurations for the FP4 kernels."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nibtile.runtime.device import Gpu
 from nibtile.runtime.integers import ceil_div, tile_for
@@ -18,6 +18,7 @@ class ProductConfig:
     warps: int
     stages: int
     splits: int
+    dies: int = 1
 
 
 def depth_alignment(depth: int) -> int:
@@ -27,7 +28,7 @@ def depth_alignment(depth: int) -> int:
 
 def elementwise_tiles(depth: int) -> tuple[int, int]:
     """Rows and columns of a tile, for kernels that pass over a matrix once."""
-    return (8, 256) if depth > 64 else (32, 64)
+    return (4, 1024) if depth % 1024 == 0 else (16, 256) if depth > 64 else (32, 64)
 
 
 def fuses_quantizing(rows: int, weights: int, format: str) -> bool:
@@ -64,9 +65,45 @@ def product_config(gpu: Gpu, batch: int, rows: int, features: int, depth: int, t
             tiles = (64, 128, 128) if rows <= 64 else (128, 128, 64)
         transposed, warps, resident = False, 4, 2.0
 
-    programs, steps = batch * ceil_div(rows, tiles[0]) * ceil_div(features, tiles[1]), ceil_div(depth, tiles[2])
-    splits = 1
-    if depth > 512:  # below that, the launch that adds the splits up costs more than they save
-        most = max(1, min(int(resident * gpu.processors) // programs, ceil_div(depth, 256), MAX_SPLITS))
-        splits = ceil_div(steps, ceil_div(steps, most))  # the fewest that are no longer than `most` would be
+    splits = _splits(int(resident * gpu.processors), batch, rows, features, depth, tiles)
     return ProductConfig(*tiles, transposed, warps, 2 if gpu.is_amd else 3, splits)
+
+
+def _splits(room: int, batch: int, rows: int, features: int, depth: int, tiles: tuple[int, int, int]) -> int:
+    """`room` is the number of programs that run at once."""
+    if depth <= 512:  # the launch that adds the splits up would cost more than they save
+        return 1
+    programs, steps = batch * ceil_div(rows, tiles[0]) * ceil_div(features, tiles[1]), ceil_div(depth, tiles[2])
+    most = max(1, min(room // programs, ceil_div(depth, 256), MAX_SPLITS))
+    return ceil_div(steps, ceil_div(steps, most))  # the fewest that are no longer than `most` would be
+
+
+def has_fp4_units(gpu: Gpu, format: str) -> bool:
+    return gpu.capability in (100, 103, 120, 121) or (gpu.arch == "gfx950" and format == "mxfp4")
+
+
+@functools.lru_cache(maxsize=4096)
+def scaled_config(gpu: Gpu, batch: int, rows: int, features: int, depth: int) -> ProductConfig:
+    """For the block-scaled units. These sizes follow from each GPU's instructions and memory, and were not timed."""
+    if gpu.is_amd:  # 16 x 16 x 128 instructions, and eight dies
+        tiles = (16, 32, 512) if rows <= 32 else (64, 64, 256) if rows <= 256 else (128, 128, 256)
+        transposed, warps, stages, resident = False, 2 if rows <= 32 else 4, 2, 2
+    elif gpu.capability < 120:  # tcgen05 takes scales only with 128 rows of its first operand
+        tiles = (tile_for(rows, 16, 64), 128, 256) if rows <= 64 else (128, 128 if rows <= 512 else 256, 256)
+        transposed, warps, stages, resident = rows <= 64, 4 if rows <= 64 else 8, 4, 1
+    else:  # 16 x 8 x 64 instructions from registers, and 99 KiB of shared memory
+        tiles = (tile_for(rows, 16, 64), 64, 256) if rows <= 64 else (128, 128, 128)
+        transposed, warps, stages, resident = rows <= 64, 4 if rows <= 64 else 8, 3, 2
+    splits = _splits(resident * gpu.processors, batch, rows, features, depth, tiles)
+    return ProductConfig(*tiles, transposed, warps, stages, splits, dies=8 if gpu.is_amd else 1)
+
+
+def expert_rows(tokens: int, choices: int, experts: int, most: int) -> int:
+    """A tile that holds nearly every expert's rows under even routing. Busier experts take several."""
+    mean = tokens * choices / experts
+    return tile_for(min(tokens, int(mean + 2 * mean**0.5) + 2), 8, most)
+
+
+def expert_config(gpu: Gpu, tokens: int, choices: int, experts: int, terms: int) -> ProductConfig:
+    """For both products of an expert layer. Its matrices together are as good as one large one."""
+    return replace(product_config(gpu, 1, expert_rows(tokens, choices, experts, 128), 2**14, 2**14, terms), splits=1)

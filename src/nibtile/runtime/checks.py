@@ -49,9 +49,9 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
         raise ValueError(f"{name} is {value!r}, but must be {_either(choices)}")
 
 
-def check_count(what: str, count: int) -> None:
-    if count > MAX_COUNT:
-        raise ValueError(f"{what} is {count}, but must be at most {MAX_COUNT}")
+def check_count(what: str, count: int, most: int = MAX_COUNT) -> None:
+    if count > most:
+        raise ValueError(f"{what} is {count}, but must be at most {most}")
 
 
 def _fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:

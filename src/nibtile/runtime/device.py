@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed at every call, and there is one for each device
 class Gpu:
     """One device. `index` is -1 where kernels are interpreted or only compiled."""
 

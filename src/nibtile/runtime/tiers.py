@@ -14,7 +14,7 @@ import torch
 from nibtile.runtime.checks import check_choice
 from nibtile.runtime.device import gpu_of
 
-TIERS = ("triton", "torch")
+TIERS = ("hopper", "triton", "torch")
 
 
 class _ThreadState(threading.local):
@@ -27,7 +27,10 @@ _state = _ThreadState()
 
 @contextlib.contextmanager
 def use_tier(name: str) -> Iterator[None]:
-    """Run this thread's operators on the tier `name`, "triton" or "torch". A call that cannot take it raises."""
+    """Run this thread's operators on the tier `name`: "hopper", "triton" or "torch".
+
+    A call on a device that cannot run the tier raises. Under "hopper", one that has no Hopper kernel takes "triton".
+    """
     check_choice("name", name, TIERS)
     before, _state.forced = _state.forced, name
     try:
@@ -45,29 +48,43 @@ def tier_of(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     return _state.last_taken
 
 
+def best_tier(device: torch.device) -> str:
+    """The forced tier if `device` can run it, or else the fastest."""
+    return _state.forced if _state.forced and not _obstacle(_state.forced, device) else _fastest_tier(device)
+
+
 def choose_tier(device: torch.device) -> str:
-    """The tier for a call on `device`: the forced one, or else the fastest."""
-    tier = _state.forced or _fastest_tier(device)
-    if tier == "triton" and (obstacle := _triton_obstacle(device)):
-        raise RuntimeError(f"the triton tier cannot run on {device}: {obstacle}")
+    """The tier to try first for a call on `device`: the forced one, or else the fastest."""
+    forced = _state.forced
+    if forced is None:
+        return _fastest_tier(device)
+    if obstacle := _obstacle(forced, device):
+        raise RuntimeError(f"the {forced} tier cannot run on {device}: {obstacle}")
+    return forced
+
+
+def note_taken(tier: str) -> None:
     _state.last_taken = tier
-    return tier
 
 
 @functools.cache
 def _fastest_tier(device: torch.device) -> str:
     if device.type != "cuda":
         return "torch"
-    if obstacle := _triton_obstacle(device):
+    if obstacle := _obstacle("triton", device):
         warnings.warn(f"nibtile takes its slow torch tier on {device}: {obstacle}", RuntimeWarning, stacklevel=2)
         return "torch"
-    return "triton"
+    return "triton" if _obstacle("hopper", device) else "hopper"
 
 
 @functools.cache
-def _triton_obstacle(device: torch.device) -> str | None:
+def _obstacle(tier: str, device: torch.device) -> str | None:
+    if tier == "torch":
+        return None
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
+    if tier == "hopper":
+        return None if device.type == "cuda" and gpu_of(device).capability == 90 else "it needs an sm_90 GPU"
     if device.type != "cuda":
         interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
         return None if interpreted else "it needs a CUDA or ROCm device"

@@ -84,6 +84,13 @@ def decode(
 
 
 @triton.jit
+def take_term(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Split float32 `x` into its leading bf16 and the exact rest. Inf leaves no rest, and NaN stays in it."""
+    leading = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+    return leading.to(tl.bfloat16), tl.where(leading == x, 0.0, x - leading)
+
+
+@triton.jit
 def e2m1_values(words: tl.tensor) -> tl.tensor:
     """Float32 `[rows, words, 8]`."""
     codes = words[:, :, None] >> (4 * tl.arange(0, 8))[None, None, :]

@@ -12,10 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.formats import RULES
-from nibtile.fp4.kernels.decoding import decode, shortfall
-from nibtile.fp4.kernels.operand import Operand, as_vector, load_tile, load_vector
+from nibtile.fp4.kernels.decoding import decode, shortfall, take_term
+from nibtile.fp4.kernels.operand import Operand, load_tile, load_vector
 from nibtile.fp4.kernels.rounding import quantize_tile
-from nibtile.fp4.kernels.sum_splits import finish, sum_splits
+from nibtile.fp4.kernels.routing import Routes
+from nibtile.fp4.kernels.sum_splits import Ending, batch_strides, finish, keep
 from nibtile.fp4.tuning import ProductConfig, depth_alignment
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
@@ -26,6 +27,22 @@ _ROW_GROUP = tl.constexpr(8)
 
 
 @triton.jit
+def tile_origin(
+    program: tl.tensor,
+    row_count: tl.tensor,
+    feature_count: tl.tensor,
+    ROW_TILE: tl.constexpr,
+    FEATURE_TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A program's matrix, first row and first feature."""
+    row_tiles, feature_tiles = tl.cdiv(row_count, ROW_TILE), tl.cdiv(feature_count, FEATURE_TILE)
+    batch, tile = program // (row_tiles * feature_tiles), program % (row_tiles * feature_tiles)
+    group_start, within = tile // (_ROW_GROUP * feature_tiles) * _ROW_GROUP, tile % (_ROW_GROUP * feature_tiles)
+    group_size = tl.minimum(row_tiles - group_start, _ROW_GROUP)
+    return batch.to(tl.int64), (group_start + within % group_size) * ROW_TILE, within // group_size * FEATURE_TILE
+
+
+@triton.jit
 def _dot(left: tl.tensor, weight: tl.tensor, sums: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
     if TRANSPOSED:
         return tl.dot(weight, tl.trans(left), sums)
@@ -33,18 +50,13 @@ def _dot(left: tl.tensor, weight: tl.tensor, sums: tl.tensor, TRANSPOSED: tl.con
         return tl.dot(left, tl.trans(weight), sums)
 
 
-@triton.jit
-def _take_term(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Split float32 `x` into its leading bf16 and the exact rest. Inf leaves no rest, and NaN stays in it."""
-    leading = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
-    return leading.to(tl.bfloat16), tl.where(leading == x, 0.0, x - leading)
-
-
 @triton.jit(do_not_specialize=["row_count", "depth"])
 def _product_kernel(
     left: "tl.tensor | tl.tuple",
     left_strides: tl.tuple,
     weight: tl.tuple,
+    table: "tl.tensor | None",
+    order: "tl.tensor | None",
     parts: "tl.tensor | None",
     out: tl.tensor,
     out_strides: tl.tuple,
@@ -72,18 +84,19 @@ def _product_kernel(
     await_inputs(DEPENDENT)
     depth = depth // ALIGN * ALIGN
 
-    # Which tile of the result, and which steps along K.
-    row_tiles, feature_tiles = tl.cdiv(row_count, ROW_TILE), tl.cdiv(feature_count, FEATURE_TILE)
-    batch, tile = tl.program_id(0) // (row_tiles * feature_tiles), tl.program_id(0) % (row_tiles * feature_tiles)
-    batch = batch.to(tl.int64)
-    group_start, within = tile // (_ROW_GROUP * feature_tiles) * _ROW_GROUP, tile % (_ROW_GROUP * feature_tiles)
-    group_size = tl.minimum(row_tiles - group_start, _ROW_GROUP)
-    rows = (group_start + within % group_size) * ROW_TILE + tl.arange(0, ROW_TILE)
-    features = within // group_size * FEATURE_TILE + tl.arange(0, FEATURE_TILE)
+    batch, first_row, first_feature = tile_origin(tl.program_id(0), row_count, feature_count, ROW_TILE, FEATURE_TILE)
+    if table is not None:  # the rows are `routing`'s, and `row_count` only bounds its tiles
+        if first_row >= tl.load(table) * ROW_TILE:
+            return
+        entry = table + 1 + first_row // ROW_TILE * 3
+        batch, first_row, row_count = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
+    rows = first_row + tl.arange(0, ROW_TILE)
+    features = first_feature + tl.arange(0, FEATURE_TILE)
     steps, split, splits = tl.cdiv(depth, DEPTH_TILE), tl.program_id(1), tl.num_programs(1)
 
     if LEFT_LAYOUT is None:
-        left += batch * left_strides[0] + rows.to(tl.int64)[:, None] * left_strides[1]
+        sources = rows if order is None else tl.load(order + rows, mask=rows < row_count, other=0)
+        left += batch * left_strides[0] + sources.to(tl.int64)[:, None] * left_strides[1]
     row_scales = None
     if LEFT_RULE is not None and left_scale is not None:
         row_scales = load_vector(left_scale, rows[:, None], row_count)
@@ -115,7 +128,7 @@ def _product_kernel(
             # Tensor cores truncate as they add, which float32 results would show over a long K: start each step anew.
             rest, step_sums = x.to(tl.float32), tl.zeros_like(sums)
             for _term in tl.static_range(TERMS):
-                term, rest = _take_term(rest)
+                term, rest = take_term(rest)
                 step_sums = _dot(term, values, step_sums, TRANSPOSED)
             sums += step_sums
 
@@ -127,8 +140,7 @@ def _product_kernel(
     if parts is None:
         finish(sums, out, out_strides, left_scale, weight_scale, bias, batch, rows, features, row_count, feature_count)
     else:
-        parts += ((batch * row_count + rows) * splits + split) * feature_count + features
-        tl.store(parts, sums, mask=(rows < row_count) & (features < feature_count))
+        keep(sums, parts, batch, rows, features, row_count, feature_count)
 
 
 def term_count(dtype: torch.dtype, weight_format: str) -> int:
@@ -146,27 +158,35 @@ def product(
     bias: Tensor | None,
     out: Tensor,
     config: ProductConfig,
+    routes: Routes | None = None,
+    gathers: bool = False,
 ) -> None:
-    """Fill `out [L, M, N]`. A dense `left [L, M, K]` is first quantised to `activations`, if that names a format."""
-    gpu, (batch, rows, features), depth = gpu_of(out.device), out.shape, 2 * weight.codes.shape[2]
+    """Fill `out [L, M, N]`. A dense `left [L, M, K]` is first quantised to `activations`, if that names a format.
+
+    With `routes`, L is 1, K is not split, and each row meets its expert's matrix. If it `gathers`, `left` holds tokens.
+    """
+    gpu, (batch, rows, features) = gpu_of(out.device), out.shape
+    depth = 2 * left.codes.shape[2] if isinstance(left, Operand) else left.shape[2]
+    table = order = None
+    if routes is not None:
+        table, order, rows = routes.table, routes.tokens if gathers else None, routes.most_tiles * config.row_tile
     terms, in_fp16 = 1, False
     left_arguments: tuple[object, object]
     left_format: str | None
     if isinstance(left, Operand):
         left_arguments, left_format, left_layout = (left.arguments(), (0, 0, 0)), left.format, left.layout
     else:
-        left_arguments, left_format, left_layout = (left, _strides(left)), activations, None
+        left_arguments, left_format, left_layout = (left, batch_strides(left)), activations, None
         if activations is None:
             terms = term_count(left.dtype, weight.format)
             in_fp16 = terms == 1 and left.dtype == torch.float16
 
-    ending = out, _strides(out), as_vector(left_scale), as_vector(weight.global_scale), as_vector(bias)
-    parts = out.new_empty((batch, rows, config.splits, features), dtype=torch.float32) if config.splits > 1 else None
+    ending = Ending(out, left_scale, weight.global_scale, bias, config.splits)
     launch(
         _product_kernel,
         (batch * ceil_div(rows, config.row_tile) * ceil_div(features, config.feature_tile), config.splits),
         gpu,
-        *(*left_arguments, weight.arguments(), parts, *ending, rows, features, depth),
+        *(*left_arguments, weight.arguments(), table, order, ending.parts, *ending.arguments, rows, features, depth),
         LEFT_FORMAT=left_format,
         LEFT_LAYOUT=left_layout,
         LEFT_RULE=None if activations is None else RULES[activations][0],
@@ -183,11 +203,4 @@ def product(
         num_warps=config.warps,
         num_stages=config.stages,
     )
-    if parts is not None:
-        sum_splits(gpu, parts, ending)
-
-
-def _strides(batched: Tensor) -> tuple[int, ...]:
-    """With one batch, its stride follows M for no purpose, and would only add compilations."""
-    strides = batched.stride()
-    return strides if batched.shape[0] > 1 else (0, *strides[1:])
+    ending.sum_splits()

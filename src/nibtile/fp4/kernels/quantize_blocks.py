@@ -1,6 +1,6 @@
-"""Quantise a matrix to codes and scales, or round it to the bf16 values that they stand for.
+"""Quantise a matrix to codes and scales.
 
-A tile is 2,048 values in up to 256 columns: two 16-byte loads a thread, and whole 128-byte lines of codes.
+A tile is up to 4,096 values: four 16-byte loads a thread, and whole 128-byte lines of codes.
 """
 
 import triton
@@ -19,7 +19,7 @@ from nibtile.runtime.kernels.launch import await_inputs, launch
 def _quantize_kernel(
     x: tl.tensor,
     out: tl.tensor,
-    scales: "tl.tensor | None",
+    scales: tl.tensor,
     global_scale: "tl.tuple | None",
     x_strides: tl.tuple,
     row_count: tl.tensor,
@@ -43,14 +43,11 @@ def _quantize_kernel(
     row_scales = None
     if global_scale is not None:
         row_scales = load_vector(global_scale, rows, row_count)
-    codes, scale_bytes, values = quantize_tile(tile, row_scales, FORMAT, RULE)
+    codes, scale_bytes, _ = quantize_tile(tile, row_scales, FORMAT, RULE)
 
-    if scales is None:
-        tl.store(out + rows * depth + columns, values, mask=inside)
-    else:
-        low, high = tl.split(tl.reshape(codes, (ROW_TILE, DEPTH_TILE // 2, 2)))
-        _store_bytes(out, low | (high << 4), rows, row_count, step, depth // 2)
-        _store_bytes(scales, scale_bytes, rows, row_count, step, depth // block_size(FORMAT))
+    low, high = tl.split(tl.reshape(codes, (ROW_TILE, DEPTH_TILE // 2, 2)))
+    _store_bytes(out, low | (high << 4), rows, row_count, step, depth // 2)
+    _store_bytes(scales, scale_bytes, rows, row_count, step, depth // block_size(FORMAT))
 
 
 @triton.jit
@@ -62,9 +59,9 @@ def _store_bytes(
 
 
 def quantize_blocks(
-    x: Tensor, format: str, rule: str, global_scale: Tensor | None, out: Tensor, scales: Tensor | None
+    x: Tensor, format: str, rule: str, global_scale: Tensor | None, out: Tensor, scales: Tensor
 ) -> None:
-    """Write codes to `out` and scale bytes to `scales`, or without `scales` the values to `out`. Both are dense."""
+    """Write codes to `out` and scale bytes to `scales`. Both are dense."""
     rows, depth = x.shape
     row_tile, depth_tile = elementwise_tiles(depth)
     launch(

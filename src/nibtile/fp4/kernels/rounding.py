@@ -43,8 +43,21 @@ def _round_minifloat(
 
 
 @triton.jit
-def _round_codes(magnitudes: tl.tensor, multiplier: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return _round_minifloat(tl.minimum(magnitudes * multiplier[:, :, None], 6.0), 1, 0)
+def _round_values(magnitudes: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
+    return _round_minifloat(tl.minimum(magnitudes * multiplier[:, :, None], 6.0), 1, 0)[0]
+
+
+@triton.jit
+def _round_codes(scaled: tl.tensor, finite: tl.tensor) -> tl.tensor:
+    """The code of m is the least of 2m, m + 2, m / 2 + 4 and 7, rounded to even. Blocks that are not finite get 0.
+
+    Adding 2^23 rounds, and leaves the integer in the low bits. This takes the busy integer units half as long as
+    `_round_minifloat` does.
+    """
+    low, middle, high = tl.fma(scaled, 2.0, 2.0**23), scaled + (2.0**23 + 2), tl.fma(scaled, 0.5, 2.0**23 + 4)
+    least = tl.minimum(low.to(tl.uint32, bitcast=True), middle.to(tl.uint32, bitcast=True))
+    limit = tl.where(finite, 0x4B000007, 0x4B000000).to(tl.uint32)[:, :, None]
+    return tl.minimum(tl.minimum(least, high.to(tl.uint32, bitcast=True)), limit).to(tl.int32) & 7
 
 
 @triton.jit
@@ -62,7 +75,7 @@ def _search(magnitudes: tl.tensor, nearest: tl.tensor, reciprocal: tl.tensor) ->
     for step in range(_SEARCH_FIRST, _SEARCH_LAST + 1):
         tried = tl.minimum(tl.maximum(nearest + step, 1), 126)
         scale = e4m3_values(tried, 0).to(tl.float32)
-        rounded, _ = _round_codes(magnitudes, _multiplier(reciprocal, scale))
+        rounded = _round_values(magnitudes, _multiplier(reciprocal, scale))
         errors = targets - rounded * scale[:, :, None]
         # Neighbours are summed pair by pair, which no layout can reorder.
         errors = tl.reshape(errors * errors, (ROWS, BLOCKS, 2, 2, 2, 2))
@@ -99,8 +112,10 @@ def quantize_tile(
         multiplier = _multiplier(reciprocal, scale)
         scales, scale = tl.where(finite, scales, 0x7F), tl.where(finite, scale, float("nan"))
 
-    rounded, codes = _round_codes(magnitudes, multiplier)
+    rounded = _round_values(magnitudes, multiplier)
     signs = blocks.to(tl.int32, bitcast=True) & -0x80000000
-    codes = tl.where(finite[:, :, None], codes | ((signs >> 28) & 8), 0)
+    codes = (
+        _round_codes(magnitudes * multiplier[:, :, None], finite) | (signs >> 28) & tl.where(finite, 8, 0)[:, :, None]
+    )
     values = (rounded.to(tl.int32, bitcast=True) | signs).to(tl.float32, bitcast=True) * scale[:, :, None]
     return tl.reshape(codes, x.shape), scales, tl.reshape(values, x.shape).to(tl.bfloat16)

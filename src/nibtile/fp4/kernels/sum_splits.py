@@ -3,13 +3,14 @@
 A program takes 256 features of one row, and all their splits in one round of loads.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibtile.fp4.kernels.operand import load_vector
+from nibtile.fp4.kernels.operand import as_vector, load_vector
 from nibtile.fp4.tuning import MAX_SPLITS
-from nibtile.runtime.device import Gpu
+from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.launch import await_inputs, launch
 
@@ -34,11 +35,26 @@ def finish(
     if left_scale is not None:
         sums *= load_vector(left_scale, rows, row_count)
     if weight_scale is not None:
-        sums *= load_vector(weight_scale, features, feature_count)
+        sums *= load_vector(weight_scale, features, feature_count, batch)
     if bias is not None:
-        sums += load_vector(bias, features, feature_count)
+        sums += load_vector(bias, features, feature_count, batch)
     out += batch * out_strides[0] + rows.to(tl.int64) * out_strides[1] + features.to(tl.int64) * out_strides[2]
     tl.store(out, sums, mask=(rows < row_count) & (features < feature_count))
+
+
+@triton.jit
+def keep(
+    sums: tl.tensor,
+    parts: tl.tensor,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    features: tl.tensor,
+    row_count: tl.tensor,
+    feature_count: tl.tensor,
+) -> None:
+    """In place of `finish`, for one of the splits along the grid's second axis."""
+    parts += ((batch * row_count + rows) * tl.num_programs(1) + tl.program_id(1)) * feature_count + features
+    tl.store(parts, sums, mask=(rows < row_count) & (features < feature_count))
 
 
 @triton.jit(do_not_specialize=["splits", "row_count"])
@@ -67,15 +83,33 @@ def _sum_splits_kernel(
     finish(sums, out, out_strides, left_scale, weight_scale, bias, batch, row, features, row_count, feature_count)
 
 
-def sum_splits(gpu: Gpu, parts: Tensor, ending: tuple[object, ...]) -> None:
-    """Finish `parts [L, M, splits, N]`. `ending` holds the arguments of `finish` from `out` to `bias`."""
-    batch, rows, splits, features = parts.shape
-    launch(
-        _sum_splits_kernel,
-        (batch * rows * ceil_div(features, _FEATURE_TILE),),
-        gpu,
-        *(parts, *ending, splits, rows, features),
-        SPLIT_TILE=MAX_SPLITS,
-        FEATURE_TILE=_FEATURE_TILE,
-        num_warps=2,
-    )
+def batch_strides(batched: Tensor) -> tuple[int, ...]:
+    """With one batch, its stride follows M for no purpose, and would only add compilations."""
+    strides = batched.stride()
+    return strides if batched.shape[0] > 1 else (0, *strides[1:])
+
+
+class Ending:
+    """Where a product's kernel puts its sums: `parts [L, M, splits, N]`, or without splits `out [L, M, N]`."""
+
+    def __init__(
+        self, out: Tensor, left_scale: Tensor | None, weight_scale: Tensor | None, bias: Tensor | None, splits: int
+    ) -> None:
+        batch, rows, features = out.shape
+        self.parts = out.new_empty((batch, rows, splits, features), dtype=torch.float32) if splits > 1 else None
+        # Those of `finish`, from `out` to `bias`.
+        self.arguments = out, batch_strides(out), as_vector(left_scale), as_vector(weight_scale), as_vector(bias)
+
+    def sum_splits(self) -> None:
+        if self.parts is None:
+            return
+        batch, rows, splits, features = self.parts.shape
+        launch(
+            _sum_splits_kernel,
+            (batch * rows * ceil_div(features, _FEATURE_TILE),),
+            gpu_of(self.parts.device),
+            *(self.parts, *self.arguments, splits, rows, features),
+            SPLIT_TILE=MAX_SPLITS,
+            FEATURE_TILE=_FEATURE_TILE,
+            num_warps=2,
+        )

@@ -1,17 +1,7 @@
 """Conversions between float32 and the small formats, by arithmetic that every device has."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
-
-_PASS_ELEMENTS = 2**20
-
-
-def row_passes(rows: int, width: int, multiple: int = 1, elements: int = _PASS_ELEMENTS) -> Iterator[slice]:
-    """Cut rows into runs of about `elements` values, each starting at a multiple of `multiple`."""
-    step = max(1, elements // (max(width, 1) * multiple)) * multiple
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def scale_of_rows(scale: Tensor, rows: slice) -> Tensor:

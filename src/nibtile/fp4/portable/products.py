@@ -9,9 +9,10 @@ from torch import Tensor
 
 from nibtile.fp4 import layouts
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
-from nibtile.fp4.portable.numbers import Decoder, row_passes, scale_of_rows
+from nibtile.fp4.fragments import UNIT, from_fragments
+from nibtile.fp4.portable.numbers import Decoder, scale_of_rows
 from nibtile.fp4.portable.quantizer import global_scale_for, quantize_rows, row_amax
-from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.integers import ceil_div, row_passes
 from nibtile.runtime.library import plain_torch
 
 # The weight is decoded once for each run of left rows, so those runs are long: 128 MiB in float32.
@@ -20,7 +21,7 @@ _TILE_ROWS = 128  # every layout keeps a multiple of this many rows together
 
 
 @dataclass(frozen=True)
-class _Operand:
+class Operand:
     """An FP4 matrix in any layout."""
 
     codes: Tensor
@@ -28,12 +29,16 @@ class _Operand:
     format: str
     layout: str
     global_scale: Tensor | None
+    depth: int
 
     def read(self, rows: slice, decode: Decoder) -> tuple[Tensor, Tensor | None]:
         """The rows' float32 values, and the tensor scale that is still to be applied."""
         codes = self.codes[rows]
-        shape = len(codes), 2 * codes.shape[1] // BLOCK_SIZES[self.format]
-        if self.layout == "aiter":
+        shape = rows.stop - rows.start, self.depth // BLOCK_SIZES[self.format]
+        if self.layout == "fragments":
+            panels = slice(rows.start // UNIT, ceil_div(rows.stop, UNIT))
+            codes, scales = from_fragments(self.codes[panels], self.scales[panels], shape[0], self.depth)
+        elif self.layout == "aiter":
             codes, scales = (
                 layouts.from_aiter_codes(codes),
                 layouts.from_aiter_scales(self.scales[rows.start :], *shape),
@@ -74,7 +79,7 @@ def linear(
         given = input_scale if input_scale is None or input_scale.ndim == 0 else input_scale[rows]
         return _round_rows(x[rows], activations, given)
 
-    _multiply(read_left, _Operand(codes, scales, format, layout, global_scale), bias, out)
+    multiply(read_left, Operand(codes, scales, format, layout, global_scale, x.shape[1]), bias, out)
 
 
 @plain_torch
@@ -93,9 +98,9 @@ def matmul(
 ) -> None:
     decode = Decoder(a_format, out.device)
     for batch in range(len(out)):
-        a = _Operand(a_codes[batch], a_scales[batch], a_format, a_layout, a_global_scale)
-        b = _Operand(b_codes[batch], b_scales[batch], b_format, b_layout, b_global_scale)
-        _multiply(functools.partial(a.read, decode=decode), b, None, out[batch])
+        a = Operand(a_codes[batch], a_scales[batch], a_format, a_layout, a_global_scale, 2 * a_codes.shape[2])
+        b = Operand(b_codes[batch], b_scales[batch], b_format, b_layout, b_global_scale, a.depth)
+        multiply(functools.partial(a.read, decode=decode), b, None, out[batch])
 
 
 def _round_rows(x: Tensor, format: str, given_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -110,14 +115,14 @@ def _round_rows(x: Tensor, format: str, given_scale: Tensor | None) -> tuple[Ten
     return values, None if given_scale is None else scale_of_rows(given_scale, slice(None))
 
 
-def _multiply(
-    read_left: Callable[[slice], tuple[Tensor, Tensor | None]], weight: _Operand, bias: Tensor | None, out: Tensor
+def multiply(
+    read_left: Callable[[slice], tuple[Tensor, Tensor | None]], weight: Operand, bias: Tensor | None, out: Tensor
 ) -> None:
-    decode, depth = Decoder(weight.format, out.device), 2 * weight.codes.shape[1]
+    decode, depth = Decoder(weight.format, out.device), weight.depth
     # The floors on the two widths keep a pass's sums within 32 MiB when K is small.
-    for rows in row_passes(out.shape[0], max(depth, 512), _TILE_ROWS, _LEFT_ELEMENTS):
+    for rows in row_passes(out.shape[0], max(depth, 512), _LEFT_ELEMENTS, _TILE_ROWS):
         left, left_scale = read_left(rows)
-        for columns in row_passes(out.shape[1], max(depth, len(left) // 8), _TILE_ROWS):
+        for columns in row_passes(out.shape[1], max(depth, len(left) // 8), multiple=_TILE_ROWS):
             right, right_scale = weight.read(columns, decode)
             sums = left @ right.T
             if left_scale is not None:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from nibtile.fp4 import formats
-from nibtile.fp4.portable.numbers import minifloat_values, round_minifloat, row_passes, scale_of_rows
+from nibtile.fp4.portable.numbers import minifloat_values, round_minifloat, scale_of_rows
+from nibtile.runtime.integers import row_passes
 from nibtile.runtime.library import plain_torch
 
 

@@ -27,6 +27,37 @@ def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: 
             kernel[grid](*args, **options)
 
 
+class Launcher:
+    """Launches one compilation of a kernel on a one-axis grid, with dependent launch.
+
+    Triton's own call works out anew which compilation the arguments need, and that takes longer than a decode kernel
+    runs. Here only the first call does: the later ones must have the same types, and the same alignment wherever the
+    kernel specialises on it. Its arguments are tensors, then numbers, then `constants`. `index` is the device's.
+    """
+
+    def __init__(self, kernel: Any, index: int, constants: object, **options: Any) -> None:
+        self._kernel, self._index, self._constants = kernel, index, constants
+        self._options = {"enable_fp_fusion": True, "launch_pdl": True, **options}
+        self._compiled: Any = None
+
+    def __call__(self, programs: int, tensors: tuple[Any, ...], *numbers: int) -> None:
+        compiled, index = self._compiled, self._index
+        if compiled is None or index != torch._C._cuda_getDevice() or _has_hooks():
+            with torch.cuda.device(index):
+                self._compiled = self._kernel[(programs,)](*tensors, *numbers, self._constants, **self._options)
+            return
+        # Given an address, Triton does not ask the driver about it.
+        addresses = [each.data_ptr() if type(each) is torch.Tensor else each for each in tensors]
+        where = programs, 1, 1, torch._C._cuda_getCurrentRawStream(index), compiled.function, compiled.packed_metadata
+        compiled.run(*where, None, None, None, *addresses, *numbers, self._constants)
+
+
+def _has_hooks() -> bool:
+    """Whether a profiler wants to hear of launches."""
+    hook = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
+
+
 def token_strides(tensor: torch.Tensor) -> tuple[Any, ...]:
     """The strides of `[batch, tokens, ...]`, with the tokens' as a compile-time constant.
 

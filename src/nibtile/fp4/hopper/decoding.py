@@ -1,0 +1,159 @@
+"""From a stage's codes and scales in shared memory to wgmma's register operand, 64 features by 64 of K.
+
+The arithmetic is that of `kernels/decoding.py`, with the same `shortfall`. Tensors here have the axes
+`[pair, lane, ...]`: the first two number a warpgroup's threads, and the others a thread's registers.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from nibtile.fp4.fragments import BYTE_MOVES
+
+_BYTE_MOVES = gl.constexpr(BYTE_MOVES)  # as such, a change to it recompiles the kernels
+_THREADS = gl.constexpr(gl.BlockedLayout([1, 1, 4], [8, 4, 1], [4, 1, 1], [2, 1, 0]))
+_THREADS_2 = gl.constexpr(gl.BlockedLayout([1, 1, 2], [8, 4, 1], [4, 1, 1], [2, 1, 0]))
+_ONE_EACH = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))
+
+
+@gluon.constexpr_function
+def _factors_ptx(format: str, dtype: gl.dtype) -> str:
+    """Two scale bytes ($1) to the pair of factors for their codes."""
+    if format == "mxfp4":  # the maximum makes byte 0 a subnormal, and the last step makes byte 255's infinity NaN
+        body = """cvt.u32.u16 pair, $1; prmt.b32 pair, pair, 0, 0x4140; shl.b32 pair, pair, 7;
+            mov.b32 other, 0x00400040; max.bf16x2 pair, pair, other;
+            mov.b32 other, 0; fma.rn.bf16x2 $0, pair, other, pair;"""
+    elif dtype == gl.float16:  # times 2^7
+        body = "cvt.rn.f16x2.e4m3x2 pair, $1; mov.b32 other, 0x58005800; mul.f16x2 $0, pair, other;"
+    else:  # times 2^118
+        body = """cvt.rn.f16x2.e4m3x2 pair, $1; mov.b32 {low, high}, pair;
+            cvt.f32.f16 pair, low; mul.f32 pair, pair, 0f7A800000;
+            cvt.f32.f16 other, high; mul.f32 other, other, 0f7A800000;
+            cvt.rn.bf16x2.f32 $0, other, pair;"""
+    return "{.reg .b32 pair, other; .reg .b16 low, high;" + body + "}"
+
+
+@gluon.constexpr_function
+def _values_ptx(format: str, dtype: gl.dtype, packed: bool, halves: str) -> str:
+    """A word ($8) to four pairs of values. `halves` says which of the two factors ($9) even and odd pairs take."""
+    lines = [".reg .b32 pair, moved, factor, restore; .reg .b16 low, high;"]
+    lines.append("mov.b32 restore, 0x7E807E80; mov.b32 {low, high}, $9;")
+    for number, moves in enumerate(_BYTE_MOVES.value):
+        if packed:
+            lines.append("mov.b32 pair, 0;")
+            for turn, mask in moves:
+                wraps = (mask & -mask) >> turn == 0
+                lines.append(f"shf.l.wrap.b32 moved, $8, $8, {turn};" if wraps else f"shl.b32 moved, $8, {turn};")
+                lines.append(f"and.b32 moved, moved, {mask}; or.b32 pair, pair, moved;")
+        else:  # nibbles `number` and `number + 4`: one multiplication copies each to both of its places
+            lines.append(f"shr.u32 pair, $8, {number // 2 * 8}; and.b32 pair, pair, {0x000F000F << number % 2 * 4};")
+            lines.append(f"mul.lo.u32 pair, pair, {0x1040 >> number % 2 * 4}; and.b32 pair, pair, 0x81C081C0;")
+        if dtype == gl.float16:  # its exponent ends three bits higher
+            lines.append("and.b32 moved, pair, 0x01C001C0; mad.lo.u32 pair, moved, 7, pair;")
+        if format == "mxfp4":
+            lines.append("mul.bf16x2 pair, pair, restore;")
+        factor, kind = halves.split()[number % 2], "f16x2" if dtype == gl.float16 else "bf16x2"
+        lines.append(f"mov.b32 factor, {{{factor}, {factor}}}; mul.{kind} pair, pair, factor;")
+        lines.append(f"mov.b32 {{${2 * number}, ${2 * number + 1}}}, pair;")
+    return "{" + "\n".join(lines) + "}"
+
+
+@gluon.jit
+def _factors(scales: gl.tensor, LAYOUT: gl.constexpr, KIND: gl.constexpr) -> gl.tensor:
+    """From two scale bytes a thread, `[1, 128]`, to a pair of factors, `[32, 4, 1]`."""
+    ptx: gl.constexpr = _factors_ptx(KIND.format, KIND.dtype)
+    factors = gl.inline_asm_elementwise(ptx, "=r,h", [scales], gl.int32, is_pure=True, pack=1)
+    return gl.convert_layout(factors.reshape([32, 4, 1]), LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def _values(words: gl.tensor, factors: gl.tensor, HALVES: gl.constexpr, KIND: gl.constexpr) -> gl.tensor:
+    """Adds three axes to those of `words`: the half of a pair, then the low and the high bit of the pair's number."""
+    ptx: gl.constexpr = _values_ptx(KIND.format, KIND.dtype, KIND.packed, HALVES)
+    v0, v1, v2, v3, v4, v5, v6, v7 = gl.inline_asm_elementwise(
+        ptx, "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [words, factors], (gl.int16,) * 8, is_pure=True, pack=1
+    )
+    values = gl.join(gl.join(gl.join(v0, v1), gl.join(v2, v3)), gl.join(gl.join(v4, v5), gl.join(v6, v7)))
+    return values.to(KIND.dtype, bitcast=True)
+
+
+@gluon.jit
+def _read_words(codes: gl.shared_memory_descriptor, unit: gl.constexpr) -> gl.tensor:
+    words = codes.slice(unit, 1).load(gl.BlockedLayout([1, 4], [1, 32], [1, 4], [1, 0]))
+    return gl.convert_layout(words.reshape([32, 4, 4]), _THREADS, assert_trivial=True)
+
+
+@gluon.jit
+def read_fragments(
+    codes: gl.shared_memory_descriptor, scales: gl.shared_memory_descriptor, unit: gl.constexpr, KIND: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """A thread's four words, and their factors. A pair's four lanes need the same: each makes one, and they swap."""
+    lanes = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(0, _THREADS)))[None, :][None, :, :]
+    if KIND.format == "nvfp4":
+        own = scales.slice(unit, 1).load(_ONE_EACH)
+    else:
+        TWICE: gl.constexpr = gl.BlockedLayout([1, 1, 1], [1, 16, 2], [1, 4, 1], [2, 1, 0])
+        own = scales.slice(unit, 1).load(gl.SliceLayout(2, TWICE))[:, :, None].broadcast_to([1, 64, 2])
+        lanes &= 2
+    ptx: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;"
+    factors = gl.inline_asm_elementwise(ptx, "=r,r,r", [_factors(own, _THREADS, KIND), lanes], gl.int32, True, 1)
+    return _read_words(codes, unit), factors
+
+
+@gluon.jit
+def decode_fragments(words: gl.tensor, factors: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
+    """Row `16 * warp + 8 * h + i` of the result is the warp's feature `2 * i + h`."""
+    values = _values(words, factors, "low high", KIND)
+    # Axes: warp, i, lane, 16 of K, half, h, 8 of K.
+    return values.reshape([4, 8, 4, 4, 2, 2, 2]).permute(0, 5, 1, 3, 6, 2, 4).reshape([64, 64])
+
+
+@gluon.jit
+def _half(words: gl.tensor, SECOND: gl.constexpr) -> gl.tensor:
+    halves = words.reshape([32, 4, 2, 2]).permute(0, 1, 3, 2).split()
+    return gl.convert_layout(halves[SECOND], _THREADS_2, assert_trivial=True)
+
+
+@gluon.jit
+def read_rows(
+    codes: gl.shared_memory_descriptor,
+    scales: gl.shared_memory_descriptor,
+    unit: gl.constexpr,
+    scale_bytes: gl.tensor,
+    KIND: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Of a weight that is not packed: two words of each of a thread's features, and their factors.
+
+    Two units together hold 32 consecutive codes of both features. Each scale came in the aligned word around it.
+    """
+    FIRST: gl.constexpr = unit // 2 * 2
+    if KIND.format == "nvfp4":
+        scale_bytes += unit % 2
+    both = [
+        scales.slice(FIRST, 1).load(_ONE_EACH),
+        scales.slice(FIRST + 1, 1).load(_ONE_EACH),
+        scale_bytes * 0x11 + 0x40,
+    ]
+    pair = gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", both, gl.int32, is_pure=True, pack=1)
+    even, odd = _half(_read_words(codes, FIRST), unit % 2), _half(_read_words(codes, FIRST + 1), unit % 2)
+    return even, odd, _factors(pair.to(gl.int16), _THREADS_2, KIND)
+
+
+@gluon.jit
+def scale_bytes_in_words(panel: gl.tensor, unit: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
+    """For `read_rows`: which byte of its word a thread's first scale is. `unit` counts along all of K, in slice 0."""
+    thread = gl.arange(0, 128, gl.SliceLayout(0, _ONE_EACH))[None, :]
+    if KIND.layout == "aiter":
+        warp, WARPS = thread // 32, 4 // KIND.slices
+        return (unit + warp // WARPS * KIND.units) // 2 % 2 * 2 + (panel + warp % WARPS) % 2
+    elif KIND.format == "mxfp4":
+        return thread % 4
+    else:
+        return thread % 2 * 2
+
+
+@gluon.jit
+def decode_rows(even: gl.tensor, odd: gl.tensor, factors: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
+    """Rows as in `decode_fragments`. Columns are in the order of `kernels/dense_rows.py`."""
+    values = gl.join(_values(even, factors, "low low", KIND), _values(odd, factors, "high high", KIND))
+    # Axes: warp, i, lane, word, half, the low and the high bit of the pair's number, h.
+    return values.reshape([4, 8, 4, 2, 2, 2, 2, 2]).permute(0, 7, 1, 3, 6, 5, 2, 4).reshape([64, 64])

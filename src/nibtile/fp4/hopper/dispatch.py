@@ -1,0 +1,153 @@
+"""Which calls the Hopper kernel takes, and what runs around it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibtile.fp4.experts import token_passes
+from nibtile.fp4.formats import BLOCK_SIZES, RULES
+from nibtile.fp4.hopper.product import product
+from nibtile.fp4.kernels.combine import combine
+from nibtile.fp4.kernels.dense_rows import dense_rows
+from nibtile.fp4.kernels.gating import gating
+from nibtile.fp4.kernels.global_scale import row_scales
+from nibtile.fp4.kernels.operand import Operand
+from nibtile.fp4.kernels.product import term_count
+from nibtile.fp4.kernels.routing import route
+from nibtile.fp4.tuning_hopper import MAX_DEPTH, expert_plans, product_plan, suits_rows
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.integers import row_passes
+
+_COPY_ELEMENTS = 96 * 2**20  # of the left operand at a time. With the partial sums, scratch stays under 256 MiB.
+
+
+def _reads_weight(codes: Tensor, scales: Tensor, format: str, layout: str, depth: int) -> bool:
+    """The loader copies codes in runs of 16 bytes, and scales in runs of at least 4."""
+    if not 0 < depth <= MAX_DEPTH:
+        return False
+    return layout == "fragments" or (
+        depth % (4 * BLOCK_SIZES[format] if layout == "plain" else 32) == 0
+        and codes.is_contiguous()
+        and scales.is_contiguous()
+        and (codes.data_ptr() | scales.data_ptr()) % 16 == 0
+    )
+
+
+def _has_aligned_rows(x: Tensor) -> bool:
+    row_stride, stride = x.stride()
+    return stride == 1 and row_stride > 0 and (2 * row_stride | x.data_ptr()) % 16 == 0
+
+
+def _of_rows(scale: Tensor | None, rows: slice) -> Tensor | None:
+    return scale if scale is None or scale.ndim == 0 else scale[rows]
+
+
+def linear(
+    x: Tensor,
+    activations: str | None,
+    input_scale: Tensor | None,
+    codes: Tensor,
+    scales: Tensor,
+    format: str,
+    layout: str,
+    global_scale: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor,
+) -> Any:
+    (rows, features), depth, packed = out.shape, x.shape[1], layout == "fragments"
+    terms = term_count(x.dtype, format) if activations is None else 1
+    if terms > 2 or rows * features == 0 or not _reads_weight(codes, scales, format, layout, depth):
+        return NotImplemented
+    if not packed and not suits_rows(rows, features * depth, layout, activations):
+        return NotImplemented
+    gpu, weight = gpu_of(x.device), (codes, scales, format, layout, global_scale)
+    if packed and terms == 1 and activations is None and _has_aligned_rows(x):
+        return product(x, 1, None, weight, depth, bias, out, product_plan(gpu, 1, rows, features, depth, 1, True))
+
+    if activations == "nvfp4" and input_scale is None:
+        input_scale = x.new_empty((rows,), dtype=torch.float32)
+        row_scales(x, RULES[activations][0], input_scale)
+    for part in row_passes(rows, depth * terms, _COPY_ELEMENTS):
+        scale, plan = (
+            _of_rows(input_scale, part),
+            product_plan(gpu, 1, part.stop - part.start, features, depth, terms, packed),
+        )
+        left = dense_rows(x[part], activations, scale, terms=terms, reorders=not packed)
+        product(left, terms, scale, weight, depth, bias, out[part], plan)
+        del left
+    return None
+
+
+def matmul(
+    a_codes: Tensor,
+    a_scales: Tensor,
+    a_format: str,
+    a_layout: str,
+    a_global_scale: Tensor | None,
+    b_codes: Tensor,
+    b_scales: Tensor,
+    b_format: str,
+    b_layout: str,
+    b_global_scale: Tensor | None,
+    out: Tensor,
+) -> Any:
+    (batch, rows, features), depth, packed = out.shape, 2 * a_codes.shape[2], b_layout == "fragments"
+    if out.numel() == 0 or out.stride(2) != 1 or not _reads_weight(b_codes, b_scales, b_format, b_layout, depth):
+        return NotImplemented
+    if not packed and not suits_rows(rows, features * depth, b_layout, None):
+        return NotImplemented
+    gpu, a = gpu_of(out.device), Operand(a_codes, a_scales, a_format, a_layout, None)
+    for matrices in row_passes(batch, rows * depth, _COPY_ELEMENTS):
+        weight = b_codes[matrices], b_scales[matrices], b_format, b_layout, b_global_scale
+        for part in row_passes(rows, depth, _COPY_ELEMENTS, 1 if a_layout == "plain" else 128):
+            target = out[matrices, part]
+            plan = product_plan(gpu, *target.shape, depth, 1, packed)
+            left = dense_rows(a.part(matrices, part), reorders=not packed)
+            product(left, 1, _of_rows(a_global_scale, part), weight, depth, None, target, plan)
+            del left
+    return None
+
+
+def moe(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    activation: str,
+    width: int,
+    up_codes: Tensor,
+    up_scales: Tensor,
+    up_format: str,
+    up_layout: str,
+    up_global_scale: Tensor | None,
+    up_bias: Tensor | None,
+    down_codes: Tensor,
+    down_scales: Tensor,
+    down_format: str,
+    down_layout: str,
+    down_global_scale: Tensor | None,
+    down_bias: Tensor | None,
+    out: Tensor,
+) -> Any:
+    gpu, experts, hidden = gpu_of(x.device), up_codes.shape[0], x.shape[1]
+    up_terms, down_terms = term_count(x.dtype, up_format), term_count(x.dtype, down_format)
+    if not up_layout == down_layout == "fragments" or up_terms > 2 or max(hidden, width) > MAX_DEPTH or not ids.numel():
+        return NotImplemented
+    up = up_codes, up_scales, up_format, up_layout, up_global_scale
+    down = down_codes, down_scales, down_format, down_layout, down_global_scale
+
+    for part in token_passes(ids, hidden, width, x.itemsize):
+        left, chosen = x[part], ids[part]
+        row_tile, up_plan, down_plan = expert_plans(gpu, *chosen.shape, experts, hidden, width, up_terms, down_terms)
+        if up_terms > 1 or not _has_aligned_rows(left):
+            left = dense_rows(left, terms=up_terms)
+        routes, pairs = route(chosen, experts, row_tile), chosen.numel()
+        both, gated = x.new_empty((pairs, 2 * width)), x.new_empty((pairs, width))
+        product(left, up_terms, None, up, hidden, up_bias, both, up_plan, routes.table, routes.tokens)
+        gating(both, activation, gated)
+        del both
+        left, results = gated if down_terms == 1 else dense_rows(gated, terms=2), x.new_empty((pairs, hidden))
+        product(left, down_terms, None, down, width, down_bias, results, down_plan, routes.table)
+        combine(results, routes, chosen, weights[part], experts, out[part])
+        del left, gated, results
+    return None

@@ -1,0 +1,95 @@
+"""An expert layer: gather each expert's tokens, and run them through its two products in float32."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from nibtile.fp4.experts import SWIGLU_LIMIT, SWIGLU_SLOPE, token_passes
+from nibtile.fp4.packed import Stored
+from nibtile.fp4.portable.products import Operand, multiply
+from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.library import plain_torch
+
+
+@plain_torch
+def moe(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    activation: str,
+    width: int,
+    up_codes: Tensor,
+    up_scales: Tensor,
+    up_format: str,
+    up_layout: str,
+    up_global_scale: Tensor | None,
+    up_bias: Tensor | None,
+    down_codes: Tensor,
+    down_scales: Tensor,
+    down_format: str,
+    down_layout: str,
+    down_global_scale: Tensor | None,
+    down_bias: Tensor | None,
+    out: Tensor,
+) -> None:
+    experts, hidden, choices = len(up_codes), x.shape[1], ids.shape[1]
+    if ids.numel() == 0:
+        out.zero_()
+        return
+    up = up_codes, up_scales, up_format, up_layout, up_global_scale
+    down = down_codes, down_scales, down_format, down_layout, down_global_scale
+    for part in token_passes(ids, hidden, width, 4):
+        tokens, chosen = x[part], ids[part].flatten().long()
+        routed = (chosen >= 0) & (chosen < experts)
+        results = x.new_empty((len(chosen) + 1, hidden), dtype=torch.float32)  # the last row takes what is not wanted
+        for expert, pairs in (_exact_groups if x.is_cpu else _padded_groups)(chosen.where(routed, experts), experts):
+            left = tokens[(pairs // choices).clamp(max=len(tokens) - 1)].float()
+            gated = _activate(_project(left, up, up_bias, expert, 2 * width), activation)
+            results[pairs] = _project(gated, down, down_bias, expert, hidden)
+        terms = results[:-1].mul_(weights[part].reshape(-1, 1)).masked_fill_(~routed[:, None], 0)
+        out[part] = terms.view(len(tokens), choices, hidden).sum(1)
+
+
+def _sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """The pairs' numbers in the order of their experts, and where each expert's begin."""
+    ordered, pairs = ids.sort(stable=True)
+    return pairs, torch.searchsorted(ordered, torch.arange(experts + 1, device=ids.device))
+
+
+def _exact_groups(ids: Tensor, experts: int) -> Iterator[tuple[slice | Tensor, Tensor]]:
+    """Experts, each as an index that keeps its axis, with the numbers of the pairs that chose it."""
+    pairs, edges = _sort(ids, experts)
+    for expert, (start, end) in enumerate(pairwise(edges.tolist())):
+        if end > start:
+            yield slice(expert, expert + 1), pairs[start:end]
+
+
+def _padded_groups(ids: Tensor, experts: int) -> Iterator[tuple[slice | Tensor, Tensor]]:
+    """The same without waiting for the device: as many tiles as any routing needs, padded with a pair past the last."""
+    (pairs, edges), size = _sort(ids, experts), ceil_div(len(ids), experts)
+    tile_counts = (edges.diff() + size - 1) // size
+    tile_ends = tile_counts.cumsum(0)
+    tiles = torch.arange(min(len(ids), len(ids) // size + experts), device=ids.device)[:, None]
+    owners = torch.searchsorted(tile_ends, tiles, right=True).clamp(max=experts - 1)
+    rows = edges[owners] + (tiles - (tile_ends - tile_counts)[owners]) * size + torch.arange(size, device=ids.device)
+    return zip(owners, pairs[rows.clamp(max=len(ids) - 1)].where(rows < edges[owners + 1], len(ids)), strict=True)
+
+
+def _project(left: Tensor, weight: Stored, bias: Tensor | None, expert: slice | Tensor, features: int) -> Tensor:
+    codes, scales, format, layout, scale = weight
+    if scale is not None and scale.ndim:
+        scale = scale[expert][0]
+    operand = Operand(codes[expert][0], scales[expert][0], format, layout, scale, left.shape[1])
+    out = left.new_empty((len(left), features))
+    multiply(lambda rows: (left[rows], None), operand, None if bias is None else bias[expert][0], out)
+    return out
+
+
+def _activate(both: Tensor, activation: str) -> Tensor:
+    gate, up = both.unflatten(1, (2, both.shape[1] // 2)).unbind(1)
+    if activation == "silu":
+        return torch.nn.functional.silu(gate) * up
+    gate = gate.clamp(max=SWIGLU_LIMIT)
+    return gate * torch.sigmoid(SWIGLU_SLOPE * gate) * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)

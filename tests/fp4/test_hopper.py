@@ -1,0 +1,168 @@
+"""What only the hopper tier has: its layout, its plans, and its way of passing partial sums."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nibtile
+from nibtile import fp4
+from nibtile.fp4 import layouts, reference, tuning_hopper
+from nibtile.fp4.ops import linear_op
+from nibtile.fp4.tuning_hopper import Plan, product_plan, tilings
+from nibtile.runtime.device import Gpu
+from tests.support.helpers import relative_error, same_bits
+from tests.support.weights import in_fragments, random_weight
+
+on_hopper = pytest.mark.gpu(hopper=True)
+H100 = Gpu("sm_90", 132, 232_448)
+
+
+def every_tiling(packed):
+    found = [tiling for rows in tuning_hopper.ROW_TILES for tiling in tilings(rows, packed)]
+    return pytest.mark.parametrize("tiling", found, ids=lambda tiling: f"{tiling.row_tile}x{tiling.slices}")
+
+
+def rows_of(count, depth, dtype=torch.bfloat16):
+    """With NaN beside and below them."""
+    return torch.full((count + 1, depth + 64), torch.nan, dtype=dtype, device="cuda")[:count, :depth].normal_()
+
+
+@pytest.fixture
+def force(monkeypatch):
+    from nibtile.fp4.hopper import dispatch
+
+    monkeypatch.setattr(dispatch, "suits_rows", lambda *args: True)
+    return lambda plan: monkeypatch.setattr(dispatch, "product_plan", lambda *args: plan)
+
+
+@given(
+    leading=st.sampled_from([(), (1,), (3,)]),
+    features=st.integers(1, 200),
+    blocks=st.integers(1, 12),
+    format=st.sampled_from([("nvfp4", 16), ("mxfp4", 32)]),
+)
+def test_fragments_unpack_to_the_same_bytes(leading, features, blocks, format):
+    codes = torch.randint(0, 256, (*leading, features, blocks * format[1] // 2), dtype=torch.uint8)
+    weight = fp4.FP4Tensor(codes, torch.randint_like(codes[..., :blocks], 0, 256), format[0])
+    plain = fp4.unpack(in_fragments(weight))
+    assert torch.equal(plain.codes, weight.codes)
+    assert torch.equal(plain.scales, weight.scales)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_fragments_of_whole_units_take_no_more_room(format):
+    weight = random_weight(192, 2880, format, "cpu")
+    assert in_fragments(weight).nbytes == weight.nbytes
+
+
+@settings(max_examples=200)
+@given(
+    sizes=st.tuples(st.integers(1, 3), st.integers(1, 9000), st.integers(1, 60_000), st.integers(1, 2000)),
+    terms=st.integers(1, 2),
+    packed=st.booleans(),
+)
+def test_plans_keep_the_schedules_conditions(sizes, terms, packed):
+    """A program with an empty share would never raise the flag that its tile's owner waits for."""
+    *others, blocks = sizes
+    tiling, programs, splits = product_plan(H100, *others, 16 * blocks, terms, packed)
+    assert 1 <= splits <= min(-(-16 * blocks // tiling.depth_tile), 128)
+    assert 1 <= programs <= H100.processors
+    assert tiling.row_tile % terms == 0
+
+
+@on_hopper
+@every_tiling(packed=True)
+def test_every_tiling_under_every_kind_of_schedule(force, tiling):
+    x, weight = rows_of(2 * tiling.row_tile + 1, 4112), random_weight(328, 4112, "nvfp4", "cuda")
+    packed, expected = fp4.pack(weight), reference.linear(x, weight)
+    for programs, splits in (1, 1), (4, 1), (4, 5), (7, 2), (132, 2), (132, 5), (50, 5):
+        force(Plan(tiling, programs, splits))
+        assert relative_error(fp4.linear(x, packed), expected) <= 2**-8
+
+
+@on_hopper
+@every_tiling(packed=False)
+@pytest.mark.parametrize(("format", "layout"), [("nvfp4", "plain"), ("mxfp4", "aiter")])
+def test_every_tiling_on_weights_that_are_not_packed(force, tiling, format, layout):
+    x, weight = rows_of(tiling.row_tile + 1, 2112), random_weight(176, 2112, format, "cuda")
+    stored = weight.codes, weight.scales
+    if layout == "aiter":
+        stored = layouts.to_aiter_codes(weight.codes), layouts.to_aiter_scales(weight.scales)
+    for programs, splits in (3, 1), (40, 3):
+        force(Plan(tiling, programs, splits))
+        out = x.new_empty((len(x), 176))
+        assert (
+            nibtile.tier_of(linear_op, x, None, None, *stored, format, layout, weight.global_scale, None, out)
+            == "hopper"
+        )
+        assert relative_error(out, reference.linear(x, weight)) <= 2**-8
+
+
+@on_hopper
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_packed_weights_of_any_size_take_the_tier(format, dtype):
+    weight = fp4.pack(random_weight(35, 96, format, "cuda"))
+    assert nibtile.tier_of(fp4.linear, rows_of(3, 96, dtype), weight) == "hopper"
+    assert nibtile.tier_of(fp4.matmul, random_weight(3, 96, "nvfp4", "cuda"), weight) == "hopper"
+    assert nibtile.tier_of(fp4.linear, rows_of(3, 96, torch.float32), weight) == "triton"
+
+
+@on_hopper
+def test_one_compilation_serves_other_strides_and_alignments():
+    """The first call has every value that Triton likes to specialise on."""
+    weight = random_weight(64, 1024, "nvfp4", "cuda", torch.rand(64, device="cuda"))
+    odd = fp4.FP4Tensor(weight.codes, weight.scales, "nvfp4", 0.5)
+    biases = torch.randn(129, device="cuda")
+    for x, each, bias in (
+        (torch.randn(1, 1024, device="cuda").bfloat16(), weight, biases[:64]),
+        (rows_of(2, 1032)[:, 8:], odd, biases[1::2]),
+    ):
+        assert relative_error(fp4.linear(x, fp4.pack(each), bias), reference.linear(x, each, bias)) <= 2**-8
+
+
+@on_hopper
+def test_copies_of_the_rows_go_in_passes(monkeypatch):
+    from nibtile.fp4.hopper import dispatch
+
+    monkeypatch.setattr(dispatch, "_COPY_ELEMENTS", 128 * 256)
+    x, weight = rows_of(300, 256), random_weight(64, 256, "nvfp4", "cuda")
+    expected = reference.linear(x, weight, activations="nvfp4")
+    assert relative_error(fp4.linear(x, fp4.pack(weight), activations="nvfp4"), expected) <= 2**-8
+    a = random_weight(300, 256, "nvfp4", "cuda", torch.rand(300, device="cuda"))
+    assert relative_error(fp4.matmul(a, weight), reference.matmul(a, weight)) <= 2**-8
+
+    a, b = ([random_weight(rows, 256, "nvfp4", "cuda", None) for _ in range(2)] for rows in (300, 64))
+    codes = (torch.stack([each.codes for each in side]).permute(1, 2, 0) for side in (a, b))
+    scales = (layouts.to_permuted(torch.stack([each.scales for each in side], -1)) for side in (a, b))
+    c = x.new_empty((2, 300, 64)).permute(1, 2, 0)
+    nibtile.compat.nvfp4_gemm.custom_kernel((*codes, None, None, *scales, c))
+    assert relative_error(c, torch.stack(list(map(reference.matmul, a, b)), -1)) <= 2**-8
+
+
+@on_hopper
+def test_scratch_that_is_used_again_uncleared(force, monkeypatch):
+    """A flag left raised would let the next call add the last call's partial sums."""
+    weight, inputs = fp4.pack(random_weight(4096, 4096, "nvfp4", "cuda")), [rows_of(16, 4096) for _ in range(3)]
+    force(Plan(next(tilings(16, True)), 128, 4))
+    expected, graph = [fp4.linear(x, weight) for x in inputs], torch.cuda.CUDAGraph()
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch._C.TensorBase.new_empty)
+    with torch.cuda.graph(graph):
+        results = [fp4.linear(inputs[turn % 3], weight) for turn in range(60)]
+    for _ in range(5):
+        graph.replay()
+        assert all(same_bits(result, expected[turn % 3]) for turn, result in enumerate(results))
+
+
+@on_hopper
+def test_a_weight_that_was_packed_just_before(monkeypatch):
+    x, weight, graph = rows_of(1, 4096), random_weight(4096, 4096, "mxfp4", "cuda"), torch.cuda.CUDAGraph()
+    fp4.linear(x, fp4.pack(weight))
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch._C.TensorBase.new_empty)
+    with torch.cuda.graph(graph):
+        result = fp4.linear(x, fp4.pack(weight))
+    for _ in range(3):
+        weight.codes.random_()
+        graph.replay()
+        assert relative_error(result, reference.linear(x, weight)) <= 2**-8
