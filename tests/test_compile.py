@@ -17,20 +17,37 @@ TENSOR_CORES = {
     "sm_120": {"mma.sync"},
     "gfx950": {"v_mfma"},
 }
+FP4_UNITS = {"sm_100": "tcgen05.mma, FP4", "sm_120": "mma.sync, FP4", "gfx950": "v_mfma, FP4"}
 
 
 def compiled(task, arch):
-    return json.loads(run_python("-m", "tests.support.offline", task, arch).splitlines()[-1])
+    kernels, gpu = json.loads(run_python("-m", "tests.support.offline", task, arch).splitlines()[-1]), GPUS[arch]
+    assert [kernel for kernel in kernels if kernel["shared_bytes"] > gpu.shared_bytes] == []
+    assert [kernel for kernel in kernels if kernel["tensor_memory_columns"] > 512] == []
+    assert all(("griddepcontrol.wait" in kernel["instructions"]) == gpu.has_dependent_launch for kernel in kernels)
+    return kernels
 
 
 @pytest.mark.parametrize("family", ["mla", "fp4", "gdn"])
 @pytest.mark.parametrize("arch", GPUS)
 def test_kernels_compile_and_fit(arch, family):
-    kernels, gpu = compiled(family, arch), GPUS[arch]
-    assert [kernel for kernel in kernels if kernel["shared_bytes"] > gpu.shared_bytes] == []
-    assert [kernel for kernel in kernels if kernel["tensor_memory_columns"] > 512] == []
-    assert any(TENSOR_CORES[arch] & set(kernel["instructions"]) for kernel in kernels)
-    assert all(("griddepcontrol.wait" in kernel["instructions"]) == gpu.has_dependent_launch for kernel in kernels)
+    assert any(TENSOR_CORES[arch] & set(kernel["instructions"]) for kernel in compiled(family, arch))
+
+
+@pytest.mark.parametrize("arch", FP4_UNITS)
+def test_every_tile_takes_the_fp4_units(arch):
+    products = [kernel for kernel in compiled("fp4_units", arch) if "product" in kernel["name"]]
+    assert products
+    assert [kernel for kernel in products if FP4_UNITS[arch] not in kernel["instructions"]] == []
+
+
+def test_the_hopper_tier_compiles_and_keeps_its_products_in_flight():
+    """Where ptxas cannot prove that safe, it silently waits after every wgmma."""
+    kernels = compiled("fp4_hopper", "sm_90")
+    assert "_small_product_kernel" in [kernel["name"] for kernel in kernels]
+    counts = [kernel["waits_and_products"] for kernel in kernels if kernel["name"] == "_hopper_product_kernel"]
+    assert counts
+    assert all(0 < 4 * waits <= products for waits, products in counts)
 
 
 def test_new_lengths_and_batch_sizes_compile_nothing():

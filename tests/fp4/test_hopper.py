@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import nibtile
 from nibtile import fp4
-from nibtile.fp4 import layouts, reference, tuning_hopper
+from nibtile.fp4 import layouts, reference, shortcut
 from nibtile.fp4.ops import linear_op
-from nibtile.fp4.tuning_hopper import Plan, product_plan, tilings
+from nibtile.fp4.tuning_hopper import BRIEF, PACKED, ROW_TILES, UNPACKED, Plan, SmallTiling, product_plan, tilings
 from nibtile.runtime.device import Gpu
 from tests.support.helpers import relative_error, same_bits
 from tests.support.weights import in_fragments, random_weight
@@ -18,9 +18,9 @@ on_hopper = pytest.mark.gpu(hopper=True)
 H100 = Gpu("sm_90", 132, 232_448)
 
 
-def every_tiling(packed):
-    found = [tiling for rows in tuning_hopper.ROW_TILES for tiling in tilings(rows, packed)]
-    return pytest.mark.parametrize("tiling", found, ids=lambda tiling: f"{tiling.row_tile}x{tiling.slices}")
+def every_tiling(*tables):
+    found = dict.fromkeys(tiling for sizes in tables for rows in ROW_TILES for tiling in tilings(rows, sizes))
+    return pytest.mark.parametrize("tiling", found, ids=lambda each: f"{each.row_tile}x{each.slices}-{each.registers}")
 
 
 def rows_of(count, depth, dtype=torch.bfloat16):
@@ -33,7 +33,12 @@ def force(monkeypatch):
     from nibtile.fp4.hopper import dispatch
 
     monkeypatch.setattr(dispatch, "suits_rows", lambda *args: True)
-    return lambda plan: monkeypatch.setattr(dispatch, "product_plan", lambda *args: plan)
+
+    def use(plan):
+        monkeypatch.setattr(dispatch, "product_plan", lambda *args: plan)
+        monkeypatch.setattr(shortcut, "known", {})
+
+    return use
 
 
 @given(
@@ -72,7 +77,7 @@ def test_plans_keep_the_schedules_conditions(sizes, terms, packed):
 
 
 @on_hopper
-@every_tiling(packed=True)
+@every_tiling(PACKED, BRIEF)
 def test_every_tiling_under_every_kind_of_schedule(force, tiling):
     x, weight = rows_of(2 * tiling.row_tile + 1, 4112), random_weight(328, 4112, "nvfp4", "cuda")
     packed, expected = fp4.pack(weight), reference.linear(x, weight)
@@ -82,7 +87,7 @@ def test_every_tiling_under_every_kind_of_schedule(force, tiling):
 
 
 @on_hopper
-@every_tiling(packed=False)
+@every_tiling(UNPACKED)
 @pytest.mark.parametrize(("format", "layout"), [("nvfp4", "plain"), ("mxfp4", "aiter")])
 def test_every_tiling_on_weights_that_are_not_packed(force, tiling, format, layout):
     x, weight = rows_of(tiling.row_tile + 1, 2112), random_weight(176, 2112, format, "cuda")
@@ -97,6 +102,35 @@ def test_every_tiling_on_weights_that_are_not_packed(force, tiling, format, layo
             == "hopper"
         )
         assert relative_error(out, reference.linear(x, weight)) <= 2**-8
+
+
+@on_hopper
+@pytest.mark.parametrize("layout", ["plain", "aiter"])
+@pytest.mark.parametrize("tiling", [SmallTiling(*tile, warps) for tile in ((8, 16), (16, 32)) for warps in (4, 8)])
+def test_every_small_tiling(monkeypatch, tiling, layout):
+    from nibtile.fp4.hopper import dispatch
+
+    monkeypatch.setattr(dispatch, "small_tiling", lambda *args: tiling)
+    for rows, depth in (1, 128), (19, 2176 if layout == "plain" else 2112):
+        x, weight, bias = rows_of(rows, depth), random_weight(176, depth, "mxfp4", "cuda"), torch.randn(176).cuda()
+        stored, out = (weight.codes, weight.scales), x.new_empty((rows, 176))
+        if layout == "aiter":
+            stored = layouts.to_aiter_codes(weight.codes), layouts.to_aiter_scales(weight.scales)
+            stored[1][stored[1] == 0] = 0xFF
+        assert nibtile.tier_of(linear_op, x, "mxfp4", None, *stored, "mxfp4", layout, None, bias, out) == "hopper"
+        assert relative_error(out, reference.linear(x, weight, bias, "mxfp4")) <= 2**-8
+
+
+@on_hopper
+def test_the_small_product_rounds_every_bf16_as_quantize_does():
+    """Each value goes beside its neighbours, and again beside others that are up to 16 times as large."""
+    values = torch.arange(-(2**15), 2**15, device="cuda").short().view(torch.bfloat16)
+    x = torch.cat([values, values.view(-1, 32, 16).mT.flatten()]).view(-1, 128)
+    identity = fp4.quantize(torch.eye(128, device="cuda"), "mxfp4")
+    assert nibtile.tier_of(fp4.linear, x[:8], identity, activations="mxfp4") == "hopper"
+    result = torch.cat([fp4.linear(rows, identity, activations="mxfp4") for rows in x.split(8)])
+    expected = reference.linear(x, identity, None, "mxfp4").bfloat16()
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @on_hopper
@@ -145,7 +179,7 @@ def test_copies_of_the_rows_go_in_passes(monkeypatch):
 def test_scratch_that_is_used_again_uncleared(force, monkeypatch):
     """A flag left raised would let the next call add the last call's partial sums."""
     weight, inputs = fp4.pack(random_weight(4096, 4096, "nvfp4", "cuda")), [rows_of(16, 4096) for _ in range(3)]
-    force(Plan(next(tilings(16, True)), 128, 4))
+    force(Plan(next(tilings(16, BRIEF)), 128, 4))
     expected, graph = [fp4.linear(x, weight) for x in inputs], torch.cuda.CUDAGraph()
     monkeypatch.setattr(torch.Tensor, "new_empty", torch._C.TensorBase.new_empty)
     with torch.cuda.graph(graph):

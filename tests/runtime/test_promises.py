@@ -45,18 +45,6 @@ def test_opcheck(device, make):
         torch.library.opcheck(op, args)
 
 
-@pytest.mark.gpu
-def test_the_eager_shortcut_yields_to_observers():
-    weight, x = (
-        nibtile.fp4.pack(nibtile.fp4.quantize(torch.randn(8, 32, device="cuda"), "mxfp4")),
-        operator_input("cuda")[:, :32],
-    )
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        expected = nibtile.fp4.linear(x, weight)
-    assert "nibtile::fp4_linear" in [event.name for event in profile.events()]
-    assert torch.equal(nibtile.fp4.linear(torch._neg_view(x), weight), -expected)
-
-
 @every_operator
 def test_fake_tensors(make):
     call, x = make("cpu"), operator_input("cpu")

@@ -3,9 +3,13 @@
 The public operators run as usual on uninitialised CPU tensors, but each launch only compiles.
 """
 
+import contextlib
 import itertools
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 
 import torch
@@ -14,7 +18,8 @@ from triton.backends.compiler import GPUTarget
 
 import nibtile
 from nibtile import compat, fp4, gdn, mla
-from nibtile.fp4.tuning import product_config
+from nibtile.fp4 import shortcut, tuning_hopper
+from nibtile.fp4.tuning import has_fp4_units, product_config, scaled_config
 from nibtile.mla.tuning import attention_config
 from nibtile.runtime import device, tiers
 from nibtile.runtime.device import Gpu
@@ -61,6 +66,8 @@ def compile_instead_of_launching(gpu):
     triton.runtime.JITFunction.__getitem__ = bind_grid
     device._INTERPRETER = gpu
     tiers._obstacle = lambda tier, device: None
+    torch.cuda.device = contextlib.nullcontext
+    shortcut.signature_of = lambda *args: None
     return kernels
 
 
@@ -68,9 +75,28 @@ def empty(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype)
 
 
-def weight(features, depth, format):
-    codes, blocks = empty(features, depth // 2, dtype=torch.uint8), depth // (16 if format == "nvfp4" else 32)
-    return fp4.FP4Tensor(codes, empty(features, blocks, dtype=torch.uint8), format, 1.0 if format == "nvfp4" else None)
+def weight(features, depth, format, *leading):
+    sizes = 2, 16 if format == "nvfp4" else 32
+    codes, scales = (empty(*leading, features, depth // size, dtype=torch.uint8) for size in sizes)
+    return fp4.FP4Tensor(codes, scales, format, 1.0 if format == "nvfp4" else None)
+
+
+def adapt_mxfp4(rows, features=8192, depth=1024):
+    b = weight(features, depth, "mxfp4")
+    compat.mxfp4_mm.custom_kernel((empty(rows, depth), None, None, b.codes, b.scales))
+
+
+def adapt_nvfp4(rows):
+    """cuBLAS does not take this N."""
+    a, b = weight(rows, 1024, "nvfp4"), weight(8200, 1024, "nvfp4")
+    scales = (fp4.layouts.to_permuted(each.scales[..., None]) for each in (a, b))
+    c = empty(rows, 8200, 1, dtype=FP16)
+    compat.nvfp4_gemm.custom_kernel((a.codes[..., None], b.codes[..., None], None, None, *scales, c))
+
+
+def route(tokens, format, dtype=BF16, **options):
+    experts = fp4.pack(weight(512, 256, format, 8)), fp4.pack(weight(256, 256, format, 8))
+    fp4.moe(empty(tokens, 256, dtype=dtype), *experts, empty(tokens, 2, dtype=torch.int64), empty(tokens, 2), **options)
 
 
 def attend(batch, heads, widths=(512, 64), dtype=BF16, length=4096, page_size=64, queries=1):
@@ -112,16 +138,47 @@ def compile_fp4(gpu):
         fp4.linear(empty(rows, 512, dtype=FP32), weight(256, 512, "mxfp4"), activations="mxfp4")
     fp4.linear(empty(1, 464), weight(35, 464, "nvfp4"), activations="nvfp4")
     for rows in (4, 16, 32, 64, 256):
-        b = weight(8192, 1024, "mxfp4")
-        compat.mxfp4_mm.custom_kernel((empty(rows, 1024), None, None, b.codes, b.scales))
-        a, b = weight(rows, 1024, "nvfp4"), weight(8192, 1024, "nvfp4")
-        scales = (fp4.layouts.to_permuted(each.scales[..., None]) for each in (a, b))
-        c = empty(rows, 8192, 1, dtype=FP16)
-        compat.nvfp4_gemm.custom_kernel((a.codes[..., None], b.codes[..., None], None, None, *scales, c))
+        adapt_mxfp4(rows)
+        adapt_nvfp4(rows)
+    route(1, "mxfp4", activation="clamped_swiglu", gate_up_bias=empty(8, 512), down_bias=empty(8, 256))
+    route(1000, "nvfp4")
     for (format, rule), depth in itertools.product(
         [("nvfp4", "nearest"), ("nvfp4", "search"), ("mxfp4", None)], [64, 256]
     ):
         fp4.quantize(empty(64, depth), format, rule=rule).dequantize(BF16)
+
+
+def compile_fp4_units(gpu):
+    sizes = {replace(scaled_config(gpu, 1, rows, 8192, 1024), splits=0): rows for rows in range(1, 600)}.values()
+    for rows, format in itertools.product(sizes, ["nvfp4", "mxfp4"]):
+        if has_fp4_units(gpu, format):
+            fp4.linear(empty(rows, 1024), weight(8192, 1024, format), empty(8192), activations=format)
+            (adapt_nvfp4 if format == "nvfp4" else adapt_mxfp4)(rows)
+
+
+def compile_fp4_hopper(gpu):
+    from nibtile.fp4.hopper import dispatch
+
+    for rows, depth in itertools.product([1, 32], [512, 1024]):
+        adapt_mxfp4(rows, 4096, depth)
+    route(1, "mxfp4", activation="clamped_swiglu", gate_up_bias=empty(8, 512), down_bias=empty(8, 256))
+    route(1000, "nvfp4")
+    route(1000, "mxfp4", FP16)
+
+    def each_tiling(sizes):
+        for rows in tuning_hopper.ROW_TILES:
+            for tiling in tuning_hopper.tilings(rows, sizes):
+                dispatch.product_plan = lambda *args, tiling=tiling: tuning_hopper.Plan(tiling, gpu.processors, 2)
+                yield tiling
+
+    # NVFP4 needs the most shared memory. The other kinds take turns.
+    kinds = itertools.cycle([(FP16, "nvfp4"), (BF16, "mxfp4"), (FP16, "mxfp4")])
+    for _ in each_tiling(tuning_hopper.PACKED):
+        fp4.linear(empty(300, 1024), fp4.pack(weight(64, 1024, "nvfp4")), empty(64))
+    for _, (dtype, format) in zip(each_tiling(tuning_hopper.BRIEF), kinds, strict=False):
+        fp4.linear(empty(300, 1024, dtype=dtype), fp4.pack(weight(64, 1024, format)))
+    for _, adapt in zip(each_tiling(tuning_hopper.UNPACKED), itertools.cycle([adapt_nvfp4, adapt_mxfp4])):
+        adapt(300)
 
 
 def compile_gdn(gpu):
@@ -141,28 +198,44 @@ def sweep(batches, lengths):
         fp4.linear(empty(batch * length, 1024), layer)
 
 
+INSTRUCTIONS = {
+    **{name: re.escape(name) for name in ("wgmma", "tcgen05.mma", "mma.sync", "v_mfma", "griddepcontrol.wait")},
+    "tcgen05.mma, FP4": r"tcgen05\.mma\S*kind::mxf4\S*\.block_scale",
+    "mma.sync, FP4": r"mma\.sync\S*kind::mxf4\S*\.block_scale",
+    "v_mfma, FP4": r"v_mfma_scale_f32_\w+_f8f6f4.* cbsz:4 blgp:4",
+}
+
+
+def waits_and_products(kernel):
+    """How often the machine code waits for a wgmma, and how many it has."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+    return code.count("WARPGROUP.DEPBAR"), code.count("HGMMA")
+
+
 def describe(kernel):
     assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
     return {
         "name": kernel.name,
         "shared_bytes": kernel.metadata.shared,
         "tensor_memory_columns": getattr(kernel.metadata, "tmem_size", None) or 0,
-        "instructions": [
-            name for name in ("wgmma", "tcgen05.mma", "mma.sync", "v_mfma", "griddepcontrol.wait") if name in assembly
-        ],
+        "instructions": [name for name, pattern in INSTRUCTIONS.items() if re.search(pattern, assembly)],
+        "waits_and_products": waits_and_products(kernel) if kernel.name == "_hopper_product_kernel" else None,
     }
 
 
 def main(task, arch):
     kernels = compile_instead_of_launching(GPUS[arch])
-    with nibtile.use_tier("triton"):
+    with nibtile.use_tier("hopper" if task.endswith("hopper") else "triton"):
         if task == "sweep":
             sweep([1, 2, 5, 20, 200], [1, 3, 12, 50, 256, 5000])
             known = set(kernels)
             sweep([1, 3, 7, 16, 33, 64, 130, 1000], [1, 2, 16, 17, 64, 65, 195, 256])
             kernels = {key: kernel for key, kernel in kernels.items() if key not in known}
         else:
-            {"mla": compile_mla, "fp4": compile_fp4, "gdn": compile_gdn}[task](GPUS[arch])
+            globals()[f"compile_{task}"](GPUS[arch])
     print(json.dumps([describe(kernel) for kernel in kernels.values()]))
 
 

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from nibtile.fp4 import shortcut
 from nibtile.fp4.experts import MAX_CHOICES, check_activation, check_expert_shapes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.packed import PackedFP4Tensor, Stored, stored
 from nibtile.fp4.tensor import FP4Tensor, as_rows, check_blocks, check_format, check_global_scale, flat
 from nibtile.runtime.checks import FLOATS, INDICES, check_choice, check_count, check_output, check_tensor
-from nibtile.runtime.library import define_op, with_shortcut, without_backward
+from nibtile.runtime.library import define_op, without_backward
 
 # In all ops a tensor scale has one value or one a row.
 # For NVFP4, `quantize` either reads `given_scale` or derives one for the tensor and writes it to `found_scale`.
@@ -25,7 +26,6 @@ linear_op = define_op(
     "Tensor x, str? activations, Tensor? input_scale, "
     "Tensor codes, Tensor scales, str format, str layout, Tensor? global_scale, Tensor? bias, Tensor(a!) out",
 )
-_linear = with_shortcut(linear_op, "fp4", "linear")
 # Codes, scales and `out [L, M, N]` lead with a batch axis, which the tensor scales do not have.
 matmul_op = define_op(
     "fp4",
@@ -95,6 +95,10 @@ def linear(
             its own, so that no token affects another.
     """
     check_tensor("x", x, None, FLOATS)
+    signature = shortcut.signature_of(x, weight, bias) if activations is None and input_scale is None else None
+    if signature is not None and (repeat := shortcut.known.get(signature)):
+        return repeat(x, stored(weight), bias)
+
     shape, device = x.shape, x.device
     operand, (features, _) = _check_weight("weight", weight, "N, K", "x", shape, device)
     if bias is not None:
@@ -109,7 +113,9 @@ def linear(
     rows = as_rows(x)
     check_count("the number of rows of x", rows.shape[0])
     out = x.new_empty((*shape[:-1], features))
-    _linear(rows, activations, input_scale, *operand, bias, as_rows(out))
+    linear_op(rows, activations, input_scale, *operand, bias, as_rows(out))
+    if signature is not None:
+        shortcut.remember(signature, rows, operand, bias, out)
     return without_backward("fp4.linear", out, x, bias, input_scale, operand[-1])
 
 

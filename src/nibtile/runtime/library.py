@@ -18,7 +18,7 @@ _P = ParamSpec("_P")
 _LIBRARY = torch.library.Library("nibtile", "DEF")
 # Each tier's module inside a family. The first is optional, and may decline a call by returning NotImplemented.
 _TIER_MODULES = {"hopper": "hopper", "triton": "kernels", "torch": "portable"}
-_PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter, str, int, float, bool, type(None)])
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def define_op(family: str, name: str, parameters: str) -> Callable[..., None]:
@@ -29,7 +29,10 @@ def define_op(family: str, name: str, parameters: str) -> Callable[..., None]:
     """
 
     def run(first: Tensor, *others: Any) -> None:
-        _run(family, name, first, others)
+        tier = choose_tier(first.device)
+        if _implementation(family, tier, name)(first, *others) is NotImplemented:
+            _implementation(family, tier := "triton", name)(first, *others)
+        note_taken(tier)
         # Autograd cannot see a kernel's writes, and must know if it had saved one of these tensors.
         torch.autograd.graph.increment_version([each for each in others[-written:] if each is not None])
 
@@ -41,40 +44,20 @@ def define_op(family: str, name: str, parameters: str) -> Callable[..., None]:
     return getattr(torch.ops.nibtile, op_name).default
 
 
-def with_shortcut(op: Callable[..., None], family: str, name: str) -> Callable[..., None]:
-    """`op`, for callers whose written tensors are new. Plain eager GPU calls skip torch's dispatcher, and save 6 us."""
-
-    def call(first: Tensor, *others: Any) -> None:
-        if torch.compiler.is_compiling() or not _is_unobserved(first, others):
-            op(first, *others)
-        else:
-            _run(family, name, first, others)
-
-    return call
-
-
-def _is_unobserved(first: Tensor, others: tuple[Any, ...]) -> bool:
-    """Whether the dispatcher would have nothing to do: no subclass, mode, transform, tracer or profiler."""
-    return (
-        type(first) is Tensor
-        and first.is_cuda
-        and _PLAIN_TYPES.issuperset(map(type, others))
-        and not (
-            first.is_neg()
-            or torch._C._len_torch_dispatch_stack()
-            or torch._C._is_torch_function_mode_enabled()
-            or torch._C._are_functorch_transforms_active()
-            or torch._C._is_tracing()
-            or torch.autograd._profiler_enabled()
-        )
+def is_unobserved(*tensors: Tensor | None) -> bool:
+    """Whether torch has no part in an eager call: no subclass, lazy sign, gradient, mode, transform or tracer."""
+    for each in tensors:
+        if each is not None and (
+            type(each) not in _PLAIN_TENSORS or each.is_neg() or (each.requires_grad and torch.is_grad_enabled())
+        ):
+            return False
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
     )
-
-
-def _run(family: str, name: str, first: Tensor, others: tuple[Any, ...]) -> None:
-    tier = choose_tier(first.device)
-    if _implementation(family, tier, name)(first, *others) is NotImplemented:
-        _implementation(family, tier := "triton", name)(first, *others)
-    note_taken(tier)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Which calls the Hopper kernel takes, and what runs around it."""
+"""Which calls the Hopper kernels take, and what runs around them."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ from torch import Tensor
 
 from nibtile.fp4.experts import token_passes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
-from nibtile.fp4.hopper.product import product
+from nibtile.fp4.hopper.product import Product, product
+from nibtile.fp4.hopper.small_product import small_product
 from nibtile.fp4.kernels.combine import combine
 from nibtile.fp4.kernels.dense_rows import dense_rows
 from nibtile.fp4.kernels.gating import gating
@@ -15,7 +16,8 @@ from nibtile.fp4.kernels.global_scale import row_scales
 from nibtile.fp4.kernels.operand import Operand
 from nibtile.fp4.kernels.product import term_count
 from nibtile.fp4.kernels.routing import route
-from nibtile.fp4.tuning_hopper import MAX_DEPTH, expert_plans, product_plan, suits_rows
+from nibtile.fp4.packed import Stored
+from nibtile.fp4.tuning_hopper import MAX_DEPTH, expert_plans, product_plan, small_tiling, suits_rows
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import row_passes
 
@@ -43,6 +45,17 @@ def _of_rows(scale: Tensor | None, rows: slice) -> Tensor | None:
     return scale if scale is None or scale.ndim == 0 else scale[rows]
 
 
+def single_launch(x: Tensor, weight: Stored, bias: Tensor | None, out: Tensor) -> Product | None:
+    """All of `linear` on rows that are not quantised, if they need no copy."""
+    (rows, features), depth, (_, _, format, layout, _) = out.shape, x.shape[1], weight
+    if layout != "fragments" or term_count(x.dtype, format) > 1 or not _has_aligned_rows(x):
+        return None
+    if rows * features == 0 or depth > MAX_DEPTH:
+        return None
+    plan = product_plan(gpu_of(x.device), 1, rows, features, depth, 1, True)
+    return Product(x, None, weight, bias, out, plan=plan, depth=depth)
+
+
 def linear(
     x: Tensor,
     activations: str | None,
@@ -55,26 +68,28 @@ def linear(
     bias: Tensor | None,
     out: Tensor,
 ) -> Any:
+    weight = codes, scales, format, layout, global_scale
+    if activations is None and (whole := single_launch(x, weight, bias, out)):
+        return whole(x, None, weight, bias, out)
     (rows, features), depth, packed = out.shape, x.shape[1], layout == "fragments"
     terms = term_count(x.dtype, format) if activations is None else 1
     if terms > 2 or rows * features == 0 or not _reads_weight(codes, scales, format, layout, depth):
         return NotImplemented
-    if not packed and not suits_rows(rows, features * depth, layout, activations):
+    gpu = gpu_of(x.device)
+    if activations == format == "mxfp4" and not packed and x.dtype == torch.bfloat16 and _has_aligned_rows(x):
+        if tiling := small_tiling(gpu, rows, features, depth):
+            return small_product(x, codes, scales, layout, bias, out, tiling)
+    if not packed and not suits_rows(rows, layout):
         return NotImplemented
-    gpu, weight = gpu_of(x.device), (codes, scales, format, layout, global_scale)
-    if packed and terms == 1 and activations is None and _has_aligned_rows(x):
-        return product(x, 1, None, weight, depth, bias, out, product_plan(gpu, 1, rows, features, depth, 1, True))
 
     if activations == "nvfp4" and input_scale is None:
         input_scale = x.new_empty((rows,), dtype=torch.float32)
         row_scales(x, RULES[activations][0], input_scale)
     for part in row_passes(rows, depth * terms, _COPY_ELEMENTS):
-        scale, plan = (
-            _of_rows(input_scale, part),
-            product_plan(gpu, 1, part.stop - part.start, features, depth, terms, packed),
-        )
+        plan = product_plan(gpu, 1, part.stop - part.start, features, depth, terms, packed)
+        scale = _of_rows(input_scale, part)
         left = dense_rows(x[part], activations, scale, terms=terms, reorders=not packed)
-        product(left, terms, scale, weight, depth, bias, out[part], plan)
+        product(left, scale, weight, bias, out[part], plan=plan, depth=depth, terms=terms)
         del left
     return None
 
@@ -92,10 +107,10 @@ def matmul(
     b_global_scale: Tensor | None,
     out: Tensor,
 ) -> Any:
-    (batch, rows, features), depth, packed = out.shape, 2 * a_codes.shape[2], b_layout == "fragments"
+    (batch, rows, _), depth, packed = out.shape, 2 * a_codes.shape[2], b_layout == "fragments"
     if out.numel() == 0 or out.stride(2) != 1 or not _reads_weight(b_codes, b_scales, b_format, b_layout, depth):
         return NotImplemented
-    if not packed and not suits_rows(rows, features * depth, b_layout, None):
+    if not packed and not suits_rows(rows, b_layout):
         return NotImplemented
     gpu, a = gpu_of(out.device), Operand(a_codes, a_scales, a_format, a_layout, None)
     for matrices in row_passes(batch, rows * depth, _COPY_ELEMENTS):
@@ -104,7 +119,7 @@ def matmul(
             target = out[matrices, part]
             plan = product_plan(gpu, *target.shape, depth, 1, packed)
             left = dense_rows(a.part(matrices, part), reorders=not packed)
-            product(left, 1, _of_rows(a_global_scale, part), weight, depth, None, target, plan)
+            product(left, _of_rows(a_global_scale, part), weight, None, target, plan=plan, depth=depth)
             del left
     return None
 
@@ -143,11 +158,11 @@ def moe(
             left = dense_rows(left, terms=up_terms)
         routes, pairs = route(chosen, experts, row_tile), chosen.numel()
         both, gated = x.new_empty((pairs, 2 * width)), x.new_empty((pairs, width))
-        product(left, up_terms, None, up, hidden, up_bias, both, up_plan, routes.table, routes.tokens)
+        product(left, None, up, up_bias, both, routes.table, routes.tokens, plan=up_plan, depth=hidden, terms=up_terms)
         gating(both, activation, gated)
         del both
         left, results = gated if down_terms == 1 else dense_rows(gated, terms=2), x.new_empty((pairs, hidden))
-        product(left, down_terms, None, down, width, down_bias, results, down_plan, routes.table)
+        product(left, None, down, down_bias, results, routes.table, plan=down_plan, depth=width, terms=down_terms)
         combine(results, routes, chosen, weights[part], experts, out[part])
         del left, gated, results
     return None

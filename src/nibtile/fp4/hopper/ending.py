@@ -5,6 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from nibtile.fp4.hopper.schedule import first_read_row
 from nibtile.fp4.kernels.decoding import shortfall
 
 _WHOLE_LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -92,10 +93,11 @@ def store(
     KIND: gl.constexpr,
 ) -> None:
     result = _as_rows(sums, KIND)
-    first_row, row_count = (first_row // KIND.terms).to(gl.int64), (end_row - first_row) // KIND.terms
+    origin = first_read_row(first_row, end_row, KIND) // KIND.terms
+    first, end, origin = first_row // KIND.terms - origin, end_row // KIND.terms - origin, origin.to(gl.int64)
     if KIND.scales_left:
         rows = gl.arange(0, result.shape[0], gl.SliceLayout(1, result.type.layout))[:, None]
-        result *= gl.load(ending.left_scale + (first_row + rows) * ending.left_scale_stride, mask=rows < row_count)
+        result *= gl.load(ending.left_scale + (origin + rows) * ending.left_scale_stride, mask=rows < end)
     result *= factor * shortfall(KIND.format, KIND.dtype)
     if KIND.adds_bias:
         result += bias.to(gl.float32)
@@ -106,8 +108,9 @@ def store(
     # A worker's arguments lose their known divisibility, so it is stated again here.
     rows = gl.arange(0, result.shape[0], gl.SliceLayout(1, result.type.layout))[:, None]
     features = panel * 16 + gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))[None, :]
-    out = ending.out + (matrix.to(gl.int64) * ending.out_matrix_stride + first_row * ending.out_row_stride)
+    out = ending.out + (matrix.to(gl.int64) * ending.out_matrix_stride + origin * ending.out_row_stride)
     if KIND.vector > 1:
         out = gl.multiple_of(out, 16)
     out += rows.to(gl.int64) * (ending.out_row_stride // KIND.vector * KIND.vector) + features
-    gl.store(out, result, mask=(rows < row_count) & (features < problem.features // KIND.vector * KIND.vector))
+    own = (rows >= first) & (rows < end) if KIND.tma else rows < end
+    gl.store(out, result, mask=own & (features < problem.features // KIND.vector * KIND.vector))

@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from nibtile.fp4.hopper.schedule import locate, plan_share, segment_steps
+from nibtile.fp4.hopper.schedule import first_read_row, locate, plan_share, segment_steps
 from nibtile.fp4.kernels.operand import block_size, scale_offsets, word_offsets
 from nibtile.runtime.kernels.gluon import copy_async, copy_tile
 
@@ -188,7 +188,9 @@ def load(sources: gl.tuple, problem: gl.tuple, ring: gl.tuple, KIND: gl.constexp
             mbarrier.wait(ring.emptied.index(slot), phase)
             if KIND.tma:
                 mbarrier.expect(filled, KIND.row_tile * KIND.depth_tile * 2)
-                copy_tile(sources.left, [first_row, column], filled, ring.left.index(slot))
+                copy_tile(
+                    sources.left, [first_read_row(first_row, end_row, KIND), column], filled, ring.left.index(slot)
+                )
             else:
                 copy_async(ring.left.index(slot), left.starts + column, left.room > column)
             if step >= first + early:

@@ -10,14 +10,13 @@ So narrow layers fill the GPU without partial sums going through memory. `tuning
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from nibtile.fp4.hopper.ending import Ending
 from nibtile.fp4.hopper.loader import Ring, Sources, load
@@ -27,7 +26,7 @@ from nibtile.fp4.hopper.schedule import Problem
 from nibtile.fp4.kernels.operand import block_size
 from nibtile.fp4.packed import Stored
 from nibtile.fp4.tuning_hopper import GROUPS, Plan, Tiling
-from nibtile.runtime.kernels.gluon import Constants
+from nibtile.runtime.kernels.gluon import Constants, describer
 from nibtile.runtime.kernels.launch import Launcher
 
 _ROWS_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
@@ -114,104 +113,86 @@ def _hopper_product_kernel(
     )
 
 
-class Variant(NamedTuple):
-    """What a compilation is for, besides its tiling."""
-
-    format: str
-    layout: str
-    left_dtype: torch.dtype
-    out_dtype: torch.dtype
-    bias_dtype: torch.dtype | None
-    scales_left: bool
-    scales_weight: bool
-    terms: int
-    grouped: bool
-    gathers: bool
-    aligned: bool  # the result's rows are whole groups of eight values
-
-
 @functools.cache
-def _launcher(index: int, tiling: Tiling, variant: tuple[Any, ...]) -> tuple[Launcher, bool, int]:
-    """Also whether the rows come by TMA, and the bytes of scratch that a program needs."""
-    named = Variant(*variant)
-    tma = tiling.width >= 128 and not named.gathers
-    kind = Constants(
-        **tiling._asdict(),
-        groups=GROUPS,
-        width=tiling.width,
-        feature_tile=tiling.feature_tile,
-        depth_tile=tiling.depth_tile,
-        tma=tma,
-        format=named.format,
-        layout=named.layout,
-        packed=named.layout == "fragments",
-        dtype=gl.float16 if named.left_dtype == torch.float16 else gl.bfloat16,
-        terms=named.terms,
-        grouped=named.grouped,
-        gathers=named.gathers,
-        scales_left=named.scales_left,
-        scales_weight=named.scales_weight,
-        adds_bias=named.bias_dtype is not None,
-        vector=8 if named.aligned else 1,
-    )
-    launcher = Launcher(_hopper_product_kernel, index, kind, num_warps=4, maxnreg=tiling.mean_registers)
-    return launcher, tma, GROUPS * slot_floats(tiling.width) * 4
+def _launcher(index: int, tiling: Tiling, types: tuple[torch.dtype | None, ...], **kind: object) -> Launcher:
+    """`types` are those that `kind` does not imply."""
+    sizes = {"width": tiling.width, "feature_tile": tiling.feature_tile, "depth_tile": tiling.depth_tile}
+    constants = Constants(**tiling._asdict(), **sizes, groups=GROUPS, **kind)
+    return Launcher(_hopper_product_kernel, index, constants, num_warps=4, maxnreg=tiling.mean_registers)
 
 
-def product(
-    left: Tensor,
-    terms: int,
-    left_scale: Tensor | None,
-    weight: Stored,
-    depth: int,
-    bias: Tensor | None,
-    out: Tensor,
-    plan: Plan,
-    table: Tensor | None = None,
-    order: Tensor | None = None,
-) -> None:
-    """Fill `out [M, N]` or `[L, M, N]`, whose features are adjacent, from `left [L * M * terms, K]` in aligned rows.
+class Product:
+    """Fills `out [M, N]` or `[L, M, N]`, whose features are adjacent, from `left [L * M * terms, K]` in aligned rows.
 
-    `weight` leads with an axis of matrices if `out` does, or if `table` says which rows belong to which matrix. Then
-    `order` may say where in `left` those rows are. Every eager decode call comes through here, so it is kept flat.
+    `weight` leads with an axis of matrices if `out` does, or if a `table` says which rows belong to which matrix. Then
+    `order` may say where in `left` those rows are. It is made for some tensors, keeps none of them, and can be called
+    with any others that have the same types, shapes, strides and alignment.
     """
-    (codes, scales, format, layout, weight_scale), (tiling, programs, splits) = weight, plan
-    (*batch, rows, features), out_strides = out.shape, out.stride()
-    matrices, out_row_stride = batch[0] if batch else 1, out_strides[-2]
-    out_matrix_stride = out_strides[0] - rows * out_row_stride if matrices > 1 else 0
-    variant = (
-        format,
-        layout,
-        left.dtype,
-        out.dtype,
-        None if bias is None else bias.dtype,
-        left_scale is not None,
-        weight_scale is not None,
-        terms,
-        table is not None,
-        order is not None,
-        (features | out_matrix_stride | out_row_stride | out.data_ptr() >> 1) % 8 == 0,
-    )
-    launcher, tma, slot_bytes = _launcher(out.get_device(), tiling, variant)
-    if tma:
-        left_argument = TensorDescriptor.from_tensor(left, [tiling.row_tile, tiling.depth_tile], _ROWS_LAYOUT.value)
-    # Without splits the scratch is never touched.
-    scratch = codes.new_empty((programs * slot_bytes,)) if splits > 1 else codes
-    launcher(
-        programs,
-        (left_argument if tma else left, codes, scales, scratch, order, table, out, left_scale, weight_scale, bias),
-        left.stride(0) // 8,
-        codes.stride(0),
-        scales.stride(0),
-        out_matrix_stride,
-        out_row_stride,
-        0 if left_scale is None else (0, *left_scale.stride())[-1],
-        *((0, 0) if weight_scale is None else (0, 0, *weight_scale.stride())[-2:]),
-        *((0, 0) if bias is None else (0, *bias.stride())[-2:]),
-        TOKEN,
-        matrices,
-        rows * terms,
-        features,
-        depth,
-        splits,
-    )
+
+    def __init__(
+        self,
+        left: Tensor,
+        left_scale: Tensor | None,
+        weight: Stored,
+        bias: Tensor | None,
+        out: Tensor,
+        table: Tensor | None = None,
+        order: Tensor | None = None,
+        *,
+        plan: Plan,
+        depth: int,
+        terms: int = 1,
+    ) -> None:
+        (codes, scales, format, layout, weight_scale), (tiling, self._programs, splits) = weight, plan
+        (matrices, rows, features), row_stride = (1, *out.shape)[-3:], out.stride(-2)
+        matrix_stride = out.stride(0) - rows * row_stride if matrices > 1 else 0
+        tma = tiling.width >= 128 and order is None
+        self._launch = _launcher(
+            out.get_device(),
+            tiling,
+            (out.dtype, None if bias is None else bias.dtype),
+            tma=tma,
+            format=format,
+            layout=layout,
+            packed=layout == "fragments",
+            dtype=gl.float16 if left.dtype == torch.float16 else gl.bfloat16,
+            terms=terms,
+            grouped=table is not None,
+            gathers=order is not None,
+            scales_left=left_scale is not None,
+            scales_weight=weight_scale is not None,
+            adds_bias=bias is not None,
+            vector=8 if (features | matrix_stride | row_stride | out.data_ptr() >> 1) % 8 == 0 else 1,
+        )
+        self._numbers = (
+            *(left.stride(0) // 8, codes.stride(0), scales.stride(0), matrix_stride, row_stride),
+            *(_last_strides(left_scale)[1], *_last_strides(weight_scale), *_last_strides(bias)),
+            *(TOKEN, matrices, rows * terms, features, depth, splits),
+        )
+        self._scratch_bytes = self._programs * GROUPS * slot_floats(tiling.width) * 4 if splits > 1 else 0
+        self._describe = describer(left, [tiling.row_tile, tiling.depth_tile], _ROWS_LAYOUT.value) if tma else None
+
+    def __call__(
+        self,
+        left: Tensor,
+        left_scale: Tensor | None,
+        weight: Stored,
+        bias: Tensor | None,
+        out: Tensor,
+        table: Tensor | None = None,
+        order: Tensor | None = None,
+    ) -> None:
+        codes, scales, _, _, weight_scale = weight
+        scratch = codes.new_empty((self._scratch_bytes,)) if self._scratch_bytes else codes  # then it is not touched
+        rows = left if self._describe is None else self._describe(left)
+        tensors = rows, codes, scales, scratch, order, table, out, left_scale, weight_scale, bias
+        self._launch(self._programs, tensors, self._numbers)
+
+
+def product(*tensors: Any, plan: Plan, depth: int, terms: int = 1) -> None:
+    """One use of a `Product`."""
+    Product(*tensors, plan=plan, depth=depth, terms=terms)(*tensors)
+
+
+def _last_strides(vector: Tensor | None) -> tuple[int, ...]:
+    return (0, 0) if vector is None else (0, 0, *vector.stride())[-2:]

@@ -100,3 +100,9 @@ def locate(
         first_row = matrix * problem.rows + (row_tile - matrix * per_matrix) * KIND.row_tile
         end_row = (matrix + 1) * problem.rows
     return matrix, first_row, end_row, feature_tile * (KIND.feature_tile // 16)
+
+
+@gluon.jit
+def first_read_row(first_row: gl.tensor, end_row: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
+    """TMA is slow past a tensor's end, so a short last tile reaches back, over rows that it does not store."""
+    return gl.maximum(gl.minimum(first_row, end_row - KIND.row_tile), 0) if KIND.tma else first_row

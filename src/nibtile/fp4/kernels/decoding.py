@@ -20,7 +20,7 @@ def shortfall(format: str, dtype: tl.dtype) -> float:
 
 
 @triton.constexpr_function
-def _decode_ptx(format: str, dtype: tl.dtype) -> str:
+def decode_ptx(format: str, dtype: tl.dtype) -> str:
     """One word ($8) and its scale ($9) to eight values, a pair to an instruction.
 
     The compiler makes half as many instructions again out of the portable form, by splitting and rejoining the pairs.
@@ -65,7 +65,7 @@ def decode(
 
     if CAPABILITY:
         v0, v1, v2, v3, v4, v5, v6, v7 = tl.inline_asm_elementwise(
-            _decode_ptx(FORMAT, DTYPE),
+            decode_ptx(FORMAT, DTYPE),
             "=h,=h,=h,=h,=h,=h,=h,=h,r,h",
             [words, factors],
             (tl.int16,) * 8,

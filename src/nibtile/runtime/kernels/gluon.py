@@ -1,7 +1,12 @@
-"""What Gluon kernels share: names that differ between Triton releases, and a bundle of compile-time values."""
+"""What Gluon kernels share: names that differ between Triton releases, compile-time values, and memory helpers."""
 
+from collections.abc import Callable
+
+from torch import Tensor
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 # The newer name comes first: the older may remain, and raise.
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
@@ -21,3 +26,29 @@ class Constants:
 
     def mangle(self) -> str:
         return repr(self)
+
+
+def describer(like: Tensor, tile: list[int], layout: gl.NVMMASharedLayout) -> Callable[[Tensor], TensorDescriptor]:
+    """Makes descriptors of tensors that are laid out as `like` is. Triton's slow checks run only once."""
+    fields = vars(TensorDescriptor.from_tensor(like, tile, layout)) | {"base": None}
+
+    def describe(tensor: Tensor) -> TensorDescriptor:
+        descriptor = object.__new__(TensorDescriptor)
+        vars(descriptor).update(fields, base=tensor)
+        return descriptor
+
+    return describe
+
+
+@gluon.constexpr_function
+def _prefetch_ptx(vector: int) -> tuple[str, str]:
+    body = f"setp.ne.u32 wanted, ${2 * vector}, 0; @wanted prefetch.global.L2 [${vector}];"
+    return "{.reg .pred wanted;" + body + "}", ",".join(["=r"] * vector + ["l"] * vector + ["r"] * vector)
+
+
+@gluon.jit
+def prefetch(addresses: gl.tensor, mask: gl.tensor, VECTOR: gl.constexpr) -> None:
+    """Draw memory into L2. Each thread asks for the first of every VECTOR elements."""
+    ptx: gl.constexpr = _prefetch_ptx(VECTOR)
+    wanted = mask.broadcast_to(addresses.shape).to(gl.int32)
+    gl.inline_asm_elementwise(ptx[0], ptx[1], [addresses, wanted], gl.int32, is_pure=False, pack=VECTOR)

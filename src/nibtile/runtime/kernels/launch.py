@@ -40,7 +40,7 @@ class Launcher:
         self._options = {"enable_fp_fusion": True, "launch_pdl": True, **options}
         self._compiled: Any = None
 
-    def __call__(self, programs: int, tensors: tuple[Any, ...], *numbers: int) -> None:
+    def __call__(self, programs: int, tensors: tuple[Any, ...], numbers: tuple[int, ...]) -> None:
         compiled, index = self._compiled, self._index
         if compiled is None or index != torch._C._cuda_getDevice() or _has_hooks():
             with torch.cuda.device(index):
