@@ -77,6 +77,11 @@ def host_micros(call: Call) -> float:
     return statistics.median(times)
 
 
+def check_error(name: str, error: float, group: str, shape: tuple[int, ...]) -> None:
+    if not error <= WORST_ERROR:
+        raise ArithmeticError(f"{name} errs by {error:.1e} on {group} {shape}")
+
+
 def measure(case: Case, with_peers: bool) -> dict[str, Any]:
     torch.manual_seed(0)
     inputs = [case.make_inputs() for _ in range(max(2, math.ceil(COLD_BYTES / case.read_bytes)))]
@@ -84,8 +89,7 @@ def measure(case: Case, with_peers: bool) -> dict[str, Any]:
     def contender(name: str, prepare: Prepare) -> tuple[float, float, float]:
         calls = [prepare(*each) for each in inputs]
         error = case.error(name, calls[0](), *inputs[0])
-        if not error <= WORST_ERROR:
-            raise ArithmeticError(f"{name} errs by {error:.1e} on {case.group} {case.shape}")
+        check_error(name, error, case.group, case.shape)
         return round(device_micros(calls), 2), float(f"{error:.2e}"), round(host_micros(calls[0]), 1)
 
     row: dict[str, Any] = {"group": case.group, "case": list(case.shape)}
@@ -121,31 +125,43 @@ def write_results(path: Path, facts: dict[str, Any], rows: Sequence[dict[str, An
     path.write_text(f'{json.dumps(facts)[:-1]}, "rows": [\n{lines}\n]}}\n', encoding="utf-8")
 
 
-def main(family: str, cases: Sequence[Case]) -> None:
-    parser = argparse.ArgumentParser(description=f"Benchmark nibtile.{family}. Peers that are installed run too.")
-    parser.add_argument(
-        "--group", action="append", choices=sorted({case.group for case in cases}), help="only this group"
-    )
+def parse_options(script: str, groups: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=f"Run the {script} benchmark, on nibtile and its peers.")
+    parser.add_argument("--group", action="append", choices=groups, help="only this group")
     parser.add_argument("--no-peers", action="store_true", help="time only nibtile")
     parser.add_argument("--jobs", type=int, default=0, help="first compile in this many processes")
-    parser.add_argument("--out", type=Path, help=f"the results' file; a full run defaults to results/{family}.json")
+    parser.add_argument("--out", type=Path, help=f"the results' file; a full run defaults to results/{script}.json")
     parser.add_argument("--share", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("no GPU was found; `python -m benchmarks.cpu` measures the CPU")
+    return options
+
+
+def compile_in_parallel(script: str, jobs: int) -> None:
+    """Run the script once for each `--share` of its kernels."""
+    command = [sys.executable, "-m", f"benchmarks.{script}", *sys.argv[1:], "--share"]
+    for worker in [subprocess.Popen([*command, str(index)]) for index in range(jobs)]:
+        worker.wait()
+
+
+def record(script: str, options: argparse.Namespace, rows: Sequence[dict[str, Any]]) -> None:
+    path = options.out or (None if options.group or options.no_peers else RESULTS / f"{script}.json")
+    if path is not None:
+        facts = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+        write_results(path, facts | {"triton": importlib.metadata.version("triton"), "peers": _versions()}, rows)
+
+
+def main(family: str, cases: Sequence[Case]) -> None:
+    options = parse_options(family, sorted({case.group for case in cases}))
     cases = [case for case in cases if options.group is None or case.group in options.group]
     if options.share is not None:
         _compile_share(cases, not options.no_peers, options.share, options.jobs)
         return
-    command = [sys.executable, "-m", f"benchmarks.{family}", *sys.argv[1:], "--share"]
-    for worker in [subprocess.Popen([*command, str(index)]) for index in range(options.jobs)]:
-        worker.wait()
+    compile_in_parallel(family, options.jobs)
 
     rows = []
     for case in cases:
         rows.append(row := measure(case, not options.no_peers))
         print(case.group, case.shape, f"{row['us']} us", row["peers"], row.get("peer_failures", ""), flush=True)
-    path = options.out or (None if options.group or options.no_peers else RESULTS / f"{family}.json")
-    if path is not None:
-        facts = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
-        write_results(path, facts | {"triton": importlib.metadata.version("triton"), "peers": _versions()}, rows)
+    record(family, options, rows)

@@ -138,7 +138,7 @@ def test_each_kernel_waits_for_the_one_before_it():
     fp4, gdn = nibtile.fp4, nibtile.gdn
     weight = fp4.quantize(torch.randn(4096, 4096, device="cuda") / 64, "nvfp4")
     packed, experts = fp4.pack(weight), list(map(fp4.pack, random_experts(4, 4096, 256, "mxfp4", "cuda")))
-    lengths = torch.full((2,), 512, device="cuda")
+    lengths, rows = torch.full((2,), 512, device="cuda"), torch.randn(128, 128, device="cuda").bfloat16() / 11
 
     def attend(x):
         q, cache = x.view(2, 1, 512, 64), x.view(2, 512, 64)
@@ -148,6 +148,8 @@ def test_each_kernel_waits_for_the_one_before_it():
         lambda x: fp4.linear(x, weight),
         lambda x: fp4.linear(x, packed),
         lambda x: fp4.linear(x, packed, x[0]),
+        lambda x: fp4.linear(rows, fp4.quantize(x.view(512, 128), "mxfp4")),
+        lambda x: fp4.linear(rows, fp4.quantize(x.view(512, 128), "mxfp4"), activations="mxfp4"),
         lambda x: fp4.moe(x, *experts, x.view(torch.int32)[:, :2] & 3, x[:, :2].sigmoid(), activation="clamped_swiglu"),
         attend,
         lambda x: fp4.linear(x, weight, activations="nvfp4"),
