@@ -129,7 +129,8 @@ def test_the_small_product_rounds_every_bf16_as_quantize_does():
     identity = fp4.quantize(torch.eye(128, device="cuda"), "mxfp4")
     assert nibtile.tier_of(fp4.linear, x[:8], identity, activations="mxfp4") == "hopper"
     result = torch.cat([fp4.linear(rows, identity, activations="mxfp4") for rows in x.split(8)])
-    expected = reference.linear(x, identity, None, "mxfp4").bfloat16()
+    rounded = reference.dequantize(reference.quantize(x, "mxfp4")).bfloat16()  # the largest round up to Inf
+    expected = reference.linear(rounded, identity).bfloat16()
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 

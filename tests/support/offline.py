@@ -23,6 +23,7 @@ from nibtile.fp4.tuning import has_fp4_units, product_config, scaled_config
 from nibtile.mla.tuning import attention_config
 from nibtile.runtime import device, tiers
 from nibtile.runtime.device import Gpu
+from tests.support.weights import in_fragments
 
 GPUS = {
     gpu.arch: gpu
@@ -134,6 +135,9 @@ def compile_fp4(gpu):
     }
     for (_, (dtype, format)), rows in problems.items():
         fp4.linear(empty(rows, 1024, dtype=dtype), weight(8192, 1024, format), empty(8192))
+    if gpu.arch == "sm_90":  # the triton tier reads Hopper's packed layout too
+        for rows, dtype in itertools.product([1, 24, 64, 200], [BF16, FP32]):
+            fp4.linear(empty(rows, 1024, dtype=dtype), in_fragments(weight(8192, 1024, "nvfp4")))
     for rows in (1, 2, 4, 8):
         fp4.linear(empty(rows, 512, dtype=FP32), weight(256, 512, "mxfp4"), activations="mxfp4")
     fp4.linear(empty(1, 464), weight(35, 464, "nvfp4"), activations="nvfp4")

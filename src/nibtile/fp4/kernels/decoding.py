@@ -73,14 +73,15 @@ def decode(
             pack=1,
         )
         values = tl.join(tl.join(tl.join(v0, v4), tl.join(v2, v6)), tl.join(tl.join(v1, v5), tl.join(v3, v7)))
-        values = values.to(DTYPE, bitcast=True)
+        # In this order: Triton 3.6 can abort when a reshape feeds wgmma's shared-memory operand directly.
+        return tl.reshape(values, (ROWS, 8 * WORDS)).to(DTYPE, bitcast=True)
     else:
         values = e2m1_values(words) * (2.0**-14 if tl.float16 == DTYPE else 1.0)
         if FORMAT == "nvfp4" and tl.bfloat16 == DTYPE:
             values *= factors.to(tl.float32)[:, :, None] * 2.0**-126
         else:
             values *= factors.to(tl.float32)[:, :, None]
-    return tl.reshape(values, (ROWS, 8 * WORDS)).to(DTYPE)
+        return tl.reshape(values, (ROWS, 8 * WORDS)).to(DTYPE)
 
 
 @triton.jit
