@@ -10,7 +10,7 @@ from nibtile.runtime.integers import ceil_div
 
 GROUPS = 2  # warpgroups that multiply
 MAX_DEPTH = 2**22  # keeps the schedule's products within 32 bits
-ROW_TILES = (2, 4, 8, 16, 32, 64, 128, 256)
+ROW_TILES = (2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 256)
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 
 
@@ -24,8 +24,12 @@ class Tiling(NamedTuple):
 
     @property
     def width(self) -> int:
-        """wgmma's N."""
         return self.row_tile * self.slices
+
+    @property
+    def parts(self) -> tuple[int, ...]:
+        """wgmma's N for each instruction that a decoded weight goes to. Gluon's sizes are powers of two."""
+        return tuple(1 << bit for bit in reversed(range(self.width.bit_length())) if self.width >> bit & 1)
 
     @property
     def feature_tile(self) -> int:
@@ -55,7 +59,10 @@ PACKED = {
     16: (4, 4, 112, 104),
     32: (4, 4, 112, 104),
     64: (4, 4, 144, 136),
+    96: (2, 5, 208, 168),
     128: (2, 5, 208, 168),
+    160: (2, 4, 208, 168),
+    192: (1, 6, 232, 168),
     256: (1, 5, 232, 168),
 }
 UNPACKED = {**dict.fromkeys((8, 16, 32, 64), (4, 4, 144, 144)), 128: PACKED[128]}
@@ -64,7 +71,17 @@ BRIEF = {**PACKED, 8: (4, 4, 88, 80), 16: (4, 4, 88, 80), 32: (4, 3, 88, 80)}
 
 # The estimate is fitted to 3,000 timings on an H100, where its choice is on average within 2% of the best one.
 # Microseconds, by width: one step, and passing on one program's partial sums.
-_COSTS = {8: (0.66, 0.08), 16: (0.67, 0.11), 32: (0.77, 0.18), 64: (1.04, 0.36), 128: (0.76, 0.63), 256: (0.69, 1.66)}
+_COSTS = {
+    8: (0.66, 0.08),
+    16: (0.67, 0.11),
+    32: (0.77, 0.18),
+    64: (1.04, 0.36),
+    96: (0.64, 0.5),
+    128: (0.76, 0.63),
+    160: (0.92, 0.9),
+    192: (0.54, 1.15),
+    256: (0.69, 1.66),
+}
 _WEIGHTS_A_MICROSECOND = 5.4e6
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.fp4.hopper.schedule import first_read_row
+from nibtile.fp4.hopper.schedule import first_read_row, part_start
 from nibtile.fp4.kernels.decoding import shortfall
 
 _WHOLE_LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -41,10 +41,10 @@ def _result_layout(width: int, terms: int, slices: int) -> gl.BlockedLayout | gl
 
 @gluon.jit
 def load_for_features(
-    ending: gl.tuple, problem: gl.tuple, matrix: gl.tensor, panel: gl.tensor, KIND: gl.constexpr
+    ending: gl.tuple, problem: gl.tuple, matrix: gl.tensor, panel: gl.tensor, WIDTH: gl.constexpr, KIND: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """The tensor scale and the bias, or stand-ins."""
-    LAYOUT: gl.constexpr = _result_layout(KIND.width, KIND.terms, KIND.slices)
+    LAYOUT: gl.constexpr = _result_layout(WIDTH, KIND.terms, KIND.slices)
     features = panel * 16 + gl.arange(0, 64 // KIND.slices, gl.SliceLayout(0, LAYOUT))[None, :]
     inside, matrix, features = features < problem.features, matrix.to(gl.int64), features.to(gl.int64)
     factor, bias = 1.0, 0.0
@@ -59,9 +59,10 @@ def load_for_features(
 @gluon.jit
 def _as_rows(sums: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
     """From `partials.in_register_order` to `[rows, features]`, with terms and slices added up."""
-    LAYOUT: gl.constexpr = _result_layout(KIND.width, KIND.terms, KIND.slices)
-    ROWS: gl.constexpr = KIND.row_tile // KIND.terms
-    sums = sums.reshape([KIND.width // 8, 32, 4, 2, 2]).permute(0, 2, 3, 1, 4)
+    WIDTH: gl.constexpr = 8 * sums.shape[0]
+    LAYOUT: gl.constexpr = _result_layout(WIDTH, KIND.terms, KIND.slices)
+    ROWS: gl.constexpr = WIDTH // KIND.slices // KIND.terms
+    sums = sums.reshape([WIDTH // 8, 32, 4, 2, 2]).permute(0, 2, 3, 1, 4)
     if KIND.terms == 2:
         sums = gl.sum(sums, 2)
     if KIND.slices == 1:
@@ -90,10 +91,11 @@ def store(
     first_row: gl.tensor,
     end_row: gl.tensor,
     panel: gl.tensor,
+    PART: gl.constexpr,
     KIND: gl.constexpr,
 ) -> None:
     result = _as_rows(sums, KIND)
-    origin = first_read_row(first_row, end_row, KIND) // KIND.terms
+    origin = (first_read_row(first_row, end_row, KIND) + part_start(KIND.parts, PART)) // KIND.terms
     first, end, origin = first_row // KIND.terms - origin, end_row // KIND.terms - origin, origin.to(gl.int64)
     if KIND.scales_left:
         rows = gl.arange(0, result.shape[0], gl.SliceLayout(1, result.type.layout))[:, None]

@@ -1,7 +1,7 @@
 """The warpgroup that fills the ring of stages.
 
-It copies with `cp.async`: no descriptor costs the host time, and rows can be gathered and masked freely. Only tiles
-of 128 rows and more come by TMA, which is 8% faster there.
+It copies with `cp.async`: no descriptor costs the host time, and rows can be gathered and masked freely. Only a tile's
+first part, if it has 128 rows or more, comes by TMA, which is 8% faster there.
 
 The first steps' weights are asked for before the kernel in front has ended. That kernel never writes them: `pack` ends
 with `settle`, and other weights always follow `dense_rows`, which lets this kernel start only after its own wait.
@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from nibtile.fp4.hopper.schedule import first_read_row, locate, plan_share, segment_steps
+from nibtile.fp4.hopper.schedule import first_read_row, locate, part_start, plan_share, segment_steps
 from nibtile.fp4.kernels.operand import block_size, scale_offsets, word_offsets
 from nibtile.runtime.kernels.gluon import copy_async, copy_tile
 
@@ -23,12 +23,13 @@ _EARLY_STEPS = gl.constexpr(2)
 
 
 class Sources(NamedTuple):
-    """`order` is None, or gives the row of `left` for each row of the product. Strides count 16 bytes for `left`, and
-    bytes from matrix to matrix for the weight.
+    """`described` is None, or TMA's descriptor of `left`. `order` is None, or gives the row of `left` for each row of
+    the product. Strides count 16 bytes for `left`, and bytes from matrix to matrix for the weight.
     """
 
     left: gl.tensor
     left_stride: gl.tensor
+    described: gl.tensor
     order: gl.tensor
     codes: gl.tensor
     scales: gl.tensor
@@ -44,7 +45,7 @@ class Run(NamedTuple):
 
 
 class Ring(NamedTuple):
-    left: gl.shared_memory_descriptor
+    left: gl.tuple  # a buffer for each part
     codes: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
@@ -151,11 +152,17 @@ def _copy_weights(
 
 @gluon.jit
 def _left_run(
-    sources: gl.tuple, problem: gl.tuple, first_row: gl.tensor, end_row: gl.tensor, KIND: gl.constexpr
+    sources: gl.tuple,
+    problem: gl.tuple,
+    first_row: gl.tensor,
+    end_row: gl.tensor,
+    PART: gl.constexpr,
+    KIND: gl.constexpr,
 ) -> gl.tuple:
     """Here the room is in columns. The stage's rows go slice by slice."""
-    rows, columns = _indices(KIND.width, 64 * KIND.units, 8)
-    rows, columns = first_row + rows % KIND.row_tile, columns + rows // KIND.row_tile * (64 * KIND.units)
+    ROWS: gl.constexpr = KIND.parts[PART] // KIND.slices
+    rows, columns = _indices(KIND.parts[PART], 64 * KIND.units, 8)
+    rows, columns = first_row + part_start(KIND.parts, PART) + rows % ROWS, columns + rows // ROWS * (64 * KIND.units)
     inside = rows < end_row
     if KIND.gathers:
         rows = gl.load(sources.order + rows // KIND.terms, mask=inside, other=0) * KIND.terms + rows % KIND.terms
@@ -168,14 +175,16 @@ def _left_run(
 
 @gluon.jit
 def load(sources: gl.tuple, problem: gl.tuple, ring: gl.tuple, KIND: gl.constexpr) -> None:
+    FIRST_COPIED: gl.constexpr = 1 if KIND.tma else 0
     share = plan_share(problem, KIND)
     slot, phase = 0, 1  # the first lap finds every stage empty
     for segment in range(share.segments):
         tile, first, end, _ = segment_steps(share, segment)
         matrix, first_row, end_row, panel = locate(problem, share, tile, KIND)
         codes, scales = _weight_runs(sources, problem, matrix, panel, KIND)
-        if not KIND.tma:
-            left = _left_run(sources, problem, first_row, end_row, KIND)
+        runs: gl.tuple = ()
+        for part in gl.static_range(FIRST_COPIED, len(KIND.parts)):
+            runs += (_left_run(sources, problem, first_row, end_row, part, KIND),)
 
         early = gl.where(segment == 0, gl.minimum(end - first, _EARLY_STEPS), 0)
         for stage in range(early):
@@ -187,12 +196,12 @@ def load(sources: gl.tuple, problem: gl.tuple, ring: gl.tuple, KIND: gl.constexp
             filled, column = ring.filled.index(slot), step * KIND.depth_tile
             mbarrier.wait(ring.emptied.index(slot), phase)
             if KIND.tma:
-                mbarrier.expect(filled, KIND.row_tile * KIND.depth_tile * 2)
-                copy_tile(
-                    sources.left, [first_read_row(first_row, end_row, KIND), column], filled, ring.left.index(slot)
-                )
-            else:
-                copy_async(ring.left.index(slot), left.starts + column, left.room > column)
+                mbarrier.expect(filled, KIND.parts[0] * KIND.depth_tile * 2)
+                origin = first_read_row(first_row, end_row, KIND)
+                copy_tile(sources.described, [origin, column], filled, ring.left[0].index(slot))
+            for run in gl.static_range(len(runs)):
+                starts, room = runs[run]
+                copy_async(ring.left[FIRST_COPIED + run].index(slot), starts + column, room > column)
             if step >= first + early:
                 _copy_weights(codes, scales, step, ring, slot, KIND)
             async_copy.mbarrier_arrive(filled, increment_count=False)

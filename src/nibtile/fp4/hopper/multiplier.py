@@ -18,6 +18,11 @@ from nibtile.fp4.hopper.partials import collect, in_register_order, publish
 from nibtile.fp4.hopper.schedule import locate, plan_share, segment_steps
 
 
+@gluon.constexpr_function
+def _sums_layout(width: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+
+
 @gluon.jit
 def _read_stage(
     ring: gl.tuple,
@@ -31,7 +36,7 @@ def _read_stage(
 ) -> gl.tuple:
     """Each unit's words and factors. From a stage that is not `expected` they are garbage."""
     mbarrier.wait(ring.filled.index(slot), phase, pred=expected)
-    if not KIND.tma:
+    if not KIND.tma or len(KIND.parts) > 1:
         fence_async_shared()  # wgmma reads the rows through another proxy than `cp.async` wrote them
     codes, scales = ring.codes.index(slot), ring.scales.index(slot)
     units: gl.tuple = ()
@@ -42,6 +47,24 @@ def _read_stage(
             scale_bytes = scale_bytes_in_words(panel, step * (KIND.depth_tile // 64) + unit, KIND)
             units += (read_rows(codes, scales, GROUP * KIND.units + unit, scale_bytes, KIND),)
     return units
+
+
+@gluon.jit
+def _start(
+    values: gl.tensor, left: gl.tuple, slot: gl.tensor, UNIT: gl.constexpr, pending: gl.tuple, KIND: gl.constexpr
+) -> gl.tuple:
+    started: gl.tuple = ()
+    for part in gl.static_range(len(left)):
+        weights = gl.convert_layout(values, gl.DotOperandLayout(0, _sums_layout(KIND.parts[part]), 2), True)
+        rows = left[part].index(slot).slice(64 * UNIT, 64, 1).permute((1, 0))
+        started += (warpgroup_mma(weights, rows, pending[part], is_async=True),)
+    return started
+
+
+@gluon.jit
+def _finished(pending: gl.tuple, IN_FLIGHT: gl.constexpr) -> gl.tuple:
+    sums = warpgroup_mma_wait(IN_FLIGHT, deps=pending)
+    return sums if len(pending) > 1 else (sums,)
 
 
 @gluon.jit
@@ -60,25 +83,23 @@ def _multiply_steps(
     Each step drains the tensor cores, and the other warpgroup fills that gap: ptxas serialises every wgmma if one
     with a register operand is in flight when the loop turns.
     """
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KIND.width, 16])
-    sums = gl.zeros([64, KIND.width], gl.float32, SUMS)
+    PARTS: gl.constexpr = len(KIND.parts)
+    sums = [gl.zeros([64, width], gl.float32, _sums_layout(width)) for width in KIND.parts]
     if KIND.units == 1:
         units = _read_stage(ring, slot, phase, True, panel, first, GROUP, KIND)
     for step in range(first, end):
         next_slot, next_phase = advance(slot, phase, KIND.stages)
         if KIND.units > 1:
             units = _read_stage(ring, slot, phase, True, panel, step, GROUP, KIND)
-        pending = warpgroup_mma_init(sums)
+        pending = [warpgroup_mma_init(each) for each in sums]
         for unit in gl.static_range(KIND.units):
             values = decode_fragments(*units[unit], KIND) if KIND.packed else decode_rows(*units[unit], KIND)
-            values = gl.convert_layout(values, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
             if KIND.units == 1:
                 units = _read_stage(ring, next_slot, next_phase, step + 1 < end, panel, step + 1, GROUP, KIND)
             if unit > 0:
-                pending = warpgroup_mma_init(warpgroup_mma_wait(1, deps=[pending]))
-            left = ring.left.index(slot).slice(64 * unit, 64, 1)
-            pending = warpgroup_mma(values, left.permute((1, 0)), pending, is_async=True)
-        sums = warpgroup_mma_wait(0, deps=[pending])
+                pending = [warpgroup_mma_init(each) for each in _finished(pending, PARTS)]
+            pending = _start(values, ring.left, slot, unit, pending, KIND)
+        sums = _finished(pending, 0)
         mbarrier.arrive(ring.emptied.index(slot))
         slot, phase = next_slot, next_phase
     return sums, slot, phase
@@ -93,13 +114,15 @@ def multiply(ending: gl.tuple, problem: gl.tuple, ring: gl.tuple, GROUP: gl.cons
         matrix, first_row, end_row, panel = locate(problem, share, tile, KIND)
         panel += GROUP * (4 // KIND.slices)
         gdc_wait()
-        factor, bias = load_for_features(ending, problem, matrix, panel, KIND)  # now, so that the end need not wait
+        # Now, so that the end need not wait for them.
+        vectors = [load_for_features(ending, problem, matrix, panel, width, KIND) for width in KIND.parts]
 
         sums, slot, phase = _multiply_steps(ring, slot, phase, panel, first, end, GROUP, KIND)
-        sums = in_register_order(sums)
+        sums = [in_register_order(each) for each in sums]
         if end < share.steps:
             publish(sums, ending.scratch, ending.token, GROUP, KIND)
         else:
             if first > 0:
                 sums = collect(sums, ending.scratch, ending.token, first_program, GROUP, KIND)
-            store(sums, factor, bias, ending, problem, matrix, first_row, end_row, panel, KIND)
+            for part in gl.static_range(len(sums)):
+                store(sums[part], *vectors[part], ending, problem, matrix, first_row, end_row, panel, part, KIND)

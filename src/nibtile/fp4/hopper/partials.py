@@ -10,6 +10,7 @@ import secrets
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from nibtile.fp4.hopper.schedule import part_start
 from nibtile.runtime.kernels.gluon import barrier
 
 TOKEN = secrets.randbits(62) | 1 << 62
@@ -50,28 +51,38 @@ def _flag(slot: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _offsets(KIND: gl.constexpr) -> gl.tensor:
-    lines = gl.arange(0, KIND.width // 8, gl.SliceLayout(1, _SLOT))[:, None]
+def _offsets(PART: gl.constexpr, KIND: gl.constexpr) -> gl.tensor:
+    lines = part_start(KIND.parts, PART) // 8 + gl.arange(0, KIND.parts[PART] // 8, gl.SliceLayout(1, _SLOT))[:, None]
     return lines * 512 + gl.arange(0, 512, gl.SliceLayout(0, _SLOT))[None, :]
 
 
 @gluon.jit
-def publish(sums: gl.tensor, scratch: gl.tensor, token: gl.tensor, GROUP: gl.constexpr, KIND: gl.constexpr) -> None:
+def publish(sums: gl.tuple, scratch: gl.tensor, token: gl.tensor, GROUP: gl.constexpr, KIND: gl.constexpr) -> None:
     slot = _slot(scratch, gl.program_id(0), GROUP, KIND)
-    gl.store(slot + _offsets(KIND), sums)
+    for part in gl.static_range(len(sums)):
+        gl.store(slot + _offsets(part, KIND), sums[part])
     barrier()
     gl.atomic_xchg(_flag(slot, KIND), token, sem="release")
 
 
 @gluon.jit
+def _add(sums: gl.tuple, slot: gl.tensor, mask: "gl.tensor | None", KIND: gl.constexpr) -> gl.tuple:
+    added: gl.tuple = ()
+    for part in gl.static_range(len(sums)):
+        partial = gl.load(slot + _offsets(part, KIND), mask, None if mask is None else 0.0, cache_modifier=".cg")
+        added += (sums[part] + partial,)
+    return added
+
+
+@gluon.jit
 def collect(
-    sums: gl.tensor,
+    sums: gl.tuple,
     scratch: gl.tensor,
     token: gl.tensor,
     first_program: gl.tensor,
     GROUP: gl.constexpr,
     KIND: gl.constexpr,
-) -> gl.tensor:
+) -> gl.tuple:
     """Add what the programs from `first_program` up to this one have published. There are at most 128."""
     programs = first_program + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     flags, awaited = _flag(_slot(scratch, programs, GROUP, KIND), KIND), programs < gl.program_id(0)
@@ -82,9 +93,6 @@ def collect(
     AT_ONCE: gl.constexpr = 4 if KIND.width <= 16 else 2 if KIND.width == 32 else 1
     for program in range(first_program, gl.program_id(0), AT_ONCE):
         for ahead in gl.static_range(AT_ONCE):
-            partial = _slot(scratch, program + ahead, GROUP, KIND) + _offsets(KIND)
-            if ahead == 0:
-                sums += gl.load(partial, cache_modifier=".cg")
-            else:
-                sums += gl.load(partial, mask=program + ahead < gl.program_id(0), other=0.0, cache_modifier=".cg")
+            slot = _slot(scratch, program + ahead, GROUP, KIND)
+            sums = _add(sums, slot, program + ahead < gl.program_id(0) if ahead else None, KIND)
     return sums

@@ -2,7 +2,7 @@
 
 One program a processor runs three warpgroups. A loader fills a ring of stages in shared memory. Two multipliers decode
 weights straight into wgmma's register operand, so they compute the transposed product: 64 features by `width` rows
-each, where `width` is 8 to 256.
+each, where `width` is 8 to 256. A width between two powers of two goes in two `parts`, which share the decoding.
 
 With `slices` of 2 or 4, a multiplier takes only 32 or 16 features, and its warps take different parts of K. Each
 slice of the rows then has its own columns of the result, and the ending adds up the blocks in which slices match.
@@ -34,9 +34,10 @@ _IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
 # `Launcher` needs one compilation to serve every call, so only tensors that are always aligned may specialise it.
-@gluon.jit(do_not_specialize=range(4, 26))
+@gluon.jit(do_not_specialize=range(5, 27))
 def _hopper_product_kernel(
     left: gl.tensor,
+    described: gl.tensor,
     codes: gl.tensor,
     scales: gl.tensor,
     scratch: gl.tensor,
@@ -72,8 +73,13 @@ def _hopper_product_kernel(
         )
     else:
         ring_scales = gl.allocate_shared_memory(gl.int32, [KIND.stages, SLOTS, 128], _IN_ORDER)
+    ring_left: gl.tuple = ()
+    for part in gl.static_range(len(KIND.parts)):
+        ring_left += (
+            gl.allocate_shared_memory(KIND.dtype, [KIND.stages, KIND.parts[part], 64 * KIND.units], _ROWS_LAYOUT),
+        )
     ring = Ring(
-        gl.allocate_shared_memory(KIND.dtype, [KIND.stages, KIND.width, 64 * KIND.units], _ROWS_LAYOUT),
+        ring_left,
         gl.allocate_shared_memory(gl.int32, [KIND.stages, SLOTS, 512], _IN_ORDER),
         ring_scales,
         gl.allocate_shared_memory(gl.int64, [KIND.stages, 1], mbarrier.MBarrierLayout()),
@@ -86,7 +92,7 @@ def _hopper_product_kernel(
         fence_async_shared()
 
     problem = Problem(table, matrices, rows, features, depth, splits)
-    sources = Sources(left, left_stride, order, codes, scales, codes_stride, scales_stride)
+    sources = Sources(left, left_stride, described, order, codes, scales, codes_stride, scales_stride)
     ending = Ending(
         out,
         out_matrix_stride,
@@ -116,7 +122,7 @@ def _hopper_product_kernel(
 @functools.cache
 def _launcher(index: int, tiling: Tiling, types: tuple[torch.dtype | None, ...], **kind: object) -> Launcher:
     """`types` are those that `kind` does not imply."""
-    sizes = {"width": tiling.width, "feature_tile": tiling.feature_tile, "depth_tile": tiling.depth_tile}
+    sizes = {name: getattr(tiling, name) for name in ("width", "parts", "feature_tile", "depth_tile")}
     constants = Constants(**tiling._asdict(), **sizes, groups=GROUPS, **kind)
     return Launcher(_hopper_product_kernel, index, constants, num_warps=4, maxnreg=tiling.mean_registers)
 
@@ -170,7 +176,7 @@ class Product:
             *(TOKEN, matrices, rows * terms, features, depth, splits),
         )
         self._scratch_bytes = self._programs * GROUPS * slot_floats(tiling.width) * 4 if splits > 1 else 0
-        self._describe = describer(left, [tiling.row_tile, tiling.depth_tile], _ROWS_LAYOUT.value) if tma else None
+        self._describe = describer(left, [tiling.parts[0], tiling.depth_tile], _ROWS_LAYOUT.value) if tma else None
 
     def __call__(
         self,
@@ -184,8 +190,8 @@ class Product:
     ) -> None:
         codes, scales, _, _, weight_scale = weight
         scratch = codes.new_empty((self._scratch_bytes,)) if self._scratch_bytes else codes  # then it is not touched
-        rows = left if self._describe is None else self._describe(left)
-        tensors = rows, codes, scales, scratch, order, table, out, left_scale, weight_scale, bias
+        described = None if self._describe is None else self._describe(left)
+        tensors = left, described, codes, scales, scratch, order, table, out, left_scale, weight_scale, bias
         self._launch(self._programs, tensors, self._numbers)
 
 

@@ -102,7 +102,12 @@ def locate(
     return matrix, first_row, end_row, feature_tile * (KIND.feature_tile // 16)
 
 
+@gluon.constexpr_function
+def part_start(parts: tuple[int, ...], part: int) -> int:
+    return sum(parts[:part])
+
+
 @gluon.jit
 def first_read_row(first_row: gl.tensor, end_row: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
     """TMA is slow past a tensor's end, so a short last tile reaches back, over rows that it does not store."""
-    return gl.maximum(gl.minimum(first_row, end_row - KIND.row_tile), 0) if KIND.tma else first_row
+    return gl.maximum(gl.minimum(first_row, end_row - KIND.parts[0]), 0) if KIND.tma else first_row

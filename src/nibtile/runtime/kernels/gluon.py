@@ -18,11 +18,13 @@ class Constants:
     """Values by name, which a kernel and its helpers pass around as one `constexpr`."""
 
     def __init__(self, **values: object) -> None:
-        vars(self).update({name: gl.constexpr(value) for name, value in values.items()})
+        self._key = "_".join(f"{name}_{value}" for name, value in values.items())
+        for name, value in values.items():  # a kernel can loop over a tuple of constants, but not over a constant tuple
+            setattr(self, name, gl.tuple([*map(gl.constexpr, value)]) if type(value) is tuple else gl.constexpr(value))
 
     def __repr__(self) -> str:
         """Triton keys its caches on this."""
-        return "_".join(f"{name}_{each.value}" for name, each in vars(self).items())
+        return self._key
 
     def mangle(self) -> str:
         return repr(self)
