@@ -1,6 +1,7 @@
 """`fp4.linear` from 1 to 8,192 rows, on the layers of three models. A layer's weights are packed once for all rows."""
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -20,8 +21,9 @@ MODELS = {
     "Llama-3.1-8B": [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)],
     "Qwen3-32B": [(10240, 5120), (5120, 8192), (51200, 5120), (5120, 25600)],
 }
-# Powers of two, the sizes just past them, where a tile is emptiest, and some between.
-ROWS = sorted({*(2**n for n in range(14)), *(2**n + 1 for n in range(3, 10)), *(3 * 2**n for n in range(3, 11))})
+# Powers of two, the sizes halfway between, and those just past a tile's edge, where the next tile is emptiest.
+PAST_AN_EDGE = [9, 17, 33, 65, 97, 129, 161, 193, 257, 321, 385, 513, 1025]
+ROWS = sorted({*(2**n for n in range(14)), *(3 * 2**n for n in range(3, 11)), *PAST_AN_EDGE})
 
 Layer = Callable[[Tensor], Call]
 
@@ -50,6 +52,7 @@ def sweep(model: str, n: int, k: int, contenders: dict[str, Callable[..., Layer]
     torch.manual_seed(0)
     weights = [quantized(n, k, "nvfp4") for _ in range(copies(0))]
     layers = {name: list(map(make, weights)) for name, make in contenders.items()}
+    time.sleep(1)  # the last layer's largest products leave the clocks low
     for m in ROWS:
         inputs, times, errors = [normal(m, k) for _ in range(copies(m))], {}, {}
         for name, each in layers.items():

@@ -87,6 +87,20 @@ def test_every_tiling_under_every_kind_of_schedule(force, tiling):
 
 
 @on_hopper
+@pytest.mark.parametrize("row_tile", [96, 160, 192])
+@pytest.mark.parametrize(("dtype", "activations"), [(torch.float16, None), (torch.bfloat16, "nvfp4")])
+def test_tiles_of_two_parts_with_the_last_row_in_either(force, row_tile, dtype, activations):
+    """The first kind takes two terms a row, and the second a scale for each row."""
+    weight, bias = random_weight(200, 1056, "mxfp4", "cuda"), torch.randn(200, device="cuda")
+    tile = row_tile if activations else row_tile // 2
+    for rows, splits in (3, 1), (tile - 1, 3), (tile + 2, 3), (2 * tile - 5, 1):
+        force(Plan(next(tilings(row_tile, PACKED)), 12, splits))
+        x = rows_of(rows, 1056, dtype).mul_(torch.rand(rows, 1, device="cuda") + 0.1)
+        result = fp4.linear(x, fp4.pack(weight), bias, activations=activations)
+        assert relative_error(result, reference.linear(x, weight, bias, activations)) <= torch.finfo(dtype).eps / 2
+
+
+@on_hopper
 @every_tiling(UNPACKED)
 @pytest.mark.parametrize(("format", "layout"), [("nvfp4", "plain"), ("mxfp4", "aiter")])
 def test_every_tiling_on_weights_that_are_not_packed(force, tiling, format, layout):

@@ -168,6 +168,7 @@ def compile_fp4_hopper(gpu):
     route(1, "mxfp4", activation="clamped_swiglu", gate_up_bias=empty(8, 512), down_bias=empty(8, 256))
     route(1000, "nvfp4")
     route(1000, "mxfp4", FP16)
+    route(1000, "mxfp4", FP32)
 
     def each_tiling(sizes):
         for rows in tuning_hopper.ROW_TILES:

@@ -62,24 +62,24 @@ PACKED = {
     96: (2, 5, 208, 168),
     128: (2, 5, 208, 168),
     160: (2, 4, 208, 168),
-    192: (1, 6, 232, 168),
+    192: (2, 3, 232, 168),
     256: (1, 5, 232, 168),
 }
 UNPACKED = {**dict.fromkeys((8, 16, 32, 64), (4, 4, 144, 144)), 128: PACKED[128]}
 # A product that takes little longer than its start-up does better with half, so that the next can start beside it.
 BRIEF = {**PACKED, 8: (4, 4, 88, 80), 16: (4, 4, 88, 80), 32: (4, 3, 88, 80)}
 
-# The estimate is fitted to 3,000 timings on an H100, where its choice is on average within 2% of the best one.
+# The estimate is fitted to thousands of timings on an H100, where its choice is on average within 2% of the best one.
 # Microseconds, by width: one step, and passing on one program's partial sums.
 _COSTS = {
     8: (0.66, 0.08),
     16: (0.67, 0.11),
     32: (0.77, 0.18),
     64: (1.04, 0.36),
-    96: (0.64, 0.5),
+    96: (0.72, 0.6),
     128: (0.76, 0.63),
-    160: (0.92, 0.9),
-    192: (0.54, 1.15),
+    160: (0.9, 1.15),
+    192: (1.08, 1.2),
     256: (0.69, 1.66),
 }
 _WEIGHTS_A_MICROSECOND = 5.4e6
