@@ -1,4 +1,4 @@
-"""Rewrite the tables of the README and docs/performance.md from `results/*.json`.
+"""Rewrite the tables of the README and the docs from `results/*.json`.
 
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`, where NAME is a key of `SPECIAL` or `family.group`.
 """
@@ -11,7 +11,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md"]
+PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "fp4-hopper.md"]
 PEER_NAMES = {
     "copy": "device copy",
     "cublas_bf16": "cuBLAS bf16",
@@ -21,6 +21,7 @@ PEER_NAMES = {
     "flashinfer": "FlashInfer",
     "flashmla": "FlashMLA",
     "flashqla_ungated": "FlashQLA, no gate",
+    "grouped_mm_bf16": "grouped bf16 product",
     "humming": "Humming",
     "nibtile_unfused": "nibtile, unfused",
 }
@@ -29,7 +30,10 @@ HEADLINES = [
     ("Gated delta rule, fused solve", "gdn.solve", ["fla_fused"]),
     ("FP4 `linear`, 1 and 16 rows", "fp4.decode", ["cublas_bf16"]),
     ("FP4 `linear`, 1 and 16 rows", "fp4.decode", ["humming"]),
+    ("FP4 `linear`, 64 and 256 rows", "fp4.batch", ["humming", "cublas_bf16"]),
     ("FP4 `linear`, 4,096 rows", "fp4.prefill", ["cublas_bf16"]),
+    ("FP4 `linear`, 4,096 rows", "fp4.prefill", ["humming"]),
+    ("FP4 `moe`, 1 to 64 tokens", "fp4.moe", ["grouped_mm_bf16"]),
     ("MLA decode, 16 heads", "mla.few_heads", MLA_PEERS),
     ("MLA decode, 128 heads", "mla.many_heads", MLA_PEERS),
     ("MLA decode, ragged batches", "mla.ragged", MLA_PEERS),
@@ -86,7 +90,8 @@ def host_table() -> str:
 
 
 def machine_table() -> str:
-    lines = [(f"`{name}`", *map(results(name).get, ["gpu", "torch", "triton"])) for name in ("gdn", "mla", "fp4")]
+    on_gpu = "gdn", "mla", "fp4", "fp4_sweep"
+    lines = [(f"`{name}`", *map(results(name).get, ["gpu", "torch", "triton"])) for name in on_gpu]
     cpu = results("cpu")
     lines.append(("`cpu`", f"{cpu['cpu']}, {cpu['threads']} threads", cpu["torch"], ""))
     return markdown(["results", "device", "torch", "Triton"], lines)
@@ -97,7 +102,23 @@ def cpu_table() -> str:
     return markdown(["case", "seconds", "MiB beyond the inputs"], lines)
 
 
-SPECIAL = {"headline": headline_table, "host": host_table, "machines": machine_table, "cpu": cpu_table}
+def sweep_table() -> str:
+    peers, lines = ["humming", "cublas_bf16"], []
+    for first, last in (1, 16), (17, 64), (65, 256), (257, 1024), (1025, 8192):
+        rows = [row for row in results("fp4_sweep")["rows"] if first <= row["case"][0] <= last]
+        worst = (min(row["peers"][peer] / row["us"] for row in rows) for peer in peers)
+        cells = (f"{speedup(rows, [peer])} ({least:.2f}x)" for peer, least in zip(peers, worst, strict=True))
+        lines.append((f"{first:,} to {last:,}", *cells))
+    return markdown(["rows", *(f"against {PEER_NAMES[peer]}" for peer in peers)], lines)
+
+
+SPECIAL = {
+    "headline": headline_table,
+    "host": host_table,
+    "machines": machine_table,
+    "cpu": cpu_table,
+    "sweep": sweep_table,
+}
 
 
 def with_current_tables(text: str) -> str:

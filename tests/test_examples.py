@@ -22,7 +22,9 @@ def test_quantize_weights():
     assert 5 < search < nearest < mxfp4 < 13
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/mla.md", "docs/fp4.md", "docs/gdn.md", "docs/architecture.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("mla", "fp4", "fp4-layers", "gdn", "architecture"))]
+)
 def test_the_code_in_the_docs_runs(page):
     samples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
     assert samples
