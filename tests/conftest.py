@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import nibtile
+from nibtile.runtime import memory
 from tests.support.helpers import has_hopper
 
 HAS_GPU = torch.cuda.is_available()
@@ -60,15 +61,17 @@ def _seed():
 
 
 @pytest.fixture(autouse=True)
-def _poison_new_tensors(monkeypatch):
+def _poison_new_tensors(request, monkeypatch):
     """Results and scratch start as NaN, or as bytes that decode to it, so that an unwritten value shows."""
-    new_empty = torch.Tensor.new_empty
+    if request.node.get_closest_marker("unpoisoned"):
+        return
+    for owner, name in (torch.Tensor, "new_empty"), (memory, "_empty_on_current_device"):
 
-    def poisoned(self, *args, **kwargs):
-        made = new_empty(self, *args, **kwargs)
-        return made.fill_(torch.nan if made.is_floating_point() else 0xFF)
+        def poisoned(*args, allocate=getattr(owner, name), **kwargs):  # noqa: B008
+            made = allocate(*args, **kwargs)
+            return made.fill_(torch.nan if made.is_floating_point() else 0xFF)
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+        monkeypatch.setattr(owner, name, poisoned)
 
 
 @pytest.hookimpl(optionalhook=True)

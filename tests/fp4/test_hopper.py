@@ -191,12 +191,12 @@ def test_copies_of_the_rows_go_in_passes(monkeypatch):
 
 
 @on_hopper
-def test_scratch_that_is_used_again_uncleared(force, monkeypatch):
+@pytest.mark.unpoisoned
+def test_scratch_that_is_used_again_uncleared(force):
     """A flag left raised would let the next call add the last call's partial sums."""
     weight, inputs = fp4.pack(random_weight(4096, 4096, "nvfp4", "cuda")), [rows_of(16, 4096) for _ in range(3)]
     force(Plan(next(tilings(16, BRIEF)), 128, 4))
     expected, graph = [fp4.linear(x, weight) for x in inputs], torch.cuda.CUDAGraph()
-    monkeypatch.setattr(torch.Tensor, "new_empty", torch._C.TensorBase.new_empty)
     with torch.cuda.graph(graph):
         results = [fp4.linear(inputs[turn % 3], weight) for turn in range(60)]
     for _ in range(5):
@@ -205,10 +205,10 @@ def test_scratch_that_is_used_again_uncleared(force, monkeypatch):
 
 
 @on_hopper
-def test_a_weight_that_was_packed_just_before(monkeypatch):
+@pytest.mark.unpoisoned
+def test_a_weight_that_was_packed_just_before():
     x, weight, graph = rows_of(1, 4096), random_weight(4096, 4096, "mxfp4", "cuda"), torch.cuda.CUDAGraph()
     fp4.linear(x, fp4.pack(weight))
-    monkeypatch.setattr(torch.Tensor, "new_empty", torch._C.TensorBase.new_empty)
     with torch.cuda.graph(graph):
         result = fp4.linear(x, fp4.pack(weight))
     for _ in range(3):

@@ -36,6 +36,16 @@ def test_new_tensors_take_the_shortcut(monkeypatch, rows, features):
     assert error(*operands(rows, features, global_scale=0.5)) <= 2**-8
 
 
+def test_the_result_is_an_ordinary_tensor():
+    x, weight, bias = operands()
+    with torch.inference_mode():
+        assert fp4.linear(x, fp4.pack(weight), bias).is_inference()
+    result = fp4.linear(x, fp4.pack(weight), bias)
+    assert (result.shape, result.stride(), result.device) == ((2, 3, 64), (192, 64, 1), x.device)
+    assert not result.is_inference()
+    assert result.untyped_storage().nbytes() == result.nbytes
+
+
 def test_calls_that_differ():
     x, weight, bias = operands()
     misaligned = torch.cat([x.flatten()[:1], x.flatten()])[1:].view_as(x)

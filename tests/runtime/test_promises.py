@@ -133,6 +133,7 @@ def test_two_streams_share_nothing(make):
 
 
 @pytest.mark.gpu
+@pytest.mark.unpoisoned
 def test_each_kernel_waits_for_the_one_before_it():
     """A kernel may start before its predecessor ends. Here nothing stands between them, and each reads the last."""
     fp4, gdn = nibtile.fp4, nibtile.gdn

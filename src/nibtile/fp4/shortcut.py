@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nibtile.fp4.packed import PackedFP4Tensor, Stored
 from nibtile.runtime.library import is_unobserved
+from nibtile.runtime.memory import quick_empty
 from nibtile.runtime.tiers import best_tier, note_taken
 
 Signature = tuple[object, ...]
@@ -36,13 +37,13 @@ def remember(signature: Signature, rows: Tensor, weight: Stored, bias: Tensor | 
     """Follows a call that passed its checks. `rows` is its x as a matrix."""
     from nibtile.fp4.hopper.dispatch import single_launch
 
-    shape = tuple(out.shape)
+    shape, strides = tuple(out.shape), out.stride()
     product = single_launch(rows, weight, bias, out.view(rows.shape[0], shape[-1]))
     if product is None:
         return
 
     def repeat(x: Tensor, weight: Stored, bias: Tensor | None) -> Tensor:
-        out = x.new_empty(shape)
+        out = quick_empty(x, shape, strides)
         product(x, None, weight, bias, out)
         note_taken("hopper")
         return out

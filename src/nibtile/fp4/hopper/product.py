@@ -28,6 +28,7 @@ from nibtile.fp4.packed import Stored
 from nibtile.fp4.tuning_hopper import GROUPS, Plan, Tiling
 from nibtile.runtime.kernels.gluon import Constants, describer
 from nibtile.runtime.kernels.launch import Launcher
+from nibtile.runtime.memory import quick_empty
 
 _ROWS_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 _IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
@@ -189,7 +190,7 @@ class Product:
         order: Tensor | None = None,
     ) -> None:
         codes, scales, _, _, weight_scale = weight
-        scratch = codes.new_empty((self._scratch_bytes,)) if self._scratch_bytes else codes  # then it is not touched
+        scratch = quick_empty(codes, (self._scratch_bytes,), (1,)) if self._scratch_bytes else codes  # then untouched
         described = None if self._describe is None else self._describe(left)
         tensors = left, described, codes, scales, scratch, order, table, out, left_scale, weight_scale, bias
         self._launch(self._programs, tensors, self._numbers)
