@@ -31,7 +31,6 @@ HEADLINES = [
     ("FP4 `linear`, 1 and 16 rows", "fp4.decode", ["cublas_bf16"]),
     ("FP4 `linear`, 1 and 16 rows", "fp4.decode", ["humming"]),
     ("FP4 `linear`, 64 and 256 rows", "fp4.batch", ["humming", "cublas_bf16"]),
-    ("FP4 `linear`, 4,096 rows", "fp4.prefill", ["cublas_bf16"]),
     ("FP4 `linear`, 4,096 rows", "fp4.prefill", ["humming"]),
     ("FP4 `moe`, 1 to 64 tokens", "fp4.moe", ["grouped_mm_bf16"]),
     ("MLA decode, 16 heads", "mla.few_heads", MLA_PEERS),
