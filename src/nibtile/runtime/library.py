@@ -87,6 +87,8 @@ def without_backward(operator: str, result: Tensor, *inputs: Tensor | None) -> T
     tracked = [each for each in inputs if each is not None and each.requires_grad]
     if not tracked:
         return result
+    # Dynamo refuses a tensor that comes twice.
+    tracked = [each for place, each in enumerate(tracked) if not any(each is other for other in tracked[:place])]
     tied = _NoBackward.apply(operator, result, *tracked)
     return result.copy_(tied) if torch.compiler.is_compiling() else tied
 

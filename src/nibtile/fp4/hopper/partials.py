@@ -5,15 +5,12 @@ cleared. A flag counts as raised when it equals a random 63-bit token, and the o
 the token between kernels. Nothing persists from call to call, and streams and graphs need no care.
 """
 
-import secrets
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibtile.fp4.hopper.schedule import part_start
 from nibtile.runtime.kernels.gluon import barrier
 
-TOKEN = secrets.randbits(62) | 1 << 62
 _SLOT = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [1, 4], [1, 0]))
 _AWAIT_FLAG = gl.constexpr("""{
     .reg .pred waiting; .reg .b64 flag;

@@ -21,12 +21,12 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from nibtile.fp4.hopper.ending import Ending
 from nibtile.fp4.hopper.loader import Ring, Sources, load
 from nibtile.fp4.hopper.multiplier import multiply
-from nibtile.fp4.hopper.partials import TOKEN, slot_floats
+from nibtile.fp4.hopper.partials import slot_floats
 from nibtile.fp4.hopper.schedule import Problem
 from nibtile.fp4.kernels.operand import block_size
 from nibtile.fp4.packed import Stored
 from nibtile.fp4.tuning_hopper import GROUPS, Plan, Tiling
-from nibtile.runtime.kernels.gluon import Constants, describer
+from nibtile.runtime.kernels.gluon import TOKEN, Constants, describer
 from nibtile.runtime.kernels.launch import Launcher
 from nibtile.runtime.memory import quick_empty
 

@@ -10,6 +10,8 @@ range, so it restores the power by a multiplication of its own.
 import triton
 import triton.language as tl
 
+from nibtile.runtime.kernels.minifloats import e4m3_values
+
 
 @triton.constexpr_function
 def shortfall(format: str, dtype: tl.dtype) -> float:
@@ -97,17 +99,6 @@ def e2m1_values(words: tl.tensor) -> tl.tensor:
     codes = words[:, :, None] >> (4 * tl.arange(0, 8))[None, None, :]
     halves = (((codes & 8) << 12) | ((codes & 7) << 9)).to(tl.int16).to(tl.float16, bitcast=True)
     return halves.to(tl.float32) * 2.0**14
-
-
-@triton.jit
-def e4m3_values(scales: tl.tensor, CAPABILITY: tl.constexpr) -> tl.tensor:
-    """Scale bytes as fp16."""
-    if CAPABILITY >= 89:
-        return scales.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-    else:
-        byte = scales.to(tl.int32)
-        bits = tl.where((byte & 127) == 127, 0x7E00, ((byte & 128) << 8) | ((byte & 127) << 7))
-        return bits.to(tl.int16).to(tl.float16, bitcast=True) * tl.full((), 256.0, tl.float16)
 
 
 @triton.jit

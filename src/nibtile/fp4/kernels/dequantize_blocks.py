@@ -4,12 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibtile.fp4.kernels.decoding import e2m1_values, e4m3_values, e8m0_bits
+from nibtile.fp4.kernels.decoding import e2m1_values, e8m0_bits
 from nibtile.fp4.kernels.operand import Operand, as_vector, block_size, load_tile, load_vector
 from nibtile.fp4.tuning import depth_alignment, elementwise_tiles
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.minifloats import e4m3_values
 
 
 @triton.jit(do_not_specialize=["row_count", "depth"])

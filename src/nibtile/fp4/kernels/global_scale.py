@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4 import formats
-from nibtile.fp4.kernels.rounding import INFINITY_BITS, block_amax_bits
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.minifloats import INFINITY_BITS, block_amax_bits
 
 _SPAN = 16_384
 _LEAST_SCALE = tl.constexpr(formats.LEAST_GLOBAL_SCALE)

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 
 from nibtile.fp4 import formats
-from nibtile.fp4.kernels.decoding import e4m3_values, e8m0_bits
+from nibtile.fp4.kernels.decoding import e8m0_bits
 from nibtile.fp4.kernels.operand import block_size
+from nibtile.runtime.kernels.minifloats import INFINITY_BITS, block_amax_bits, e4m3_values, round_minifloat
 
-INFINITY_BITS = tl.constexpr(0x7F800000)
 _FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
 _SEARCH_FIRST, _SEARCH_LAST = tl.constexpr(formats.SEARCH_FIRST), tl.constexpr(formats.SEARCH_LAST)
 _SEARCH_CEILING = tl.constexpr(formats.SEARCH_CEILING)
@@ -22,29 +22,8 @@ def _mantissa_carry(rule: str) -> int:
 
 
 @triton.jit
-def block_amax_bits(blocks: tl.tensor) -> tl.tensor:
-    """The largest magnitude along the last axis of float32 `blocks`. As integers, NaN and Inf are the largest."""
-    return tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, len(blocks.shape) - 1)
-
-
-@triton.jit
-def _round_minifloat(
-    magnitudes: tl.tensor, MANTISSA_BITS: tl.constexpr, LEAST_EXPONENT: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Round to a small format's grid, ties to even. Returns the values and their codes.
-
-    Adding a power of two whose last place is the grid's step rounds, and leaves the step count in the low bits.
-    """
-    LEAST: tl.constexpr = (127 + LEAST_EXPONENT) << 23
-    exponent = tl.maximum(magnitudes.to(tl.int32, bitcast=True) & INFINITY_BITS, LEAST)
-    magic = (exponent + ((23 - MANTISSA_BITS) << 23)).to(tl.float32, bitcast=True)
-    shifted = magnitudes + magic
-    return shifted - magic, (shifted.to(tl.int32, bitcast=True) & 31) + ((exponent - LEAST) >> (23 - MANTISSA_BITS))
-
-
-@triton.jit
 def _round_values(magnitudes: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
-    return _round_minifloat(tl.minimum(magnitudes * multiplier[:, :, None], 6.0), 1, 0)[0]
+    return round_minifloat(tl.minimum(magnitudes * multiplier[:, :, None], 6.0), 1, 0)[0]
 
 
 @triton.jit
@@ -52,7 +31,7 @@ def _round_codes(scaled: tl.tensor, finite: tl.tensor) -> tl.tensor:
     """The code of m is the least of 2m, m + 2, m / 2 + 4 and 7, rounded to even. Blocks that are not finite get 0.
 
     Adding 2^23 rounds, and leaves the integer in the low bits. This takes the busy integer units half as long as
-    `_round_minifloat` does.
+    `round_minifloat` does.
     """
     low, middle, high = tl.fma(scaled, 2.0, 2.0**23), scaled + (2.0**23 + 2), tl.fma(scaled, 0.5, 2.0**23 + 4)
     least = tl.minimum(low.to(tl.uint32, bitcast=True), middle.to(tl.uint32, bitcast=True))
@@ -105,7 +84,7 @@ def quantize_tile(
     else:
         reciprocal = tl.div_rn(1.0, global_scale)
         ideal = tl.div_rn(tl.div_rn(amax_bits.to(tl.float32, bitcast=True), 6.0), global_scale)
-        scale, scales = _round_minifloat(tl.minimum(tl.maximum(ideal, 2.0**-9), 448.0), 3, -6)
+        scale, scales = round_minifloat(tl.minimum(tl.maximum(ideal, 2.0**-9), 448.0), 3, -6)
         if RULE == "search":
             scales = _search(magnitudes, scales, reciprocal)
             scale = e4m3_values(scales, 0).to(tl.float32)

@@ -1,5 +1,6 @@
 """What Gluon kernels share: names that differ between Triton releases, compile-time values, and memory helpers."""
 
+import secrets
 from collections.abc import Callable
 
 from torch import Tensor
@@ -12,6 +13,9 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+
+# A flag in uncleared scratch is raised when it equals this. Its reader lowers it, so no memory holds it between calls.
+TOKEN = secrets.randbits(62) | 1 << 62
 
 
 class Constants:
@@ -40,6 +44,12 @@ def describer(like: Tensor, tile: list[int], layout: gl.NVMMASharedLayout) -> Ca
         return descriptor
 
     return describe
+
+
+@gluon.jit
+def fresh_zero() -> gl.tensor:
+    """A zero that the compiler cannot see through, so that it moves nothing made from it out of a loop."""
+    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
 
 
 @gluon.constexpr_function

@@ -1,5 +1,9 @@
 """The one place where kernels are launched."""
 
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,16 +44,48 @@ class Launcher:
         self._options = {"enable_fp_fusion": True, "launch_pdl": True, **options}
         self._compiled: Any = None
 
-    def __call__(self, programs: int, tensors: tuple[Any, ...], numbers: tuple[int, ...]) -> None:
-        compiled, index = self._compiled, self._index
-        if compiled is None or index != torch._C._cuda_getDevice() or _has_hooks():
-            with torch.cuda.device(index):
+    def __call__(self, programs: int, tensors: tuple[Any, ...], numbers: tuple[float, ...]) -> None:
+        compiled, stream = self._compiled, self.stream()
+        if stream is None:
+            with torch.cuda.device(self._index):
                 self._compiled = self._kernel[(programs,)](*tensors, *numbers, self._constants, **self._options)
             return
         # Given an address, Triton does not ask the driver about it.
         addresses = [each.data_ptr() if type(each) is torch.Tensor else each for each in tensors]
-        where = programs, 1, 1, torch._C._cuda_getCurrentRawStream(index), compiled.function, compiled.packed_metadata
+        where = programs, 1, 1, stream, compiled.function, compiled.packed_metadata
         compiled.run(*where, None, None, None, *addresses, *numbers, self._constants)
+
+    def stream(self) -> int | None:
+        """The device's current stream, or None if a launch must go through Triton's own call."""
+        if self._compiled is None or self._index != torch._C._cuda_getDevice() or _has_hooks():
+            return None
+        return torch._C._cuda_getCurrentRawStream(self._index)
+
+    @functools.cached_property
+    def start(self) -> Callable[..., None]:
+        """The quickest launch, `start(programs, stream, *arguments)`, for when `stream()` allows one.
+
+        It takes addresses for tensors, and for descriptors what `encode` made of them. Triton's layers of Python are
+        run once, to hear what they would hand its C launcher.
+        """
+        compiled, constants, heard = self._compiled, self._constants, list[Any]()
+        run = copy.copy(compiled.run)
+        wraps_descriptors = inspect.isfunction(run.launch)
+        launcher = inspect.getclosurevars(run.launch).nonlocals["launcher"] if wraps_descriptors else run.launch
+        run.launch = lambda *arguments: heard.extend(arguments)
+        run(1, 1, 1, 0, compiled.function, compiled.packed_metadata, None, None, None, constants)
+        *fixed, last = heard[4:]
+        if last is constants:
+            return lambda programs, stream, *arguments: launcher(programs, 1, 1, stream, *fixed, *arguments, constants)
+        return lambda programs, stream, *arguments: launcher(programs, 1, 1, stream, *fixed, (*arguments, constants))
+
+    def encode(self, descriptors: Sequence[Any]) -> list[object]:
+        """TMA's form of all the kernel's descriptors. Triton would make it at each launch, in about 8 us each."""
+        from triton.backends.nvidia.driver import make_tensordesc_arg as encoded
+
+        unused = [None] * (encoded.__code__.co_argcount - 2)
+        pairs = zip(descriptors, self._compiled.metadata.tensordesc_meta, strict=True)
+        return [each for pair in pairs for each in encoded(*pair, *unused)]
 
 
 def _has_hooks() -> bool:
