@@ -50,5 +50,11 @@ def test_the_hopper_tier_compiles_and_keeps_its_products_in_flight():
     assert all(0 < 4 * waits <= products for waits, products in counts)
 
 
+def test_the_hopper_attention_compiles_and_keeps_its_products_in_flight():
+    kernels = compiled("mla_hopper", "sm_90")
+    assert {kernel["name"] for kernel in kernels} == {"hopper_attention_kernel", "merge_partials_kernel"}
+    assert all(kernel["waits_and_products"][0] == 3 for kernel in kernels if kernel["waits_and_products"])
+
+
 def test_new_lengths_and_batch_sizes_compile_nothing():
     assert compiled("sweep", "sm_90") == []

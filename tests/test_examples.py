@@ -1,9 +1,11 @@
 import re
+import runpy
 import urllib.request
 
 import pytest
 
-from tests.support.helpers import ROOT, run_python
+from nibtile.mla import reference
+from tests.support.helpers import ROOT, relative_error, run_python
 
 pytestmark = pytest.mark.slow
 
@@ -22,8 +24,24 @@ def test_quantize_weights():
     assert 5 < search < nearest < mxfp4 < 13
 
 
+def test_paged_serving(capsys):
+    """Each decode step, which a GPU replays from one graph, is held against the definition."""
+    example = runpy.run_path(str(ROOT / "examples" / "paged_serving.py"))
+    decode, errors = example["Server"].decode, []
+
+    def checked(server):
+        out, tensors = decode(server), (*server.q.split([128, 64], -1), *server.caches, server.lengths, server.weight)
+        errors.append(relative_error(out, reference.prefill(*tensors, scale=0.1352, block_table=server.table)[0]))
+
+    example["Server"].decode = checked
+    example["main"]()
+    assert f"in {len(errors)} steps" in capsys.readouterr().out
+    assert all(error <= 8e-3 for error in errors)
+
+
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("mla", "fp4", "fp4-layers", "gdn", "architecture"))]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("mla", "mla-adapters", "fp4", "fp4-layers", "gdn", "architecture"))],
 )
 def test_the_code_in_the_docs_runs(page):
     samples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)

@@ -4,46 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nibtile import mla
-from nibtile.mla import portable, reference
+from nibtile.mla import reference
+from nibtile.mla.portable import attend
+from nibtile.runtime.tiers import best_tier
+from tests.support.caches import check, in_fp8, problem, with_indices
 from tests.support.helpers import FLOATS, relative_error, same_bits, scattered
 
-LIMITS = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 1e-5}
-
-
-def problem(device, lengths, queries=1, heads=4, widths=(64, 16), page_size=16, dtype=torch.bfloat16, capacity=None):
-    """Arguments with NaN in every unused slot and garbage in every unused table entry.
-
-    `queries` is S, or a list of counts to pack. A `page_size` of None is a contiguous cache.
-    """
-    batch, width, capacity = len(lengths), sum(widths), capacity or max(lengths, default=0) + 3
-    arguments = {"lengths": torch.tensor(lengths, dtype=torch.int32), "scale": 2.5 * width**-0.5}
-    size = page_size or capacity
-    per_request = -(-capacity // size)
-    pages = torch.randperm(batch * per_request) if page_size else torch.arange(batch)
-    filled = (torch.arange(per_request * size) < arguments["lengths"][:, None]).view(batch * per_request, size)
-    cache = torch.empty(batch * per_request, size, width)
-    cache[pages] = torch.randn_like(cache).masked_fill(~filled[..., None], torch.nan)
-    if page_size:
-        garbage = torch.randint(-(2**31), 2**31, pages.shape)
-        arguments["block_table"] = pages.where(filled[:, 0], garbage).view(batch, per_request).int()
-    if isinstance(queries, list):
-        arguments["cu_seqlens_q"] = torch.tensor([0, *queries]).cumsum(0).int()
-    q = torch.randn(*([sum(queries)] if isinstance(queries, list) else [batch, queries]), heads, width)
-
-    arguments = {name: value.to(device) if torch.is_tensor(value) else value for name, value in arguments.items()}
-    arguments["q_latent"], arguments["q_rope"] = q.to(device, dtype).split(widths, -1)
-    arguments["latent_cache"], arguments["rope_cache"] = cache.to(device, dtype).split(widths, -1)
-    return arguments
-
-
-def check(arguments, expected=None, **options):
-    out, lse = mla.attention(**arguments, **options, return_lse=True)
-    expected_out, expected_lse = expected or reference.attention(**arguments, causal=options.get("causal", True))
-    assert (out.dtype, lse.dtype) == (arguments["q_latent"].dtype, torch.float32)
-    assert relative_error(out, expected_out) <= LIMITS[out.dtype]
-    torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-5, atol=1e-4)
-    assert (out[expected_lse == -torch.inf] == 0).all()
-    return out, lse
+pytestmark = pytest.mark.hopper_too
 
 
 def test_the_definition_agrees_with_pytorchs_attention():
@@ -82,6 +49,86 @@ def test_prefill(device, queries, causal, page_size):
 
 def test_prefill_at_full_width(device):
     check(problem(device, [200, 12], [9, 12], 16, (512, 64), 64))
+
+
+@pytest.mark.parametrize("page_size", [None, 1, 64])
+@pytest.mark.parametrize("queries", [1, 70, [3, 0, 70, 1, 2]], ids=["decode", "prefill", "packed"])
+def test_left_padding(device, queries, page_size):
+    """The third request's first queries lie in its padding, and the last has nothing else."""
+    lengths, first_key = [300, 200, 100, 640, 50], [0, 128, 67, 555, 50]
+    check(problem(device, lengths, queries, 3, page_size=page_size, first_key=first_key))
+
+
+@pytest.mark.parametrize("heads", [4, 40])
+def test_nan_in_a_query_that_sees_no_key(device, heads):
+    arguments = problem(device, [200, 0, 100], 3, heads, first_key=[199, 0, 0])
+    for each in arguments, with_indices(problem(device, [100], 3, heads), 70):
+        expected = reference.attention(**each)
+        each["q_latent"][expected[1].isinf()] = torch.nan
+        check(each, expected)
+
+
+def test_first_keys_are_clamped(device):
+    arguments = problem(device, [90, 90, 90], first_key=[0, 90, 90])
+    hostile = torch.tensor([-(2**40), 91, 2**40], device=device)
+    check(arguments | {"first_key": hostile}, reference.attention(**arguments))
+
+
+@pytest.mark.parametrize(("heads", "queries"), [(16, 8), (20, 3), (40, 5), (128, 2), (128, 8)])
+def test_speculative_decode(device, heads, queries):
+    check(problem(device, [130, 8, 67], queries, heads, page_size=64))
+
+
+@pytest.mark.parametrize(
+    ("heads", "widths", "page_size", "dtype"),
+    [
+        (16, (512, 64), 64, torch.bfloat16),
+        (128, (512, 64), 16, torch.float16),
+        (5, (256, 32), None, torch.bfloat16),
+        (40, (256, 0), 64, torch.bfloat16),
+        (5, (384, 8), 1, torch.bfloat16),
+        (3, (640, 16), 16, torch.float32),
+    ],
+)
+def test_an_fp8_cache(device, heads, widths, page_size, dtype):
+    arguments = problem(device, [200, 3, 65], 2, heads, widths, page_size, dtype)
+    check(in_fp8(arguments, one_buffer=widths == (512, 64)))
+
+
+def test_every_fp8_code(device):
+    arguments = in_fp8(problem(device, [1, 1], widths=(256, 32), page_size=None), one_buffer=False)
+    codes = torch.arange(256, dtype=torch.uint8, device=device)
+    arguments["latent_cache"].view(torch.uint8)[:, 0] = torch.stack([codes.where(codes & 127 != 127, 0), codes])
+    out, (expected, _) = mla.attention(**arguments), reference.attention(**arguments)
+    assert torch.equal(out[0].double(), expected[0])
+    assert out[1].isnan().all()
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(("queries", "page_size"), [(1, 64), (3, None), ([2, 0, 3], 7)])
+def test_sparse_attention(device, queries, page_size, fp8):
+    arguments = with_indices(problem(device, [300, 9, 150], queries, 8, (512, 64), page_size), 150)
+    check(in_fp8(arguments) if fp8 else arguments)
+
+
+def test_sparse_attention_needs_no_lengths_and_leaves_out_bad_slots(device):
+    arguments = with_indices(problem(device, [100, 40], 2), 70)
+    expected, indices = reference.attention(**arguments), arguments["indices"].long()
+    slots = arguments["rope_cache"][..., 0].numel()
+    hostile = torch.tensor([slots, -2, 2**31, 2**32 + 5, -(2**40)], device=device).repeat(14)
+    out = torch.empty_like(arguments["q_latent"].transpose(0, 1), memory_format=torch.contiguous_format).transpose(0, 1)
+    changes = {"lengths": None, "block_table": None, "indices": indices.where(indices >= 0, hostile)}
+    assert check(arguments | changes, expected, out=out)[0] is out
+
+
+def test_sparse_attention_refuses_a_first_key():
+    with pytest.raises(ValueError, match="first_key is given, but must be None with indices"):
+        mla.attention(**with_indices(problem("cpu", [9], first_key=[2]), 4))
+
+
+def test_sparse_attention_with_no_slots(device):
+    arguments = problem(device, [9, 5])
+    check(arguments | {"indices": torch.empty(2, 1, 0, dtype=torch.int32, device=device)})
 
 
 def test_strided_tensors_and_64_bit_indices(device):
@@ -132,17 +179,6 @@ def test_packed_queries_in_no_request(device, edges, capacity):
     check(arguments)
 
 
-def test_a_prefix_and_a_suffix_merge_by_their_natural_log(device):
-    arguments = problem(device, [3136], page_size=64, dtype=torch.float32)
-    table = arguments["block_table"]
-    parts = [
-        mla.attention(**arguments | {"block_table": pages, "lengths": table.new_tensor([keys])}, return_lse=True)
-        for pages, keys in ((table[:, :48], 3072), (table[:, 48:], 64))
-    ]
-    outs, lses = (torch.stack(each).double() for each in zip(*parts, strict=True))
-    check(arguments, ((outs * lses.softmax(0)[..., None]).sum(0), lses.logsumexp(0)))
-
-
 def test_more_queries_than_keys(device):
     _, lse = check(problem(device, [3, 70], 40))
     assert (lse[0, :37] == -torch.inf).all()
@@ -180,7 +216,7 @@ def test_keys_on_a_page_outside_the_pool_are_left_out(device, page_size, bad):
 def test_disordered_boundaries_stay_inside_the_tensors(device):
     arguments = problem(device, [30, 40, 9, 20], [5, 5, 5, 5])
     arguments["cu_seqlens_q"] = torch.tensor([7, 2**31 + 5, -9, 12, 3], device=device)
-    room = torch.full((60, 4, 64), 7.0, dtype=torch.bfloat16, device=device)
+    room = torch.full((60, 4, 128), 7.0, dtype=torch.bfloat16, device=device)
     mla.attention(**arguments, out=room[20:40])
     assert room.isfinite().all()
     assert (room[:20] == 7).all()
@@ -198,7 +234,7 @@ def test_nan_in_a_key_that_counts_reaches_only_its_request(device):
 @pytest.mark.parametrize("queries", [9, [9, 2, 30]], ids=["dense", "packed"])
 def test_the_torch_tier_in_many_passes(monkeypatch, queries):
     for name, size in {"_PASS_ROWS": 16, "_PASS_KEYS": 32, "_LEAST_KEYS": 16}.items():
-        monkeypatch.setattr(portable, name, size)
+        monkeypatch.setattr(attend, name, size)
     check(problem("cpu", [100, 7, 45], queries))
 
 
@@ -220,20 +256,28 @@ def test_serving_sizes(heads, lengths):
     check(problem("cuda", lengths, 1, heads, (512, 64), 64))
 
 
-@pytest.mark.gpu(gib=6)
-def test_pages_past_the_first_4_gib():
-    arguments = problem("cuda", [200], 1, 16, (512, 64), 64)
+def skip_if_interpreted(device):
+    if best_tier(device) == "triton" and device.type == "cpu":
+        pytest.skip("too large for Triton's interpreter")
+
+
+@pytest.mark.parametrize("heads", [16, 32])
+def test_pages_past_the_first_4_gib(device, heads):
+    """A CPU's pool takes no memory where it is not touched."""
+    skip_if_interpreted(device)
+    arguments = problem(device, [200], 1, heads, (512, 64), 64)
     expected, skipped = reference.attention(**arguments), 2**32 // (64 * 576 * 2) + 1
-    pool = torch.full((skipped + 4, 64, 576), torch.nan, dtype=torch.bfloat16, device="cuda")
-    pool[skipped:] = torch.cat([arguments["latent_cache"], arguments["rope_cache"]], -1)
+    pool = torch.empty(skipped + 4, 64, 576, dtype=torch.bfloat16, device=device)
+    pool[:4], pool[skipped:] = torch.nan, torch.cat([arguments["latent_cache"], arguments["rope_cache"]], -1)
     arguments["latent_cache"], arguments["rope_cache"] = pool.split([512, 64], -1)
     arguments["block_table"] += skipped
     check(arguments, expected)
 
 
-@pytest.mark.gpu(gib=6)
-def test_a_batch_of_65536():
-    few = problem("cuda", [5, 16, 1, 0], 1, 16, (512, 64))
+@pytest.mark.slow
+def test_a_batch_of_65536(device):
+    skip_if_interpreted(device)
+    few = problem(device, [5, 16, 1, 0], 1, *((16, (512, 64)) if device.type == "cuda" else (2,)))
     many = few | {
         name: few[name].repeat(16384, *[1] * (few[name].ndim - 1))
         for name in ("q_latent", "q_rope", "lengths", "block_table")
@@ -243,17 +287,21 @@ def test_a_batch_of_65536():
     assert (out.unflatten(0, (-1, 4)) == out[:4]).all()
 
 
-@pytest.mark.gpu(gib=6)
-def test_128_heads_with_4096_queries():
-    arguments = problem("cuda", [4096], 4096, 128, (512, 64), 64)
+@pytest.mark.slow
+def test_128_heads_with_4096_queries(device):
+    skip_if_interpreted(device)
+    arguments = problem(device, [4096], 4096, 128, (512, 64) if device.type == "cuda" else (8, 0), 64)
     out = mla.attention(**arguments)
     sample = {name: arguments[name][:, :, ::43] for name in ("q_latent", "q_rope")}
     assert relative_error(out[:, :, ::43], reference.attention(**arguments | sample)[0]) <= 4e-3
 
 
-@pytest.mark.gpu
-def test_a_graph_captured_at_length_1_replays_at_5000():
-    arguments = problem("cuda", [5000, 777], 1, 16, (512, 64), 64)
+@pytest.mark.parametrize("heads", [16, 128])
+def test_a_graph_captured_at_length_1_replays_at_5000(device, heads):
+    """The same bits mean the same schedule."""
+    if device.type != "cuda":
+        pytest.skip("needs a CUDA device")
+    arguments = problem(device, [5000, 777], 1, heads, (512, 64), 64)
     lengths, graph = torch.ones_like(arguments["lengths"]), torch.cuda.CUDAGraph()
     fresh, _ = check(arguments)
     mla.attention(**arguments | {"lengths": lengths})
@@ -278,12 +326,15 @@ def test_a_graph_captured_at_length_1_replays_at_5000():
         ("lengths", lambda n: n.to("meta"), "lengths is on meta, but must be on cpu"),
         ("block_table", lambda t: t[:1], r"block_table has shape \[1, 1\], but must have \[2, max_pages\]"),
         ("block_table", lambda t: t.expand(-1, 2**27), r"max_pages \* page_size is 2147483648, but must be at most"),
+        ("first_key", lambda _: torch.zeros(3).int(), r"first_key has shape \[3\], but must have \[2\]"),
+        ("indices", lambda _: torch.zeros(2, 9).int(), r"indices has shape \[2, 9\], but must have \[2, 1, topk\]"),
+        ("lengths", lambda _: None, "lengths is a NoneType, but must be a tensor"),
         ("scale", lambda _: None, "scale is a NoneType, but must be a number"),
         ("out", lambda _: torch.empty(2, 1, 4, 64), "out has dtype torch.float32"),
         ("out", lambda _: torch.empty(64).bfloat16().expand(2, 1, 4, 64), "must not share memory"),
     ],
 )
 def test_bad_arguments(name, change, message):
-    arguments = problem("cpu", [5, 9])
+    arguments = problem("cpu", [5, 9], widths=(64, 16))
     with pytest.raises((TypeError, ValueError), match=message):
         mla.attention(**arguments | {name: change(arguments.get(name))})

@@ -42,7 +42,11 @@ def test_opcheck(device, make):
         call(operator_input(device))
     assert recorded.calls
     for op, args in recorded.calls:
-        torch.library.opcheck(op, args)
+        # It cannot compare FP8 tensors, so it gets their bytes.
+        is_fp8 = [getattr(each, "dtype", None) == torch.float8_e4m3fn for each in args]
+        torch.library.opcheck(
+            op, tuple(each.view(torch.uint8) if fp8 else each for each, fp8 in zip(args, is_fp8, strict=True))
+        )
 
 
 @every_operator
@@ -63,10 +67,11 @@ def test_compiles_to_one_graph(device, make):
 
 @pytest.mark.slow
 def test_compiles_once_for_all_sizes():
-    weight = nibtile.fp4.quantize(torch.randn(8, 32), "nvfp4")
+    weight, up = nibtile.fp4.quantize(torch.randn(8, 32), "nvfp4"), torch.randn(4 * 64, 32) / 6
 
     def layer(x, cache, lengths):
         out = nibtile.mla.attention(x, x[..., :8], cache, cache[..., :8], lengths, scale=0.2)
+        out = nibtile.mla.prefill(out, x[..., :8], cache, cache[..., :8], lengths, up, scale=0.2)
         return nibtile.fp4.linear(out, weight), nibtile.gdn.chunk_gated_delta_rule_fwd_kkt_solve(out / 8)
 
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -139,11 +144,17 @@ def test_each_kernel_waits_for_the_one_before_it():
     fp4, gdn = nibtile.fp4, nibtile.gdn
     weight = fp4.quantize(torch.randn(4096, 4096, device="cuda") / 64, "nvfp4")
     packed, experts = fp4.pack(weight), list(map(fp4.pack, random_experts(4, 4096, 256, "mxfp4", "cuda")))
-    lengths, rows = torch.full((2,), 512, device="cuda"), torch.randn(128, 128, device="cuda").bfloat16() / 11
+    lengths, rows = torch.full((32,), 512, device="cuda"), torch.randn(128, 128, device="cuda").bfloat16() / 11
+    table, logs = torch.arange(8, device="cuda").repeat(32, 1), torch.zeros(1, 16, device="cuda")
 
     def attend(x):
         q, cache = x.view(2, 1, 512, 64), x.view(2, 512, 64)
-        return nibtile.mla.attention(q, q[..., :16], cache, cache[..., :16], lengths, scale=0.3)
+        return nibtile.mla.attention(q, q[..., :16], cache, cache[..., :16], lengths[:2], scale=0.3)
+
+    def attend_by_pages(x, heads):
+        q, cache = x.view(-1, 1, heads, 128), x.view(8, 64, 128)
+        tensors = q, q[..., :32], cache, cache[..., :32], lengths[: len(q)]
+        return nibtile.mla.attention(*tensors, scale=0.3, block_table=table[: len(q)])
 
     steps = [
         lambda x: fp4.linear(x, weight),
@@ -153,6 +164,9 @@ def test_each_kernel_waits_for_the_one_before_it():
         lambda x: fp4.linear(rows, fp4.quantize(x.view(512, 128), "mxfp4"), activations="mxfp4"),
         lambda x: fp4.moe(x, *experts, x.view(torch.int32)[:, :2] & 3, x[:, :2].sigmoid(), activation="clamped_swiglu"),
         attend,
+        lambda x: attend_by_pages(x, 16),
+        lambda x: attend_by_pages(x, 128),
+        lambda x: nibtile.mla.merge(x[None], logs)[0],
         lambda x: fp4.linear(x, weight, activations="nvfp4"),
         lambda x: gdn.chunk_local_cumsum(x.view(1, 1024, 64), 16, scale=0.002, output_dtype=x.dtype),
         lambda x: gdn.chunk_gated_delta_rule_fwd_kkt_solve(x.view(1, 512, 2, 64)),

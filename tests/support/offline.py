@@ -23,6 +23,7 @@ from nibtile.fp4.tuning import has_fp4_units, product_config, scaled_config
 from nibtile.mla.tuning import attention_config
 from nibtile.runtime import device, tiers
 from nibtile.runtime.device import Gpu
+from tests.support.caches import fp8_views
 from tests.support.weights import in_fragments
 
 GPUS = {
@@ -68,7 +69,7 @@ def compile_instead_of_launching(gpu):
     device._INTERPRETER = gpu
     tiers._obstacle = lambda tier, device: None
     torch.cuda.device = contextlib.nullcontext
-    shortcut.signature_of = lambda *args: None
+    shortcut.signature_of = mla.shortcut.key_of = lambda *args: None
     return kernels
 
 
@@ -100,10 +101,36 @@ def route(tokens, format, dtype=BF16, **options):
     fp4.moe(empty(tokens, 256, dtype=dtype), *experts, empty(tokens, 2, dtype=torch.int64), empty(tokens, 2), **options)
 
 
-def attend(batch, heads, widths=(512, 64), dtype=BF16, length=4096, page_size=64, queries=1):
-    q, cache = empty(batch, queries, heads, sum(widths), dtype=dtype), empty(8, page_size, sum(widths), dtype=dtype)
+def cache_of(widths, dtype, page_size, fp8):
+    if fp8:
+        return fp8_views(empty(8, page_size, widths[0] * 33 // 32 + widths[1] * 2, dtype=torch.uint8), widths[0], dtype)
+    latent, rope = empty(8, page_size, sum(widths), dtype=dtype).split(widths, -1)
+    return {"latent_cache": latent, "rope_cache": rope}
+
+
+def attend(batch, heads, widths=(512, 64), dtype=BF16, length=4096, page_size=64, queries=1, fp8=False, **options):
+    q, caches = empty(batch, queries, heads, sum(widths), dtype=dtype), cache_of(widths, dtype, page_size, fp8)
     table, lengths = empty(batch, length // page_size, dtype=torch.int32), empty(batch, dtype=torch.int32)
-    mla.attention(*q.split(widths, -1), *cache.split(widths, -1), lengths, scale=0.1, block_table=table)
+    mla.attention(*q.split(widths, -1), **caches, lengths=lengths, scale=0.1, block_table=table, **options)
+
+
+def attend_packed(heads):
+    q, cache, edges = empty(99, heads, 512), empty(2, 999, 512), empty(3, dtype=torch.int64)
+    options = {"cu_seqlens_q": edges, "first_key": edges[1:], "return_lse": True}
+    mla.attention(q, q[..., :0], cache, cache[..., :0], edges[1:], scale=0.1, **options)
+
+
+def attend_in_lanes(heads):
+    q, cache = empty(2, heads, 72, 1, 8, dtype=FP16), empty(2, 72, 999, 8, dtype=FP16)
+    table = empty(2, 1024, dtype=torch.int32)
+    compat.lane_mla.create_mla_kernel(2, 999, heads, 512, 64, 1)(q, cache, table, table[0, :2], q)
+
+
+def prefill(batch, queries, length, nope=128, value=128, fp8=False, **options):
+    q, caches = empty(batch, queries, 2, nope + 64).split([nope, 64], -1), cache_of((512, 64), BF16, 64, fp8)
+    table, lengths = empty(batch, length // 64, dtype=torch.int32), empty(batch, dtype=torch.int32)
+    weight = empty(2, nope + value, 512)
+    mla.prefill(*q, **caches, lengths=lengths, kv_b_weight=weight, scale=0.1, block_table=table, **options)
 
 
 def solve(batch=1, tokens=256, chunk=64, dtype=BF16, cu_seqlens=None):
@@ -114,17 +141,33 @@ def solve(batch=1, tokens=256, chunk=64, dtype=BF16, cu_seqlens=None):
 def compile_mla(gpu):
     widths = [(512, 64), (512, 128), (256, 32), (1024, 64)]
     problems = list(itertools.product([16, 32, 128], widths, [BF16, FP32]))
-    for heads, widths, dtype in {attention_config(gpu, p[0], *p[1], p[2].itemsize): p for p in problems}.values():
+    for heads, widths, dtype in {
+        attention_config(gpu, p[0], *p[1], p[2].itemsize, False): p for p in problems
+    }.values():
         attend(2, heads, widths, dtype)
     attend(1024, 128, length=64, queries=2)
     attend(2, 16, dtype=FP16, page_size=1)
     attend(2, 128, page_size=16)
-    q, cache, edges = empty(99, 20, 512), empty(2, 999, 512), empty(3, dtype=torch.int64)
-    mla.attention(q, q[..., :0], cache, cache[..., :0], edges[1:], scale=0.1, cu_seqlens_q=edges, return_lse=True)
+    attend_packed(20)
     for heads in (16, 128):
-        q, cache = empty(2, heads, 72, 1, 8, dtype=FP16), empty(2, 72, 999, 8, dtype=FP16)
-        table = empty(2, 1024, dtype=torch.int32)
-        compat.lane_mla.create_mla_kernel(2, 999, heads, 512, 64, 1)(q, cache, table, table[0, :2], q)
+        attend_in_lanes(heads)
+        attend(2, heads, fp8=True, indices=empty(2, 1, 2048, dtype=torch.int32))
+    prefill(2, 1024, 1024, return_lse=True)
+    prefill(1, 1024, 8192, 192, 256, fp8=True)
+    for fp8 in (False, True):
+        tokens = empty(9, 576).split([512, 64], -1)
+        mla.append(*tokens, **cache_of((512, 64), BF16, 64, fp8), slots=empty(9, dtype=torch.int64))
+    mla.merge(empty(2, 9, 512), empty(2, 9, dtype=FP32))
+
+
+def compile_mla_hopper(gpu):
+    for heads in (16, 128):
+        attend(2, heads)
+        attend(2, heads, (128, 32), FP16, page_size=1, return_lse=True)
+        attend(2, heads, fp8=True, indices=empty(2, 1, 2048, dtype=torch.int32))
+        attend_in_lanes(heads)
+    attend(2, 16, (512, 0), FP16, fp8=True)
+    attend_packed(20)
 
 
 def compile_fp4(gpu):
@@ -200,6 +243,8 @@ def sweep(batches, lengths):
         solve(batch, length)
         solve(1, length, cu_seqlens=empty(batch + 1, dtype=torch.int32))
         attend(batch, 16, (64, 16), length=64 * length)
+        with nibtile.use_tier("hopper"):
+            attend(batch, 16, (128, 32), length=64 * length)
         fp4.linear(empty(batch * length, 1024), layer)
 
 
@@ -227,7 +272,7 @@ def describe(kernel):
         "shared_bytes": kernel.metadata.shared,
         "tensor_memory_columns": getattr(kernel.metadata, "tmem_size", None) or 0,
         "instructions": [name for name, pattern in INSTRUCTIONS.items() if re.search(pattern, assembly)],
-        "waits_and_products": waits_and_products(kernel) if kernel.name == "_hopper_product_kernel" else None,
+        "waits_and_products": waits_and_products(kernel) if "hopper" in kernel.name else None,
     }
 
 

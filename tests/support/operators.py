@@ -4,6 +4,7 @@ import torch
 
 from nibtile import compat, fp4, gdn, mla, nn
 from nibtile.fp4 import layouts
+from tests.support.caches import in_fp8, problem, with_indices
 from tests.support.weights import random_experts, random_weight
 
 
@@ -26,6 +27,61 @@ def packed_attention_into_out(device):
         return torch.cat([out.float(), lse[..., None]], -1)
 
     return call
+
+
+def sparse_attention_on_fp8(device):
+    arguments = in_fp8(with_indices(problem(device, [300, 70], 2, 8, (256, 0)), 70), one_buffer=False)
+    return lambda x: mla.attention(**arguments | {"q_latent": x.view(2, 2, 8, 256)})
+
+
+def prefill(device):
+    cache, lengths = torch.randn(1, 700, 160, device=device).bfloat16(), torch.tensor([700], device=device)
+    weight = torch.randn(2 * 32, 128, device=device).bfloat16() / 11
+
+    def call(x):
+        q = x.view(1, 128, 2, 32)
+        return mla.prefill(q[..., :16], q, *cache.split([128, 32], -1), lengths, weight, scale=0.1)
+
+    return call
+
+
+def absorbed_prefill(device):
+    cache, lengths = torch.randn(8, 70, 160, device=device).bfloat16(), torch.full((8,), 70, device=device)
+    weight = torch.randn(32, 64, 128, device=device).bfloat16() / 11
+    return lambda x: mla.prefill(*[x.view(8, 1, 32, 32)] * 2, *cache.split([128, 32], -1), lengths, weight, scale=0.1)
+
+
+def append(device):
+    slots = torch.tensor([3, -1, 0, 11, 7, 8, 2, 5], device=device)
+
+    def call(x):
+        pool = x.new_zeros(3, 4, 1024)
+        mla.append(*x.split([960, 64], -1), pool[..., :960], pool[..., 960:], slots)
+        return pool
+
+    return call
+
+
+def append_to_fp8(device):
+    slots = torch.tensor([3, -1, 0, 11, 7, 8, 2, 5], device=device)
+
+    def call(x):
+        codes, scales = x.new_zeros(3, 4, 896, dtype=torch.float8_e4m3fn), x.new_zeros(3, 4, 7, dtype=torch.float32)
+        mla.append(*x.split([896, 128], -1), codes, x.new_zeros(3, 4, 128), slots, latent_scales=scales)
+        return torch.cat([codes.float(), scales], -1)
+
+    return call
+
+
+def merge(device):
+    lses = torch.randn(4, 2, 8, device=device)
+    return lambda x: mla.merge(x.view(4, 2, 8, 128), lses)[0]
+
+
+def flash_mla(device):
+    cache, table = torch.randn(4, 64, 1, 128, device=device).bfloat16(), torch.tensor([[1, 0], [2, 3]], device=device)
+    lengths = torch.tensor([128, 0], device=device)
+    return lambda x: compat.flash_mla.flash_mla_with_kvcache(x.view(2, 2, 16, 128), cache, table, lengths, 96, None)[1]
 
 
 def lane_mla(device):
@@ -113,7 +169,8 @@ def cumsum(device):
 # Quantised data is integers, so no gradient reaches `x` through these.
 THROUGH_INTEGERS = [quantize, matmul, nvfp4_gemm]
 DIFFERENTIABLE_IN_PRINCIPLE = [
-    *(attention, packed_attention_into_out, lane_mla),
+    *(attention, packed_attention_into_out, sparse_attention_on_fp8, prefill, absorbed_prefill),
+    *(append, append_to_fp8, merge, flash_mla, lane_mla),
     *(linear, linear_with_fp4_activations, moe, modules, mxfp4_mm),
     *(kkt_solve, kkt, solve_tril, cumsum),
 ]

@@ -25,7 +25,7 @@ class Trial:
 
 def trials(device: torch.device) -> Iterator[Trial]:
     normal = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    for family in (_mla_trials, _fp4_trials, _gdn_trials):
+    for family in (_mla_trials, _lane_trials, _fp4_trials, _gdn_trials):
         yield from family(normal, device)
 
 
@@ -42,14 +42,41 @@ def _mla_trials(normal: Callable[..., Tensor], device: torch.device) -> Iterator
     caches = normal(16, 64, 576).bfloat16().split([512, 64], -1)
     options: dict[str, Any] = {"scale": 0.1352, "block_table": normal(16).argsort().view(2, 8).int()}
 
-    def paged(name: str, queries: int) -> Trial:
-        args = *normal(2, queries, 16, 576).bfloat16().split([512, 64], -1), *caches, torch.tensor([500, 77])
-        expected = partial(mla_reference.attention, *args, **options)
-        return Trial(name, _bind(mla.attention, device, *args, **options), lambda: expected()[0], 4e-3)
+    lengths, weight = torch.tensor([500, 77]), (normal(16, 256, 512) / 512**0.5).bfloat16()
 
-    yield paged("mla.attention, decode", 1)
-    yield paged("mla.attention, prefill", 24)
+    def paged(name: str, label: str, queries: int, width: int, *others: Tensor, limit: float = 4e-3) -> Trial:
+        args = *normal(2, queries, 16, width + 64).bfloat16().split([width, 64], -1), *caches, lengths, *others
+        expected = partial(getattr(mla_reference, name), *args, **options)
+        call = _bind(getattr(mla, name), device, *args, **options)
+        return Trial(f"mla.{name}{label}", call, lambda: expected()[0], limit)
 
+    yield paged("attention", ", decode", 1, 512)
+    yield paged("attention", ", 8 queries", 8, 512)
+    yield paged("prefill", "", 300, 128, weight, limit=8e-3)
+
+    pool = torch.zeros(16, 64, 576, dtype=torch.bfloat16, device=device)
+    slots = torch.arange(1024).view(16, 64).flip(0)
+    append = _bind(mla.append, device, *caches, *pool.split([512, 64], -1), slots)
+
+    def append_call() -> Tensor:
+        append()
+        return pool
+
+    yield Trial("mla.append", append_call, lambda: torch.cat(caches, -1).flip(0).double(), 0)
+
+    outs, lses = normal(3, 32, 512), normal(3, 32)
+    merge = _bind(mla.merge, device, outs, lses)
+    yield Trial("mla.merge", lambda: merge()[0], lambda: (outs * lses.double().softmax(0)[..., None]).sum(0), 1e-5)
+
+    rows, table = normal(2, 1, 16, 576).bfloat16(), options["block_table"]
+    decode = _bind(
+        compat.flash_mla.flash_mla_with_kvcache, device, rows, torch.cat(caches, -1)[:, :, None], table, lengths, 512
+    )
+    plain: Any = partial(mla_reference.attention, lengths=lengths, scale=576**-0.5, block_table=table)
+    yield Trial("compat.flash_mla", lambda: decode()[0], lambda: plain(*rows.split([512, 64], -1), *caches)[0], 4e-3)
+
+
+def _lane_trials(normal: Callable[..., Tensor], device: torch.device) -> Iterator[Trial]:
     q, cache, lengths = normal(2, 8, 72, 1, 8).half(), normal(2, 72, 256, 8).half(), torch.tensor([256, 99]).int()
     table, out = torch.arange(1024).int().repeat(2, 1), torch.empty_like(q, device=device)
     fill = _bind(compat.lane_mla.create_mla_kernel(2, 256, 8, 512, 64, 1), device, q, cache, table, lengths, out)

@@ -12,7 +12,6 @@ from nibtile.runtime.library import without_backward
 __all__ = ["create_mla_kernel"]
 
 _LANES = 8
-_PAGE_SIZE = 64
 
 
 def create_mla_kernel(
@@ -55,7 +54,7 @@ def create_mla_kernel(
         attention_op(
             *(q[:, :, :, :latent_groups], q[:, :, :, latent_groups:]),
             *(cache[:, :, :latent_groups], cache[:, :, latent_groups:]),
-            *(cache_pos, block_tables, None, width**-0.5, True, True, _PAGE_SIZE),
+            *(None, cache_pos, block_tables, None, None, width**-0.5, True, True, "slabs"),
             *(out[:, :, :, :latent_groups], None),
         )
         Output[:, :, latent_groups:].zero_()

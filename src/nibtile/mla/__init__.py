@@ -1,5 +1,5 @@
 """Multi-head latent attention."""
 
-from nibtile.mla.ops import attention
+from nibtile.mla.ops import append, attention, merge, prefill
 
-__all__ = ["attention"]
+__all__ = ["append", "attention", "merge", "prefill"]

@@ -1,7 +1,50 @@
-"""The definition, in float64, one request at a time."""
+"""The definitions, in float64, one request at a time. They take lengths, pages and slots that are in range."""
+
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def _requests(
+    q: Tensor,
+    latent_cache: Tensor,
+    rope_cache: Tensor,
+    lengths: Tensor,
+    *,
+    block_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    causal: bool = True,
+    first_key: Tensor | None = None,
+    indices: Tensor | None = None,
+    latent_scales: Tensor | None = None,
+) -> Iterator[tuple[Any, Tensor, Tensor, Tensor]]:
+    """For each: the index of its queries, its latent and rope rows, and the mask `[queries, 1, keys]` to add."""
+    page_size = latent_cache.shape[1]
+
+    def read(at: tuple[Any, Tensor]) -> tuple[Tensor, Tensor]:
+        latent = latent_cache[at]
+        if latent_scales is not None:
+            latent = (latent.float() * latent_scales[at].repeat_interleave(128, -1)).to(q.dtype)
+        return latent.double(), rope_cache[at].double()
+
+    if indices is not None:
+        for query in torch.ones(indices.shape[:-1]).nonzero().tolist():
+            slots = indices[*query][indices[*query] >= 0]
+            yield (*query, None), *read((slots // page_size, slots % page_size)), q.new_zeros(())
+        return
+    for request, length in enumerate(lengths.tolist()):
+        rows = request if cu_seqlens_q is None else slice(*cu_seqlens_q[request : request + 2].tolist())
+        keys = torch.arange(length, device=q.device)[0 if first_key is None else first_key[request] :]
+        at = (request, keys) if block_table is None else (block_table[request, keys // page_size], keys % page_size)
+        positions = torch.arange(length - len(q[rows]), length, device=q.device)
+        yield rows, *read(at), torch.where((keys > positions[:, None, None]) & causal, -torch.inf, 0)
+
+
+def _softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
+    lse = scores.logsumexp(-1)
+    return scores.softmax(-1).masked_fill(lse[..., None] == -torch.inf, 0), lse
 
 
 def attention(
@@ -12,22 +55,45 @@ def attention(
     lengths: Tensor,
     *,
     scale: float,
-    block_table: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    causal: bool = True,
+    **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp, for lengths and pages that are in range."""
+    """The output and the log-sum-exp."""
     out = q_latent.new_zeros(q_latent.shape, dtype=torch.float64)
     lse = out.new_full(out.shape[:-1], -torch.inf)
-    for request, length in enumerate(lengths.tolist()):
-        rows = request if cu_seqlens_q is None else slice(*cu_seqlens_q[request : request + 2].tolist())
-        keys, page_size = torch.arange(length, device=out.device), latent_cache.shape[1]
-        at = (request, keys) if block_table is None else (block_table[request, keys // page_size], keys % page_size)
-        latent, rope = latent_cache[at].double(), rope_cache[at].double()
-        scores = scale * (q_latent[rows].double() @ latent.T + q_rope[rows].double() @ rope.T)
-        if causal:
-            positions = torch.arange(length - len(scores), length, device=out.device)
-            scores = scores.masked_fill(keys > positions[:, None, None], -torch.inf)
-        lse[rows] = scores.logsumexp(-1)
-        out[rows] = scores.softmax(-1).masked_fill(lse[rows][..., None] == -torch.inf, 0) @ latent
+    for rows, latent, rope, mask in _requests(q_latent, latent_cache, rope_cache, lengths, **options):
+        scores = q_latent[rows].double() @ latent.T + q_rope[rows].double() @ rope.T
+        weights, lse[rows] = _softmax(scale * scores + mask)
+        out[rows] = weights @ latent
     return out, lse
+
+
+def prefill(
+    q_nope: Tensor,
+    q_rope: Tensor,
+    latent_cache: Tensor,
+    rope_cache: Tensor,
+    lengths: Tensor,
+    kv_b_weight: Tensor,
+    *,
+    scale: float,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """Ordinary attention, over each head's own keys and values."""
+    heads, nope = q_nope.shape[-2:]
+    weight = kv_b_weight.double().reshape(heads, -1, kv_b_weight.shape[-1])
+    out = weight.new_zeros(*q_nope.shape[:-1], weight.shape[1] - nope)
+    lse = out.new_full(out.shape[:-1], -torch.inf)
+    for rows, latent, rope, mask in _requests(q_nope, latent_cache, rope_cache, lengths, **options):
+        keys, values = torch.einsum("hdl,tl->thd", weight, latent).tensor_split([nope], -1)
+        scores = torch.einsum("shd,thd->sht", q_nope[rows].double(), keys) + q_rope[rows].double() @ rope.T
+        weights, lse[rows] = _softmax(scale * scores + mask)
+        out[rows] = torch.einsum("sht,thd->shd", weights, values)
+    return out, lse
+
+
+def quantize(latent: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes and scales of an FP8 cache. This definition is in float32, since its bytes are the result."""
+    groups = latent.float().unflatten(-1, (-1, 128))
+    scales = (groups.abs().amax(-1, keepdim=True) / 448).clamp(min=2.0**-126)
+    codes = (groups / scales).where(scales.isfinite(), 0).to(torch.float8_e4m3fn)
+    return codes.flatten(-2), scales.where(scales.isfinite(), torch.nan).flatten(-2)

@@ -3,11 +3,17 @@
 import functools
 from dataclasses import dataclass
 
+from nibtile.mla.call import Call
 from nibtile.runtime.device import Gpu
-from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.integers import ceil_div, round_up, tile_for
 
 MAX_SPLITS = 256
 _WIDEST_LATENT, _WIDEST_ROPE = 512, 128  # that stay in one tile
+EXPANDED_KEYS = 128  # are expanded together
+# The time of an operation in prefill's expanded form, over that in the absorbed form.
+_EXPANDED_SLOWDOWN = {"hopper": 1.4, "triton": 0.8, "torch": 1.0}
+_LARGEST_TEAM = 12
+_REUSE = {1: 0.5, 2: 0.9, 3: 0.97}  # the speed of small teams, which wait for memory
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,9 @@ class AttentionConfig:
 
 
 @functools.lru_cache(maxsize=4096)
-def attention_config(gpu: Gpu, rows: int, latent_width: int, rope_width: int, item_bytes: int) -> AttentionConfig:
+def attention_config(
+    gpu: Gpu, rows: int, latent_width: int, rope_width: int, item_bytes: int, fp8: bool
+) -> AttentionConfig:
     """The largest tiles that fit shared memory, for `rows` queries times heads in a request."""
     latent_tile, rope_tile = tile_for(latent_width, 16, _WIDEST_LATENT), tile_for(rope_width, 16, _WIDEST_ROPE)
     if item_bytes == 4 or latent_width > latent_tile or rope_width > rope_tile:
@@ -33,10 +41,12 @@ def attention_config(gpu: Gpu, rows: int, latent_width: int, rope_width: int, it
     for row_tile, key_tile in ((64, 64), (32, 64), (32, 32), (16, 64), (16, 32), (16, 16)):
         # Queries, two tiles of keys, and the weights on their way between the two dots.
         needed = (row_tile + 2 * key_tile) * token_bytes + row_tile * key_tile * item_bytes
-        if row_tile <= most_rows and needed <= gpu.shared_bytes:
+        if fp8:  # the codes pass through shared memory as well
+            needed += key_tile * latent_tile
+        if row_tile <= most_rows and (row_tile <= 32 or not fp8) and needed <= gpu.shared_bytes:
             break
     # Two tiles of keys either way: wgmma reads a stage in place, where the other dots move one to registers.
-    stages = 2 if gpu.is_amd or (row_tile == 64 and gpu.capability == 90) else 3
+    stages = 2 if fp8 or gpu.is_amd or (row_tile == 64 and gpu.capability == 90) else 3
     warps = 8 if row_tile * latent_tile > 16 * 512 else 4
     return AttentionConfig(row_tile, key_tile, latent_tile, rope_tile, warps, stages)
 
@@ -46,10 +56,10 @@ def split_count(slots: int, programs: int, key_tiles: int) -> int:
     """Into how many parts to cut each request's keys, so that `programs` fill `slots` in the least time.
 
     The estimate counts waves of programs, each as long as its key tiles plus a fixed cost for the queries and the
-    partial result. At most four waves are tried, which bounds the scratch memory.
+    partial result. At most three waves are tried, which bounds the scratch memory.
     """
     fixed_cost = 2
-    most = max(1, min(MAX_SPLITS, key_tiles, 4 * slots // programs))
+    most = max(1, min(MAX_SPLITS, key_tiles, 3 * slots // programs))
     return min(
         range(1, most + 1),
         key=lambda splits: ceil_div(programs * splits, slots) * (ceil_div(key_tiles, splits) + fixed_cost),
@@ -60,3 +70,69 @@ def merge_tiles(splits: int, width: int) -> tuple[int, int]:
     """The merge's tile of splits by features. Four sizes serve all split counts, to keep compilations few."""
     split_tile = next(size for size in (4, 16, 64, MAX_SPLITS) if size >= splits)
     return split_tile, tile_for(width, 16, min(512, 8192 // split_tile))
+
+
+def hopper_tiles(call: Call) -> tuple[int, int]:
+    """The Hopper kernel's rows in a tile, and how many tiles of a request to plan a team for.
+
+    A transposed tile of 32 is no faster than one of 64. A packed batch that cannot be even is taken to hold decoding
+    requests, on which most of a large team would idle.
+    """
+    tokens, heads = call.out.shape[0] * call.out.shape[1], call.out.shape[2]
+    tile = 16 if heads * call.busy_queries <= 16 else 64
+    tiles = ceil_div(heads * call.busy_queries, tile)
+    return tile, min(tiles, max(2, ceil_div(heads, tile))) if tokens % call.busy_requests else tiles
+
+
+@functools.lru_cache(maxsize=4096)
+def team_size(processors: int, row_tiles: int) -> int:
+    """How many of the Hopper kernel's programs take the same keys: the most that leaves the fewest idle."""
+
+    def busy_share(team: int) -> float:
+        return row_tiles / round_up(row_tiles, team) * (processors // team * team)
+
+    return max(range(min(row_tiles, _LARGEST_TEAM), 0, -1), key=lambda team: busy_share(team) * _REUSE.get(team, 1.0))
+
+
+@dataclass(frozen=True)
+class ExpansionConfig:
+    column_tile: int
+    latent_tile: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class ExpandedConfig:
+    row_tile: int  # queries of one head
+    key_tile: int
+    warps: int
+    stages: int
+
+
+def expansion_config(gpu: Gpu) -> ExpansionConfig:
+    return ExpansionConfig(128, 64, 4, 2 if gpu.is_amd else 3)
+
+
+@functools.cache
+def expanded_config(gpu: Gpu, nope_tile: int, rope_tile: int, value_tile: int) -> ExpandedConfig:
+    """The largest tiles that fit shared memory twice, in as many stages as fit."""
+    for row_tile, key_tile in ((128, 64), (64, 64), (64, 32), (32, 16)):
+        queries, stage = row_tile * (nope_tile + rope_tile), key_tile * (nope_tile + rope_tile + value_tile + 2)
+        stages = ((gpu.shared_bytes - 4096) // 2 - queries) // stage
+        if stages >= 2:
+            break
+    return ExpandedConfig(row_tile, key_tile, 8 if row_tile == 128 else 4, 2 if gpu.is_amd else min(stages, 4))
+
+
+def expanding_is_cheaper(tier: str, call: Call, most_queries: int, longest: int) -> bool:
+    """Which form of prefill takes less time, if every request is as long as it may be."""
+    longest = min(longest, call.paging.capacity)
+    if call.addressing == "slots" or longest == 0 or call.requests == 0:
+        return False
+    (latent, rope), projected = call.widths, call.q_latent.shape[3] + call.out.shape[3]
+    tokens = call.out.shape[0] * call.out.shape[1]
+    pairs = tokens * (longest - min(most_queries, longest) / 2 if call.causal else longest)
+    absorbed = pairs * (2 * latent + rope) + tokens * latent * projected
+    expanded = pairs * (projected + rope) + call.requests * longest * latent * projected
+    return expanded * _EXPANDED_SLOWDOWN[tier] < absorbed

@@ -1,9 +1,12 @@
-"""Join the splits of `split_attention`, weighting each by its share of the softmax's denominator.
+"""Join the splits of an attention kernel, weighting each by its share of the softmax's denominator.
 
 A program takes one row, all its splits and as many features as keep the tile at 8,192 values, so that it makes one
 round of loads and sums them in a fixed order.
 """
 
+import math
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -52,7 +55,15 @@ def _merge_kernel(
         tl.store(lse + row, largest + tl.log(total), mask=tl.program_id(1) == 0)
 
 
-def merge_splits(gpu: Gpu, parts: Tensor, part_lses: Tensor, out: Tensor, lse: Tensor | None) -> None:
+def split_results(out: Tensor, lse: Tensor | None, splits: int) -> tuple[Tensor, Tensor | None]:
+    """Where an attention kernel writes: scratch for `merge_splits`, or with one split the results themselves."""
+    if splits == 1:
+        return out, lse
+    parts = out.new_empty((math.prod(out.shape[:3]), splits, math.prod(out.shape[3:])), dtype=torch.float32)
+    return parts, parts.new_empty(parts.shape[:2])
+
+
+def merge_splits(gpu: Gpu, parts: Tensor, part_lses: Tensor | None, out: Tensor, lse: Tensor | None) -> None:
     """`parts [rows, splits, L]` and `part_lses [rows, splits]` into `out [B, S, H, ...]` and `lse`."""
     rows, splits, width = parts.shape
     split_tile, feature_tile = merge_tiles(splits, width)

@@ -1,0 +1,113 @@
+"""The arguments of the private attention op, and what their shapes say. Every tier starts from these."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nibtile.runtime.integers import ceil_div
+
+SCALE_GROUP = 128  # features of an FP8 cache that share a scale
+SLAB_PAGE_SIZE = 64
+
+
+class Paging(NamedTuple):
+    mode: str  # the call's `addressing`, or "contiguous" without a table
+    page_size: int  # the keys that an entry of the table names
+    pool_size: int  # the pages or slots of a pool, or the tokens of a request's own slab
+    capacity: int  # the most keys that a request can have
+
+
+class Call(NamedTuple):
+    """It holds more than `mla.attention` offers, to serve sparse attention and the adapters.
+
+    - Every feature axis may be two axes, `[..., width / lanes, lanes]`.
+    - `addressing` says what the table names: "pages" of the pool, single "slots" of it, or 64-token pages of the
+      request's own slab of a `[B, T, ...]` cache ("slabs").
+    - Without `lengths`, every request has as many keys as the table can hold.
+    - With `right_padded`, a request shorter than S has its queries in its first rows.
+
+    Packed queries come with a batch axis of 1, `lse` is contiguous, and an FP8 cache comes as bytes.
+    """
+
+    q_latent: Tensor
+    q_rope: Tensor
+    latent_cache: Tensor
+    rope_cache: Tensor
+    latent_scales: Tensor | None
+    lengths: Tensor | None
+    table: Tensor | None
+    first_key: Tensor | None
+    cu_seqlens_q: Tensor | None
+    scale: float
+    causal: bool
+    right_padded: bool
+    addressing: str
+    out: Tensor
+    lse: Tensor | None
+
+    @property
+    def requests(self) -> int:
+        return self.out.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+
+    @property
+    def busy_requests(self) -> int:
+        """How many requests to plan for. Packed ones are taken to be alike, since their sizes are on the device."""
+        return self.requests if self.cu_seqlens_q is None else max(1, min(self.requests, self.out.shape[1]))
+
+    @property
+    def busy_queries(self) -> int:
+        """How many queries each of those has."""
+        return ceil_div(self.out.shape[0] * self.out.shape[1], self.busy_requests or 1)
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return math.prod(self.latent_cache.shape[2:]), math.prod(self.rope_cache.shape[2:])
+
+    @property
+    def paging(self) -> Paging:
+        outer, tokens = self.latent_cache.shape[:2]
+        if self.table is None:
+            return Paging("contiguous", 1, tokens, tokens)
+        entries = self.table.shape[1] if outer else 0
+        if self.addressing == "slabs":
+            return Paging("slabs", SLAB_PAGE_SIZE, tokens, min(entries * SLAB_PAGE_SIZE, tokens))
+        if self.addressing == "slots":
+            return Paging("slots", 1, outer * tokens, entries)
+        return Paging("pages", tokens, outer, entries * tokens)
+
+    def with_rows(self, view: Callable[[Tensor], Tensor]) -> "Call":
+        """The call on a view of each tensor that goes by query and head."""
+        lse = None if self.lse is None else view(self.lse)
+        return self._replace(q_latent=view(self.q_latent), q_rope=view(self.q_rope), out=view(self.out), lse=lse)
+
+    def with_heads(self, heads: slice) -> "Call":
+        return self.with_rows(lambda rows: rows[:, :, heads])
+
+    def with_contiguous_vectors(self) -> "Call":
+        """Kernels take no strides for the tensors that hold one number a request."""
+        lengths, first_key, edges = (
+            None if each is None else each.contiguous() for each in (self.lengths, self.first_key, self.cu_seqlens_q)
+        )
+        return self._replace(lengths=lengths, first_key=first_key, cu_seqlens_q=edges)
+
+
+def stored_fp8(
+    latent_cache: Tensor, rope_cache: Tensor, latent_scales: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """An FP8 cache as the tiers take it, from its typed tensors or its bytes. The codes are bytes."""
+    return latent_cache.view(torch.uint8), rope_cache.view(dtype), latent_scales.view(torch.float32)
+
+
+def has_flat_queries(rows: Tensor) -> bool:
+    """Whether flattening `[B, S, ...]` gives a view."""
+    return rows.shape[0] == 1 or rows.shape[1] == 1 or rows.stride(0) == rows.shape[1] * rows.stride(1)
+
+
+SCHEMA = (
+    "Tensor q_latent, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, Tensor? latent_scales, Tensor? lengths, "
+    "Tensor? table, Tensor? first_key, Tensor? cu_seqlens_q, float scale, bool causal, bool right_padded, "
+    "str addressing, Tensor(a!) out, Tensor(b!)? lse"
+)

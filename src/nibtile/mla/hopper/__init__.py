@@ -1,0 +1,5 @@
+"""The hopper tier."""
+
+from nibtile.mla.hopper.dispatch import attention, prefill
+
+__all__ = ["attention", "prefill"]

@@ -1,0 +1,62 @@
+"""Storing a job's sums: into the result, or into scratch if other teams have the rest of the keys."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from nibtile.mla.hopper.keys import ROWWISE, feature_addresses
+from nibtile.mla.hopper.partials import log_of, sums_of
+from nibtile.mla.kernels.softmax import LN_2
+
+LEAST = gl.constexpr(-3.0e38)  # where a running maximum starts: -inf would be subtracted from itself
+
+
+class Results(NamedTuple):
+    out: gl.tensor
+    lse: gl.tensor
+    scratch: gl.tensor
+    out_strides: gl.tuple
+    queries: gl.tensor
+
+
+@gluon.jit
+def row_addresses(
+    base: gl.tensor, strides: gl.tuple, batch: gl.tensor, rows: gl.tensor, KIND: gl.constexpr
+) -> gl.tensor:
+    return base + (batch * strides[0] + rows // KIND.heads * strides[1] + rows % KIND.heads * strides[2]) * 8
+
+
+@gluon.jit
+def store_lse(results: gl.tuple, job: gl.tuple, logs: gl.tensor, KIND: gl.constexpr) -> None:
+    index = gl.arange(0, KIND.rows, logs.type.layout)
+    rows = job.first_row + index
+    if job.slot >= 0:
+        gl.store(log_of(results.scratch, job.slot, index), logs)
+    elif KIND.returns_lse:
+        gl.store(results.lse + job.batch * results.queries * KIND.heads + rows, logs * LN_2, rows < job.end_row)
+
+
+@gluon.jit
+def targets_of(results: gl.tuple, job: gl.tuple, KIND: gl.constexpr) -> gl.tuple:
+    """The addresses of the job's rows, the stride of their lanes, and which rows exist."""
+    index = gl.arange(0, KIND.rows, gl.SliceLayout(1, ROWWISE))
+    final = row_addresses(results.out, results.out_strides, job.batch, job.first_row + index, KIND)
+    rows = gl.where(job.slot < 0, final, sums_of(results.scratch, job.slot, KIND) + index * (2 * KIND.half))
+    return rows, gl.where(job.slot < 0, results.out_strides[3], 1), job.first_row + index < job.end_row
+
+
+@gluon.jit
+def normalized(sums: gl.tensor, totals: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
+    """A row's total is 0 if it saw no key, and else at least 1. So the quick reciprocal is accurate."""
+    factors = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [totals], gl.float32, True, 1)
+    return (sums * gl.where(totals == 0, 0.0, factors)).to(KIND.dtype)
+
+
+@gluon.jit
+def store_half(
+    targets: gl.tuple, values: gl.tensor, HALF: gl.constexpr, STAYS_IN_L2: gl.constexpr, KIND: gl.constexpr
+) -> None:
+    rows, lane_stride, owned = targets
+    addresses = feature_addresses(rows, lane_stride, HALF * KIND.half, KIND.half, KIND)
+    gl.store(addresses, values, owned[:, None], eviction_policy="evict_last" if STAYS_IN_L2 else "")

@@ -1,0 +1,148 @@
+"""Launching the Hopper kernel and its merge."""
+
+import functools
+import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.experimental.gluon import language as gl
+
+from nibtile.mla.call import Call
+from nibtile.mla.hopper.board import tile_layout
+from nibtile.mla.hopper.kernel import hopper_attention_kernel, starting_registers
+from nibtile.mla.hopper.merge_partials import BAND, WARPS, merge_partials_kernel
+from nibtile.mla.hopper.partials import MOST_PROGRAMS, scratch_size
+from nibtile.mla.hopper.schedule import KEYS
+from nibtile.mla.kernels.features import lanes_of
+from nibtile.mla.tuning import hopper_tiles, team_size
+from nibtile.runtime.checks import MAX_COUNT
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.gluon import TOKEN, Constants, describer
+from nibtile.runtime.kernels.launch import Launcher
+from nibtile.runtime.memory import quick_empty
+
+_MOST_ENCODED = 1024  # one for each layer of a model
+
+
+def _run_strides(tensor: Tensor, leading_axes: int) -> tuple[int, ...]:
+    """In 16 bytes, for the leading axes and then the lanes."""
+    strides = tuple(stride * tensor.element_size() // 16 for stride in tensor.stride()[:-1])
+    return strides if len(strides) > leading_axes else (*strides, 1)
+
+
+def _extent(table: Tensor) -> int:
+    """The elements from its first to its last."""
+    return table.numel() and (table.shape[0] - 1) * table.stride(0) + (table.shape[1] - 1) * table.stride(1) + 1
+
+
+def _suits_tma(call: Call) -> bool:
+    """Whether each cache is one matrix of rows, in which a tile's 64 are adjacent."""
+    (pages, tokens), mode = call.latent_cache.shape[:2], call.paging.mode
+    return (
+        (mode == "contiguous" or (mode == "pages" and tokens % KEYS.value == 0))
+        and 0 < pages * tokens < 2**31
+        and call.latent_scales is None
+        and all(
+            each.stride(0) == tokens * each.stride(1) and 0 < each.shape[2] <= each.stride(1)
+            for each in (call.latent_cache, call.rope_cache)
+        )
+    )
+
+
+@functools.cache
+def _launchers(index: int, types: tuple[torch.dtype | None, ...], **kind: Any) -> tuple[Launcher, Launcher]:
+    """`types` are those that `kind` does not imply."""
+    of_merge = {name: kind[name] for name in ("heads", "rows", "half", "dtype", "lanes", "returns_lse", "flags")}
+    registers = starting_registers(kind["rows"], kind["fp8"])
+    return (
+        Launcher(hopper_attention_kernel, index, Constants(**kind), num_warps=4, maxnreg=registers),
+        Launcher(merge_partials_kernel, index, Constants(**of_merge), num_warps=WARPS.value, maxnreg=64),
+    )
+
+
+class Attention:
+    """Made for one call that `dispatch.takes`. It keeps none of its tensors, and serves any others that have the same
+    types, shapes, strides and alignment.
+    """
+
+    def __init__(self, call: Call) -> None:
+        out, latent, rope, scales, table = call.out, call.latent_cache, call.rope_cache, call.latent_scales, call.table
+        (latent_width, rope_width), (queries, heads) = call.widths, out.shape[1:3]
+        gpu, paging, lanes, rows = gpu_of(out.device), call.paging, lanes_of(out, 3), heads * call.busy_queries
+        processors, (tile, row_tiles) = min(gpu.processors, MOST_PROGRAMS), hopper_tiles(call)
+        team, narrow = team_size(processors, row_tiles), tile == BAND.value
+        tma, indices = not narrow and _suits_tma(call), (call.lengths, table, call.first_key, call.cu_seqlens_q)
+        latent_strides, rope_strides, out_strides = _run_strides(latent, 2), _run_strides(rope, 2), _run_strides(out, 3)
+        self._attend, self._merge = _launchers(
+            gpu.index,
+            tuple(None if each is None else each.dtype for each in indices),
+            heads=heads,
+            rows=tile,
+            half=latent_width // 2,
+            rope=rope_width,
+            dtype=gl.float16 if out.dtype == torch.float16 else gl.bfloat16,
+            fp8=scales is not None,
+            lanes=lanes,
+            mode=paging.mode,
+            page_size=paging.page_size,
+            latent_stride=latent_strides[1],
+            rope_stride=rope_strides[1] if rope_width else 0,
+            packed=int(call.cu_seqlens_q is not None),
+            single=call.cu_seqlens_q is None and rows <= tile,
+            returns_lse=call.lse is not None,
+            tma=tma,
+            key_by_key=narrow and not lanes,
+            flags=narrow and scales is None,
+        )
+        self._programs = processors // team * team
+        self._merge_programs = self._programs * tile // BAND.value
+        self._scratch_shape = (scratch_size(self._programs, tile, latent_width),)
+        self._numbers = (
+            *(*_run_strides(call.q_latent, 3), *_run_strides(call.q_rope, 3)),
+            *(*latent_strides[::2], *rope_strides[::2], *out_strides),
+            *((0, 0, 0) if scales is None else scales.stride()),
+            *((0, 0, 0) if table is None else (*table.stride(), _extent(table))),
+            *(TOKEN, paging.pool_size, latent.shape[1], call.requests, queries, paging.capacity),
+            *(int(call.causal), 0 if call.right_padded else -MAX_COUNT, team, self._programs // team),
+            call.scale / math.log(2),
+        )
+        self._merge_numbers = *out_strides, TOKEN, queries, team
+        self._encoded: dict[tuple[int, int], list[object]] = {}  # descriptors, by the caches' addresses
+        self._describers = [
+            describer(each.flatten(0, 1), [KEYS.value, width], tile_layout(width))
+            for each, width in ((latent, latent_width // 2), (rope, rope_width))
+            if tma
+        ]
+
+    def __call__(self, call: Call) -> None:
+        pairs = zip(self._describers, (call.latent_cache, call.rope_cache), strict=False)
+        described = [describe(cache) for describe, cache in pairs] or [None, None]
+        results = call.out, quick_empty(call.out, self._scratch_shape, (1,)), call.lse
+        self._attend(self._programs, (*call[:9], *described, *results), self._numbers)
+        self._merge(self._merge_programs, results, self._merge_numbers)
+
+    def repeat(self, addresses: list[Any], out: Tensor, lse: Tensor | None) -> bool:
+        """Launch on the addresses of another call's first nine tensors, if that can be done without Triton's help."""
+        q_latent, q_rope, latent, rope = addresses[:4]
+        stream, target = self._attend.stream(), out.data_ptr()
+        if stream is None or (q_latent | q_rope | latent | rope | target) & 15:
+            return False
+        described = (
+            (self._encoded.get((latent, rope)) or self._encode(latent, rope)) if self._describers else (None, None)
+        )
+        scratch = quick_empty(out, self._scratch_shape, (1,))
+        results = target, scratch.data_ptr(), None if lse is None else lse.data_ptr()
+        self._attend.start(self._programs, stream, *addresses, *described, *results, *self._numbers)
+        self._merge.start(self._merge_programs, stream, *results, *self._merge_numbers)
+        return True
+
+    def _encode(self, latent: int, rope: int) -> Sequence[object]:
+        if len(self._encoded) >= _MOST_ENCODED:
+            self._encoded.clear()
+        bases: list[Any] = [SimpleNamespace(data_ptr=address.__int__) for address in (latent, rope)]
+        encoded = self._attend.encode([describe(base) for describe, base in zip(self._describers, bases, strict=True)])
+        self._encoded[latent, rope] = encoded
+        return encoded

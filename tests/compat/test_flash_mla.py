@@ -1,0 +1,119 @@
+import pytest
+import torch
+
+from benchmarks.peers import mla as peers
+from nibtile.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata
+from nibtile.mla import reference
+from tests.support.caches import FULL, in_fp8, problem, with_indices
+from tests.support.helpers import relative_error
+
+pytestmark = pytest.mark.hopper_too
+
+
+def flash_arguments(arguments):
+    q = torch.cat([arguments["q_latent"], arguments["q_rope"]], -1)
+    names = [name for name in ("latent_cache", "latent_scales", "rope_cache") if name in arguments]
+    cache = torch.cat([arguments[name].view(torch.uint8) if len(names) == 3 else arguments[name] for name in names], -1)
+    return q, cache[:, :, None], arguments["block_table"], arguments["lengths"], 512
+
+
+def check(result, expected):
+    (out, lse), (expected_out, expected_lse) = result, expected
+    assert relative_error(out, expected_out) <= 4e-3
+    assert lse.is_contiguous()
+    expected_lse = expected_lse.mT.where(expected_lse.mT.isfinite(), torch.inf)
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("causal", [None, True])
+def test_a_program_for_flashmla(device, causal):
+    """Its defaults are the scale 576^-0.5 and no mask. The last two requests have empty rows."""
+    arguments = problem(device, [200, 64, 1, 0], 2, 16, FULL, 64) | {"scale": 576**-0.5}
+    metadata = get_mla_metadata(arguments["lengths"], 2 * 16, 1)
+    result = flash_mla_with_kvcache(*flash_arguments(arguments), *metadata, **({"causal": True} if causal else {}))
+    check(result, reference.attention(**arguments, causal=bool(causal)))
+
+
+def test_two_key_heads(device):
+    first = problem(device, [100, 7], 2, 3, FULL, 64)
+    second = first | {name: -2 * first[name].flip(-1) for name in ("q_latent", "latent_cache", "rope_cache")}
+    (q, cache, *others), (other_q, other_cache, *_) = flash_arguments(first), flash_arguments(second)
+    q, cache = torch.cat([q, other_q], 2), torch.cat([cache, other_cache], 2)
+    result = flash_mla_with_kvcache(q, cache, *others, None, None, first["scale"], True)
+    check(
+        result,
+        [torch.cat(pair, 2) for pair in zip(reference.attention(**first), reference.attention(**second), strict=True)],
+    )
+
+
+@pytest.mark.parametrize(("sparse", "dtype"), [(False, torch.uint8), (True, torch.float8_e4m3fn), (True, torch.int8)])
+def test_the_cache_of_656_bytes(device, sparse, dtype):
+    arguments = problem(device, [200, 70], 2, 8, FULL, 64)
+    arguments = in_fp8(with_indices(arguments, 128) if sparse else arguments)
+    q, cache, table, lengths, width = flash_arguments(arguments)
+    assert cache.shape[3] == 656
+    options = {"softmax_scale": arguments["scale"], "is_fp8_kvcache": True, "indices": arguments.get("indices")}
+    result = flash_mla_with_kvcache(q, cache.view(dtype), None if sparse else table, lengths, width, None, **options)
+    check(result, reference.attention(**arguments, causal=False))
+
+
+def test_the_metadata_can_be_copied_into_buffers():
+    lengths = torch.ones(5, dtype=torch.int32, device="meta")
+    for metadata, splits in get_mla_metadata(lengths, 16, 1), get_mla_metadata(cache_seqlens=lengths, topk=2048):
+        assert (metadata.device, metadata.dtype, splits.shape) == (lengths.device, torch.int32, (6,))
+    assert all(map(torch.is_tensor, get_mla_metadata()))
+
+
+@pytest.mark.parametrize(
+    ("place", "change", "message"),
+    [
+        (1, lambda cache: cache.expand(-1, -1, 3, -1), "k_cache has 3 heads, but that must divide the 4 of q"),
+        (1, lambda cache: cache.half(), "k_cache has dtype torch.float16, but must have torch.bfloat16"),
+        (2, lambda _: None, "block_table is a NoneType, but must be a tensor"),
+        (3, lambda lengths: lengths[:0], r"cache_seqlens has shape \[0\], but must have \[1\]"),
+        (4, lambda _: 640, "head_dim_v is 640, but must be a whole number from 1 to 576"),
+    ],
+)
+def test_bad_arguments(place, change, message):
+    arguments = list(flash_arguments(problem("cpu", [9], widths=FULL)))
+    arguments[place] = change(arguments[place])
+    with pytest.raises((TypeError, ValueError), match=message):
+        flash_mla_with_kvcache(*arguments, None)
+
+
+@pytest.fixture
+def flashmla():
+    """The real one, as vLLM builds it."""
+    try:
+        return peers.vllm_ops("_flashmla_C")
+    except ModuleNotFoundError:
+        pytest.skip("needs vLLM, for its FlashMLA")
+
+
+def check_alike(ours, theirs):
+    assert [(each.shape, each.dtype) for each in ours] == [(each.shape, each.dtype) for each in theirs[:2]]
+    assert relative_error(ours[0], theirs[0].double()) <= 4e-3
+    torch.testing.assert_close(ours[1], theirs[1], rtol=1e-5, atol=1e-4)
+    assert (ours[1] == torch.inf).any()
+
+
+@pytest.mark.gpu(hopper=True)
+@pytest.mark.parametrize(("queries", "heads", "key_heads"), [(1, 16, 1), (1, 128, 1), (3, 128, 1), (2, 32, 2)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_dense_decode_beside_flashmla(flashmla, queries, heads, key_heads, causal):
+    arguments = problem("cuda", [5000, 64, 777, 1, 0], queries, heads, FULL, 64)
+    q, cache, table, lengths, width = flash_arguments(arguments)
+    cache, table = torch.cat([cache, cache.flip(3)][:key_heads], 2), table.clamp(0, len(cache) - 1)
+    theirs = flashmla.dense_decode_fwd(q, cache, width, lengths, table, 0.1, causal, None, None, None)
+    check_alike(flash_mla_with_kvcache(q, cache, table, lengths, width, None, None, 0.1, causal), theirs)
+
+
+@pytest.mark.gpu(hopper=True)
+@pytest.mark.parametrize("heads", [64, 128])
+def test_sparse_fp8_decode_beside_flashmla(flashmla, heads):
+    arguments = in_fp8(with_indices(problem("cuda", [5000, 777], 2, heads, FULL, 64), 2048))
+    arguments["latent_scales"].log2_().round_().exp2_()  # FlashMLA rounds other scales to bf16
+    (q, cache, *_), indices = flash_arguments(arguments), arguments["indices"]
+    theirs = flashmla.sparse_decode_fwd(q, cache, indices, *[None] * 7, 512, 0.1)
+    ours = flash_mla_with_kvcache(q, cache, None, None, 512, None, None, 0.1, is_fp8_kvcache=True, indices=indices)
+    check_alike(ours, theirs)
