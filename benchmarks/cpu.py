@@ -26,6 +26,12 @@ def attention(batch: int, queries: int, heads: int, length: int) -> Call:
     )
 
 
+def prefill(queries: int, length: int) -> Call:
+    q, cache = torch.randn(1, queries, 16, 192).bfloat16(), torch.randn(1, length, 576).bfloat16()
+    tensors = *q.split([128, 64], -1), *cache.split([512, 64], -1), torch.tensor([length])
+    return partial(mla.prefill, *tensors, torch.randn(16 * 256, 512).bfloat16() / 22, scale=0.1)
+
+
 def weight(rows: int) -> fp4.FP4Tensor:
     return fp4.quantize(torch.randn(rows, 16384, dtype=torch.bfloat16), "nvfp4")
 
@@ -40,6 +46,8 @@ CASES: dict[str, Callable[[], Call]] = {
     "attention: 1 query, 128 heads, 131,072 keys": partial(attention, 1, 1, 128, 2**17),
     "attention: 256 queries, 16 heads, 131,072 keys": partial(attention, 1, 256, 16, 2**17),
     "attention: 128 requests, 16 heads, 1,024 keys": partial(attention, 128, 1, 16, 1024),
+    "prefill: 4,096 queries, 16 heads, as many keys": partial(prefill, 4096, 4096),
+    "prefill: 256 queries, 16 heads, 131,072 keys": partial(prefill, 256, 2**17),
     "quantize: 7168 x 16384 to NVFP4": lambda: partial(
         fp4.quantize, torch.randn(7168, 16384, dtype=torch.bfloat16), "nvfp4"
     ),

@@ -77,6 +77,13 @@ def host_micros(call: Call) -> float:
     return statistics.median(times)
 
 
+def scratch_mib(call: Call) -> float:
+    """The most memory that a call holds beyond its result."""
+    torch.cuda.reset_peak_memory_stats()
+    _result = call()
+    return round((torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 2**20, 1)
+
+
 def check_error(name: str, error: float, group: str, shape: tuple[int, ...]) -> None:
     if not error <= WORST_ERROR:
         raise ArithmeticError(f"{name} errs by {error:.1e} on {group} {shape}")
@@ -94,6 +101,7 @@ def measure(case: Case, with_peers: bool) -> dict[str, Any]:
 
     row: dict[str, Any] = {"group": case.group, "case": list(case.shape)}
     row["us"], row["error"], row["host_us"] = contender("nibtile", case.ours)
+    row["scratch_mib"] = scratch_mib(case.ours(*inputs[0]))
     row |= {"peers": {}, "peer_errors": {}, "peer_host_us": {}}
     for name, prepare in case.peers.items() if with_peers else ():
         try:

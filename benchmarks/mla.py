@@ -15,12 +15,11 @@ from nibtile.mla import reference
 
 CACHES = [(1, 32768), (8, 8192), (32, 4096), (128, 4096)]
 PEERS = {each.__name__: each for each in (peers.flashmla, peers.flash_attention_3, peers.flashinfer)}
+WIDTHS, SCALE, TOP_K = [512, 64], 576**-0.5, 2048
 
 
 def bind(attention: Any, q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, scale: float) -> Call:
-    return partial(
-        attention, *q.split([512, 64], -1), *cache.split([512, 64], -1), lengths, scale=scale, block_table=table
-    )
+    return partial(attention, *q.split(WIDTHS, -1), *cache.split(WIDTHS, -1), lengths, scale=scale, block_table=table)
 
 
 def error(name: str, result: Tensor, q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, scale: float) -> float:
@@ -28,24 +27,23 @@ def error(name: str, result: Tensor, q: Tensor, cache: Tensor, table: Tensor, le
     return harness.relative_error(result.reshape(*q.shape[:3], 512)[-2:], expected)
 
 
-def paged_case(group: str, heads: int, queries: int, batch: int, length: int) -> Case:
+def paged_case(group: str, heads: int, queries: int, batch: int, length: int, page_size: int = 64) -> Case:
     lengths = torch.full((batch,), length)
     if group == "ragged":
         lengths = torch.randint(queries, length + 1, (batch,), generator=torch.Generator().manual_seed(0))
     # A serving graph is captured once, with a table for the longest context allowed.
-    table_width = (2**17 if group == "wide_table" else length) // 64
+    table_width = (2**17 if group == "wide_table" else length) // page_size
 
     def make_inputs() -> tuple[Any, ...]:
-        pages = torch.randperm(batch * length // 64, dtype=torch.int32, device="cuda").view(batch, -1)
+        pages = torch.randperm(batch * length // page_size, dtype=torch.int32, device="cuda").view(batch, -1)
         table = torch.nn.functional.pad(pages, (0, table_width - pages.shape[1]))
-        q, cache = harness.normal(batch, queries, heads, 576), harness.normal(pages.numel(), 64, 576)
-        return q, cache, table, lengths.int().cuda(), 576**-0.5
+        q, cache = harness.normal(batch, queries, heads, 576), harness.normal(pages.numel(), page_size, 576)
+        return q, cache, table, lengths.int().cuda(), SCALE
 
-    rivals = {"flash_attention_3": peers.flash_attention_3} if group == "absorbed_prefill" else PEERS
-    read_bytes = int(lengths.sum()) * 576 * 2
-    return Case(
-        group, (heads, queries, batch, length), read_bytes, make_inputs, error, partial(bind, mla.attention), rivals
-    )
+    # FlashMLA has only pages of 64.
+    rivals = {name: peer for name, peer in PEERS.items() if page_size == 64 or name != "flashmla"}
+    shape, read_bytes = (heads, queries, batch, length), int(lengths.sum()) * 576 * 2
+    return Case(group, shape, read_bytes, make_inputs, error, partial(bind, mla.attention), rivals)
 
 
 def lane_case(heads: int, batch: int, length: int) -> Case:
@@ -68,15 +66,130 @@ def lane_case(heads: int, batch: int, length: int) -> Case:
     return replace(paged, ours=ours, peers={})
 
 
+def fp8_views(pool: Tensor) -> dict[str, Tensor]:
+    parts = zip(pool.split([512, 16, 128], -1), (torch.float8_e4m3fn, torch.float32, torch.bfloat16), strict=True)
+    names = "latent_cache", "latent_scales", "rope_cache"
+    return {name: part.view(dtype) for name, (part, dtype) in zip(names, parts, strict=True)}
+
+
+def fp8_pool(cache: Tensor) -> Tensor:
+    pool, slots = (
+        cache.new_empty((len(cache), 64, 656), dtype=torch.uint8),
+        torch.arange(len(cache) * 64, device="cuda"),
+    )
+    mla.append(*cache.flatten(0, 1).split(WIDTHS, -1), slots=slots, **fp8_views(pool))
+    return pool
+
+
+def fp8_case(heads: int, batch: int, length: int) -> Case:
+    """The 16-bit cache that it is compared with holds the same values."""
+    paged = paged_case("fp8", heads, 1, batch, length)
+
+    def make_inputs() -> tuple[Any, ...]:
+        q, cache, *others = paged.make_inputs()
+        views = fp8_views(fp8_pool(cache))
+        cache[..., :512] = views["latent_cache"].float() * views["latent_scales"].repeat_interleave(128, -1)
+        return q, cache, *others, views
+
+    def ours(q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, scale: float, views: dict[str, Any]) -> Call:
+        return partial(mla.attention, *q.split(WIDTHS, -1), lengths=lengths, scale=scale, block_table=table, **views)
+
+    rivals = {"nibtile_bf16": lambda *inputs: paged.ours(*inputs[:-1])}
+    read_bytes = batch * length * 656
+    return Case("fp8", paged.shape, read_bytes, make_inputs, lambda *all: error(*all[:-1]), ours, rivals)
+
+
+def sparse_case(heads: int, batch: int, length: int) -> Case:
+    """Each query sees 2,048 of its request's tokens, in an FP8 cache."""
+
+    def make_inputs() -> tuple[Any, ...]:
+        pages = torch.randperm(batch * length // 64, device="cuda").view(batch, -1)
+        pool = fp8_pool(harness.normal(64, 64, 576)).repeat(pages.numel() // 64, 1, 1)
+        chosen = torch.rand(batch, length, device="cuda").topk(TOP_K).indices
+        slots = pages.gather(1, chosen // 64) * 64 + chosen % 64
+        return harness.normal(batch, 1, heads, 576), pool, slots[:, None].int(), SCALE
+
+    def bind_sparse(attention: Any, q: Tensor, pool: Tensor, slots: Tensor, scale: float) -> Call:
+        return partial(attention, *q.split(WIDTHS, -1), lengths=None, scale=scale, indices=slots, **fp8_views(pool))
+
+    def sparse_error(name: str, result: Tensor, q: Tensor, pool: Tensor, slots: Tensor, scale: float) -> float:
+        expected, _ = bind_sparse(reference.attention, q[-2:], pool, slots[-2:], scale)()
+        return harness.relative_error(result[-2:], expected)
+
+    shape, ours = (heads, 1, batch, length), partial(bind_sparse, mla.attention)
+    rivals = {"flashmla": peers.flashmla_sparse}
+    return Case("sparse", shape, batch * TOP_K * 656, make_inputs, sparse_error, ours, rivals)
+
+
+def prefill_case(group: str, heads: int, queries: int, batch: int, length: int) -> Case:
+    """From unabsorbed queries of 128 + 64 features to values of 128, so that everyone pays for the projections."""
+    paged = paged_case(group, heads, 0, batch, length)
+
+    def make_inputs() -> tuple[Any, ...]:
+        weight = harness.normal(heads, 256, 512) * 512**-0.5
+        return harness.normal(batch, queries, heads, 192), *paged.make_inputs()[1:4], weight, 192**-0.5
+
+    def bind_prefill(
+        prefill: Any, q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, weight: Tensor, scale: float
+    ) -> Call:
+        tensors = *q.split([128, 64], -1), *cache.split(WIDTHS, -1), lengths, weight
+        return partial(prefill, *tensors, scale=scale, block_table=table)
+
+    def prefill_error(name: str, result: Tensor, q: Tensor, cache: Tensor, *others: Any) -> float:
+        table, lengths, weight, scale = others
+        sample = q[-1:, -64:, -2:], cache, table[-1:], lengths[-1:], weight[-2:], scale
+        expected, _ = bind_prefill(reference.prefill, *sample)()
+        return harness.relative_error(result.reshape(batch, queries, heads, 128)[-1:, -64:, -2:], expected)
+
+    rivals = {"flash_attention_3": peers.flash_attention_3_prefill, "expand_sdpa": peers.expand_sdpa}
+    read_bytes = paged.read_bytes + 2 * heads * (batch * queries * 192 + 256 * 512)
+    shape, ours = (heads, queries, batch, length), partial(bind_prefill, mla.prefill)
+    return Case(group, shape, read_bytes, make_inputs, prefill_error, ours, rivals if group == "prefill" else {})
+
+
+def mixed_case(heads: int, queries: int, batch: int, length: int) -> Case:
+    """One packed call of `prefill`: the last request has `queries`, and the others decode."""
+    paged = paged_case("mixed", heads, 0, batch, length)
+
+    def make_inputs() -> tuple[Any, ...]:
+        q, edges = harness.normal(batch - 1 + queries, heads, 192), torch.arange(batch + 1, device="cuda")
+        edges[-1] = len(q)
+        _, cache, table, lengths, _ = paged.make_inputs()
+        tensors = *q.split([128, 64], -1), *cache.split(WIDTHS, -1), lengths, harness.normal(heads, 256, 512) / 512**0.5
+        return tensors, {"scale": 192**-0.5, "block_table": table, "cu_seqlens_q": edges}
+
+    def mixed_error(name: str, result: Tensor, tensors: tuple[Tensor, ...], options: dict[str, Any]) -> float:
+        sample = tensors[0][:, :1], tensors[1][:, :1], *tensors[2:5], tensors[5][:1]
+        return harness.relative_error(result[:, :1], reference.prefill(*sample, **options)[0])
+
+    def ours(tensors: tuple[Tensor, ...], options: dict[str, Any]) -> Call:
+        return partial(mla.prefill, *tensors, **options, max_seqlen_q=queries)
+
+    return Case("mixed", (heads, queries, batch, length), paged.read_bytes, make_inputs, mixed_error, ours)
+
+
 if __name__ == "__main__":
+    prompts = [(4096, 1, 4096), (512, 4, 8192), (64, 8, 8192)]
     harness.main(
         "mla",
         [
             *(paged_case("few_heads", 16, 1, *cache) for cache in CACHES),
             *(paged_case("many_heads", 128, 1, *cache) for cache in CACHES),
             *(paged_case("ragged", heads, queries, 64, 8192) for heads in (16, 32, 128) for queries in (1, 2)),
-            *(lane_case(16, *cache) for cache in CACHES),
+            *(paged_case("speculative", heads, queries, 32, 4096) for heads in (16, 128) for queries in (4, 8)),
+            *(paged_case("other_heads", heads, 1, *cache) for heads in (8, 20, 40) for cache in CACHES[1::2]),
+            *(
+                paged_case(f"pages_of_{size}", heads, 1, *cache, size)
+                for size in (1, 16)
+                for heads in (16, 128)
+                for cache in CACHES[1::2]
+            ),
             *(paged_case("wide_table", 16, 1, *cache) for cache in CACHES),
-            *(paged_case("absorbed_prefill", 16, *shape) for shape in [(4096, 1, 4096), (512, 4, 8192), (64, 8, 8192)]),
+            *(lane_case(16, *cache) for cache in CACHES),
+            *(fp8_case(heads, *cache) for heads in (16, 32, 128) for cache in CACHES[1::2]),
+            *(sparse_case(heads, 32, length) for heads in (16, 128) for length in (4096, 32768, 131072)),
+            *(prefill_case("prefill", heads, *prompt) for heads in (16, 128) for prompt in prompts),
+            *(mixed_case(heads, 2048, 64, 8192) for heads in (16, 128)),
+            *(prefill_case("long_prefill", heads, queries, 1, 2**17) for heads, queries in [(128, 1024), (16, 2**17)]),
         ],
     )

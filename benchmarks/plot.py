@@ -1,22 +1,64 @@
-"""Draw docs/fp4-sweep.svg from `results/fp4_sweep.json`. It needs matplotlib."""
+"""Draw the docs' figures from `results/`. It needs matplotlib."""
 
 from itertools import groupby
 
 import matplotlib.pyplot as plt
+from matplotlib.figure import Figure
 
-from benchmarks.report import PEER_NAMES, ROOT, results
+from benchmarks.mla import paged_case
+from benchmarks.report import PEER_NAMES, ROOT, results, rows_of
 
 # An H100 SXM's data sheet, in a microsecond: bytes from memory, and dense 16-bit operations.
 BYTES, OPERATIONS = 3.35e6, 989e6
+OURS = "#0072b2"
 COLOURS = {"cublas_bf16": "#999999", "humming": "#e69f00"}
+MLA_COLOURS = {"flashmla": "#e69f00", "flash_attention_3": "#009e73", "flashinfer": "#cc79a7", "expand_sdpa": "#999999"}
+MLA_PANELS = {"few_heads": "16 heads", "many_heads": "128 heads", "ragged": "ragged batches", "prefill": "prefill"}
 
 
-def floor(m: int, n: int, k: int) -> float:
+def product_floor(m: int, n: int, k: int) -> float:
     return max((n * k * 9 / 16 + 2 * m * (k + n)) / BYTES, 2 * m * n * k / OPERATIONS)
 
 
-def main() -> None:
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "nibtile", "font.size": 9})
+def attention_floor(group: str, heads: int, queries: int, batch: int, length: int) -> float:
+    keys = paged_case(group, heads, queries, batch, length).read_bytes / 1152
+    pairs = heads * queries * (keys - batch * (queries - 1) / 2)
+    operations = pairs * 2176
+    if group == "prefill":  # the cheaper form, with its projections
+        projection = heads * 2 * 512 * 256
+        operations = min(operations + batch * queries * projection, pairs * 640 + keys * projection)
+    return max(keys * 1152 / BYTES, operations / OPERATIONS)
+
+
+def save(figure: Figure, name: str) -> None:
+    figure.savefig(ROOT / "docs" / f"{name}.svg", metadata={"Date": None, "Creator": None})
+
+
+def draw_attention() -> None:
+    figure, grid = plt.subplots(2, 2, figsize=(12, 7), layout="constrained")
+    for axes, (group, title) in zip(grid.flat, MLA_PANELS.items(), strict=True):
+        rows = rows_of(f"mla.{group}")
+        floors = [attention_floor(group, *row["case"]) for row in rows]
+        series = [("nibtile", OURS, [row["us"] for row in rows])]
+        series += [
+            (PEER_NAMES[peer], MLA_COLOURS[peer], [row["peers"][peer] for row in rows]) for peer in rows[0]["peers"]
+        ]
+        for place, (name, colour, times) in enumerate(series):
+            centres = [case + 0.2 * (place - (len(series) - 1) / 2) for case in range(len(rows))]
+            heights = [us / floor for us, floor in zip(times, floors, strict=True)]
+            bars = axes.bar(centres, heights, 0.2, color=colour, label=name)
+            axes.bar_label(bars, [f"{us:.0f}" for us in times], fontsize=7, rotation=90, padding=2)
+        axes.axhline(1, linestyle=":", color="black", label="floor")
+        axes.set_xticks(range(len(rows)), ["{}, {},\n{}, {}".format(*row["case"]) for row in rows], fontsize=8)
+        axes.set_title(title, fontsize=9)
+        axes.margins(y=0.3)
+        axes.legend(ncols=5, fontsize=8, loc="upper center", frameon=False, columnspacing=1)
+    figure.supxlabel("heads, S, B, length")
+    figure.supylabel("time over the floor; the labels are microseconds")
+    save(figure, "mla-peers")
+
+
+def draw_sweep() -> None:
     figure, grid = plt.subplots(3, 4, figsize=(12, 8.5), sharex=True, layout="constrained")
     layers = groupby(results("fp4_sweep")["rows"], lambda row: (row["group"], *row["case"][1:]))
     for axes, ((model, n, k), group) in zip(grid.flat, layers, strict=True):
@@ -24,8 +66,8 @@ def main() -> None:
         sizes = [row["case"][0] for row in rows]
         for peer, colour in COLOURS.items():
             axes.loglog(sizes, [row["peers"][peer] for row in rows], color=colour, label=PEER_NAMES[peer])
-        axes.loglog(sizes, [row["us"] for row in rows], color="#0072b2", linewidth=2, label="nibtile")
-        axes.loglog(sizes, [floor(m, n, k) for m in sizes], ":", color="black", label="floor")
+        axes.loglog(sizes, [row["us"] for row in rows], color=OURS, linewidth=2, label="nibtile")
+        axes.loglog(sizes, [product_floor(m, n, k) for m in sizes], ":", color="black", label="floor")
         axes.set_title(f"{model}: N = {n}, K = {k}", fontsize=9)
         axes.set_xticks(ticks := [1, 8, 64, 512, 4096], map(str, ticks))
         axes.yaxis.set_major_formatter("{x:g}")
@@ -34,8 +76,10 @@ def main() -> None:
     grid[0, 0].legend()
     figure.supxlabel("rows (M)")
     figure.supylabel("microseconds")
-    figure.savefig(ROOT / "docs" / "fp4-sweep.svg", metadata={"Date": None, "Creator": None})
+    save(figure, "fp4-sweep")
 
 
 if __name__ == "__main__":
-    main()
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "nibtile", "font.size": 9})
+    draw_sweep()
+    draw_attention()

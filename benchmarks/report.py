@@ -15,6 +15,7 @@ PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "
 PEER_NAMES = {
     "copy": "device copy",
     "cublas_bf16": "cuBLAS bf16",
+    "expand_sdpa": "expanding for cuDNN",
     "fla_fused": "flash-linear-attention, fused",
     "fla_unfused": "flash-linear-attention, unfused",
     "flash_attention_3": "FlashAttention-3",
@@ -23,6 +24,7 @@ PEER_NAMES = {
     "flashqla_ungated": "FlashQLA, no gate",
     "grouped_mm_bf16": "grouped bf16 product",
     "humming": "Humming",
+    "nibtile_bf16": "nibtile, bf16 cache",
     "nibtile_unfused": "nibtile, unfused",
 }
 MLA_PEERS = ["flashmla", "flash_attention_3", "flashinfer"]
@@ -36,6 +38,8 @@ HEADLINES = [
     ("MLA decode, 16 heads", "mla.few_heads", MLA_PEERS),
     ("MLA decode, 128 heads", "mla.many_heads", MLA_PEERS),
     ("MLA decode, ragged batches", "mla.ragged", MLA_PEERS),
+    ("MLA decode, FP8 cache and top 2,048", "mla.sparse", ["flashmla"]),
+    ("MLA prefill", "mla.prefill", ["flash_attention_3", "expand_sdpa"]),
 ]
 
 
@@ -111,7 +115,17 @@ def sweep_table() -> str:
     return markdown(["rows", *(f"against {PEER_NAMES[peer]}" for peer in peers)], lines)
 
 
+def large_prefill_table() -> str:
+    rows = rows_of("mla.mixed") + rows_of("mla.long_prefill")
+    lines = [
+        (tuple(row["case"]), f"{row['error']:.0e}", f"{row['us'] / 1000:.1f}", f"{row['scratch_mib']:.0f}")
+        for row in rows
+    ]
+    return markdown(["case", "error", "milliseconds", "scratch, MiB"], lines)
+
+
 SPECIAL = {
+    "large_prefill": large_prefill_table,
     "headline": headline_table,
     "host": host_table,
     "machines": machine_table,
