@@ -62,7 +62,8 @@ def test_left_padding(device, queries, page_size):
 @pytest.mark.parametrize("heads", [4, 40])
 def test_nan_in_a_query_that_sees_no_key(device, heads):
     arguments = problem(device, [200, 0, 100], 3, heads, first_key=[199, 0, 0])
-    for each in arguments, with_indices(problem(device, [100], 3, heads), 70):
+    coded = in_fp8(problem(device, [200, 0, 100], 3, heads, (256, 32), first_key=[199, 0, 0]), one_buffer=False)
+    for each in arguments, coded, with_indices(problem(device, [100], 3, heads), 70):
         expected = reference.attention(**each)
         each["q_latent"][expected[1].isinf()] = torch.nan
         check(each, expected)
@@ -83,7 +84,10 @@ def test_speculative_decode(device, heads, queries):
     ("heads", "widths", "page_size", "dtype"),
     [
         (16, (512, 64), 64, torch.bfloat16),
+        (8, (512, 64), 64, torch.float16),
         (128, (512, 64), 16, torch.float16),
+        (12, (256, 64), 128, torch.bfloat16),
+        (3, (512, 0), 64, torch.bfloat16),
         (5, (256, 32), None, torch.bfloat16),
         (40, (256, 0), 64, torch.bfloat16),
         (5, (384, 8), 1, torch.bfloat16),
@@ -95,13 +99,21 @@ def test_an_fp8_cache(device, heads, widths, page_size, dtype):
     check(in_fp8(arguments, one_buffer=widths == (512, 64)))
 
 
-def test_every_fp8_code(device):
-    arguments = in_fp8(problem(device, [1, 1], widths=(256, 32), page_size=None), one_buffer=False)
+@pytest.mark.parametrize("heads", [4, 20, 40])
+def test_every_fp8_code(device, heads):
+    arguments = in_fp8(problem(device, [1, 1], heads=heads, widths=(256, 32), page_size=None), one_buffer=False)
     codes = torch.arange(256, dtype=torch.uint8, device=device)
     arguments["latent_cache"].view(torch.uint8)[:, 0] = torch.stack([codes.where(codes & 127 != 127, 0), codes])
     out, (expected, _) = mla.attention(**arguments), reference.attention(**arguments)
     assert torch.equal(out[0].double(), expected[0])
     assert out[1].isnan().all()
+
+
+def test_an_fp8_cache_with_left_padding_and_a_bad_page(device):
+    arguments = in_fp8(problem(device, [320, 250], 1, 4, (256, 32), 64, first_key=[64, 70]), one_buffer=False)
+    expected = reference.attention(**arguments)
+    arguments["first_key"][0], arguments["block_table"][0, 0] = 0, 2**30
+    check(arguments, expected)
 
 
 @pytest.mark.parametrize("fp8", [False, True])

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import nibtile
 from nibtile import mla
 from nibtile.mla import reference, tuning
+from nibtile.mla.call import Call
 from tests.support.caches import FULL, check, in_fp8, problem, with_indices
 from tests.support.helpers import relative_error, same_bits
 
@@ -21,6 +22,16 @@ def test_teams_keep_most_processors_busy(processors, row_tiles):
     assert row_tiles / (-(-row_tiles // team) * team) * (processors // team * team) >= 0.7 * processors
 
 
+@pytest.mark.parametrize(
+    ("heads", "tokens", "expected"),
+    [(16, 8, (16, 1)), (16, 16, (32, 1)), (20, 8, (32, 1)), (16, 15, (64, 1)), (40, 8, (64, 1)), (128, 16, (64, 4))],
+)
+def test_the_tile_for_eight_packed_requests(heads, tokens, expected):
+    q = torch.empty(1, tokens, heads, 512, device="meta")
+    call = Call(q, q, q, q, None, None, None, None, torch.empty(9), 1.0, True, False, "pages", q, None)
+    assert tuning.hopper_tiles(call) == expected
+
+
 @on_hopper
 @pytest.mark.parametrize("heads", [8, 128])
 @pytest.mark.parametrize("page_size", [None, 1, 64])
@@ -32,7 +43,7 @@ def test_serving_calls_take_the_tier(heads, page_size):
 
 
 @on_hopper
-@pytest.mark.parametrize("heads", [16, 20, 128])
+@pytest.mark.parametrize("heads", [16, 20, 40, 128])
 def test_every_number_of_sharers(heads):
     """One request of n tiles is shared by n teams, until there are no more."""
     arguments = problem("cuda", [300 * 64], 1, heads, page_size=64)
@@ -41,20 +52,52 @@ def test_every_number_of_sharers(heads):
 
 
 @on_hopper
-@pytest.mark.parametrize("heads", [5, 70])
+@pytest.mark.parametrize("heads", [5, 10, 70])
 @pytest.mark.parametrize("packed", [False, True])
 @given(
     seed=st.integers(0, 999),
-    batch=st.sampled_from([2, 30, 66, 126, 127, 128, 129, 300]),
+    batch=st.sampled_from([2, 30, 31, 32, 33, 66, 126, 127, 128, 129, 300]),
     longest=st.sampled_from([70, 900]),
 )
 def test_any_schedule(heads, packed, seed, batch, longest):
-    """Around the 128 requests of one scan, with one far longer than the rest."""
+    """Around the 32 or 128 requests of one scan, with one far longer than the rest."""
     torch.manual_seed(seed)
     lengths = torch.randint(longest, (batch,)) // torch.randint(1, 9, (batch,))
     lengths[seed % batch] = longest
     queries = torch.randint(4, (batch,)).tolist() if packed else 1 + seed % 3
     check(problem("cuda", lengths.tolist(), queries, heads, page_size=64))
+
+
+@on_hopper
+@pytest.mark.parametrize(("heads", "queries"), [(16, 1), (10, 3), (40, 1), (4, [1] * 69 + [40])])
+@pytest.mark.parametrize("page_size", [None, 16, 64])
+def test_many_long_jobs_on_an_fp8_cache(heads, queries, page_size):
+    arguments = problem("cuda", torch.randint(1500, (70,)).tolist(), queries, heads, (256, 64), page_size)
+    check(in_fp8(arguments, one_buffer=False))
+
+
+@on_hopper
+@pytest.mark.parametrize("heads", [16, 32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("slope", [0.01, 0.08, 2.0])
+def test_scores_that_rise_or_fall_through_a_job(heads, dtype, slope):
+    """The narrow multiplier's maximum lags: by one tile, by several, or in a falling row not at all."""
+    arguments = problem("cuda", [640] * 140, 1, heads, page_size=None, dtype=dtype)
+    arguments["q_rope"][..., 0] = torch.linspace(-1, 1, heads) * slope / arguments["scale"]
+    arguments["rope_cache"][:, :640, 0] = torch.arange(640) - 600
+    check(arguments)
+
+
+@on_hopper
+def test_a_late_key_that_outweighs_the_rest_is_not_scaled_by_its_rounded_weight():
+    """Keys 0 and 100 have the same values, and the others count for nothing."""
+    arguments = problem("cuda", [128] * 200, 1, 16, page_size=None)
+    for name in ("q_latent", "q_rope", "rope_cache"):
+        arguments[name].zero_()
+    arguments["q_rope"][..., 0], arguments["rope_cache"][..., 0] = 1, -1000
+    arguments["rope_cache"][:, 0, 0], arguments["rope_cache"][:, 100, 0] = 0, torch.linspace(1, 25, 200)
+    values = arguments["latent_cache"][:, 100] = arguments["latent_cache"][:, 0].clone()
+    assert torch.equal(check(arguments)[0], values[:, None, None].expand(200, 1, 16, -1))
 
 
 @on_hopper
@@ -81,7 +124,7 @@ def test_boundaries_that_make_the_schedule_too_long_to_count():
 
 @on_hopper
 @pytest.mark.unpoisoned
-@pytest.mark.parametrize(("heads", "fp8"), [(16, False), (16, True), (32, True), (128, False)])
+@pytest.mark.parametrize(("heads", "fp8"), [(16, False), (16, True), (32, True), (64, True), (128, False)])
 def test_repeats_give_the_same_bits(heads, fp8):
     arguments = problem("cuda", torch.randint(2000, (40,)).tolist(), 1, heads, FULL, 64)
     arguments = in_fp8(arguments) if fp8 else arguments

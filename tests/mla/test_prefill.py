@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import nibtile
 from nibtile import mla
 from nibtile.mla import reference, tuning
 from nibtile.mla.call import Call
@@ -68,6 +69,8 @@ def test_batches(device, form, lengths, queries, causal, page_size):
         (FULL, (128, 128), torch.bfloat16),
         (FULL, (192, 256), torch.float16),
         ((256, 0), (64, 64), torch.float16),
+        ((256, 64), (64, 128), torch.bfloat16),
+        (SMALL, (128, 32), torch.float16),
         ((40, 8), (24, 20), torch.float16),
         (SMALL, (32, 32), torch.float32),
     ],
@@ -77,11 +80,16 @@ def test_widths(device, form, widths, sizes, dtype):
 
 
 def test_left_padding(device, form):
-    check(unabsorbed(device, [300, 300, 300, 300], 150, first_key=[0, 131, 256, 300]))
+    """Queries that lie in the padding may hold NaN."""
+    arguments = unabsorbed(device, [300, 300, 300, 300], 150, first_key=[0, 131, 256, 300])
+    expected = reference.prefill(**arguments)
+    arguments["q_nope"][expected[1].isinf()] = torch.nan
+    check(arguments, expected)
 
 
-def test_an_fp8_cache(device, form):
-    check(in_fp8(unabsorbed(device, [200, 30], 20, widths=(256, 32))))
+@pytest.mark.parametrize("one_buffer", [False, True])
+def test_an_fp8_cache(device, form, one_buffer):
+    check(in_fp8(unabsorbed(device, [200, 30], 20, widths=(256, 32)), one_buffer))
 
 
 def test_sparse_queries(device, form):
@@ -143,7 +151,8 @@ def test_any_mixed_batch(device, form, requests):
     [
         (1, 4096, 4096, 4096, True),
         (4, 2048, 512, 8192, True),
-        (8, 512, 64, 8192, False),
+        (4, 768, 192, 8192, True),
+        (8, 1024, 128, 8192, False),
         (64, 2048 + 63, 2048, 8192, False),  # the decoding requests' contexts would be expanded for one query each
         (1, 1, 1, 1, False),
     ],
@@ -153,6 +162,20 @@ def test_the_choice_of_form(requests, tokens, most_queries, longest, expands):
     edges = torch.empty(requests + 1)
     call = Call(q, q, *cache.split(FULL, -1), None, None, None, None, edges, 1.0, True, False, "pages", q, None)
     assert tuning.expanding_is_cheaper("hopper", call, most_queries, longest) == expands
+
+
+@pytest.mark.gpu(hopper=True)
+@pytest.mark.parametrize("form", ["expanded"], indirect=True)
+@pytest.mark.parametrize("queries", [300, [700, 0, 1, 129, 40, 520]], ids=["dense", "packed"])
+@pytest.mark.parametrize(("causal", "page_size", "fp8"), [(True, 64, False), (False, 16, False), (True, 1, True)])
+def test_many_jobs_for_each_hopper_program(form, queries, causal, page_size, fp8):
+    """Of one tile of keys, of several and of none. Programs draw them in any order, which must change no bit."""
+    lengths, first_key = [700, 90, 1500, 0, 1029, 400], [0, 0, 300, 0, 1029, 129]
+    arguments = unabsorbed("cuda", lengths, queries, 44, FULL, (128, 128), page_size=page_size, first_key=first_key)
+    arguments = in_fp8(arguments) if fp8 else arguments
+    assert nibtile.tier_of(mla.prefill, **arguments, causal=causal) == "hopper"
+    first = check(arguments, causal=causal)
+    assert all(same_bits(mla.prefill(**arguments, causal=causal), first) for _ in range(20))
 
 
 @pytest.mark.gpu(gib=6)

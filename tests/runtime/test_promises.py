@@ -156,6 +156,10 @@ def test_each_kernel_waits_for_the_one_before_it():
         tensors = q, q[..., :32], cache, cache[..., :32], lengths[: len(q)]
         return nibtile.mla.attention(*tensors, scale=0.3, block_table=table[: len(q)])
 
+    def prefill(x):
+        q, cache = x.view(2, 512, 2, 32), x.view(2, 256, 128)
+        return nibtile.mla.prefill(q, q, cache, cache[..., :32], lengths[:2], rows, scale=0.3, causal=False)
+
     steps = [
         lambda x: fp4.linear(x, weight),
         lambda x: fp4.linear(x, packed),
@@ -167,6 +171,7 @@ def test_each_kernel_waits_for_the_one_before_it():
         lambda x: attend_by_pages(x, 16),
         lambda x: attend_by_pages(x, 128),
         lambda x: nibtile.mla.merge(x[None], logs)[0],
+        prefill,
         lambda x: fp4.linear(x, weight, activations="nvfp4"),
         lambda x: gdn.chunk_local_cumsum(x.view(1, 1024, 64), 16, scale=0.002, output_dtype=x.dtype),
         lambda x: gdn.chunk_gated_delta_rule_fwd_kkt_solve(x.view(1, 512, 2, 64)),

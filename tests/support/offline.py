@@ -166,8 +166,12 @@ def compile_mla_hopper(gpu):
         attend(2, heads, (128, 32), FP16, page_size=1, return_lse=True)
         attend(2, heads, fp8=True, indices=empty(2, 1, 2048, dtype=torch.int32))
         attend_in_lanes(heads)
+    attend(2, 32)
+    attend(2, 32, fp8=True)
     attend(2, 16, (512, 0), FP16, fp8=True)
     attend_packed(20)
+    prefill(33, 1024, 1024, return_lse=True)
+    prefill(1, 512, 8192, 64, 32, fp8=True, causal=False)
 
 
 def compile_fp4(gpu):

@@ -36,11 +36,11 @@ def sparse_attention_on_fp8(device):
 
 def prefill(device):
     cache, lengths = torch.randn(1, 700, 160, device=device).bfloat16(), torch.tensor([700], device=device)
-    weight = torch.randn(2 * 32, 128, device=device).bfloat16() / 11
+    weight = torch.randn(2 * 64, 128, device=device).bfloat16() / 11
 
     def call(x):
         q = x.view(1, 128, 2, 32)
-        return mla.prefill(q[..., :16], q, *cache.split([128, 32], -1), lengths, weight, scale=0.1)
+        return mla.prefill(q, q, *cache.split([128, 32], -1), lengths, weight, scale=0.1)
 
     return call
 

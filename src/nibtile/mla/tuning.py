@@ -10,8 +10,8 @@ from nibtile.runtime.integers import ceil_div, round_up, tile_for
 MAX_SPLITS = 256
 _WIDEST_LATENT, _WIDEST_ROPE = 512, 128  # that stay in one tile
 EXPANDED_KEYS = 128  # are expanded together
-# The time of an operation in prefill's expanded form, over that in the absorbed form.
-_EXPANDED_SLOWDOWN = {"hopper": 1.4, "triton": 0.8, "torch": 1.0}
+# The time of an operation in prefill's expanded form, over that in the absorbed form, by the tiers that run them.
+_EXPANDED_SLOWDOWN = {"hopper": 1.0, "triton over hopper": 1.4, "triton": 0.8, "torch": 1.0}
 _LARGEST_TEAM = 12
 _REUSE = {1: 0.5, 2: 0.9, 3: 0.97}  # the speed of small teams, which wait for memory
 
@@ -75,13 +75,19 @@ def merge_tiles(splits: int, width: int) -> tuple[int, int]:
 def hopper_tiles(call: Call) -> tuple[int, int]:
     """The Hopper kernel's rows in a tile, and how many tiles of a request to plan a team for.
 
-    A transposed tile of 32 is no faster than one of 64. A packed batch that cannot be even is taken to hold decoding
-    requests, on which most of a large team would idle.
+    A packed batch that cannot be even is taken to hold decoding requests, on which most of a large team would idle, and
+    a long one, for which a tile of 64 is twice as quick as one of 32.
     """
     tokens, heads = call.out.shape[0] * call.out.shape[1], call.out.shape[2]
-    tile = 16 if heads * call.busy_queries <= 16 else 64
-    tiles = ceil_div(heads * call.busy_queries, tile)
-    return tile, min(tiles, max(2, ceil_div(heads, tile))) if tokens % call.busy_requests else tiles
+    rows, uneven = heads * call.busy_queries, tokens % call.busy_requests
+    tile = 16 if rows <= 16 else 32 if rows <= 32 and not uneven else 64
+    tiles = ceil_div(rows, tile)
+    return tile, min(tiles, max(2, ceil_div(heads, tile))) if uneven else tiles
+
+
+def scanned_requests(call: Call) -> int:
+    """How many the Hopper kernel's schedule reads at once. The shorter round starts the first copy 0.2 us sooner."""
+    return 32 if call.requests + 2 * (call.cu_seqlens_q is not None) <= 32 else 128
 
 
 @functools.lru_cache(maxsize=4096)
@@ -134,5 +140,6 @@ def expanding_is_cheaper(tier: str, call: Call, most_queries: int, longest: int)
     tokens = call.out.shape[0] * call.out.shape[1]
     pairs = tokens * (longest - min(most_queries, longest) / 2 if call.causal else longest)
     absorbed = pairs * (2 * latent + rope) + tokens * latent * projected
-    expanded = pairs * (projected + rope) + call.requests * longest * latent * projected
+    keys = longest if tier == "torch" else round_up(longest, EXPANDED_KEYS)
+    expanded = pairs * (projected + rope) + call.requests * keys * latent * projected
     return expanded * _EXPANDED_SLOWDOWN[tier] < absorbed

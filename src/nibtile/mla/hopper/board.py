@@ -91,13 +91,11 @@ def make_desk(READERS: gl.constexpr, KIND: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def make_ring(
-    STAGES: gl.constexpr, BACKS: gl.constexpr, LATENT: gl.constexpr, ARRIVALS: gl.constexpr, KIND: gl.constexpr
-) -> gl.tuple:
-    """There is room for `STAGES` fronts and `BACKS` backs. `LATENT` is the type of the latent features."""
+def make_ring(STAGES: gl.constexpr, LATENT: gl.constexpr, ARRIVALS: gl.constexpr, KIND: gl.constexpr) -> gl.tuple:
+    """`LATENT` is the type of the latent features."""
     return Ring(
         tiles(LATENT, STAGES, KEYS, KIND.half),
-        tiles(LATENT, BACKS, KEYS, KIND.half),
+        tiles(LATENT, STAGES, KEYS, KIND.half),
         tiles(KIND.dtype, STAGES, KEYS, KIND.rope),
         gl.allocate_shared_memory(
             gl.float32, [STAGES, KEYS, 2 * KIND.half // GROUP if gl.uint8 == LATENT else 1], _IN_ROWS
@@ -105,8 +103,8 @@ def make_ring(
         gl.allocate_shared_memory(gl.int32, [STAGES, KEYS], IN_ORDER),
         barriers(STAGES, ARRIVALS),
         barriers(STAGES, 1),
-        barriers(BACKS, ARRIVALS),
-        barriers(BACKS, 1),
+        barriers(STAGES, ARRIVALS),
+        barriers(STAGES, 1),
     )
 
 
@@ -141,12 +139,17 @@ def as_vector(numbers: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def take_job(desk: gl.tuple, count: gl.tensor) -> gl.tuple:
+def read_job(desk: gl.tuple, count: gl.tensor, FIELDS: gl.constexpr) -> gl.tuple:
     """Wait for the program's job number `count`, and its queries."""
     mbarrier.wait(desk.filled, count & 1)
     WHOLE: gl.constexpr = gl.BlockedLayout([8], [32], [gl.num_warps()], [0])  # each thread holds all 8
     index, vector = gl.arange(0, 8, WHOLE), desk.job.load(WHOLE)
     numbers: gl.tuple = ()
-    for each in gl.static_range(6):
+    for each in gl.static_range(FIELDS):
         numbers += (gl.sum(gl.where(index == each, vector, 0), 0),)
-    return Job(*numbers)
+    return numbers
+
+
+@gluon.jit
+def take_job(desk: gl.tuple, count: gl.tensor) -> gl.tuple:
+    return Job(*read_job(desk, count, 6))

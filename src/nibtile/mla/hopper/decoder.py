@@ -1,4 +1,4 @@
-"""The warpgroup that turns FP8 stages into 16-bit ones.
+"""The warpgroup that turns FP8 stages into 16-bit ones, for the wide multipliers.
 
 It takes each piece into registers, and so frees its bytes' room for the next copy, before it waits for room of its own.
 """
@@ -14,6 +14,11 @@ _CODES = gl.constexpr(gl.BlockedLayout([1, 16], [32, 1], [2, 2], [1, 0]))
 
 
 @gluon.jit
+def decoded(codes: gl.tensor, scales: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    return (codes.to(gl.float8e4nv, bitcast=True).to(gl.float16).to(gl.float32) * scales).to(DTYPE)
+
+
+@gluon.jit
 def _read_half(codes: gl.shared_memory_descriptor) -> gl.tuple:
     groups: gl.tuple = ()
     for group in gl.static_range(codes.shape[1] // GROUP):
@@ -24,8 +29,7 @@ def _read_half(codes: gl.shared_memory_descriptor) -> gl.tuple:
 @gluon.jit
 def _write_half(target: gl.shared_memory_descriptor, groups: gl.tuple, scales: gl.tuple) -> None:
     for group in gl.static_range(len(groups)):
-        values = groups[group].to(gl.float8e4nv, bitcast=True).to(gl.float16).to(gl.float32) * scales[group]
-        target.slice(group * GROUP, GROUP, 1).store(values.to(target.dtype))
+        target.slice(group * GROUP, GROUP, 1).store(decoded(groups[group], scales[group], target.dtype))
 
 
 @gluon.jit
@@ -53,7 +57,6 @@ def _decode_tile(coded: gl.tuple, ring: gl.tuple, count: gl.tensor, KIND: gl.con
     mbarrier.wait(coded.back_filled.index(source), lap)
     right = _read_half(coded.right.index(source))
     signal(coded.back_emptied.index(source))
-    target, target_lap = stage_of(ring.right, count)
     mbarrier.wait(ring.back_emptied.index(target), target_lap ^ 1)
     _write_half(ring.right.index(target), right, scales[IN_HALF:])
     signal(ring.back_filled.index(target))

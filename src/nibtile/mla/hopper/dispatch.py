@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from nibtile.mla.call import Call
+from nibtile.mla.hopper.expanded.attention import expanded_attention
+from nibtile.mla.hopper.expanded.expansion import expand_cache
 from nibtile.mla.hopper.launcher import Attention
 from nibtile.mla.hopper.schedule import FIXED_COST, KEYS, LONGEST_LINE
 from nibtile.mla.kernels import forms
@@ -31,19 +33,30 @@ def _longest_line(call: Call) -> int:
     return groups * (ceil_div(call.paging.capacity, KEYS.value) + 1 + FIXED_COST.value)
 
 
-def _takes_absorbed(call: Call) -> bool:
-    """Whether it takes the call with `q_latent` and `out` in new tensors."""
+def _suits_either_form(call: Call) -> bool:
     (latent, rope), out = call.widths, call.out
     return (
         latent in ((128, 256, 512) if call.latent_scales is None else (256, 512))
         and rope in (0, 32, 64)
         and out.element_size() == 2
-        and lanes_of(out, 3) in (0, 8)
         and 1e-30 < call.scale < 1e30  # the maximum is taken before the scale multiplies
         and out.numel() > 0
-        and _longest_line(call) <= LONGEST_LINE.value
         and _suits(call.latent_cache)
         and (rope == 0 or (_suits(call.rope_cache) and _is_in_runs(call.q_rope)))
+    )
+
+
+def _takes_absorbed(call: Call) -> bool:
+    """Whether it takes the call with `q_latent` and `out` in new tensors."""
+    return _suits_either_form(call) and lanes_of(call.out, 3) in (0, 8) and _longest_line(call) <= LONGEST_LINE.value
+
+
+def _takes_expanded(call: Call, weight: Tensor) -> bool:
+    return (
+        _suits_either_form(call)
+        and {call.q_latent.shape[3], call.out.shape[3]} <= {32, 64, 128}
+        and all(map(_is_in_runs, (call.q_latent, call.out, weight)))
+        and weight.stride(1) >= weight.shape[2]
     )
 
 
@@ -61,8 +74,10 @@ def attention(*arguments: Any) -> Any:
 
 
 def prefill(weight: Tensor, most_queries: int, longest: int, *arguments: Any) -> Any:
-    """Only the absorbed form has a Hopper kernel."""
     call = Call(*arguments)
-    if not _takes_absorbed(call) or forms.should_expand("hopper", call, weight, most_queries, longest):
+    if _takes_expanded(call, weight):
+        if forms.should_expand("hopper", call, weight, most_queries, longest):
+            return forms.expanded(call.with_contiguous_vectors(), weight, longest, expand_cache, expanded_attention)
+    elif forms.should_expand("triton over hopper", call, weight, most_queries, longest):
         return NotImplemented
-    return forms.absorbed(weight, call, _attend)
+    return forms.absorbed(weight, call, _attend) if _takes_absorbed(call) else NotImplemented

@@ -47,10 +47,21 @@ def targets_of(results: gl.tuple, job: gl.tuple, KIND: gl.constexpr) -> gl.tuple
 
 
 @gluon.jit
-def normalized(sums: gl.tensor, totals: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
-    """A row's total is 0 if it saw no key, and else at least 1. So the quick reciprocal is accurate."""
+def reciprocal(totals: gl.tensor) -> gl.tensor:
+    """Or 0. A row's total is 0 if it saw no key, and else at least 1, so the quick reciprocal is accurate."""
     factors = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [totals], gl.float32, True, 1)
-    return (sums * gl.where(totals == 0, 0.0, factors)).to(KIND.dtype)
+    return gl.where(totals == 0, 0.0, factors)
+
+
+@gluon.jit
+def quick_log2(totals: gl.tensor) -> gl.tensor:
+    """Good to about 2^-22, in one instruction where `log2` takes 40. It is the last step of a kernel."""
+    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [totals], gl.float32, True, 1)
+
+
+@gluon.jit
+def normalized(sums: gl.tensor, totals: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
+    return (sums * reciprocal(totals)).to(KIND.dtype)
 
 
 @gluon.jit

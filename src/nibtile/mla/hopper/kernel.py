@@ -1,28 +1,29 @@
 """Absorbed MLA attention on Hopper. docs/mla-hopper.md argues the design.
 
 There is one program a processor. Its loader fills a ring of stages with tiles of 64 keys, and its other warpgroups work
-through jobs of some rows (queries times heads) and a run of those tiles. Up to 16 rows take one `narrow` multiplier.
+through jobs of some rows (queries times heads) and a run of those tiles. Up to 32 rows take one `narrow` multiplier.
 More go in tiles of 64, with two `wide` ones: with 512 + 64 features, their queries and two stages fill shared memory,
-and their sums fill half the registers. For an FP8 cache, a decoder stands between the loader and the multipliers.
+and their sums fill half the registers. For an FP8 cache, two scorers or a decoder stand after the loader.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from nibtile.mla.hopper.board import COPIED, make_desk, make_ring, tiles
+from nibtile.mla.hopper.board import COPIED, make_desk, make_ring
 from nibtile.mla.hopper.decoder import decode
 from nibtile.mla.hopper.ending import Results
 from nibtile.mla.hopper.keys import Cache
 from nibtile.mla.hopper.loader import Queries, load
-from nibtile.mla.hopper.narrow import multiply
-from nibtile.mla.hopper.schedule import KEYS, Problem
+from nibtile.mla.hopper.narrow import make_handover, multiply
+from nibtile.mla.hopper.schedule import Problem
+from nibtile.mla.hopper.scorer import make_scored, score
 from nibtile.mla.hopper.wide import follow, lead, make_relay
 
 
-def starting_registers(rows: int, fp8: bool) -> int:
+def starting_registers(fp8: bool) -> int:
     """Of a thread, before the warpgroups share them out. The loader gets what the others leave."""
-    return 128 if fp8 and rows == 64 else 168
+    return 128 if fp8 else 168
 
 
 # `Launcher` needs one compilation to serve every call, so only tensors that are always aligned may specialise it.
@@ -101,9 +102,9 @@ def hopper_attention_kernel(
     )
     results = Results(out, lse, scratch, (out_batch, out_query, out_head, out_lane), queries)
     WIDE: gl.constexpr = KIND.rows == 64
-    desk = make_desk(1 + WIDE + KIND.fp8, KIND)
+    desk = make_desk(3 if KIND.fp8 else 1 + WIDE, KIND)
     if WIDE and KIND.fp8:
-        coded, ring = make_ring(1, 1, gl.uint8, COPIED, KIND), make_ring(1, 1, KIND.dtype, 1, KIND)
+        coded, ring = make_ring(1, gl.uint8, COPIED, KIND), make_ring(1, KIND.dtype, 1, KIND)
         relay = make_relay(KIND)
         gl.warp_specialize(
             [
@@ -116,7 +117,7 @@ def hopper_attention_kernel(
             [200, 160, 96],
         )
     elif WIDE:
-        ring, relay = make_ring(2, 2, KIND.dtype, COPIED, KIND), make_relay(KIND)
+        ring, relay = make_ring(2, KIND.dtype, COPIED, KIND), make_relay(KIND)
         fence_async_shared()  # TMA is to arrive at the new barriers
         gl.warp_specialize(
             [
@@ -128,24 +129,25 @@ def hopper_attention_kernel(
             [208, 168],
         )
     elif KIND.fp8:
-        coded, ring = make_ring(2, 2, gl.uint8, COPIED, KIND), make_ring(2, 1, KIND.dtype, 1, KIND)
-        turned = tiles(KIND.dtype, 1, KEYS, KIND.rows).index(0)
+        coded, ring, handover = make_ring(2, gl.uint8, COPIED, KIND), make_scored(KIND), make_handover(KIND)
+        fence_async_shared()
         gl.warp_specialize(
             [
                 (load, (desk, coded, problem, q, cache, scratch, token, KIND)),
-                (multiply, (desk, ring, turned, results, log2_scale, KIND)),
-                (decode, (desk, coded, ring, KIND)),
+                (multiply, (desk, ring, handover, results, log2_scale, KIND)),
+                (score, (desk, coded, ring, gl.constexpr(0), KIND)),
+                (score, (desk, coded, ring, gl.constexpr(1), KIND)),
             ],
-            [4, 4],
-            [168, 168],
+            [4, 4, 4],
+            [144, 128, 128] if KIND.rows == 16 else [216, 120, 120],
         )
     else:
-        ring, turned = make_ring(2, 2, KIND.dtype, COPIED, KIND), tiles(KIND.dtype, 1, KEYS, KIND.rows).index(0)
+        ring, handover = make_ring(2, KIND.dtype, COPIED, KIND), make_handover(KIND)
         gl.warp_specialize(
             [
                 (load, (desk, ring, problem, q, cache, scratch, token, KIND)),
-                (multiply, (desk, ring, turned, results, log2_scale, KIND)),
+                (multiply, (desk, ring, handover, results, log2_scale, KIND)),
             ],
             [4],
-            [168],
+            [168 if KIND.rows == 16 else 240],
         )

@@ -51,20 +51,50 @@ class Span(NamedTuple):
 
 
 @gluon.jit
-def _locate(cache: gl.tuple, span: gl.tuple, start: gl.tensor, steps: gl.tensor, KIND: gl.constexpr) -> gl.tuple:
-    """Where some of the tile's keys are on the cache's first two axes, and which are present."""
-    wanted = (steps >= span.first - start) & (steps < span.end - start)
+def _pieces(KIND: gl.constexpr) -> gl.tuple:
+    """The numbers of a tile's keys, in the runs that are gathered together."""
+    ROWS: gl.constexpr = gl.SliceLayout(1, _LANEWISE if KIND.lanes else ROWWISE)
+    SIZE: gl.constexpr = 16 if KIND.key_by_key else KEYS
+    pieces: gl.tuple = ()
+    for first in gl.static_range(0, KEYS, SIZE):
+        pieces += (first + gl.arange(0, SIZE, ROWS),)
+    return pieces
+
+
+@gluon.jit
+def _wanted(span: gl.tuple, start: gl.tensor, steps: gl.tensor) -> gl.tensor:
+    return (steps >= span.first - start) & (steps < span.end - start)
+
+
+@gluon.jit
+def look_up(cache: gl.tuple, span: gl.tuple, start: gl.tensor, KIND: gl.constexpr) -> gl.tuple:
+    """The table's entries for the tile from `start`: one for all its keys, or a vector for each piece.
+
+    Call it a tile early. A load that follows `cp.async` returns only when those copies have.
+    """
     if KIND.mode == "contiguous":
-        entries = 0
+        entries: gl.tuple = (gl.to_tensor(0),)
     else:
-        one_page: gl.constexpr = KIND.page_size % KEYS == 0
-        entry = divide(start if one_page else start + steps, KIND.page_size)
-        at = span.request * cache.table_strides[0] + entry * cache.table_strides[1]
-        entries = gl.load(cache.table + at, mask=start < span.end if one_page else wanted, other=0)
+        row, stride = cache.table + span.request * cache.table_strides[0], cache.table_strides[1]
+        if KIND.page_size % KEYS == 0:
+            entries = (gl.load(row + divide(start, KIND.page_size) * stride, start < span.end, 0),)
+        else:
+            pieces, entries = _pieces(KIND), ()
+            for each in gl.static_range(len(pieces)):
+                at = row + divide(start + pieces[each], KIND.page_size) * stride
+                entries += (gl.load(at, _wanted(span, start, pieces[each]), 0),)
+    return entries
+
+
+@gluon.jit
+def locate(
+    cache: gl.tuple, span: gl.tuple, start: gl.tensor, steps: gl.tensor, entries: gl.tensor, KIND: gl.constexpr
+) -> gl.tuple:
+    """Where some of the tile's keys are on the cache's first two axes, and which are present."""
     outer, inner, valid = place_keys(
         start, steps, entries, span.request, cache.pool_size, cache.page_tokens, KIND.mode, KIND.page_size
     )
-    return outer, inner, wanted & valid
+    return outer, inner, _wanted(span, start, steps) & valid
 
 
 @gluon.jit
@@ -76,7 +106,7 @@ def prefetch_indices(vector: "gl.tensor | None", extent: gl.tensor) -> None:
 
 
 @gluon.jit
-def _rows(base: gl.tensor, strides: gl.tuple, TOKEN_STRIDE: gl.constexpr, place: gl.tuple) -> gl.tensor:
+def rows_at(base: gl.tensor, strides: gl.tuple, TOKEN_STRIDE: gl.constexpr, place: gl.tuple) -> gl.tensor:
     RUN: gl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
     return base + place[0] * strides[0] * RUN + place[1] * (TOKEN_STRIDE * RUN)
 
@@ -116,7 +146,7 @@ def announce(filled: gl.shared_memory_descriptor) -> None:
 def _gather_latent(
     half: gl.shared_memory_descriptor, cache: gl.tuple, place: gl.tuple, HALF: gl.constexpr, KIND: gl.constexpr
 ) -> None:
-    rows = _rows(cache.latent, cache.latent_strides, KIND.latent_stride, place)
+    rows = rows_at(cache.latent, cache.latent_strides, KIND.latent_stride, place)
     if KIND.fp8:
         rows = gl.convert_layout(rows, gl.SliceLayout(1, _CODES), True)
     gather(half, rows, place[2], cache.latent_strides[1], HALF * KIND.half, KIND)
@@ -135,76 +165,93 @@ def _gather_scales(target: gl.shared_memory_descriptor, cache: gl.tuple, place: 
 @gluon.jit
 def _gather_rope(target: gl.shared_memory_descriptor, cache: gl.tuple, place: gl.tuple, KIND: gl.constexpr) -> None:
     if KIND.rope:
-        rows = _rows(cache.rope, cache.rope_strides, KIND.rope_stride, place)
+        rows = rows_at(cache.rope, cache.rope_strides, KIND.rope_stride, place)
         gather(target, rows, place[2], cache.rope_strides[1], 0, KIND)
 
 
 @gluon.jit
-def _gather_tile(
-    ring: gl.tuple, cache: gl.tuple, span: gl.tuple, start: gl.tensor, count: gl.tensor, KIND: gl.constexpr
-) -> None:
-    """Piece by piece as each comes free, or with `key_by_key` in address order, which is a little faster."""
-    ROWS: gl.constexpr = gl.SliceLayout(1, _LANEWISE if KIND.lanes else ROWWISE)
-    stage, lap = stage_of(ring.left, count)
-    left, right, rope, steps = (
-        ring.left.index(stage),
-        ring.right.index(stage),
-        ring.rope.index(stage),
-        gl.arange(0, KEYS, ROWS),
-    )
-    place = _locate(cache, span, start, steps, KIND)
-    mbarrier.wait(ring.front_emptied.index(stage), lap ^ 1)  # the first lap finds every stage empty
+def _await_front(ring: gl.tuple, stage: gl.tensor, lap: gl.tensor, KIND: gl.constexpr) -> None:
+    """The first lap finds every stage empty. With `key_by_key`, a stage is filled as a whole."""
+    mbarrier.wait(ring.front_emptied.index(stage), lap ^ 1)
     if KIND.key_by_key:
         mbarrier.wait(ring.back_emptied.index(stage), lap ^ 1)
-        for first in gl.static_range(0, KEYS, 16):
-            some = _locate(cache, span, start, first + gl.arange(0, 16, ROWS), KIND)
-            _gather_latent(left.slice(first, 16), cache, some, 0, KIND)
-            _gather_latent(right.slice(first, 16), cache, some, 1, KIND)
-            _gather_rope(rope.slice(first, 16), cache, some, KIND)
-    else:
-        _gather_latent(left, cache, place, 0, KIND)
-        _gather_rope(rope, cache, place, KIND)
-    if KIND.fp8:
-        _gather_scales(ring.scales.index(stage), cache, place)
-    ring.positions.index(stage).store(gl.where(place[2], start + steps, ABSENT))
+
+
+@gluon.jit
+def _gather_tile(
+    ring: gl.tuple,
+    cache: gl.tuple,
+    span: gl.tuple,
+    start: gl.tensor,
+    entries: gl.tuple,
+    count: gl.tensor,
+    KIND: gl.constexpr,
+) -> None:
+    """Front and back as each comes free, or with `key_by_key` in address order, which is a little faster."""
+    stage, lap = stage_of(ring.left, count)
+    pieces = _pieces(KIND)
+    SIZE: gl.constexpr = KEYS // len(pieces)
+    _await_front(ring, stage, lap, KIND)
+    for each in gl.static_range(len(pieces)):
+        place = locate(cache, span, start, pieces[each], entries[each % len(entries)], KIND)
+        _gather_latent(ring.left.index(stage).slice(each * SIZE, SIZE), cache, place, 0, KIND)
+        if KIND.key_by_key:
+            _gather_latent(ring.right.index(stage).slice(each * SIZE, SIZE), cache, place, 1, KIND)
+        _gather_rope(ring.rope.index(stage).slice(each * SIZE, SIZE), cache, place, KIND)
+        if KIND.fp8:
+            _gather_scales(ring.scales.index(stage).slice(each * SIZE, SIZE), cache, place)
+        ring.positions.index(stage).slice(each * SIZE, SIZE).store(gl.where(place[2], start + pieces[each], ABSENT))
     announce(ring.front_filled.index(stage))
 
     if not KIND.key_by_key:
         mbarrier.wait(ring.back_emptied.index(stage), lap ^ 1)
-        _gather_latent(right, cache, place, 1, KIND)
+        _gather_latent(ring.right.index(stage), cache, place, 1, KIND)
     announce(ring.back_filled.index(stage))
 
 
 @gluon.jit
 def _copy_tile(
-    ring: gl.tuple, cache: gl.tuple, start: gl.tensor, row: gl.tensor, count: gl.tensor, KIND: gl.constexpr
+    ring: gl.tuple, cache: gl.tuple, start: gl.tensor, place: gl.tuple, count: gl.tensor, KIND: gl.constexpr
 ) -> None:
+    HALF_BYTES: gl.constexpr = KEYS * KIND.half * (1 if KIND.fp8 else 2)
+    row = (place[0] * cache.page_tokens + place[1]).to(gl.int32)
     stage, lap = stage_of(ring.left, count)
     front, back = ring.front_filled.index(stage), ring.back_filled.index(stage)
-    mbarrier.wait(ring.front_emptied.index(stage), lap ^ 1)
-    mbarrier.expect(front, KEYS * (KIND.rope + KIND.half) * 2)
+    _await_front(ring, stage, lap, KIND)
+    mbarrier.expect(front, HALF_BYTES + KEYS * KIND.rope * 2)
     copy_tile(cache.rope_described, [row, 0], front, ring.rope.index(stage))
     copy_tile(cache.latent_described, [row, 0], front, ring.left.index(stage))
     ring.positions.index(stage).store(start + gl.arange(0, KEYS, gl.SliceLayout(1, _LANEWISE)))
     barrier()
-    mbarrier.arrive(front, count=128)
+    if KIND.fp8:
+        keys = gl.arange(0, KEYS, gl.SliceLayout(1, _SCALES))
+        _gather_scales(ring.scales.index(stage), cache, (place[0], place[1] + keys, keys >= 0))
+        async_copy.mbarrier_arrive(front, increment_count=False)
+    else:
+        mbarrier.arrive(front, count=128)
 
     mbarrier.wait(ring.back_emptied.index(stage), lap ^ 1)
-    mbarrier.expect(back, KEYS * KIND.half * 2)
+    mbarrier.expect(back, HALF_BYTES)
     copy_tile(cache.latent_described, [row, KIND.half], back, ring.right.index(stage))
     mbarrier.arrive(back, count=128)
 
 
 @gluon.jit
 def fill_stage(
-    ring: gl.tuple, cache: gl.tuple, span: gl.tuple, start: gl.tensor, count: gl.tensor, KIND: gl.constexpr
+    ring: gl.tuple,
+    cache: gl.tuple,
+    span: gl.tuple,
+    start: gl.tensor,
+    entries: gl.tuple,
+    count: gl.tensor,
+    KIND: gl.constexpr,
 ) -> None:
     """Bring the keys from `start` on, as the program's tile number `count`."""
     if KIND.tma:
-        outer, inner, present = _locate(cache, span, start, gl.to_tensor(0), KIND)
-        if present & (start + KEYS <= span.end):
-            _copy_tile(ring, cache, start, (outer * cache.page_tokens + inner).to(gl.int32), count, KIND)
+        place = locate(cache, span, start, gl.to_tensor(0), entries[0], KIND)
+        if place[2] & (start + KEYS <= span.end):
+            _copy_tile(ring, cache, start, place, count, KIND)
         else:
-            _gather_tile(ring, cache, span, start, count, KIND)
+            _gather_tile(ring, cache, span, start, entries, count, KIND)
     else:
-        _gather_tile(ring, cache, span, start, count, KIND)
+        _gather_tile(ring, cache, span, start, entries, count, KIND)

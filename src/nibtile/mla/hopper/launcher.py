@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +17,7 @@ from nibtile.mla.hopper.merge_partials import BAND, WARPS, merge_partials_kernel
 from nibtile.mla.hopper.partials import MOST_PROGRAMS, scratch_size
 from nibtile.mla.hopper.schedule import KEYS
 from nibtile.mla.kernels.features import lanes_of
-from nibtile.mla.tuning import hopper_tiles, team_size
+from nibtile.mla.tuning import hopper_tiles, scanned_requests, team_size
 from nibtile.runtime.checks import MAX_COUNT
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.gluon import TOKEN, Constants, describer
@@ -25,12 +25,17 @@ from nibtile.runtime.kernels.launch import Launcher
 from nibtile.runtime.memory import quick_empty
 
 _MOST_ENCODED = 1024  # one for each layer of a model
+_layout = functools.cache(tile_layout.fn)
 
 
-def _run_strides(tensor: Tensor, leading_axes: int) -> tuple[int, ...]:
+def run_strides(tensor: Tensor, leading_axes: int) -> tuple[int, ...]:
     """In 16 bytes, for the leading axes and then the lanes."""
     strides = tuple(stride * tensor.element_size() // 16 for stride in tensor.stride()[:-1])
     return strides if len(strides) > leading_axes else (*strides, 1)
+
+
+def tile_describer(matrix: Tensor, rows: int, width: int) -> Callable[[Tensor], Any]:
+    return describer(matrix, [rows, width], _layout(width, 8 * matrix.element_size()))
 
 
 def _extent(table: Tensor) -> int:
@@ -44,7 +49,6 @@ def _suits_tma(call: Call) -> bool:
     return (
         (mode == "contiguous" or (mode == "pages" and tokens % KEYS.value == 0))
         and 0 < pages * tokens < 2**31
-        and call.latent_scales is None
         and all(
             each.stride(0) == tokens * each.stride(1) and 0 < each.shape[2] <= each.stride(1)
             for each in (call.latent_cache, call.rope_cache)
@@ -56,7 +60,7 @@ def _suits_tma(call: Call) -> bool:
 def _launchers(index: int, types: tuple[torch.dtype | None, ...], **kind: Any) -> tuple[Launcher, Launcher]:
     """`types` are those that `kind` does not imply."""
     of_merge = {name: kind[name] for name in ("heads", "rows", "half", "dtype", "lanes", "returns_lse", "flags")}
-    registers = starting_registers(kind["rows"], kind["fp8"])
+    registers = starting_registers(kind["fp8"])
     return (
         Launcher(hopper_attention_kernel, index, Constants(**kind), num_warps=4, maxnreg=registers),
         Launcher(merge_partials_kernel, index, Constants(**of_merge), num_warps=WARPS.value, maxnreg=64),
@@ -73,9 +77,10 @@ class Attention:
         (latent_width, rope_width), (queries, heads) = call.widths, out.shape[1:3]
         gpu, paging, lanes, rows = gpu_of(out.device), call.paging, lanes_of(out, 3), heads * call.busy_queries
         processors, (tile, row_tiles) = min(gpu.processors, MOST_PROGRAMS), hopper_tiles(call)
-        team, narrow = team_size(processors, row_tiles), tile == BAND.value
-        tma, indices = not narrow and _suits_tma(call), (call.lengths, table, call.first_key, call.cu_seqlens_q)
-        latent_strides, rope_strides, out_strides = _run_strides(latent, 2), _run_strides(rope, 2), _run_strides(out, 3)
+        team, narrow, fp8 = team_size(processors, row_tiles), tile < 64, scales is not None
+        tma = narrow == fp8 and _suits_tma(call)  # where shared memory is busiest; elsewhere it gains nothing
+        indices = (call.lengths, table, call.first_key, call.cu_seqlens_q)
+        latent_strides, rope_strides, out_strides = run_strides(latent, 2), run_strides(rope, 2), run_strides(out, 3)
         self._attend, self._merge = _launchers(
             gpu.index,
             tuple(None if each is None else each.dtype for each in indices),
@@ -84,24 +89,25 @@ class Attention:
             half=latent_width // 2,
             rope=rope_width,
             dtype=gl.float16 if out.dtype == torch.float16 else gl.bfloat16,
-            fp8=scales is not None,
+            fp8=fp8,
             lanes=lanes,
             mode=paging.mode,
             page_size=paging.page_size,
             latent_stride=latent_strides[1],
             rope_stride=rope_strides[1] if rope_width else 0,
             packed=int(call.cu_seqlens_q is not None),
+            scanned=scanned_requests(call),
             single=call.cu_seqlens_q is None and rows <= tile,
             returns_lse=call.lse is not None,
             tma=tma,
             key_by_key=narrow and not lanes,
-            flags=narrow and scales is None,
+            flags=tile == BAND.value and not fp8,
         )
         self._programs = processors // team * team
         self._merge_programs = self._programs * tile // BAND.value
         self._scratch_shape = (scratch_size(self._programs, tile, latent_width),)
         self._numbers = (
-            *(*_run_strides(call.q_latent, 3), *_run_strides(call.q_rope, 3)),
+            *(*run_strides(call.q_latent, 3), *run_strides(call.q_rope, 3)),
             *(*latent_strides[::2], *rope_strides[::2], *out_strides),
             *((0, 0, 0) if scales is None else scales.stride()),
             *((0, 0, 0) if table is None else (*table.stride(), _extent(table))),
@@ -112,7 +118,7 @@ class Attention:
         self._merge_numbers = *out_strides, TOKEN, queries, team
         self._encoded: dict[tuple[int, int], list[object]] = {}  # descriptors, by the caches' addresses
         self._describers = [
-            describer(each.flatten(0, 1), [KEYS.value, width], tile_layout(width))
+            tile_describer(each.flatten(0, 1), KEYS.value, width)
             for each, width in ((latent, latent_width // 2), (rope, rope_width))
             if tma
         ]

@@ -9,7 +9,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from nibtile.mla.hopper.board import Job, as_vector
 from nibtile.mla.hopper.ending import row_addresses
-from nibtile.mla.hopper.keys import ROWWISE, Span, announce, fill_stage, gather, prefetch_indices
+from nibtile.mla.hopper.keys import ROWWISE, Span, announce, fill_stage, gather, look_up, prefetch_indices
 from nibtile.mla.hopper.partials import Record, publish_records, write_record
 from nibtile.mla.hopper.schedule import FIXED_COST, KEYS, cost_of, describe, divide, find_stretch, group_at, team_of
 from nibtile.runtime.kernels.gluon import fresh_zero
@@ -82,9 +82,11 @@ def load(
                 span = Span(request, each.first_key, gl.minimum(seen, first_key + (last - first) * KEYS))
                 steps = gl.cdiv(gl.maximum(span.end, first_key + 1) - first_key, KEYS)
                 job = Job(steps, request * (1 - KIND.packed), first_row, each.end_row, first_position, slot)
+                entries = look_up(cache, span, first_key, KIND)
                 for step in range(steps):
-                    fill_stage(ring, cache, span, first_key + step * KEYS, loaded, KIND)
-                    loaded += 1
+                    following = look_up(cache, span, first_key + (step + 1) * KEYS, KIND)
+                    fill_stage(ring, cache, span, first_key + step * KEYS, entries, loaded, KIND)
+                    entries, loaded = following, loaded + 1
                     if step == 0:  # only now: a stage comes free before the queries of the last job do
                         _post(desk, queries, job, jobs, KIND)
                 jobs += 1

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from nibtile.mla.hopper.ending import LEAST, Results, normalized, row_addresses
+from nibtile.mla.hopper.ending import LEAST, Results, normalized, quick_log2, row_addresses
 from nibtile.mla.hopper.partials import await_records, log_of, read_record, sums_of
 from nibtile.mla.kernels.softmax import LN_2
 
@@ -88,7 +88,7 @@ def _merge_share(
         gl.store(_as_runs(targets), normalized(sums, total[:, None], KIND), stored[:, None])
         if KIND.returns_lse:
             at = record.batch * results.queries * KIND.heads + record.first_row + row
-            gl.store(results.lse + at, (largest + gl.log2(total)) * LN_2, stored & (feature == 0))
+            gl.store(results.lse + at, (largest + quick_log2(total)) * LN_2, stored & (feature == 0))
 
 
 @gluon.jit(do_not_specialize=range(2, 10))

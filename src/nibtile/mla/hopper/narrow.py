@@ -1,8 +1,11 @@
-"""The warpgroup that multiplies for tiles of 16 rows.
+"""The warpgroup that multiplies for tiles of 16 or 32 rows.
 
 It computes the transposed products, with keys and features on wgmma's axis of 64 and the rows on its free axis, so no
-work goes into padding.
+work goes into padding. A row's scores then lie across all four warps, and their maximum is slow to find. So the
+softmax keeps its old maximum until some score passes that by `_HEADROOM`.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,11 +16,27 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from nibtile.mla.hopper.board import only_tile, signal, stage_of, take_job
-from nibtile.mla.hopper.ending import LEAST, normalized, store_half, store_lse, targets_of
+from nibtile.mla.hopper.board import IN_ORDER, only_tile, signal, stage_of, take_job, tiles
+from nibtile.mla.hopper.ending import LEAST, normalized, quick_log2, store_half, store_lse, targets_of
 from nibtile.mla.hopper.keys import ROWWISE
 from nibtile.mla.hopper.schedule import KEYS
+from nibtile.mla.hopper.scorer import SIXTEENS, take_scores, unshuffled
 from nibtile.runtime.kernels.gluon import barrier
+
+# Weights stay within 2^8, which fp16 holds. These are the bits of the float 8.0: positive floats sort as their bits.
+_HEADROOM = gl.constexpr(0x41000000)
+
+
+class Handover(NamedTuple):
+    """From the first product to the second."""
+
+    weights: gl.shared_memory_descriptor
+    peaks: gl.shared_memory_descriptor  # the largest exponent of each warp
+
+
+@gluon.jit
+def make_handover(KIND: gl.constexpr) -> gl.tuple:
+    return Handover(tiles(KIND.dtype, 1, KEYS, KIND.rows).index(0), gl.allocate_shared_memory(gl.int32, [4], IN_ORDER))
 
 
 @gluon.jit
@@ -31,7 +50,6 @@ def _score(desk: gl.tuple, ring: gl.tuple, count: gl.tensor, last_seen: gl.tenso
     if KIND.rope:
         scores = warpgroup_mma(ring.rope.index(stage), only_tile(desk.rope).permute((1, 0)), scores, is_async=True)
     positions = ring.positions.index(stage).load(gl.SliceLayout(1, LAYOUT))
-    stage, lap = stage_of(ring.right, count)
     mbarrier.wait(ring.back_filled.index(stage), lap)
     fence_async_shared()
     scores = warpgroup_mma(ring.right.index(stage), only_tile(desk.right).permute((1, 0)), scores, is_async=True)
@@ -39,15 +57,46 @@ def _score(desk: gl.tuple, ring: gl.tuple, count: gl.tensor, last_seen: gl.tenso
 
 
 @gluon.jit
+def _hand_over(handover: gl.tuple, exponents: gl.tensor) -> gl.tensor:
+    weights = gl.exp2(exponents)
+    handover.weights.store(weights.to(handover.weights.dtype))
+    fence_async_shared()  # also for the values that the scorers stored
+    barrier()
+    return weights
+
+
+@gluon.jit
+def _tally(weights: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
+    """Where a thread has the weights of two keys, their sum and the sum of their roundings.
+
+    The log-sum-exp needs the first. The result is divided by the second, since a row's largest weight is not exact.
+    """
+    both = gl.join(weights, weights.to(KIND.dtype).to(gl.float32)).reshape([4, 2, 8, KIND.rows, 2])
+    return gl.convert_layout(gl.sum(both, 1).permute(0, 3, 1, 2).reshape(weights.shape), weights.type.layout, True)
+
+
+@gluon.jit
+def _totals(tallies: gl.tensor, KIND: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    ROWS: gl.constexpr = gl.SliceLayout(0, tallies.type.layout)
+    both = tallies.reshape([4, 2, 8, KIND.rows]).permute(0, 2, 3, 1).reshape([KEYS // 2, KIND.rows, 2])
+    exact, rounded = gl.split(gl.sum(both, 0))
+    return gl.convert_layout(exact, ROWS, True), gl.convert_layout(rounded, ROWS, True)
+
+
+@gluon.jit
+def _add_values(
+    values: gl.shared_memory_descriptor, handover: gl.tuple, sums: gl.tensor, count: gl.tensor
+) -> gl.tensor:
+    """Start the product with half of the features."""
+    stage = stage_of(values, count)[0]
+    return warpgroup_mma(values.index(stage).permute((1, 0)), handover.weights, sums, is_async=True)
+
+
+@gluon.jit
 def multiply(
-    desk: gl.tuple,
-    ring: gl.tuple,
-    turned: gl.shared_memory_descriptor,
-    results: gl.tuple,
-    log2_scale: gl.tensor,
-    KIND: gl.constexpr,
+    desk: gl.tuple, ring: gl.tuple, handover: gl.tuple, results: gl.tuple, log2_scale: gl.tensor, KIND: gl.constexpr
 ) -> None:
-    """`turned` takes the weights on their way from one product to the other."""
+    """For an FP8 cache, `ring` is the scorers' `Scored`."""
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KIND.rows, 16])
     ROWS: gl.constexpr = gl.SliceLayout(0, LAYOUT)
     jobs, count = gl.to_tensor(0), gl.to_tensor(0)
@@ -57,41 +106,50 @@ def multiply(
         running_max, totals = gl.full([KIND.rows], LEAST, gl.float32, ROWS), gl.zeros([KIND.rows], gl.float32, ROWS)
         left = gl.zeros([KIND.half, KIND.rows], gl.float32, LAYOUT)
         right = gl.zeros([KIND.half, KIND.rows], gl.float32, LAYOUT)
-        targets = targets_of(results, job, KIND)
-        key_totals = gl.zeros([KEYS, KIND.rows], gl.float32, LAYOUT)
+        if KIND.rows == 16:  # while it waits for keys; 32 rows have no registers to spare
+            targets = targets_of(results, job, KIND)
+        tallies, exact_totals = gl.zeros([KEYS, KIND.rows], gl.float32, LAYOUT), totals
         last = count + job.steps - 1
         for tile in range(count, last + 1):
-            scores = _score(desk, ring, tile, last_seen, KIND)
-            new_max = gl.maximum(running_max, gl.max(scores, 0) * log2_scale)
-            weights, shrinks = gl.exp2(scores * log2_scale - new_max[None, :]), gl.exp2(running_max - new_max)
-            turned.store(weights.to(KIND.dtype))
-            left, right = left * shrinks[None, :], right * shrinks[None, :]
-            fence_async_shared()
-            barrier()
-            front, back = stage_of(ring.left, tile)[0], stage_of(ring.right, tile)[0]
-            summing_right = warpgroup_mma(ring.right.index(back).permute((1, 0)), turned, right, is_async=True)
-            summing_left = warpgroup_mma(ring.left.index(front).permute((1, 0)), turned, left, is_async=True)
-            running_max, key_totals = new_max, key_totals * shrinks[None, :] + weights
-            if tile == last:  # while the tensor cores work
-                totals = gl.sum(key_totals, 0)
+            scores = take_scores(ring, tile, LAYOUT) if KIND.fp8 else _score(desk, ring, tile, last_seen, KIND)
+            exponents = scores * log2_scale - running_max[None, :]
+            handover.peaks.store(gl.max(exponents.to(gl.int32, bitcast=True).reshape([4, 16 * KIND.rows]), 1))
+            weights = _hand_over(handover, exponents)
+            if gl.max(handover.peaks.load(gl.BlockedLayout([4], [32], [4], [0])), 0) > _HEADROOM:
+                new_max = gl.maximum(running_max, gl.max(scores, 0) * log2_scale)
+                shrinks, running_max = gl.exp2(running_max - new_max)[None, :], new_max
+                left, right, tallies = left * shrinks, right * shrinks, tallies * shrinks
+                weights = _hand_over(handover, scores * log2_scale - running_max[None, :])
+
+            summing_right = _add_values(ring.right, handover, right, tile)
+            summing_left = _add_values(ring.left, handover, left, tile)
+            stage = stage_of(ring.left, tile)[0]
+            tallies += _tally(weights, KIND)
+            if KIND.rows == 16 and tile == last:  # while the tensor cores work
+                exact_totals, totals = _totals(tallies, KIND)
             mbarrier.arrive(desk.emptied, pred=tile == last)
             right = warpgroup_mma_wait(1, deps=[summing_right])
-            signal(ring.back_emptied.index(back))
+            signal(ring.back_emptied.index(stage))
             left = warpgroup_mma_wait(0, deps=[summing_left])
-            signal(ring.front_emptied.index(front), tile < last)
+            signal(ring.front_emptied.index(stage), tile < last)
 
+        if KIND.rows != 16:
+            targets = targets_of(results, job, KIND)
+            exact_totals, totals = _totals(tallies, KIND)
         # Threads trade their sums through the last stage, to store whole runs.
         final = stage_of(ring.left, last)[0]
         room = ring.left.index(final)
         room.slice(0, KIND.rows).store(normalized(left, totals[None, :], KIND).permute(1, 0))
         room.slice(KIND.rows, KIND.rows).store(normalized(right, totals[None, :], KIND).permute(1, 0))
         for half in gl.static_range(2):
-            values = room.slice(half * KIND.rows, KIND.rows).load(ROWWISE)
+            values = room.slice(half * KIND.rows, KIND.rows).load(SIXTEENS if KIND.fp8 else ROWWISE)
+            if KIND.fp8:
+                values = gl.convert_layout(unshuffled(values), ROWWISE)
             if job.slot < 0:
                 store_half(targets, values, half, False, KIND)
             else:  # the next call is likely to overwrite it, and then it never has to go to memory
                 store_half(targets, values, half, True, KIND)
-        store_lse(results, job, running_max + gl.log2(totals), KIND)
+        store_lse(results, job, running_max + quick_log2(exact_totals), KIND)
         signal(ring.front_emptied.index(final))
         count = last + 1
         jobs += 1

@@ -3,8 +3,8 @@
 Each program has two slots, since only its first and last jobs can be shared. A slot holds the rows' results and
 log-sum-exps, and has a record of who shares what. Every call writes every record, so scratch needs no clearing.
 
-The narrow kernel leaves room for the merge to start beside it. A program raises a flag once its records are written,
-and the merge, which lowers it again, then works out its addresses while the last keys are still on their way.
+The kernel for 16 rows of a 16-bit cache leaves room for the merge to start beside it. A program raises a flag once its
+records are written, and the merge, which lowers it again, then works out its addresses while the last keys arrive.
 """
 
 from typing import NamedTuple

@@ -19,9 +19,6 @@ from nibtile.mla.kernels.paging import key_range, read_count
 KEYS = gl.constexpr(64)  # in a tile
 FIXED_COST = gl.constexpr(1)  # of a job, in tiles
 LONGEST_LINE = gl.constexpr(2**30)
-_SCANNED = gl.constexpr(128)
-# Each warp holds all the requests of a round, so a scan needs no barrier.
-_SCAN = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
 class Problem(NamedTuple):
@@ -92,7 +89,9 @@ def describe(problem: gl.tuple, request: gl.tensor, KIND: gl.constexpr) -> gl.tu
 
 @gluon.jit
 def _groups_and_tiles(problem: gl.tuple, first: gl.tensor, KIND: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    each = describe(problem, first + gl.arange(0, _SCANNED, _SCAN), KIND)
+    """Each warp holds all the requests of a round, so a scan needs no barrier."""
+    steps = gl.arange(0, KIND.scanned, gl.BlockedLayout([KIND.scanned // 32], [32], [4], [0]))
+    each = describe(problem, first + steps, KIND)
     return each.groups, each.tiles
 
 
@@ -108,7 +107,7 @@ def find_stretch(problem: gl.tuple, own_team: gl.tensor, KIND: gl.constexpr) -> 
     groups, tiles = _groups_and_tiles(problem, FIRST, KIND)
     costs = groups * (tiles + FIXED_COST)
     totals, rough_totals = costs, groups.to(gl.float32) * (tiles + FIXED_COST)
-    for later in range(FIRST + _SCANNED, last, _SCANNED):
+    for later in range(FIRST + KIND.scanned, last, KIND.scanned):
         more_groups, more_tiles = _groups_and_tiles(problem, later, KIND)
         totals += more_groups * (more_tiles + FIXED_COST)
         rough_totals += more_groups.to(gl.float32) * (more_tiles + FIXED_COST)
@@ -119,7 +118,7 @@ def find_stretch(problem: gl.tuple, own_team: gl.tensor, KIND: gl.constexpr) -> 
 
     stretches = groups * _divide_up(tiles, share)
     needed = gl.sum(stretches, 0)
-    aligned = (needed <= teams) & (last <= FIRST + _SCANNED) & (total > 0)
+    aligned = (needed <= teams) & (last <= FIRST + KIND.scanned) & (total > 0)
     costs, total = gl.where(aligned, stretches * share, costs), gl.where(aligned, needed * share, total)
 
     begin = own_team * share
@@ -128,7 +127,7 @@ def find_stretch(problem: gl.tuple, own_team: gl.tensor, KIND: gl.constexpr) -> 
         passed = start + gl.associative_scan(costs, 0, _add) <= begin
         request += gl.sum(passed.to(gl.int32), 0)
         start += gl.sum(gl.where(passed, costs, 0), 0)
-        first += _SCANNED
+        first += KIND.scanned
         if request == first:
             groups, tiles = _groups_and_tiles(problem, first, KIND)
             costs = groups * (tiles + FIXED_COST)

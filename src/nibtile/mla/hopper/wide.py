@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from nibtile.mla.hopper.board import IN_ORDER, barriers, only_tile, signal, stage_of, take_job, tiles
-from nibtile.mla.hopper.ending import LEAST, normalized, store_half, store_lse, targets_of
+from nibtile.mla.hopper.ending import LEAST, normalized, quick_log2, store_half, store_lse, targets_of
 from nibtile.mla.hopper.keys import ROWWISE
 from nibtile.mla.hopper.schedule import KEYS
 from nibtile.runtime.kernels.gluon import barrier
@@ -120,7 +120,7 @@ def lead(
         final = stage_of(ring.left, last)[0]
         _finish(results, job, sums, totals, ring.left.index(final), 0, KIND)
         signal(ring.front_emptied.index(final))
-        store_lse(results, job, running_max + gl.log2(totals), KIND)
+        store_lse(results, job, running_max + quick_log2(totals), KIND)
         jobs, count = jobs + 1, last + 1
         job = take_job(desk, jobs)
 

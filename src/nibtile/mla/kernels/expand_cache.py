@@ -1,8 +1,8 @@
 """Multiply a cache's latent rows by the up-projection, for the expanded form of prefill.
 
 A program gathers 128 keys from their pages and makes one tile of their keys and values. Tiles past a request's length
-are skipped, and are never read afterwards. In the others, a key that is absent comes out as zeros with a bias of -inf,
-so the attention that follows needs neither pages nor masked loads.
+are skipped, and are never read afterwards. In the others, a key that is absent comes out as zeros and is marked so.
+The attention that follows then needs neither pages nor masked loads.
 """
 
 from typing import NamedTuple
@@ -26,9 +26,15 @@ class Expanded(NamedTuple):
 
     keys_and_values: Tensor  # [requests, keys, heads * (nope + v)]
     rope: Tensor  # [requests, keys, R rounded up to a tile]
-    bias: Tensor  # [requests, keys]
+    marks: Tensor  # [requests, keys]: 1 if the key is present, or 0
     first_request: int
     longest: int
+
+
+def empty_expanded(call: Call, weight: Tensor, requests: slice, longest: int) -> Expanded:
+    shape = requests.stop - requests.start, round_up(longest, EXPANDED_KEYS)
+    made = weight.new_empty((*shape, len(weight))), weight.new_empty((*shape, tile_for(call.widths[1], 16, 128)))
+    return Expanded(*made, weight.new_empty(shape, dtype=torch.int32), requests.start, longest)
 
 
 @triton.jit(do_not_specialize=["table_stride", "first_request", "longest", "pool_size"])
@@ -42,7 +48,7 @@ def _expand_kernel(
     weight: tl.tensor,
     expanded: tl.tensor,
     rope: tl.tensor,
-    bias: tl.tensor,
+    marks: tl.tensor,
     latent_strides: tl.tuple,
     rope_strides: tl.tuple,
     scale_strides: tl.tuple,
@@ -93,7 +99,7 @@ def _expand_kernel(
     tl.store(expanded + rows[:, None] * columns + column[None, :], sums, mask=(column < columns)[None, :])
 
     if first_column == 0:
-        tl.store(bias + rows, tl.where(present, 0.0, -float("inf")))
+        tl.store(marks + rows, present)
         if ROPE:
             source = (rope_cache, outer * rope_strides[0] + inner * rope_strides[1], present)
             targets = rope + rows[:, None] * ROPE_TILE + tl.arange(0, ROPE_TILE)[None, :]
@@ -104,15 +110,12 @@ def expand_cache(call: Call, weight: Tensor, requests: slice, longest: int) -> E
     """`weight` is `[heads * (nope + v), L]`."""
     latent_cache, rope_cache, scales, lengths, table, first_key = call[2:8]
     gpu, paging, (latent_width, rope_width) = gpu_of(weight.device), call.paging, call.widths
-    config, columns, rope_tile = expansion_config(gpu), len(weight), tile_for(rope_width, 16, 128)
-    shape = requests.stop - requests.start, round_up(longest, EXPANDED_KEYS)
-    made = weight.new_empty((*shape, columns)), weight.new_empty((*shape, rope_tile))
-    bias = weight.new_empty(shape, dtype=torch.float32)
+    config, columns, made = expansion_config(gpu), len(weight), empty_expanded(call, weight, requests, longest)
     launch(
         _expand_kernel,
-        (bias.numel() // EXPANDED_KEYS * ceil_div(columns, config.column_tile),),
+        (made.marks.numel() // EXPANDED_KEYS * ceil_div(columns, config.column_tile),),
         gpu,
-        *(latent_cache, rope_cache, scales, lengths, table, first_key, weight, *made, bias),
+        *(latent_cache, rope_cache, scales, lengths, table, first_key, weight, *made[:3]),
         *(token_strides(latent_cache), token_strides(rope_cache), (0, 0, 0) if scales is None else scales.stride()),
         *(weight.stride(), *((0, 1) if table is None else table.stride())),
         *(requests.start, longest, paging.pool_size, columns),
@@ -123,9 +126,9 @@ def expand_cache(call: Call, weight: Tensor, requests: slice, longest: int) -> E
         KEY_TILE=EXPANDED_KEYS,
         COLUMN_TILE=config.column_tile,
         LATENT_TILE=config.latent_tile,
-        ROPE_TILE=rope_tile,
+        ROPE_TILE=made.rope.shape[2],
         CAPABILITY=gpu.capability,
         num_warps=config.warps,
         num_stages=config.stages,
     )
-    return Expanded(*made, bias, requests.start, longest)
+    return made

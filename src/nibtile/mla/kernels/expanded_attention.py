@@ -1,8 +1,6 @@
 """Attention of unabsorbed queries over the keys and values that `expand_cache` made.
 
-A program takes one head, a tile of one request's queries, and one split of the keys that those can see. Only tiles on
-the diagonal pay for the causal mask. Programs go through 16 heads at a time, latest queries first: the longest start
-first, and those that run together share their keys in L2.
+A program takes one of `expanded_jobs`. Only tiles on the diagonal pay for the causal mask.
 """
 
 import math
@@ -12,18 +10,14 @@ import triton.language as tl
 
 from nibtile.mla.call import Call
 from nibtile.mla.kernels.expand_cache import Expanded
+from nibtile.mla.kernels.expanded_jobs import Plan, find_keys, find_queries, plan_jobs
 from nibtile.mla.kernels.merge_splits import merge_splits, split_results
-from nibtile.mla.kernels.paging import key_range
 from nibtile.mla.kernels.rows import load_rows
 from nibtile.mla.kernels.softmax import LN_2, weigh
-from nibtile.mla.tuning import EXPANDED_KEYS, expanded_config, split_count
+from nibtile.mla.tuning import expanded_config
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.integers import tile_for
 from nibtile.runtime.kernels.launch import await_inputs, launch
-from nibtile.runtime.kernels.packing import find_tile
-from nibtile.runtime.packing import slot_count
-
-_HEADS_TOGETHER = 16
 
 
 @triton.jit
@@ -35,13 +29,13 @@ def _load_tile(rows: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> tl.t
         return tl.load(rows[:, None] + features, mask=features < WIDTH, other=0.0)
 
 
-@triton.jit(do_not_specialize=["requests", "first_request", "end_request", "queries", "slots", "longest", "together"])
+@triton.jit(do_not_specialize=Plan._fields)
 def _expanded_attention_kernel(
     q_nope: tl.tensor,
     q_rope: tl.tensor,
     expanded: tl.tensor,
     rope: tl.tensor,
-    bias: tl.tensor,
+    marks: tl.tensor,
     lengths: tl.tensor,
     first_keys: "tl.tensor | None",
     cu_seqlens: "tl.tensor | None",
@@ -57,6 +51,7 @@ def _expanded_attention_kernel(
     slots: tl.tensor,
     longest: tl.tensor,
     together: tl.tensor,
+    splits: tl.tensor,
     log2_scale: tl.tensor,
     HEADS: tl.constexpr,
     NOPE: tl.constexpr,
@@ -69,24 +64,14 @@ def _expanded_attention_kernel(
     NOPE_TILE: tl.constexpr,
     ROPE_TILE: tl.constexpr,
     VALUE_TILE: tl.constexpr,
-    PADDING: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     await_inputs(DEPENDENT)
-    head = (tl.program_id(0) // (together * slots) * together + tl.program_id(0) % together).to(tl.int64)
-    slot = slots - 1 - tl.program_id(0) // together % slots
-
-    # Which queries of which request. Packed ones in no request fall to the first or the last request's launch.
-    if cu_seqlens is None:
-        row_tiles = tl.cdiv(queries, ROW_TILE)
-        request, first_row, end_row = first_request + slot // row_tiles, slot % row_tiles * ROW_TILE, queries
-        batch = request.to(tl.int64)
-    else:
-        request, first_row, end_row = find_tile(cu_seqlens, requests, queries, slot, 1, ROW_TILE)
-        batch = 0
-    nearest = tl.minimum(tl.maximum(request, 0), requests - 1)
-    if (first_row >= end_row) | (head >= HEADS) | (nearest < first_request) | (nearest >= end_request):
+    plan = Plan(requests, first_request, end_request, queries, slots, longest, together, splits)
+    own, wanted = find_queries(plan, cu_seqlens, tl.program_id(0), HEADS, ROW_TILE)
+    if not wanted:
         return
+    head, batch, first_row, end_row = own.head.to(tl.int64), own.batch.to(tl.int64), own.first_row, own.end_row
     rows = first_row + tl.arange(0, ROW_TILE)
     owned, query = rows < end_row, rows.to(tl.int64)
     q_rows = batch * q_nope_strides[0] + query * q_nope_strides[1] + head * q_nope_strides[2]
@@ -95,41 +80,36 @@ def _expanded_attention_kernel(
         q_rows = batch * q_rope_strides[0] + query * q_rope_strides[1] + head * q_rope_strides[2]
         q_rope_tile = load_rows((q_rope, q_rows, owned), q_rope_strides, 0, ROPE, ROPE_TILE)
 
-    # Which tiles of keys. Every row sees all of those before `diagonal`.
-    first_key, length = key_range(lengths, first_keys, request, request == nearest, longest)
-    first_position = length - end_row
-    seen = tl.maximum(tl.minimum(length, first_position + first_row + ROW_TILE), 0) if CAUSAL else length
-    first_tile, end_tile = first_key // KEY_TILE, tl.cdiv(seen, KEY_TILE)
-    run = tl.cdiv(tl.maximum(end_tile - first_tile, 0), tl.num_programs(1))
-    first_tile += tl.program_id(1) * run
-    end_tile = tl.minimum(end_tile, first_tile + run)
+    # Every row sees all the tiles of keys before `diagonal`.
+    found = find_keys(plan, lengths, first_keys, own, tl.program_id(1), CAUSAL, ROW_TILE, KEY_TILE)
+    origin, first_position, first_tile, end_tile = found
     diagonal = end_tile
     if CAUSAL:
         diagonal = tl.minimum(tl.maximum((first_position + first_row + 1) // KEY_TILE, first_tile), end_tile)
 
     STRIDE: tl.constexpr = HEADS * (NOPE + VALUE)
-    origin, step = (nearest - first_request).to(tl.int64) * tl.cdiv(longest, PADDING) * PADDING, tl.arange(0, KEY_TILE)
+    step = tl.arange(0, KEY_TILE)
     running_max = tl.full((ROW_TILE,), -float("inf"), tl.float32)
     total = tl.zeros((ROW_TILE,), tl.float32)
     sums = tl.zeros((ROW_TILE, VALUE_TILE), tl.float32)
     for masked in tl.static_range(1 + CAUSAL):
         for tile in range(diagonal if masked else first_tile, end_tile if masked else diagonal):
-            start = origin + tile * KEY_TILE
+            start = origin.to(tl.int64) + tile * KEY_TILE
             keys = expanded + (start * STRIDE + head * (NOPE + VALUE)) + step * STRIDE
             scores = tl.dot(q_nope_tile, tl.trans(_load_tile(keys, NOPE, NOPE_TILE)))
             if ROPE:
                 turned = _load_tile(rope + start * ROPE_TILE + step * ROPE_TILE, ROPE_TILE, ROPE_TILE)
                 scores = tl.dot(q_rope_tile, tl.trans(turned), scores)
-            scores = scores * log2_scale + tl.load(bias + start + step)[None, :]
+            visible = tl.load(marks + start + step)[None, :] != 0
             if masked:
-                visible = (tile * KEY_TILE + step)[None, :] <= (first_position + rows)[:, None]
-                scores = tl.where(visible, scores, -float("inf"))
+                visible &= (tile * KEY_TILE + step)[None, :] <= (first_position + rows)[:, None]
+            scores = tl.where(visible, scores * log2_scale, -float("inf"))  # a query in the padding may be NaN
             values = _load_tile(keys + NOPE, VALUE, VALUE_TILE)
             running_max, total, sums = weigh(scores, values, running_max, total, sums)
 
     features, flat_rows = tl.arange(0, VALUE_TILE)[None, :], (batch * queries + query) * HEADS + head
     if SPLIT:
-        flat_rows = flat_rows * tl.num_programs(1) + tl.program_id(1)
+        flat_rows = flat_rows * splits + tl.program_id(1)
         targets = out + flat_rows[:, None] * VALUE + features
     else:
         out_rows = batch * out_strides[0] + query * out_strides[1] + head * out_strides[2]
@@ -141,41 +121,32 @@ def _expanded_attention_kernel(
 
 def expanded_attention(call: Call, expanded: Expanded) -> None:
     """Fill the rows of the requests that `expanded` holds."""
-    out, lse, packed = call.out, call.lse, call.cu_seqlens_q is not None
-    gpu, (queries, heads, value), nope, rope = gpu_of(out.device), out.shape[1:], call.q_latent.shape[3], call.widths[1]
-    requests, first, longest = len(expanded.bias), expanded.first_request, expanded.longest
+    out, lse = call.out, call.lse
+    gpu, (heads, value), nope, rope = gpu_of(out.device), out.shape[2:], call.q_latent.shape[3], call.widths[1]
     tiles = tile_for(nope, 16, 256), expanded.rope.shape[2], tile_for(value, 16, 256)
     config = expanded_config(gpu, *tiles)
-    slots = (
-        slot_count(queries, call.requests, config.row_tile) if packed else requests * ceil_div(queries, config.row_tile)
-    )
-    busy = call.busy_requests * ceil_div(call.busy_queries, config.row_tile) * heads
-    # The merge writes every request's rows.
-    splits = split_count(gpu.processors, busy, ceil_div(longest, 256)) if requests == call.requests else 1
-    together = min(heads, _HEADS_TOGETHER)
-
-    parts, part_lses = split_results(out, lse, splits)
+    plan, jobs = plan_jobs(call, expanded, config.row_tile)
+    parts, part_lses = split_results(out, lse, plan.splits)
     launch(
         _expanded_attention_kernel,
-        (ceil_div(heads, together) * together * slots, splits),
+        (jobs, plan.splits),
         gpu,
         *(call.q_latent, call.q_rope, *expanded[:3], call.lengths, call.first_key, call.cu_seqlens_q, parts, part_lses),
         *(call.q_latent.stride(), call.q_rope.stride(), out.stride()),
-        *(call.requests, first, first + requests, queries, slots, longest, together, call.scale / math.log(2)),
+        *(*plan, call.scale / math.log(2)),
         HEADS=heads,
         NOPE=nope,
         ROPE=rope,
         VALUE=value,
         CAUSAL=call.causal,
-        SPLIT=splits > 1,
+        SPLIT=plan.splits > 1,
         ROW_TILE=config.row_tile,
         KEY_TILE=config.key_tile,
         NOPE_TILE=tiles[0],
         ROPE_TILE=tiles[1],
         VALUE_TILE=tiles[2],
-        PADDING=EXPANDED_KEYS,
         num_warps=config.warps,
         num_stages=config.stages,
     )
-    if splits > 1:
+    if plan.splits > 1:
         merge_splits(gpu, parts, part_lses, out, lse)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nibtile.mla.call import Call, has_flat_queries
-from nibtile.mla.kernels.expand_cache import expand_cache
+from nibtile.mla.kernels.expand_cache import Expanded, expand_cache
 from nibtile.mla.kernels.expanded_attention import expanded_attention
 from nibtile.mla.kernels.split_attention import attention
 from nibtile.mla.tuning import EXPANDED_KEYS, expanding_is_cheaper
@@ -56,7 +56,7 @@ def absorbed(weight: Tensor, call: Call, attend: Callable[..., None]) -> None:
 
 
 def _expanded_bytes(weight: Tensor, longest: int) -> tuple[int, int]:
-    """What a request's keys take for each head, and at most for their rope features and bias."""
+    """What a request's keys take for each head, and at most for their rope features and marks."""
     keys = round_up(longest, EXPANDED_KEYS)
     return keys * weight.shape[1] * 2, keys * (128 * 2 + 4)
 
@@ -71,12 +71,16 @@ def should_expand(tier: str, call: Call, weight: Tensor, most_queries: int, long
     )
 
 
-def expanded(call: Call, weight: Tensor, longest: int) -> None:
+def expanded(
+    call: Call, weight: Tensor, longest: int, expand: Callable[..., Expanded], attend: Callable[..., None]
+) -> None:
+    """`expand` and `attend` are a tier's `expand_cache` and `expanded_attention`."""
+    longest = min(longest, call.paging.capacity)
     head_bytes, shared_bytes = _expanded_bytes(weight, longest)
     most_heads = (_SCRATCH_BYTES // call.requests - shared_bytes) // head_bytes
     for part, part_weight in _head_passes(call, weight, most_heads):
         for requests in row_passes(call.requests, len(part_weight) * head_bytes + shared_bytes, _SCRATCH_BYTES):
-            expanded_attention(part, expand_cache(part, part_weight.flatten(0, 1), requests, longest))
+            attend(part, expand(part, part_weight.flatten(0, 1), requests, longest))
 
 
 def prefill(weight: Tensor, most_queries: int, longest: int, *arguments: Any) -> None:
@@ -84,6 +88,6 @@ def prefill(weight: Tensor, most_queries: int, longest: int, *arguments: Any) ->
     if call.out.numel() == 0:
         return
     if should_expand("triton", call, weight, most_queries, longest):
-        expanded(call, weight, min(longest, call.paging.capacity))
+        expanded(call, weight, longest, expand_cache, expanded_attention)
     else:
         absorbed(weight, call, attention)

@@ -1,0 +1,1 @@
+"""Prefill's expanded form: one kernel expands the cache, and another attends."""
