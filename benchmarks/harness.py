@@ -19,6 +19,8 @@ from torch import Tensor
 RESULTS = Path(__file__).parent / "results"
 COLD_BYTES = 300_000_000  # six times an H100's L2
 WORST_ERROR = 2e-2  # a time counts only if the output was right; the tests hold the real tolerances
+# A capture frees torch's spare memory, and the card then has less bandwidth for some milliseconds.
+_REST_SECONDS = 0.1
 _PEER_PACKAGES = ["fla-core", "flash-qla", "flashinfer-python", "humming-kernels", "vllm"]
 
 Call = Callable[[], Any]
@@ -54,6 +56,7 @@ def device_micros(calls: Sequence[Call]) -> float:
     with torch.cuda.graph(graph):
         for call in calls:
             call()
+    time.sleep(_REST_SECONDS)
     graph.replay()
     times = []
     for _ in range(9):
