@@ -32,6 +32,14 @@ def _dot_scaled(left, left_scales, left_format, right, right_scales, right_forma
     return tl.tensor(TensorHandle(sums.handle.data + reference.matmul(a, b).float().numpy(), tl.float32), sums.type)
 
 
+def _reduce_at_once(self, inputs, slowly=interpreter.ReduceOps.generic_reduce):
+    """The interpreter calls a kernel's own combining function for each value, which takes longer than all else."""
+    whole = {"_larger_or_nan": np.max, "_add_pairs": np.sum}.get(self.combine_fn.fn.__name__)
+    if whole is None:
+        return slowly(self, inputs)
+    return [self.to_tensor(whole(each.handle.data, self.axis, keepdims=self.keep_dims), each.dtype) for each in inputs]
+
+
 def repair():
     cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
 
@@ -44,6 +52,7 @@ def repair():
             return TensorHandle(result.data, tl.int1)
         return _narrow(result) if left.dtype.scalar == tl.bfloat16 else result
 
+    interpreter.ReduceOps.generic_reduce = _reduce_at_once
     InterpreterBuilder.cast_impl = cast_through_float32
     InterpreterBuilder.binary_op = binary_in_float32
     InterpreterBuilder.create_dot = lambda self, left, right, *args: dot(self, _widen(left), _widen(right), *args)

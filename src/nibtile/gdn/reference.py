@@ -1,4 +1,4 @@
-"""The definitions, in float64, one chunk at a time."""
+"""The definitions, in float64, one chunk or one token at a time."""
 
 import itertools
 from collections.abc import Iterator
@@ -58,3 +58,62 @@ def cumsum(g: Tensor, chunk_size: int, reverse: bool = False, cu_seqlens: Tensor
         chunk = g[:, rows].double()
         out[:, rows] = chunk.flip(1).cumsum(1).flip(1) if reverse else chunk.cumsum(1)
     return out
+
+
+def _sequences(x: Tensor, cu_seqlens: Tensor | None) -> list[tuple[int, range]]:
+    if cu_seqlens is None:
+        return [(entry, range(x.shape[1])) for entry in range(len(x))]
+    return [(0, range(*ends)) for ends in itertools.pairwise(cu_seqlens.tolist())]
+
+
+def rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    q, k = (each.double().repeat_interleave(v.shape[2] // max(k.shape[2], 1), 2) for each in (q, k))
+    if use_qk_l2norm_in_kernel:
+        q, k = (each / (each.square().sum(-1, keepdim=True) + 1e-6).sqrt() for each in (q, k))
+    v, decay, beta = v.double(), g.double().exp(), beta.double()
+    sequences = _sequences(v, cu_seqlens)
+    out, states = torch.zeros_like(v), v.new_zeros(len(sequences), v.shape[2], k.shape[3], v.shape[3])
+    if initial_state is not None:
+        states.copy_(initial_state)
+    for state, (b, tokens) in zip(states, sequences, strict=True):
+        for t in tokens:
+            state *= decay[b, t, :, None, None]
+            update = beta[b, t, :, None, None] * (v[b, t, :, None] - k[b, t, :, None] @ state)
+            state += k[b, t, :, :, None] * update
+            out[b, t] = (q[b, t, :, None] @ state)[:, 0]
+    return out * (k.shape[3] ** -0.5 if scale is None else scale), states
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    x, sequences = x.double(), _sequences(x, cu_seqlens)
+    out = torch.zeros_like(x)
+    states = x.new_zeros(len(sequences), *weight.shape) if initial_state is None else initial_state.double().clone()
+    for state, (b, tokens) in zip(states, sequences, strict=True):
+        for t in tokens:
+            window = torch.cat([state, x[b, t, :, None]], 1)
+            out[b, t] = (window[:, -weight.shape[1] :] * weight).sum(1) + (0 if bias is None else bias)
+            state.copy_(window[:, 1:])
+    return out if activation is None else out * out.sigmoid(), states
+
+
+def norm(x: Tensor, gate: Tensor, weight: Tensor | None = None, eps: float = 1e-6, activation: str = "silu") -> Tensor:
+    x, gate = x.double(), gate.double()
+    normed = x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * (1 if weight is None else weight)
+    return normed * gate.sigmoid() * (1 if activation == "sigmoid" else gate)

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from nibtile.runtime.device import Gpu
-from nibtile.runtime.integers import tile_for
+from nibtile.runtime.integers import ceil_div, round_up, tile_for
 
 
 @dataclass(frozen=True)
@@ -25,3 +25,68 @@ def chunk_config(gpu: Gpu, chunk_size: int, key_width: int, key_bytes: int, floa
     return ChunkConfig(
         tile_for(key_width, 16, 128 if key_bytes == 2 else 32), chunk_size // 16, 128 if capped else None
     )
+
+
+FLOATS_A_TOKEN = 4  # of scratch, beside its rows of the two matrices
+WHOLE_SEGMENTS = 4  # A split does about 2.3 times the work, so a sequence of this many segments stays whole.
+
+
+@dataclass(frozen=True)
+class ScanConfig:
+    chunk: int
+    key_tile: int  # covers K
+    value_tile: int  # a program's share of V
+    warps: int
+    stages: int
+
+
+@functools.cache
+def scan_config(gpu: Gpu, key_width: int, value_width: int, element_bytes: int) -> ScanConfig | None:
+    """The largest chunk whose factors take at most twice the result's memory. None if there is none."""
+    key_tile = tile_for(key_width, 16, 256)
+    value_tile = tile_for(value_width, 16, 64 if key_tile * element_bytes <= 256 else 32)
+    for chunk in (64, 32, 16):
+        stage_bytes = chunk * (2 * key_tile + 2 * chunk + value_tile) * element_bytes
+        # float32 products keep two halves of each operand.
+        stages = min(2, gpu.shared_bytes * 7 // 8 // stage_bytes if element_bytes == 2 else 1)
+        fits = stages > 0 and (element_bytes == 2 or chunk * key_tile <= 4096)
+        if fits and _factor_bytes(chunk, element_bytes) <= 2 * value_width * element_bytes:
+            return ScanConfig(chunk, key_tile, value_tile, 4, stages)
+    return None
+
+
+def _factor_bytes(chunk: int, element_bytes: int) -> int:
+    """For one token of one head."""
+    return 2 * chunk * element_bytes + 4 * FLOATS_A_TOKEN
+
+
+def segment_length(
+    gpu: Gpu, config: ScanConfig, tokens: int, heads: int, key_width: int, value_width: int, element_bytes: int
+) -> int:
+    """The tokens of one program, if two programs a processor were to share all `tokens` evenly.
+
+    It is never so short that the segments' maps would take the scratch past twice the result.
+    """
+    even = ceil_div(tokens * heads * ceil_div(value_width, config.value_tile), 2 * gpu.processors)
+    spare = 2 * value_width * element_bytes - _factor_bytes(config.chunk, element_bytes)
+    least = ceil_div(4 * key_width * (key_width + value_width), spare) if spare else tokens
+    return round_up(min(max(even, least, 4 * config.chunk), tokens), config.chunk)
+
+
+def heads_sharing_keys(group: int) -> int:
+    """How many value heads of one key head a program prepares."""
+    return next(count for count in (4, 3, 2, 1) if group % count == 0)
+
+
+@dataclass(frozen=True)
+class RecurrentConfig:
+    key_tile: int  # covers K
+    value_tile: int
+    warps: int
+
+
+@functools.cache
+def recurrent_config(key_width: int, value_width: int) -> RecurrentConfig:
+    """32 values are a whole line of memory in either layout of the state, and a thread holds 32 floats of it."""
+    key_tile, value_tile = tile_for(key_width, 16, 256), tile_for(value_width, 16, 32)
+    return RecurrentConfig(key_tile, value_tile, max(1, key_tile * value_tile // 1024))

@@ -29,7 +29,9 @@ def check_tensor(
         raise ValueError(f"{name} has shape {list(value.shape)}, but must have [{', '.join(map(str, shape))}]")
 
 
-def check_output(name: str, value: Tensor, shape: Sequence[int], dtypes: Sequence[torch.dtype], like: Tensor) -> None:
+def check_output(
+    name: str, value: Tensor, shape: Sequence[int | str], dtypes: Sequence[torch.dtype], like: Tensor
+) -> None:
     """Check a tensor that an operator writes into."""
     check_tensor(name, value, shape, dtypes, like.device)
     for size, stride in zip(value.shape, value.stride(), strict=True):

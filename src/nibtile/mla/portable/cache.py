@@ -6,6 +6,7 @@ from torch import Tensor
 from nibtile.mla.call import SCALE_GROUP, Call, stored_fp8
 from nibtile.runtime.integers import row_passes
 from nibtile.runtime.library import plain_torch
+from nibtile.runtime.slots import redirected
 
 
 def gather(call: Call, requests: Tensor, keys: Tensor, firsts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -51,11 +52,7 @@ def append(
         latent_cache, rope_cache, latent_scales = stored_fp8(latent_cache, rope_cache, latent_scales, rope.dtype)
     pages, tokens, width = latent_cache.shape
     for some in row_passes(len(slots) if pages else 0, width):
-        # Leaving tokens out would need their number on the host. They repeat a real write, or write back what is there.
-        wanted = slots[some].long()
-        valid = (wanted >= 0) & (wanted < pages * tokens)
-        source = torch.arange(len(valid), device=valid.device).where(valid, valid.int().argmax())
-        wanted = wanted[source].clamp(0, pages * tokens - 1)
+        source, wanted, any_valid = redirected(slots[some], pages * tokens)
         at = wanted // tokens, wanted % tokens
         writes = [(rope_cache, rope[some][source])]
         if latent_scales is None:
@@ -63,4 +60,4 @@ def append(
         else:
             writes += zip((latent_cache, latent_scales), _quantize(latent[some][source]), strict=True)
         for cache, rows in writes:
-            cache[at] = rows.where(valid.any(), cache[at])
+            cache[at] = rows.where(any_valid, cache[at])

@@ -1,12 +1,13 @@
-"""The public operators of the gated delta rule: check, allocate, call the op."""
+"""The chunk solve, fused and in steps."""
 
 import torch
 from torch import Tensor
 
-from nibtile.runtime.checks import FLOATS, check_boundaries, check_choice, check_count, check_tensor
+from nibtile.gdn.ops.batch import check_tokens
+from nibtile.runtime.checks import FLOATS, check_choice, check_tensor
 from nibtile.runtime.library import define_op, without_backward
 
-_CHUNK_SIZES = (16, 32, 64)
+CHUNK_SIZES = (16, 32, 64)
 
 _kkt_op = define_op("gdn", "kkt", "Tensor k, Tensor? g, Tensor? beta, Tensor? cu_seqlens, bool solve, Tensor(a!) out")
 _solve_op = define_op("gdn", "solve_tril", "Tensor A, Tensor? cu_seqlens, Tensor(a!) out")
@@ -59,8 +60,8 @@ def chunk_scaled_dot_kkt_fwd(
 def solve_tril(A: Tensor, cu_seqlens: Tensor | None = None, output_dtype: torch.dtype | None = torch.float32) -> Tensor:
     """Each chunk's (I + A)^-1, from `A [B, T, HV, chunk_size]`. Only entries below the diagonal are read."""
     check_tensor("A", A, ("B", "T", "HV", "chunk_size"), FLOATS)
-    check_choice("chunk_size, the last axis of A,", A.shape[3], _CHUNK_SIZES)
-    _check_tokens("A", A, cu_seqlens)
+    check_choice("chunk_size, the last axis of A,", A.shape[3], CHUNK_SIZES)
+    check_tokens("A", A, cu_seqlens)
     out = A.new_empty(A.shape, dtype=_output_dtype(output_dtype, A))
     _solve_op(A, cu_seqlens, out)
     return without_backward("gdn.solve_tril", out, A)
@@ -76,8 +77,8 @@ def chunk_local_cumsum(
 ) -> Tensor:
     """The running sum of `g [B, T, HV]` within each chunk, from its end if `reverse`, times `scale`."""
     check_tensor("g", g, ("B", "T", "HV"), FLOATS)
-    check_choice("chunk_size", chunk_size, _CHUNK_SIZES)
-    _check_tokens("g", g, cu_seqlens)
+    check_choice("chunk_size", chunk_size, CHUNK_SIZES)
+    check_tokens("g", g, cu_seqlens)
     out = g.new_empty(g.shape, dtype=_output_dtype(output_dtype, g))
     _cumsum_op(g, cu_seqlens, chunk_size, reverse, 1.0 if scale is None else scale, out)
     return without_backward("gdn.chunk_local_cumsum", out, g)
@@ -93,7 +94,7 @@ def _kkt(
     solve: bool,
 ) -> Tensor:
     check_tensor("k", k, ("B", "T", "H", "K"), FLOATS)
-    check_choice("chunk_size", chunk_size, _CHUNK_SIZES)
+    check_choice("chunk_size", chunk_size, CHUNK_SIZES)
     batch, tokens, key_heads, _ = k.shape
     heads = None
     for name, gate in (("g", g), ("beta", beta)):
@@ -102,19 +103,11 @@ def _kkt(
             heads = gate.shape[2]
             if heads != key_heads and (key_heads == 0 or heads % key_heads):
                 raise ValueError(f"{name} has {heads} heads, but must have a multiple of k's {key_heads}")
-    _check_tokens("k", k, cu_seqlens)
+    check_tokens("k", k, cu_seqlens)
     shape = batch, tokens, key_heads if heads is None else heads, chunk_size
     out = k.new_empty(shape, dtype=_output_dtype(output_dtype, k))
     _kkt_op(k, g, beta, cu_seqlens, solve, out)
     return out
-
-
-def _check_tokens(name: str, value: Tensor, cu_seqlens: Tensor | None) -> None:
-    check_count("the number of tokens", value.shape[0] * value.shape[1])
-    if cu_seqlens is not None:
-        check_boundaries("cu_seqlens", cu_seqlens, value.device)
-        if value.shape[0] != 1:
-            raise ValueError(f"{name} has a batch of {value.shape[0]}, but must have 1 with cu_seqlens")
 
 
 def _output_dtype(output_dtype: torch.dtype | None, default: Tensor) -> torch.dtype:

@@ -1,10 +1,11 @@
-"""The torch tier: many chunks and all heads at a time, in float32."""
+"""The chunk solve: many chunks and all heads at a time."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from nibtile.gdn.portable.sequences import boundaries_of, gather
 from nibtile.runtime.library import plain_torch
 from nibtile.runtime.packing import Tiles, cut_tiles
 
@@ -15,13 +16,13 @@ _PASS_ELEMENTS = 2**22  # in the widest temporary of one pass
 def kkt(k: Tensor, g: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | None, solve: bool, out: Tensor) -> None:
     heads, chunk_size = out.shape[2:]
     for chunks in _passes(out, cu_seqlens, chunk_size, heads * max(k.shape[3], chunk_size)):
-        keys = _gather(k, chunks).transpose(1, 2).contiguous()
+        keys = gather(k, chunks.rows, chunks.live).transpose(1, 2).contiguous()
         lower = (keys @ keys.mT).repeat_interleave(heads // k.shape[2], 1)
         if g is not None:
-            gate = _gather(g, chunks).mT
+            gate = gather(g, chunks.rows, chunks.live).mT
             lower *= (gate[..., :, None] - gate[..., None, :]).clamp_(-50, 50).exp_()
         if beta is not None:
-            lower *= _gather(beta, chunks).mT[..., None]
+            lower *= gather(beta, chunks.rows, chunks.live).mT[..., None]
         _store(_invert(lower) if solve else lower.tril_(-1), chunks, out)
 
 
@@ -29,35 +30,26 @@ def kkt(k: Tensor, g: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | N
 def solve_tril(A: Tensor, cu_seqlens: Tensor | None, out: Tensor) -> None:
     heads, chunk_size = out.shape[2:]
     for chunks in _passes(out, cu_seqlens, chunk_size, heads * chunk_size):
-        _store(_invert(_gather(A, chunks).transpose(1, 2)), chunks, out)
+        _store(_invert(gather(A, chunks.rows, chunks.live).transpose(1, 2)), chunks, out)
 
 
 @plain_torch
 def cumsum(g: Tensor, cu_seqlens: Tensor | None, chunk_size: int, reverse: bool, scale: float, out: Tensor) -> None:
     for chunks in _passes(out, cu_seqlens, chunk_size, g.shape[2]):
-        gate = _gather(g, chunks)
+        gate = gather(g, chunks.rows, chunks.live)
         sums = gate.flip(1).cumsum(1).flip(1) if reverse else gate.cumsum(1)
         chunks.add_into(out.flatten(0, 1), sums * scale)
 
 
 def _passes(out: Tensor, cu_seqlens: Tensor | None, chunk_size: int, token_elements: int) -> Iterator[Tiles]:
-    """Zero `out`, and yield its chunks in groups. A dense batch counts as B packed sequences."""
-    batch, tokens = out.shape[:2]
+    """Zero `out`, and yield its chunks in groups."""
     if out.zero_().numel() == 0:
         return
-    if cu_seqlens is None:
-        cu_seqlens = torch.arange(batch + 1, device=out.device) * tokens
-    chunks = cut_tiles(cu_seqlens, batch * tokens, chunk_size)
+    chunks = cut_tiles(boundaries_of(cu_seqlens, out), out.shape[0] * out.shape[1], chunk_size)
     step = max(1, _PASS_ELEMENTS // (chunk_size * token_elements))
     for start in range(0, len(chunks.rows), step):
         part = chunks.part(start, step)
         yield part._replace(owned=part.live)  # rows in no sequence stay zero
-
-
-def _gather(source: Tensor, chunks: Tiles) -> Tensor:
-    """`[B, T, ...]` to float32 `[chunks, chunk_size, ...]`, with zeros past a sequence's end."""
-    rows = source[chunks.rows // source.shape[1], chunks.rows % source.shape[1]].float()
-    return rows.masked_fill_(~chunks.live.view(*chunks.live.shape, *[1] * (source.ndim - 2)), 0)
 
 
 def _invert(lower: Tensor) -> Tensor:

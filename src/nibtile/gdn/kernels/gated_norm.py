@@ -1,0 +1,67 @@
+"""The gated RMS norm. A program takes whole rows, about 2,048 values in all, so each is read once."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.kernels.launch import await_inputs, launch
+
+_VALUES = 2048
+
+
+@triton.jit
+def _rows_of(
+    source: tl.tensor, strides: tl.tuple, outer: tl.tensor, inner: tl.tensor, features: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    offsets = outer.to(tl.int64) * strides[0] + inner.to(tl.int64) * strides[1] + features.to(tl.int64) * strides[2]
+    return tl.load(source + offsets, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["count", "inner"])
+def _gated_norm_kernel(
+    x: tl.tensor,
+    gate: tl.tensor,
+    weight: "tl.tensor | None",
+    out: tl.tensor,
+    count: tl.tensor,
+    inner: tl.tensor,
+    x_strides: tl.tuple,
+    gate_strides: tl.tuple,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SILU: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    rows, features = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, TILE)[None, :]
+    mask = (rows < count) & (features < WIDTH)
+    values = _rows_of(x, x_strides, rows // inner, rows % inner, features, mask)
+    gates = _rows_of(gate, gate_strides, rows // inner, rows % inner, features, mask)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
+    if weight is not None:
+        values *= tl.load(weight + features, mask=features < WIDTH, other=0.0).to(tl.float32)
+    values *= gates * tl.sigmoid(gates) if SILU else tl.sigmoid(gates)
+    tl.store(out + rows.to(tl.int64) * WIDTH + features, values, mask=mask)
+
+
+def norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, silu: bool, out: Tensor) -> None:
+    if out.numel() == 0:
+        return
+    count, tile = x.shape[0] * x.shape[1], tile_for(x.shape[2], 16, 2**14)
+    rows = max(1, _VALUES // tile)
+    launch(
+        _gated_norm_kernel,
+        (ceil_div(count, rows),),
+        gpu_of(x.device),
+        *(x, gate, None if weight is None else weight.contiguous(), out, count, x.shape[1]),
+        *(x.stride(), gate.stride(), eps),
+        WIDTH=x.shape[2],
+        TILE=tile,
+        ROWS=rows,
+        SILU=silu,
+        num_warps=4 if tile <= _VALUES else 16,
+    )

@@ -1,0 +1,145 @@
+"""The rule a token at a time.
+
+Columns of the state do not depend on each other, so a program keeps 32 of one head's in registers. For one token the
+time is that of reading and writing them. Both products with the state come before its update, in one reduction:
+o = decay * S^T q + <q, k> u.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from nibtile.gdn.call import Batch, Rule, rule_and_batch
+from nibtile.gdn.kernels.gates import EPSILON, GATE_STRIDES, gate_arguments, load_beta, load_gate
+from nibtile.gdn.kernels.sequences import first_slot, index_vectors, slot_at, span_of, state_tile, strides_of
+from nibtile.gdn.tuning import recurrent_config
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.launch import await_inputs, launch
+
+
+@triton.jit
+def _add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return a + c, b + d
+
+
+@triton.jit(do_not_specialize=["sequences", "tokens", "columns", "pool", *GATE_STRIDES])
+def _recurrent_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    g: "tl.tensor | None",
+    beta: "tl.tensor | None",
+    A_log: "tl.tensor | None",
+    dt_bias: "tl.tensor | None",
+    cu_seqlens: "tl.tensor | None",
+    slots: "tl.tensor | None",
+    accepted: "tl.tensor | None",
+    initial: "tl.tensor | None",
+    out: tl.tensor,
+    final: "tl.tensor | None",
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    columns: tl.tensor,
+    pool: tl.tensor,
+    g_batch: tl.tensor,
+    g_token: tl.tensor,
+    g_head: tl.tensor,
+    beta_batch: tl.tensor,
+    beta_token: tl.tensor,
+    beta_head: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    initial_strides: tl.tuple,
+    final_strides: tl.tuple,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    VALUE_TILE: tl.constexpr,
+    L2NORM: tl.constexpr,
+    BETA_RANGE: tl.constexpr,
+    DRAFTS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    TILES: tl.constexpr = (V + VALUE_TILE - 1) // VALUE_TILE
+    values = tl.program_id(0) % TILES * VALUE_TILE + tl.arange(0, VALUE_TILE)[None, :]
+    keys, head = tl.arange(0, KEY_TILE)[:, None], (tl.program_id(0) // TILES % HEADS).to(tl.int64)
+    sequence = tl.program_id(0) // (TILES * HEADS) - (0 if cu_seqlens is None else 1)
+    batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
+    slot = first_slot(slots, accepted, sequences, columns, pool, sequence)
+    last = tl.where(slot < 0, first, tl.minimum(end, first + columns) if DRAFTS else end)
+
+    in_state = (keys < K) & (values < V)
+    state = tl.zeros((KEY_TILE, VALUE_TILE), tl.float32)
+    if initial is not None:
+        source = state_tile(initial, initial_strides, slot, head, keys, values)
+        state = tl.load(source, mask=in_state & (slot >= 0), other=0.0).to(tl.float32)
+        if slots is not None:
+            tl.debug_barrier()  # another thread may be the one to overwrite these
+
+    q += batch * q_strides[0] + head // GROUP * q_strides[2] + keys.to(tl.int64) * q_strides[3]
+    k += batch * k_strides[0] + head // GROUP * k_strides[2] + keys.to(tl.int64) * k_strides[3]
+    v += batch * v_strides[0] + head * v_strides[2] + values.to(tl.int64) * v_strides[3]
+    out += (batch * tokens * HEADS + head) * V + values
+    for position in range(first, last):
+        token, live = tl.cast(position, tl.int64), last > first
+        query = tl.load(q + token * q_strides[1], mask=keys < K, other=0.0).to(tl.float32)
+        key = tl.load(k + token * k_strides[1], mask=keys < K, other=0.0).to(tl.float32)
+        value = tl.load(v + token * v_strides[1], mask=values < V, other=0.0).to(tl.float32)
+        decay = tl.exp(load_gate(g, A_log, dt_bias, batch * g_batch + token * g_token + head * g_head, head, live))
+        strength = load_beta(beta, batch * beta_batch + token * beta_token + head * beta_head, live, BETA_RANGE)
+        if L2NORM:
+            query *= tl.rsqrt(tl.sum(query * query, 0, keep_dims=True) + EPSILON)
+            key *= tl.rsqrt(tl.sum(key * key, 0, keep_dims=True) + EPSILON)
+        state *= decay
+        answer, recalled = tl.reduce((state * query, state * key), 0, _add_pairs, keep_dims=True)
+        update = strength * (value - recalled)
+        state += key * update
+        answer = scale * (answer + tl.sum(query * key, 0, keep_dims=True) * update)
+        tl.store(out + token * (HEADS * V), answer, mask=values < V)
+        if DRAFTS:
+            target = slot_at(slots, sequence.to(tl.int64) * columns + (token - first), pool, live)
+            tl.store(state_tile(final, final_strides, target, head, keys, values), state, mask=in_state & (target >= 0))
+
+    if final is not None and not DRAFTS:
+        tl.store(state_tile(final, final_strides, slot, head, keys, values), state, mask=in_state & (slot >= 0))
+    for position in range(last, end):
+        tl.store(out + tl.cast(position, tl.int64) * (HEADS * V), 0.0, mask=values < V)
+
+
+def run_recurrence(rule: Rule, batch: Batch) -> None:
+    (tokens, heads, value_width), key_width = batch.out.shape[1:], rule.k.shape[3]
+    if heads * value_width == 0:
+        return
+    config, (gates, gate_strides) = recurrent_config(key_width, value_width), gate_arguments(rule)
+    spans = batch.sequences + (0 if batch.cu_seqlens is None else 2)
+    launch(
+        _recurrent_kernel,
+        (spans * heads * ceil_div(value_width, config.value_tile),),
+        gpu_of(rule.q.device),
+        *(*rule[:3], *gates, *index_vectors(batch), batch.source, batch.out, batch.final),
+        *(batch.sequences, tokens, batch.drafts or 1, 0 if batch.final is None else len(batch.final), *gate_strides),
+        *(each.stride() for each in rule[:3]),
+        *(strides_of(batch.source, 4), strides_of(batch.final, 4), rule.scale),
+        HEADS=heads,
+        GROUP=heads // rule.k.shape[2],
+        K=key_width,
+        V=value_width,
+        KEY_TILE=config.key_tile,
+        VALUE_TILE=config.value_tile,
+        L2NORM=rule.l2norm,
+        BETA_RANGE=rule.beta_range,
+        DRAFTS=batch.drafts > 0,
+        num_warps=config.warps,
+        num_stages=1,
+    )
+
+
+def recurrent_rule(*arguments: Any) -> None:
+    run_recurrence(*rule_and_batch(arguments))

@@ -1,0 +1,158 @@
+"""Walking a segment's chunks with the state in registers, to give the result or else the segment's map.
+
+A program holds S^T for up to 64 values. Transposed, each product's left operand is the state or the product before,
+already in registers, and its right operand comes from memory as it lies there. So only three dots stand between one
+state and the next, and nothing that depends on the state passes through shared memory but the result.
+
+Rows of S^T do not depend on each other. So Phi^T is just K more rows, which start as the identity and have v = 0.
+"""
+
+import triton
+import triton.language as tl
+
+from nibtile.gdn.call import Batch, Rule
+from nibtile.gdn.kernels.chunk_factors import NUMBERS, Factors
+from nibtile.gdn.kernels.segments import Split, is_split, map_rows, mapped_segment
+from nibtile.gdn.kernels.sequences import index_vectors, span_of, state_tile, strides_of
+from nibtile.gdn.tuning import ScanConfig
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
+
+
+@triton.jit
+def _tile(rows: tl.tensor, strides: tl.tuple, features: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`rows` points to the chunk's first."""
+    offsets = tl.arange(0, mask.shape[0])[:, None].to(tl.int64) * strides[1] + features.to(tl.int64) * strides[3]
+    return tl.load(rows + offsets, mask=mask, other=0.0)
+
+
+@triton.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "length", "windows"])
+def _scan_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    matrices: tl.tensor,
+    numbers: tl.tensor,
+    cu_seqlens: "tl.tensor | None",
+    initial: "tl.tensor | None",
+    out: "tl.tensor | None",
+    final: "tl.tensor | None",
+    maps: "tl.tensor | None",
+    length: tl.tensor,
+    windows: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    all_tokens: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    initial_strides: tl.tuple,
+    final_strides: tl.tuple,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    VALUE_TILE: tl.constexpr,
+    STAGES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """With no `out`, a job is a window's map. Else it is a sequence's first segment, or the one after a window's."""
+    await_inputs(DEPENDENT)
+    TILES: tl.constexpr = ((V + K if out is None else V) + VALUE_TILE - 1) // VALUE_TILE
+    OPERANDS: tl.constexpr = k.dtype.element_ty
+    values, keys = tl.program_id(0) % TILES * VALUE_TILE + tl.arange(0, VALUE_TILE), tl.arange(0, KEY_TILE)[None, :]
+    head, job = (tl.program_id(0) // TILES % HEADS).to(tl.int64), tl.program_id(0) // (TILES * HEADS)
+    in_state = (values[:, None] < V) & (keys < K)
+
+    state = tl.zeros((VALUE_TILE, KEY_TILE), tl.float32)
+    if out is None:
+        sequence, batch, first, end, start = mapped_segment(cu_seqlens, sequences, tokens, length, windows, job)
+        if (start < 0) | ((start == first) & (tl.program_id(0) % TILES * VALUE_TILE >= V)):
+            return
+        state = tl.where(values[:, None] - V == keys, 1.0, state)
+    else:
+        sequence = job
+        batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
+        start = first + 0 * job
+        if maps is not None:
+            if job >= sequences:
+                job -= sequences
+                sequence, batch, first, end, start = mapped_segment(cu_seqlens, sequences, tokens, length, windows, job)
+                if start < 0:
+                    return
+                start += length
+                state = tl.load(
+                    map_rows(maps, job, head, values[:, None], HEADS, K, V) + keys, mask=in_state, other=0.0
+                )
+    if initial is not None:
+        if start == first:
+            source = state_tile(initial, initial_strides, sequence, head, keys, values[:, None])
+            state = tl.where(in_state, tl.load(source, mask=in_state).to(tl.float32), state)
+    stop = end if maps is None else tl.where(is_split(first, end, length), tl.minimum(start + length, end), end)
+
+    q += batch * q_strides[0] + head // GROUP * q_strides[2]
+    k += batch * k_strides[0] + head // GROUP * k_strides[2]
+    v += batch * v_strides[0] + head * v_strides[2]
+    rows, row = tl.arange(0, CHUNK), head * all_tokens + batch * tokens
+    for position in tl.range(start, stop, CHUNK, num_stages=STAGES):
+        token, live = tl.cast(position, tl.int64), rows < stop - position
+        has_keys, has_values = live[:, None] & (keys < K), live[:, None] & (values[None, :] < V)
+        key = _tile(k + token * k_strides[1], k_strides, keys, has_keys)
+        value = _tile(v + token * v_strides[1], v_strides, values[None, :], has_values)
+        matrix = matrices + (row + token) * (2 * CHUNK) + (rows[:, None] * (2 * CHUNK) + rows[None, :])
+        own = numbers + (row + token) * NUMBERS
+        writing = tl.load(matrix, mask=live[:, None], other=0.0)
+        recall = tl.load(own + rows * NUMBERS, mask=live, other=0.0)
+        decay = tl.load(own + (tl.minimum(stop - position, CHUNK) - 1) * NUMBERS + 2)
+
+        rounded = state.to(OPERANDS)
+        recalled = tl.dot(rounded, tl.trans(key), input_precision=PRECISION)
+        residual = (tl.trans(value).to(tl.float32) - recalled * recall[None, :]).to(OPERANDS)
+        if out is not None:
+            query = _tile(q + token * q_strides[1], q_strides, keys, has_keys)
+            mixing = tl.load(matrix + CHUNK, mask=live[:, None], other=0.0)
+            reach = tl.load(own + rows * NUMBERS + 1, mask=live, other=0.0)
+            answer = tl.dot(rounded, tl.trans(query), input_precision=PRECISION) * reach[None, :]
+            answer = tl.dot(residual, tl.trans(mixing), answer, input_precision=PRECISION)
+            target = out + ((batch * tokens + token) * HEADS + head) * V
+            target += rows[:, None].to(tl.int64) * (HEADS * V) + values[None, :]
+            tl.store(target, tl.trans(answer.to(OPERANDS)), mask=has_values)
+        update = tl.dot(residual, tl.trans(writing), input_precision=PRECISION).to(OPERANDS)
+        if tl.float16 == OPERANDS:
+            key = (key * tl.load(own + rows * NUMBERS + 3, mask=live, other=0.0)[:, None]).to(OPERANDS)
+        state = tl.dot(update, key, state * decay, input_precision=PRECISION)
+
+    if out is None:
+        kept = map_rows(maps, job, head, values[:, None], HEADS, K, V) + keys
+        tl.store(kept, state, mask=(values[:, None] < V + K) & (keys < K))
+    elif final is not None:
+        kept = state_tile(final, final_strides, sequence, head, keys, values[:, None])
+        tl.store(kept, state, mask=in_state & (stop == end))
+
+
+def scan(rule: Rule, batch: Batch, factors: Factors, split: Split, config: ScanConfig, for_maps: bool) -> None:
+    (entries, tokens, heads, value_width), key_width = batch.out.shape, rule.k.shape[3]
+    gpu, jobs = gpu_of(rule.q.device), entries * split.windows + (0 if for_maps else batch.sequences)
+    out, final = (None, None) if for_maps else (batch.out, batch.final)
+    launch(
+        _scan_kernel,
+        (jobs * heads * ceil_div(value_width + for_maps * key_width, config.value_tile),),
+        gpu,
+        *(*rule[:3], *factors, index_vectors(batch)[0], batch.initial, out, final, *split),
+        *(batch.sequences, tokens, entries * tokens, *map(token_strides, rule[:3])),
+        *(strides_of(batch.initial, 4), strides_of(final, 4)),
+        HEADS=heads,
+        GROUP=heads // rule.k.shape[2],
+        K=key_width,
+        V=value_width,
+        CHUNK=config.chunk,
+        KEY_TILE=config.key_tile,
+        VALUE_TILE=config.value_tile,
+        STAGES=config.stages,
+        PRECISION=gpu.float32_dot,
+        num_warps=config.warps,
+    )

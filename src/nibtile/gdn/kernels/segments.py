@@ -1,0 +1,72 @@
+"""Cutting long sequences into segments, without reading their lengths on the host.
+
+A segment takes a state S to `S_zero + Phi S`, whatever the gates are. The *map* (S_zero and Phi) of each segment but a
+sequence's last is found in parallel, the maps are chained, and each segment then starts from its true state.
+
+Tokens are also cut into *windows* of a segment's length. At most one whole segment starts in a window, and it covers
+that window's last token. So a window can find its segment, and gives the segment's map its place in memory.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.gdn.kernels.sequences import boundary, span_of
+from nibtile.gdn.tuning import WHOLE_SEGMENTS
+
+_WHOLE = tl.constexpr(WHOLE_SEGMENTS)
+
+
+class Split(NamedTuple):
+    """`maps` are float32 `[B * windows, HV, V + K, K]`: S_zero^T above Phi^T."""
+
+    maps: Tensor | None
+    length: int  # of a segment
+    windows: int  # of a batch entry
+
+
+@triton.jit
+def is_split(first: tl.tensor, end: tl.tensor, length: tl.tensor) -> tl.tensor:
+    return (end - first - 1) // _WHOLE >= length
+
+
+@triton.jit
+def mapped_segment(
+    cu_seqlens: "tl.tensor | None",
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    windows: tl.tensor,
+    window: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The window's sequence, its span, and the segment's first token, which is -1 if the window holds no map."""
+    token = (window % windows + 1) * length - 1
+    if cu_seqlens is None:
+        sequence = window // windows
+    else:
+        sequence, high = -1, sequences + 1
+        while high - sequence > 1:
+            middle = (sequence + high) // 2
+            if boundary(cu_seqlens, sequences, tokens, middle) <= token:
+                sequence = middle
+            else:
+                high = middle
+    batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
+    start = token - (token - first) % length
+    exists = (sequence >= 0) & (sequence < sequences) & is_split(first, end, length) & (start + length < end)
+    return sequence, batch, first, end, tl.where(exists, start, -1)
+
+
+@triton.jit
+def map_rows(
+    maps: tl.tensor,
+    window: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    HEADS: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
+    return maps + (tl.cast(window, tl.int64) * HEADS + head) * ((V + K) * K) + rows * K

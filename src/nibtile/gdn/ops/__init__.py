@@ -1,0 +1,1 @@
+"""The public operators: check, allocate, call the op."""
