@@ -44,14 +44,17 @@ class ScanConfig:
 def scan_config(gpu: Gpu, key_width: int, value_width: int, element_bytes: int) -> ScanConfig | None:
     """The largest chunk whose factors take at most twice the result's memory. None if there is none."""
     key_tile = tile_for(key_width, 16, 256)
-    value_tile = tile_for(value_width, 16, 64 if key_tile * element_bytes <= 256 else 32)
+    if key_tile * element_bytes > 512:  # most of the operands would spill
+        return None
+    # A wider state would spill.
+    value_tile = tile_for(value_width, 16, 16 if element_bytes == 4 else 64 if key_tile <= 128 else 32)
     for chunk in (64, 32, 16):
         stage_bytes = chunk * (2 * key_tile + 2 * chunk + value_tile) * element_bytes
         # float32 products keep two halves of each operand.
         stages = min(2, gpu.shared_bytes * 7 // 8 // stage_bytes if element_bytes == 2 else 1)
         fits = stages > 0 and (element_bytes == 2 or chunk * key_tile <= 4096)
         if fits and _factor_bytes(chunk, element_bytes) <= 2 * value_width * element_bytes:
-            return ScanConfig(chunk, key_tile, value_tile, 4, stages)
+            return ScanConfig(chunk, key_tile, value_tile, 4 if key_tile * element_bytes <= 256 else 8, stages)
     return None
 
 
@@ -71,11 +74,6 @@ def segment_length(
     spare = 2 * value_width * element_bytes - _factor_bytes(config.chunk, element_bytes)
     least = ceil_div(4 * key_width * (key_width + value_width), spare) if spare else tokens
     return round_up(min(max(even, least, 4 * config.chunk), tokens), config.chunk)
-
-
-def heads_sharing_keys(group: int) -> int:
-    """How many value heads of one key head a program prepares."""
-    return next(count for count in (4, 3, 2, 1) if group % count == 0)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ With them, and with q, k and v as the caller gave them, a chunk of the scan is
     R = V - diag(recall) K S;    O = diag(reach) Q S + mixing R;    S' = decay_last S + K^T writing R
 
 So l2norm, the scale, beta and the gate all end here, and bf16 queries and keys are never rounded again. One program
-takes one chunk of up to four value heads that share a key head, and forms K K^T and Q K^T once for them all. It works
-on unit vectors even without l2norm, since a key's length can move into beta and v. That keeps fp16 operands in range.
+takes one chunk of one value head. It works on unit vectors even without l2norm, since a key's length can move into
+beta and v. That keeps fp16 operands in range.
 """
 
 from typing import NamedTuple
@@ -18,9 +18,9 @@ from torch import Tensor
 
 from nibtile.gdn.call import GATE_GRID, Batch, Rule
 from nibtile.gdn.kernels.chunks import chunk_slots, locate_chunk
-from nibtile.gdn.kernels.gates import EPSILON, GATE_STRIDES, gate_arguments, load_beta, load_gate
-from nibtile.gdn.kernels.inverse import invert_by_merges, invert_by_substitution, is_trusted, positions
-from nibtile.gdn.tuning import FLOATS_A_TOKEN, chunk_config, heads_sharing_keys
+from nibtile.gdn.kernels.gates import EPSILON, GATE_STRIDES, gate_arguments, load_or, log_gate, write_strength
+from nibtile.gdn.kernels.inverse import invert_by_merges, invert_by_substitution, is_trusted, positions, refine
+from nibtile.gdn.tuning import FLOATS_A_TOKEN, chunk_config
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
 
@@ -63,31 +63,83 @@ def _cosines(
 
 
 @triton.jit
-def _decays(coarse: tl.tensor, fine: "tl.tensor | None") -> tl.tensor:
-    """exp(G_i - G_j) on and below the diagonal, for running sums G in one part or two."""
+def _running_sums(gate: tl.tensor, SPLIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """G in two parts, of which the first is exact if they are SPLIT, and G_last - G."""
+    if SPLIT:
+        rounded = tl.floor(gate * _GRID + 0.5) / _GRID
+        coarse, fine = tl.cumsum(rounded, 0), tl.cumsum(gate - rounded, 0)
+        to_end = (tl.sum(rounded, 0) - coarse) + (tl.sum(gate - rounded, 0) - fine)
+    else:
+        coarse, fine = tl.cumsum(gate, 0), tl.zeros_like(gate)
+        to_end = tl.sum(gate, 0) - coarse
+    return coarse, fine, to_end
+
+
+@triton.jit
+def _load_gates(
+    g: "tl.tensor | None",
+    beta: "tl.tensor | None",
+    A_log: "tl.tensor | None",
+    dt_bias: "tl.tensor | None",
+    offsets: tl.tuple,
+    head: tl.tensor,
+    live: tl.tensor,
+) -> tl.tuple:
+    """g and beta come as two equal columns. Triton would repeat the load of a vector in every layout that uses it."""
+    twice = tl.broadcast_to(live[:, None], (live.shape[0], 2))
+    gate = load_or(g, tl.broadcast_to(offsets[0][:, None], twice.shape), twice, 0.0)
+    strength = load_or(beta, tl.broadcast_to(offsets[1][:, None], twice.shape), twice, 1.0)
+    return gate, strength, load_or(A_log, head, head >= 0, 0.0), load_or(dt_bias, head, head >= 0, 0.0)
+
+
+@triton.jit
+def _prepare(
+    cosines: tl.tuple,
+    given: tl.tuple,
+    targets: tl.tuple,
+    scale: tl.tensor,
+    live: tl.tensor,
+    L2NORM: tl.constexpr,
+    RAW_GATE: tl.constexpr,
+    BETA_RANGE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    OPERANDS: tl.constexpr,
+) -> tl.tensor:
+    """Returns the inverse that went into the matrices. With no type for the merges' OPERANDS, it is the slow one."""
+    matrices, numbers = targets
+    scores, overlaps, of_queries, of_keys = cosines
+    CHUNK: tl.constexpr = live.shape[0]
+    DTYPE: tl.constexpr = matrices.dtype.element_ty
+    # What multiplies a given query or key, and the length that it then has.
+    query_factor, key_factor = scale * (of_queries if L2NORM else 1.0), of_keys if L2NORM else 1.0
+    query_length, key_length = scale if L2NORM else scale / of_queries, 1.0 if L2NORM else 1 / of_keys
+    gate = tl.max(log_gate(given[0], given[2], given[3], live[:, None], RAW_GATE), 1)
+    strength = tl.max(write_strength(given[1], live[:, None], BETA_RANGE), 1) * key_length
+    coarse, fine, to_end = _running_sums(gate, tl.bfloat16 != DTYPE)
+    decay = tl.exp(coarse + fine)
+    own = tl.join(tl.join(decay * key_factor, decay), tl.join(decay * query_factor, of_keys))
+    at = tl.arange(0, CHUNK)[:, None] * NUMBERS + tl.arange(0, NUMBERS)[None, :]
+    tl.store(numbers + at, tl.reshape(own, (CHUNK, NUMBERS)), mask=live[:, None])
+
+    rows, varying, fixed = positions(CHUNK)
     logs = coarse[:, None] - coarse[None, :]
-    if fine is not None:
+    if tl.bfloat16 != DTYPE:
         logs += fine[:, None] - fine[None, :]
-    rows, varying, fixed = positions(coarse.shape[0])
-    return tl.where(rows - varying >= fixed, tl.exp2(logs * _LOG2_E), 0.0)
+    decays = tl.exp2(logs * _LOG2_E)
+    lower = tl.where(rows - varying > fixed, overlaps * decays * (strength * key_length)[:, None], 0.0)
+    scores = tl.where(rows - varying >= fixed, scores * decays, 0.0).to(tl.float32 if OPERANDS is None else OPERANDS)
+    inverse = invert_by_substitution(lower) if OPERANDS is None else invert_by_merges(lower, OPERANDS, PRECISION)
+    if tl.float16 == DTYPE and OPERANDS is not None:  # the merges' errors would be several of its roundings
+        inverse = refine(inverse, lower)
+    mixed = tl.dot(scores, inverse.to(scores.dtype), input_precision=PRECISION)
 
-
-@triton.jit
-def _strictly_lower(block: tl.tensor) -> tl.tensor:
-    rows, varying, fixed = positions(block.shape[0])
-    return tl.where(rows - varying > fixed, block, 0.0)
-
-
-@triton.jit
-def _store_matrices(
-    matrices: tl.tensor, inverse: tl.tensor, scores: tl.tensor, scales: tl.tuple, live: tl.tensor, DOT: tl.constexpr
-) -> None:
-    """`scales` are of both matrices' columns, of the rows of `writing`, and of those of `mixing`."""
-    CHUNK: tl.constexpr = inverse.shape[0]
+    # An update over a short key's length could pass fp16's range, so there the scan scales the keys.
+    written = tl.exp(to_end) * (1.0 if tl.float16 == DTYPE else of_keys)
     matrices += tl.arange(0, CHUNK)[:, None] * (2 * CHUNK) + tl.arange(0, CHUNK)[None, :]
-    mixed = tl.dot(scores, inverse, input_precision=DOT)
-    tl.store(matrices, inverse.to(tl.float32) * scales[0][None, :] * scales[1][:, None], mask=live[:, None])
-    tl.store(matrices + CHUNK, mixed * scales[0][None, :] * scales[2][:, None], mask=live[:, None])
+    tl.store(matrices, inverse.to(tl.float32) * strength[None, :] * written[:, None], mask=live[:, None])
+    mixed *= strength[None, :] * (query_length if L2NORM else query_length[:, None])
+    tl.store(matrices + CHUNK, mixed, mask=live[:, None])
+    return inverse
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "all_tokens", *GATE_STRIDES])
@@ -116,7 +168,6 @@ def _factors_kernel(
     scale: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    SHARING: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -127,84 +178,55 @@ def _factors_kernel(
     DEPENDENT: tl.constexpr,
 ) -> None:
     await_inputs(DEPENDENT)
-    TEAMS: tl.constexpr = HEADS // SHARING
     OPERANDS: tl.constexpr = tl.float32 if q.dtype.element_ty == tl.float32 else tl.float16
-    first_head, rows = (tl.program_id(0) % TEAMS * SHARING).to(tl.int64), tl.arange(0, CHUNK)
-    batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, tl.program_id(0) // TEAMS, CHUNK)
+    RAW_GATE: tl.constexpr = A_log is not None
+    head, rows = (tl.program_id(0) % HEADS).to(tl.int64), tl.arange(0, CHUNK)
+    batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, tl.program_id(0) // HEADS, CHUNK)
     if count <= 0:  # no scan comes by these rows
-        idle = out + ((first + rows[:, None]) * HEADS + first_head) * V
-        for start in range(0, SHARING * V, 32):
+        for start in range(0, V, 32):
             features = start + tl.arange(0, 32)[None, :]
-            tl.store(idle + features, 0.0, mask=(rows[:, None] < owned) & (features < SHARING * V))
+            idle = out + ((first + rows[:, None]) * HEADS + head) * V + features
+            tl.store(idle, 0.0, mask=(rows[:, None] < owned) & (features < V))
         return
 
     token, live, strides = first + rows, rows < count, (q_strides[3], k_strides[3])
-    queries = q + batch * q_strides[0] + first_head // GROUP * q_strides[2] + token * q_strides[1]
-    keys = k + batch * k_strides[0] + first_head // GROUP * k_strides[2] + token * k_strides[1]
-    scores, overlaps, of_queries, of_keys = _cosines(queries, keys, strides, live, K, KEY_TILE, PRECISION)
-    scores, overlaps = scores.to(OPERANDS), overlaps.to(OPERANDS)
-    # What multiplies a given query or key, and the length that it then has.
-    query_factor, key_factor = scale * (of_queries if L2NORM else 1.0), of_keys if L2NORM else 1.0
-    query_length, key_length = query_factor / of_queries, 1.0 if L2NORM else 1 / of_keys
+    queries = q + batch * q_strides[0] + head // GROUP * q_strides[2] + token * q_strides[1]
+    keys = k + batch * k_strides[0] + head // GROUP * k_strides[2] + token * k_strides[1]
+    row = head * all_tokens + batch * tokens + first
+    targets = matrices + row * (2 * CHUNK), numbers + row * NUMBERS
+    offsets = (
+        batch * g_batch + token * g_token + head * g_head,
+        batch * beta_batch + token * beta_token + head * beta_head,
+    )
+    given = _load_gates(g, beta, A_log, dt_bias, offsets, head, live)
+    cosines = _cosines(queries, keys, strides, live, K, KEY_TILE, PRECISION)
+    inverse = _prepare(cosines, given, targets, scale, live, L2NORM, RAW_GATE, BETA_RANGE, PRECISION, OPERANDS)
+    if not is_trusted(inverse):
+        # Forming everything again spares the common path the registers to keep it.
+        exact = _cosines(queries, keys, strides, live, K, 16, PRECISION)
+        again = _load_gates(g, beta, A_log, dt_bias, offsets, head, live)
+        _prepare(exact, again, targets, scale, live, L2NORM, RAW_GATE, BETA_RANGE, PRECISION, None)
 
-    for member in range(SHARING):
-        head = first_head + member
-        gate = load_gate(g, A_log, dt_bias, batch * g_batch + token * g_token + head * g_head, head, live)
-        strength = load_beta(beta, batch * beta_batch + token * beta_token + head * beta_head, live, BETA_RANGE)
-        if q.dtype.element_ty == tl.bfloat16:
-            coarse, fine = tl.cumsum(gate, 0), None
-            from_start, to_end = coarse, tl.sum(gate, 0) - coarse
-        else:
-            rounded = tl.floor(gate * _GRID + 0.5) / _GRID
-            coarse, fine = tl.cumsum(rounded, 0), tl.cumsum(gate - rounded, 0)
-            from_start, to_end = coarse + fine, (tl.sum(rounded, 0) - coarse) + (tl.sum(gate - rounded, 0) - fine)
 
-        row, decay = head * all_tokens + batch * tokens + first, tl.exp(from_start)
-        at = numbers + (row + rows) * NUMBERS
-        tl.store(at, decay * key_factor, mask=live)
-        tl.store(at + 1, decay * query_factor, mask=live)
-        tl.store(at + 2, decay, mask=live)
-        if q.dtype.element_ty == tl.float16:  # an update over a short key's length could leave its range
-            tl.store(at + 3, of_keys, mask=live)
-            written = tl.exp(to_end)
-        else:
-            written = tl.exp(to_end) * of_keys
-
-        strength *= key_length
-        scales, target = (strength, written, query_length), matrices + row * (2 * CHUNK)
-        decays = _decays(coarse, fine)
-        lower = _strictly_lower(overlaps * decays * (strength * key_length)[:, None])
-        decayed_scores = (scores * decays).to(OPERANDS)
-        inverse = invert_by_merges(lower, OPERANDS, PRECISION)
-        if is_trusted(inverse):
-            _store_matrices(target, inverse, decayed_scores, scales, live, PRECISION)
-        else:
-            # Forming the products again spares the common path the registers to keep them in float32.
-            exact = _cosines(queries, keys, strides, live, K, KEY_TILE, PRECISION)
-            lower = _strictly_lower(exact[1] * _decays(coarse, fine) * (strength * key_length)[:, None])
-            exact_scores = exact[0] * _decays(coarse, fine)
-            _store_matrices(target, invert_by_substitution(lower), exact_scores, scales, live, PRECISION)
+def new_factors(out: Tensor, chunk: int) -> Factors:
+    rows = out.shape[2], out.shape[0] * out.shape[1]
+    return Factors(out.new_empty(*rows, 2 * chunk), out.new_empty(*rows, FLOATS_A_TOKEN, dtype=torch.float32))
 
 
 def chunk_factors(rule: Rule, batch: Batch, chunk: int) -> Factors:
     """Also writes the result's rows that lie in no sequence."""
     q, k, gpu, (entries, tokens, heads, value_width) = rule.q, rule.k, gpu_of(rule.q.device), batch.out.shape
-    factors = Factors(
-        q.new_empty(heads, entries * tokens, 2 * chunk),
-        q.new_empty(heads, entries * tokens, FLOATS_A_TOKEN, dtype=torch.float32),
-    )
-    config = chunk_config(gpu, chunk, k.shape[3], k.element_size(), float32_inverse=k.element_size() == 4)
+    factors = new_factors(batch.out, chunk)
+    config = chunk_config(gpu, chunk, k.shape[3], k.element_size(), float32_inverse=k.dtype != torch.bfloat16)
     (slots, packing), (gates, gate_strides) = chunk_slots(batch.out, batch.cu_seqlens, chunk), gate_arguments(rule)
-    sharing = heads_sharing_keys(heads // k.shape[2])
     launch(
         _factors_kernel,
-        (slots * heads // sharing,),
+        (slots * heads,),
         gpu,
         *(q, k, *gates, *factors, batch.out, *packing, entries * tokens, *gate_strides),
         *(token_strides(q), token_strides(k), rule.scale),
         HEADS=heads,
         GROUP=heads // k.shape[2],
-        SHARING=sharing,
         K=k.shape[3],
         V=value_width,
         CHUNK=chunk,

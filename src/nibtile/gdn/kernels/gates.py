@@ -1,4 +1,7 @@
-"""Reading a token's gate and beta, in whichever form the caller gave them."""
+"""A token's gate and beta, from whichever form the caller gave them in.
+
+Loading is apart from the arithmetic, so that a kernel can ask for all its inputs before it waits for any.
+"""
 
 from typing import Any
 
@@ -10,16 +13,23 @@ from nibtile.gdn.call import LEAST_GATE, NORM_EPSILON, Rule
 
 EPSILON = tl.constexpr(NORM_EPSILON)
 _LEAST_GATE = tl.constexpr(LEAST_GATE)
+GATE_STRIDES = ["g_batch", "g_token", "g_head", "beta_batch", "beta_token", "beta_head"]  # not to be specialised on
 
 
 def gate_arguments(rule: Rule) -> tuple[tuple[Tensor | None, ...], tuple[Any, ...]]:
-    """g, beta, A_log and dt_bias, and then the strides of the first two, on which no kernel specialises."""
+    """g, beta, A_log and dt_bias, and then `GATE_STRIDES`."""
     A_log, dt_bias = (None if each is None else each.contiguous() for each in (rule.A_log, rule.dt_bias))
     strides = tuple(each for gate in (rule.g, rule.beta) for each in ((0, 0, 0) if gate is None else gate.stride()))
     return (rule.g, rule.beta, A_log, dt_bias), strides
 
 
-GATE_STRIDES = ["g_batch", "g_token", "g_head", "beta_batch", "beta_token", "beta_head"]
+@triton.jit
+def load_or(source: "tl.tensor | None", offsets: tl.tensor, live: tl.tensor, DEFAULT: tl.constexpr) -> tl.tensor:
+    if source is None:
+        given = tl.where(live, DEFAULT, 0.0)
+    else:
+        given = tl.load(source + offsets, mask=live, other=0.0)
+    return given
 
 
 @triton.jit
@@ -31,32 +41,17 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_gate(
-    g: "tl.tensor | None",
-    A_log: "tl.tensor | None",
-    dt_bias: "tl.tensor | None",
-    offsets: tl.tensor,
-    head: tl.tensor,
-    live: tl.tensor,
-) -> tl.tensor:
-    """In natural log, and 0 where not `live`."""
-    if g is None:
-        gate = tl.where(live, 0.0, 0.0)
-    else:
-        gate = tl.load(g + offsets, mask=live, other=0.0).to(tl.float32)
-        if A_log is not None:
-            if dt_bias is not None:
-                gate += tl.load(dt_bias + head).to(tl.float32)
-            gate = tl.where(live, -tl.exp(tl.load(A_log + head).to(tl.float32)) * _softplus(gate), 0.0)
+def log_gate(given: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor, live: tl.tensor, RAW: tl.constexpr) -> tl.tensor:
+    """From what `load_or` gave. It is 0 where not `live`."""
+    gate = given.to(tl.float32)
+    if RAW:
+        gate = tl.where(live, -tl.exp(A_log.to(tl.float32)) * _softplus(gate + dt_bias.to(tl.float32)), 0.0)
     return tl.where(gate < _LEAST_GATE, _LEAST_GATE, gate)
 
 
 @triton.jit
-def load_beta(beta: "tl.tensor | None", offsets: tl.tensor, live: tl.tensor, RANGE: tl.constexpr) -> tl.tensor:
-    if beta is None:
-        strength = tl.where(live, 1.0, 0.0)
-    else:
-        strength = tl.load(beta + offsets, mask=live, other=0.0).to(tl.float32)
-        if RANGE:
-            strength = tl.where(live, RANGE * tl.sigmoid(strength), 0.0)
+def write_strength(given: tl.tensor, live: tl.tensor, RANGE: tl.constexpr) -> tl.tensor:
+    strength = given.to(tl.float32)
+    if RANGE:
+        strength = tl.where(live, RANGE * tl.sigmoid(strength), 0.0)
     return strength

@@ -59,6 +59,16 @@ def invert_by_merges(lower: tl.tensor, OPERANDS: tl.constexpr, PRECISION: tl.con
 
 
 @triton.jit
+def refine(inverse: tl.tensor, lower: tl.tensor) -> tl.tensor:
+    """An fp16 inverse after one step of Newton's method, in float32."""
+    rows, varying, fixed = positions(lower.shape[0])
+    high = lower.to(tl.float16)
+    excess = inverse.to(tl.float32) - (rows - varying == fixed).to(tl.float32)
+    excess = tl.dot((lower - high).to(tl.float16), inverse, tl.dot(high, inverse, excess))
+    return tl.dot(inverse, (-excess).to(tl.float16), inverse.to(tl.float32))
+
+
+@triton.jit
 def is_trusted(inverse: tl.tensor) -> tl.tensor:
     """Whether a result of `invert_by_merges` is accurate. NaN is not."""
     return tl.reduce(tl.abs(inverse), None, _larger_or_nan) < _TRUSTED_MAGNITUDE

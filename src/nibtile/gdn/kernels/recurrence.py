@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from nibtile.gdn.call import Batch, Rule, rule_and_batch
-from nibtile.gdn.kernels.gates import EPSILON, GATE_STRIDES, gate_arguments, load_beta, load_gate
+from nibtile.gdn.kernels.gates import EPSILON, GATE_STRIDES, gate_arguments, load_or, log_gate, write_strength
 from nibtile.gdn.kernels.sequences import first_slot, index_vectors, slot_at, span_of, state_tile, strides_of
 from nibtile.gdn.tuning import recurrent_config
 from nibtile.runtime.device import gpu_of
@@ -22,6 +22,23 @@ from nibtile.runtime.kernels.launch import await_inputs, launch
 @triton.jit
 def _add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return a + c, b + d
+
+
+@triton.jit
+def _load_token(
+    vectors: tl.tuple,
+    g: "tl.tensor | None",
+    beta: "tl.tensor | None",
+    gates: tl.tuple,
+    token: tl.tensor,
+    live: tl.tensor,
+) -> tl.tuple:
+    """A token ahead, so that no load waits behind another, or behind a barrier."""
+    given: tl.tuple = ()
+    for each in tl.static_range(3):
+        given += (tl.load(vectors[each][0] + token * vectors[each][1], mask=vectors[each][2] & live, other=0.0),)
+    gate = load_or(g, gates[0][0] + token * gates[0][1], live, 0.0)
+    return given + (gate, load_or(beta, gates[1][0] + token * gates[1][1], live, 1.0))
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "columns", "pool", *GATE_STRIDES])
@@ -68,47 +85,53 @@ def _recurrent_kernel(
 ) -> None:
     await_inputs(DEPENDENT)
     TILES: tl.constexpr = (V + VALUE_TILE - 1) // VALUE_TILE
-    values = tl.program_id(0) % TILES * VALUE_TILE + tl.arange(0, VALUE_TILE)[None, :]
-    keys, head = tl.arange(0, KEY_TILE)[:, None], (tl.program_id(0) // TILES % HEADS).to(tl.int64)
+    values = tl.program_id(0) % TILES * VALUE_TILE + tl.arange(0, VALUE_TILE)
+    keys, head = tl.arange(0, KEY_TILE), (tl.program_id(0) // TILES % HEADS).to(tl.int64)
     sequence = tl.program_id(0) // (TILES * HEADS) - (0 if cu_seqlens is None else 1)
     batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
     slot = first_slot(slots, accepted, sequences, columns, pool, sequence)
     last = tl.where(slot < 0, first, tl.minimum(end, first + columns) if DRAFTS else end)
 
-    in_state = (keys < K) & (values < V)
+    q += batch * q_strides[0] + head // GROUP * q_strides[2] + keys.to(tl.int64) * q_strides[3]
+    k += batch * k_strides[0] + head // GROUP * k_strides[2] + keys.to(tl.int64) * k_strides[3]
+    v += batch * v_strides[0] + head * v_strides[2] + values.to(tl.int64) * v_strides[3]
+    vectors = (q, q_strides[1], keys < K), (k, k_strides[1], keys < K), (v, v_strides[1], values < V)
+    gates = (batch * g_batch + head * g_head, g_token), (batch * beta_batch + head * beta_head, beta_token)
+    upcoming = _load_token(vectors, g, beta, gates, tl.cast(first, tl.int64), first < end)
+    log_rate, bias = load_or(A_log, head, head >= 0, 0.0), load_or(dt_bias, head, head >= 0, 0.0)
+
+    by_key, by_value = keys[:, None], values[None, :]
+    in_state = (by_key < K) & (by_value < V)
     state = tl.zeros((KEY_TILE, VALUE_TILE), tl.float32)
     if initial is not None:
-        source = state_tile(initial, initial_strides, slot, head, keys, values)
+        source = state_tile(initial, initial_strides, slot, head, by_key, by_value)
         state = tl.load(source, mask=in_state & (slot >= 0), other=0.0).to(tl.float32)
         if slots is not None:
             tl.debug_barrier()  # another thread may be the one to overwrite these
 
-    q += batch * q_strides[0] + head // GROUP * q_strides[2] + keys.to(tl.int64) * q_strides[3]
-    k += batch * k_strides[0] + head // GROUP * k_strides[2] + keys.to(tl.int64) * k_strides[3]
-    v += batch * v_strides[0] + head * v_strides[2] + values.to(tl.int64) * v_strides[3]
     out += (batch * tokens * HEADS + head) * V + values
     for position in range(first, last):
-        token, live = tl.cast(position, tl.int64), last > first
-        query = tl.load(q + token * q_strides[1], mask=keys < K, other=0.0).to(tl.float32)
-        key = tl.load(k + token * k_strides[1], mask=keys < K, other=0.0).to(tl.float32)
-        value = tl.load(v + token * v_strides[1], mask=values < V, other=0.0).to(tl.float32)
-        decay = tl.exp(load_gate(g, A_log, dt_bias, batch * g_batch + token * g_token + head * g_head, head, live))
-        strength = load_beta(beta, batch * beta_batch + token * beta_token + head * beta_head, live, BETA_RANGE)
+        token, live, given = tl.cast(position, tl.int64), last > first, upcoming
+        upcoming = _load_token(vectors, g, beta, gates, token + 1, position + 1 < last)
+        query, key, value = given[0].to(tl.float32), given[1].to(tl.float32), given[2].to(tl.float32)
+        decay = tl.exp(log_gate(given[3], log_rate, bias, live, A_log is not None))
+        strength = write_strength(given[4], live, BETA_RANGE)
         if L2NORM:
-            query *= tl.rsqrt(tl.sum(query * query, 0, keep_dims=True) + EPSILON)
-            key *= tl.rsqrt(tl.sum(key * key, 0, keep_dims=True) + EPSILON)
+            query *= tl.rsqrt(tl.sum(query * query, 0) + EPSILON)
+            key *= tl.rsqrt(tl.sum(key * key, 0) + EPSILON)
         state *= decay
-        answer, recalled = tl.reduce((state * query, state * key), 0, _add_pairs, keep_dims=True)
+        answer, recalled = tl.reduce((state * query[:, None], state * key[:, None]), 0, _add_pairs)
         update = strength * (value - recalled)
-        state += key * update
-        answer = scale * (answer + tl.sum(query * key, 0, keep_dims=True) * update)
+        state += key[:, None] * update[None, :]
+        answer = scale * (answer + tl.sum(query * key, 0) * update)
         tl.store(out + token * (HEADS * V), answer, mask=values < V)
         if DRAFTS:
             target = slot_at(slots, sequence.to(tl.int64) * columns + (token - first), pool, live)
-            tl.store(state_tile(final, final_strides, target, head, keys, values), state, mask=in_state & (target >= 0))
+            draft = state_tile(final, final_strides, target, head, by_key, by_value)
+            tl.store(draft, state, mask=in_state & (target >= 0))
 
     if final is not None and not DRAFTS:
-        tl.store(state_tile(final, final_strides, slot, head, keys, values), state, mask=in_state & (slot >= 0))
+        tl.store(state_tile(final, final_strides, slot, head, by_key, by_value), state, mask=in_state & (slot >= 0))
     for position in range(last, end):
         tl.store(out + tl.cast(position, tl.int64) * (HEADS * V), 0.0, mask=values < V)
 

@@ -12,8 +12,8 @@ import triton.language as tl
 
 from nibtile.gdn.call import Batch, Rule
 from nibtile.gdn.kernels.chunk_factors import NUMBERS, Factors
-from nibtile.gdn.kernels.segments import Split, is_split, map_rows, mapped_segment
-from nibtile.gdn.kernels.sequences import index_vectors, span_of, state_tile, strides_of
+from nibtile.gdn.kernels.segments import Split, find_job, map_rows
+from nibtile.gdn.kernels.sequences import index_vectors, state_tile, strides_of
 from nibtile.gdn.tuning import ScanConfig
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
@@ -60,7 +60,6 @@ def _scan_kernel(
     PRECISION: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """With no `out`, a job is a window's map. Else it is a sequence's first segment, or the one after a window's."""
     await_inputs(DEPENDENT)
     TILES: tl.constexpr = ((V + K if out is None else V) + VALUE_TILE - 1) // VALUE_TILE
     OPERANDS: tl.constexpr = k.dtype.element_ty
@@ -68,31 +67,22 @@ def _scan_kernel(
     head, job = (tl.program_id(0) // TILES % HEADS).to(tl.int64), tl.program_id(0) // (TILES * HEADS)
     in_state = (values[:, None] < V) & (keys < K)
 
+    sequence, batch, window, start, stop, opens, closes = find_job(
+        cu_seqlens, sequences, tokens, length, windows, job, maps is not None, out is None
+    )
+    if (start < 0) | (opens & (tl.program_id(0) % TILES * VALUE_TILE >= V)):  # a first segment needs no Phi
+        return
+
     state = tl.zeros((VALUE_TILE, KEY_TILE), tl.float32)
-    if out is None:
-        sequence, batch, first, end, start = mapped_segment(cu_seqlens, sequences, tokens, length, windows, job)
-        if (start < 0) | ((start == first) & (tl.program_id(0) % TILES * VALUE_TILE >= V)):
-            return
-        state = tl.where(values[:, None] - V == keys, 1.0, state)
-    else:
-        sequence = job
-        batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
-        start = first + 0 * job
-        if maps is not None:
-            if job >= sequences:
-                job -= sequences
-                sequence, batch, first, end, start = mapped_segment(cu_seqlens, sequences, tokens, length, windows, job)
-                if start < 0:
-                    return
-                start += length
-                state = tl.load(
-                    map_rows(maps, job, head, values[:, None], HEADS, K, V) + keys, mask=in_state, other=0.0
-                )
+    if maps is not None:
+        mapped = map_rows(maps, window, head, values[:, None], HEADS, K, V) + keys
+        if out is None:
+            state = tl.where(values[:, None] - V == keys, 1.0, state)
+        else:
+            state = tl.load(mapped, mask=in_state & (opens == 0), other=0.0)
     if initial is not None:
-        if start == first:
-            source = state_tile(initial, initial_strides, sequence, head, keys, values[:, None])
-            state = tl.where(in_state, tl.load(source, mask=in_state).to(tl.float32), state)
-    stop = end if maps is None else tl.where(is_split(first, end, length), tl.minimum(start + length, end), end)
+        source = state_tile(initial, initial_strides, sequence, head, keys, values[:, None])
+        state += tl.load(source, mask=in_state & opens, other=0.0).to(tl.float32)
 
     q += batch * q_strides[0] + head // GROUP * q_strides[2]
     k += batch * k_strides[0] + head // GROUP * k_strides[2]
@@ -127,11 +117,11 @@ def _scan_kernel(
         state = tl.dot(update, key, state * decay, input_precision=PRECISION)
 
     if out is None:
-        kept = map_rows(maps, job, head, values[:, None], HEADS, K, V) + keys
+        kept = map_rows(maps, window, head, values[:, None], HEADS, K, V) + keys
         tl.store(kept, state, mask=(values[:, None] < V + K) & (keys < K))
     elif final is not None:
         kept = state_tile(final, final_strides, sequence, head, keys, values[:, None])
-        tl.store(kept, state, mask=in_state & (stop == end))
+        tl.store(kept, state, mask=in_state & closes)
 
 
 def scan(rule: Rule, batch: Batch, factors: Factors, split: Split, config: ScanConfig, for_maps: bool) -> None:

@@ -60,6 +60,39 @@ def mapped_segment(
 
 
 @triton.jit
+def find_job(
+    cu_seqlens: "tl.tensor | None",
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    windows: tl.tensor,
+    job: tl.tensor,
+    SPLIT: tl.constexpr,
+    FOR_MAPS: tl.constexpr,
+) -> tl.tuple:
+    """A scan's job is a window's map. Or else it is a sequence's first segment, or the one after a window's.
+
+    Returns the sequence, its batch entry, the window, the first token (-1 if there is nothing to do), the token past
+    the last, and whether these two are also the sequence's.
+    """
+    if FOR_MAPS:
+        window = job
+        sequence, batch, first, end, start = mapped_segment(cu_seqlens, sequences, tokens, length, windows, window)
+    else:
+        window, sequence = job - sequences, job
+        batch, first, end = span_of(cu_seqlens, sequences, tokens, tl.minimum(job, sequences))
+        start = first
+        if SPLIT:
+            if window >= 0:
+                sequence, batch, first, end, start = mapped_segment(
+                    cu_seqlens, sequences, tokens, length, windows, window
+                )
+                start = tl.where(start < 0, -1, start + length)
+    stop = tl.where(is_split(first, end, length), tl.minimum(start + length, end), end) if SPLIT else end
+    return sequence, batch, window, start, stop, start == first, stop == end
+
+
+@triton.jit
 def map_rows(
     maps: tl.tensor,
     window: tl.tensor,
