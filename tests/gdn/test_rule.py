@@ -17,7 +17,7 @@ both = pytest.mark.parametrize("operator", [chunked, recurrent], ids=["chunked",
 
 def sized(operator, device, **options):
     """Two chunks of the largest size, or a few tokens."""
-    sizes = {"lengths": (1, 70), "widths": (32, 72)} if operator is chunked else {"lengths": (2, 3), "widths": (32, 24)}
+    sizes = {"lengths": (1, 70), "widths": (32, 80)} if operator is chunked else {"lengths": (2, 3), "widths": (32, 24)}
     return problem(device, **sizes | options)
 
 
@@ -131,7 +131,7 @@ def test_the_gates_parameters_count_only_with_their_flag(device, operator):
 @both
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_one_key_repeated(device, operator, dtype):
-    arguments = problem(device, (1, 130 if operator is chunked else 20), (1, 1), (32, 72), dtype, rate=1e-6)
+    arguments = problem(device, (1, 130 if operator is chunked else 20), (1, 1), (32, 80), dtype, rate=1e-6)
     arguments["k"][:] = arguments["q"][:] = arguments["k"][:, :1].clone()
     check(operator, arguments | {"beta": torch.full_like(arguments["g"], 0.999)})
 
@@ -139,7 +139,7 @@ def test_one_key_repeated(device, operator, dtype):
 @both
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_gate_of_minus_30_over_65_tokens(device, operator, dtype):
-    arguments = problem(device, (1, 65), (1, 1), (32, 72 if operator is chunked else 16), dtype)
+    arguments = problem(device, (1, 65), (1, 1), (32, 80 if operator is chunked else 16), dtype)
     check(operator, arguments | {"g": torch.full_like(arguments["g"], -30)})
 
 
@@ -173,7 +173,7 @@ def test_a_state_beyond_the_range_of_fp16(device):
 @both
 @pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
 def test_an_empty_sequence_hands_its_state_on(device, operator, index_type):
-    arguments = problem(device, [0, 65, 0, 65], (1, 1), (16, 72 if operator is chunked else 16))
+    arguments = problem(device, [0, 65, 0, 65], (1, 1), (16, 80 if operator is chunked else 16))
     _, state = check(operator, arguments | {"cu_seqlens": arguments["cu_seqlens"].to(index_type)})
     assert same_bits(state[::2], arguments["initial_state"][::2])
 
@@ -233,7 +233,7 @@ def test_empty_batches(device, operator, sizes):
 
 @pytest.mark.parametrize("cut", [1, 64, 67])
 def test_prefill_and_then_decode_equal_one_prefill(device, cut):
-    arguments = problem(device, (2, cut + 3), (1, 2), (32, 72), torch.float32)
+    arguments = problem(device, (2, cut + 3), (1, 2), (32, 80), torch.float32)
     whole, last = check(chunked, arguments)
     state, outs = arguments.pop("initial_state"), []
     for operator, tokens in (chunked, slice(cut)), (recurrent, slice(cut, cut + 1)), (recurrent, slice(cut + 1, None)):
@@ -284,7 +284,7 @@ def test_more_than_2_to_the_25_tokens_and_heads(device, operator):
     """The result passes 2^31 elements. All sequences but the last are alike, so the inputs take little memory."""
     if device.type == "cpu":
         pytest.skip("too large for a CPU")
-    two = problem(device, (2, 256), (1, 32), (16, 72), state=False)
+    two = problem(device, (2, 256), (1, 32), (16, 80), state=False)
     entries = (torch.arange(4100, device=device) == 4099).long()
     out, _ = operator(**{name: each[entries] for name, each in two.items()})
     assert relative_error(out[-2:], reference.rule(**two)[0]) <= LIMITS[operator][out.dtype]

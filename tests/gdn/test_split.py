@@ -46,7 +46,7 @@ def test_batches_of_split_and_whole_sequences(device, lengths, state):
 
 
 @pytest.mark.usefixtures("chained")
-@pytest.mark.parametrize("widths", [(128, 128), (96, 72), (256, 72)])
+@pytest.mark.parametrize("widths", [(128, 128), (96, 80), (256, 80)])
 def test_wide_heads_after_rows_in_no_sequence(device, widths):
     arguments = problem(device, (1, 340), (1, 1), widths) | {"cu_seqlens": torch.tensor([70, 330], device=device)}
     check(chunked, arguments)

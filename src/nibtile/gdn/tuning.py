@@ -1,7 +1,7 @@
 """Launch configurations for the gated delta rule's kernels."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nibtile.runtime.device import Gpu
 from nibtile.runtime.integers import ceil_div, round_up, tile_for
@@ -66,14 +66,30 @@ def _factor_bytes(chunk: int, element_bytes: int) -> int:
 def segment_length(
     gpu: Gpu, config: ScanConfig, tokens: int, heads: int, key_width: int, value_width: int, element_bytes: int
 ) -> int:
-    """The tokens of one program, if two programs a processor were to share all `tokens` evenly.
+    """The tokens of one program, if eight warps a processor were to share all `tokens` evenly.
 
     It is never so short that the segments' maps would take the scratch past twice the result.
     """
-    even = ceil_div(tokens * heads * ceil_div(value_width, config.value_tile), 2 * gpu.processors)
+    even = ceil_div(tokens * heads * ceil_div(value_width, config.value_tile), 8 // config.warps * gpu.processors)
     spare = 2 * value_width * element_bytes - _factor_bytes(config.chunk, element_bytes)
     least = ceil_div(4 * key_width * (key_width + value_width), spare) if spare else tokens
     return round_up(min(max(even, least, 4 * config.chunk), tokens), config.chunk)
+
+
+def hopper_scan_config(
+    gpu: Gpu, sequences: int, entries: int, tokens: int, heads: int, key_width: int, value_width: int
+) -> ScanConfig:
+    """Two warpgroups share a program's keys and queries, unless processors would then idle. `tokens` are an entry's."""
+    wide = ScanConfig(64, tile_for(key_width, 64, 128), 128, 8, 3)
+    is_split = tokens > WHOLE_SEGMENTS * segment_length(gpu, wide, entries * tokens, heads, key_width, value_width, 2)
+    if is_split or sequences * heads * ceil_div(value_width, 64) > gpu.processors:
+        return wide
+    return replace(wide, value_tile=64, warps=4)
+
+
+def heads_sharing_keys(group: int) -> int:
+    """How many value heads of one key head a Hopper program prepares."""
+    return next(count for count in (4, 3, 2, 1) if group % count == 0)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ takes one chunk of one value head. It works on unit vectors even without l2norm,
 beta and v. That keeps fp16 operands in range.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from nibtile.gdn.call import GATE_GRID, Batch, Rule
 from nibtile.gdn.kernels.chunks import chunk_slots, locate_chunk
-from nibtile.gdn.kernels.gates import EPSILON, GATE_STRIDES, gate_arguments, load_or, log_gate, write_strength
+from nibtile.gdn.kernels.gates import EPSILON, GATE_STRIDES, LOG2_E, gate_arguments, load_or, log_gate, write_strength
 from nibtile.gdn.kernels.inverse import invert_by_merges, invert_by_substitution, is_trusted, positions, refine
 from nibtile.gdn.tuning import FLOATS_A_TOKEN, chunk_config
 from nibtile.runtime.device import gpu_of
@@ -26,7 +26,6 @@ from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
 
 NUMBERS = tl.constexpr(FLOATS_A_TOKEN)
 _GRID = tl.constexpr(GATE_GRID)
-_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Factors(NamedTuple):
@@ -125,7 +124,7 @@ def _prepare(
     logs = coarse[:, None] - coarse[None, :]
     if tl.bfloat16 != DTYPE:
         logs += fine[:, None] - fine[None, :]
-    decays = tl.exp2(logs * _LOG2_E)
+    decays = tl.exp2(logs * LOG2_E)
     lower = tl.where(rows - varying > fixed, overlaps * decays * (strength * key_length)[:, None], 0.0)
     scores = tl.where(rows - varying >= fixed, scores * decays, 0.0).to(tl.float32 if OPERANDS is None else OPERANDS)
     inverse = invert_by_substitution(lower) if OPERANDS is None else invert_by_merges(lower, OPERANDS, PRECISION)
@@ -208,34 +207,33 @@ def _factors_kernel(
         _prepare(exact, again, targets, scale, live, L2NORM, RAW_GATE, BETA_RANGE, PRECISION, None)
 
 
-def new_factors(out: Tensor, chunk: int) -> Factors:
-    rows = out.shape[2], out.shape[0] * out.shape[1]
-    return Factors(out.new_empty(*rows, 2 * chunk), out.new_empty(*rows, FLOATS_A_TOKEN, dtype=torch.float32))
-
-
-def chunk_factors(rule: Rule, batch: Batch, chunk: int) -> Factors:
-    """Also writes the result's rows that lie in no sequence."""
-    q, k, gpu, (entries, tokens, heads, value_width) = rule.q, rule.k, gpu_of(rule.q.device), batch.out.shape
-    factors = new_factors(batch.out, chunk)
-    config = chunk_config(gpu, chunk, k.shape[3], k.element_size(), float32_inverse=k.dtype != torch.bfloat16)
+def launch_factors(kernel: Any, rule: Rule, batch: Batch, chunk: int, sharing: int, options: dict[str, Any]) -> Factors:
+    """Either tier's kernel, whose programs take `sharing` heads each. It also writes the rows in no sequence."""
+    q, k, (entries, tokens, heads, value_width) = rule.q, rule.k, batch.out.shape
+    rows = heads, entries * tokens
+    factors = Factors(q.new_empty(*rows, 2 * chunk), q.new_empty(*rows, FLOATS_A_TOKEN, dtype=torch.float32))
     (slots, packing), (gates, gate_strides) = chunk_slots(batch.out, batch.cu_seqlens, chunk), gate_arguments(rule)
     launch(
-        _factors_kernel,
-        (slots * heads,),
-        gpu,
+        kernel,
+        (slots * heads // sharing,),
+        gpu_of(q.device),
         *(q, k, *gates, *factors, batch.out, *packing, entries * tokens, *gate_strides),
         *(token_strides(q), token_strides(k), rule.scale),
         HEADS=heads,
         GROUP=heads // k.shape[2],
         K=k.shape[3],
         V=value_width,
-        CHUNK=chunk,
-        KEY_TILE=config.key_tile,
         L2NORM=rule.l2norm,
         BETA_RANGE=rule.beta_range,
-        PRECISION=gpu.float32_dot,
-        num_warps=config.warps,
-        num_stages=1,
-        maxnreg=config.max_registers and 168,
+        **options,
     )
     return factors
+
+
+def chunk_factors(rule: Rule, batch: Batch, chunk: int) -> Factors:
+    k, gpu = rule.k, gpu_of(rule.k.device)
+    config = chunk_config(gpu, chunk, k.shape[3], k.element_size(), float32_inverse=k.dtype != torch.bfloat16)
+    constants = {"CHUNK": chunk, "KEY_TILE": config.key_tile, "PRECISION": gpu.float32_dot}
+    # The cap is for three programs a processor: this kernel keeps more than the solve, and would spill at its cap.
+    options = {"num_warps": config.warps, "num_stages": 1, "maxnreg": config.max_registers and 168}
+    return launch_factors(_factors_kernel, rule, batch, chunk, 1, constants | options)

@@ -12,6 +12,7 @@ from torch import Tensor
 from nibtile.gdn.call import LEAST_GATE, NORM_EPSILON, Rule
 
 EPSILON = tl.constexpr(NORM_EPSILON)
+LOG2_E = tl.constexpr(1.4426950408889634)
 _LEAST_GATE = tl.constexpr(LEAST_GATE)
 GATE_STRIDES = ["g_batch", "g_token", "g_head", "beta_batch", "beta_token", "beta_head"]  # not to be specialised on
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 # Unit keys with beta up to 1 keep every entry of the inverse within 1. Beyond that the merges' sums cancel more
 # and more, so they lose accuracy long before fp16 overflows: 8e-3 at worst below this bound, and 4e-2 at 2.
-_TRUSTED_MAGNITUDE = tl.constexpr(1.5)
+TRUSTED_MAGNITUDE = tl.constexpr(1.5)
 
 
 @triton.jit
@@ -71,11 +71,11 @@ def refine(inverse: tl.tensor, lower: tl.tensor) -> tl.tensor:
 @triton.jit
 def is_trusted(inverse: tl.tensor) -> tl.tensor:
     """Whether a result of `invert_by_merges` is accurate. NaN is not."""
-    return tl.reduce(tl.abs(inverse), None, _larger_or_nan) < _TRUSTED_MAGNITUDE
+    return tl.reduce(tl.abs(inverse), None, larger_or_nan) < TRUSTED_MAGNITUDE
 
 
 @triton.jit
-def _larger_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def larger_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 

@@ -11,12 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.gdn.kernels.chunks import chunk_slots, locate_chunk
+from nibtile.gdn.kernels.gates import LOG2_E
 from nibtile.gdn.kernels.inverse import invert_by_merges, invert_by_substitution, is_trusted, positions, store_block
 from nibtile.gdn.tuning import chunk_config
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
-
-_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -55,7 +54,7 @@ def _lower_block(
         gate = tl.max(gate.to(tl.float32), 1)
         # Subtracting before scaling keeps the difference exact when the gates themselves are large.
         decay = tl.clamp(gate[:, None] - gate[None, :], -50.0, 50.0, propagate_nan=tl.PropagateNan.ALL)
-        lower *= tl.exp2(decay * _LOG2_E)
+        lower *= tl.exp2(decay * LOG2_E)
     if betas is not None:
         lower *= beta[:, None]
     rows, varying, fixed = positions(CHUNK)

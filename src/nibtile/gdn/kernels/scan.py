@@ -7,6 +7,8 @@ state and the next, and nothing that depends on the state passes through shared 
 Rows of S^T do not depend on each other. So Phi^T is just K more rows, which start as the identity and have v = 0.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -28,7 +30,7 @@ def _tile(rows: tl.tensor, strides: tl.tuple, features: tl.tensor, mask: tl.tens
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "length", "windows"])
-def _scan_kernel(
+def scan_kernel(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -124,12 +126,22 @@ def _scan_kernel(
         tl.store(kept, state, mask=in_state & closes)
 
 
-def scan(rule: Rule, batch: Batch, factors: Factors, split: Split, config: ScanConfig, for_maps: bool) -> None:
+def launch_scan(
+    kernel: Any,
+    rule: Rule,
+    batch: Batch,
+    factors: Factors,
+    split: Split,
+    config: ScanConfig,
+    for_maps: bool,
+    **constants: Any,
+) -> None:
+    """Either tier's kernel."""
     (entries, tokens, heads, value_width), key_width = batch.out.shape, rule.k.shape[3]
     gpu, jobs = gpu_of(rule.q.device), entries * split.windows + (0 if for_maps else batch.sequences)
     out, final = (None, None) if for_maps else (batch.out, batch.final)
     launch(
-        _scan_kernel,
+        kernel,
         (jobs * heads * ceil_div(value_width + for_maps * key_width, config.value_tile),),
         gpu,
         *(*rule[:3], *factors, index_vectors(batch)[0], batch.initial, out, final, *split),
@@ -139,10 +151,9 @@ def scan(rule: Rule, batch: Batch, factors: Factors, split: Split, config: ScanC
         GROUP=heads // rule.k.shape[2],
         K=key_width,
         V=value_width,
-        CHUNK=config.chunk,
         KEY_TILE=config.key_tile,
         VALUE_TILE=config.value_tile,
         STAGES=config.stages,
-        PRECISION=gpu.float32_dot,
         num_warps=config.warps,
+        **constants,
     )

@@ -1,0 +1,151 @@
+"""The Hopper kernels of the chunked rule: on an sm_90 GPU, or with no GPU in a model of Gluon."""
+
+import dataclasses
+import importlib
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import softplus
+
+import nibtile
+from nibtile.gdn import reference, tuning
+from nibtile.runtime import tiers
+from nibtile.runtime.device import Gpu
+from tests.support import rule
+from tests.support.helpers import has_hopper, same_bits
+from tests.support.rule import chunked
+
+pytest.importorskip("triton")
+DEVICE = "cuda" if has_hopper() else "cpu"
+pytestmark = [] if has_hopper() else pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def dispatch(monkeypatch):
+    if not has_hopper():
+        if torch.cuda.is_available():
+            pytest.skip("needs an sm_90 GPU, or none")
+        importlib.import_module("tests.support.gluon_model").import_modelled("nibtile.gdn.hopper")
+        monkeypatch.setattr(tiers, "_obstacle", lambda tier, device: None)
+    with nibtile.use_tier("hopper"):
+        yield importlib.import_module("nibtile.gdn.hopper.dispatch")
+
+
+@pytest.fixture(params=[(64, 4), (128, 8)], ids=["narrow", "wide"])
+def _each_tile(request, monkeypatch, dispatch):
+    tile = dict(zip(("value_tile", "warps"), request.param, strict=True))
+    monkeypatch.setattr(
+        dispatch, "hopper_scan_config", lambda *args: dataclasses.replace(tuning.hopper_scan_config(*args), **tile)
+    )
+
+
+def problem(lengths=(1, 70), heads=(1, 1), widths=(64, 80), **options):
+    return rule.problem(DEVICE, lengths, heads, widths, **options)
+
+
+def check(arguments, expected=None, limit=None, **options):
+    results = []
+    assert (
+        nibtile.tier_of(lambda: results.extend(rule.check(chunked, arguments, expected, limit, **options))) == "hopper"
+    )
+    return results
+
+
+@pytest.mark.usefixtures("_each_tile")
+@pytest.mark.parametrize("widths", [(128, 128), (96, 192), (16, 80)])
+def test_more_chunks_than_stages(widths):
+    check(problem((1, 256), widths=widths) | {"use_qk_l2norm_in_kernel": True})
+
+
+@pytest.mark.parametrize("heads", [(2, 4), (1, 3), (1, 8), (1, 5)])
+def test_heads_that_share_keys(heads):
+    check(problem((2 if heads == (2, 4) else 1, 40), heads, rate=0.2))
+
+
+@pytest.mark.parametrize("l2norm", [False, True])
+def test_vectors_of_all_lengths(l2norm):
+    arguments = problem((1, 80), (1, 2)) | {"use_qk_l2norm_in_kernel": l2norm, "scale": 0.7}
+    lengths = torch.tensor([0, 1, 0.002, 0.5], device=DEVICE).repeat(20)[:, None, None]
+    arguments["k"] *= lengths * (10 if l2norm else 1)
+    arguments["q"] *= 1e6 * lengths.flip(0)
+    check(arguments)
+
+
+def test_raw_gates_and_states_with_values_first():
+    arguments = problem(heads=(1, 2))
+    raw_g, raw_beta = (torch.randn(2, 1, 70, 2, device=DEVICE) - 2).bfloat16()
+    A_log, bias = torch.randn(2, 2, device=DEVICE)
+    gates = {"g": -A_log.exp() * softplus(raw_g + bias), "beta": 2 * raw_beta.float().sigmoid()}
+    out, state = reference.rule(**arguments | gates)
+    options = {"use_gate_in_kernel": True, "A_log": A_log, "dt_bias": bias, "state_v_first": True}
+    options |= {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True}
+    check(arguments, (out, state.mT), g=raw_g, beta=raw_beta, initial_state=arguments["initial_state"].mT, **options)
+
+
+def test_without_gate_beta_or_states():
+    arguments = problem(state=False)
+    expected = reference.rule(**arguments | {"g": 0 * arguments["g"], "beta": 1 + 0 * arguments["g"]})
+    out, _ = check(arguments, expected, g=None, beta=None)
+    assert same_bits(chunked(**arguments | {"g": None, "beta": None})[0], out)
+
+
+@pytest.mark.parametrize("gate", [-30, -torch.inf, 0.3])
+def test_strong_and_rising_gates(gate):
+    """The last takes decays past fp16's range."""
+    arguments = problem((1, 65))
+    arguments["g"][:, :50] = gate
+    check(arguments, limit=3e-2 if gate > 0 else None)
+
+
+@pytest.mark.parametrize("norm", [1, 2])
+def test_one_head_whose_inverse_cannot_be_trusted(norm):
+    arguments = problem(heads=(1, 2))
+    arguments["beta"][..., 1] += 1.15
+    check(arguments | {"k": arguments["k"] * norm, "beta": arguments["beta"] / norm**2}, limit=3e-2)
+
+
+def test_one_key_repeated():
+    arguments = problem((1, 130), rate=1e-6)
+    arguments["k"][:] = arguments["q"][:] = arguments["k"][:, :1].clone()
+    check(arguments | {"beta": torch.full_like(arguments["g"], 0.999)})
+
+
+@pytest.mark.usefixtures("_each_tile")
+def test_rows_in_no_sequence_are_zeros_and_go_unread():
+    arguments = problem((1, 128), (1, 2), state=False)
+    for each in arguments.values():
+        each[:, :3] = each[:, 100:] = torch.nan
+    out, _ = check(arguments | {"cu_seqlens": torch.tensor([3, 3, 68, 100], device=DEVICE)})
+    assert not out[:, 100:].any()
+
+
+@pytest.mark.usefixtures("_each_tile")
+@pytest.mark.parametrize("lengths", [(1, 330), [70, 0, 260]])
+def test_the_split_keeps_what_no_key_reaches(monkeypatch, lengths):
+    monkeypatch.setattr("nibtile.gdn.kernels.chunked.segment_length", lambda *args: 64)
+    arguments = problem(lengths, rate=0)
+    arguments["k"][..., 32:] = 0
+    _, state = check(arguments)
+    assert torch.allclose(state[:, :, 32:], arguments["initial_state"][:, :, 32:], rtol=1e-5, atol=0)
+
+
+@given(lengths=st.lists(st.integers(0, 70), min_size=1, max_size=3).filter(any), rate=st.sampled_from([0, 0.1, 40]))
+def test_any_packed_batch(lengths, rate):
+    check(problem(lengths, rate=rate))
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"dtype": torch.float16}, {"widths": (256, 80)}, {"widths": (64, 64)}, {"widths": (40, 80)}]
+)
+def test_other_calls_take_the_triton_tier(sizes):
+    assert nibtile.tier_of(chunked, **problem((1, 3), **sizes)) == "triton"
+
+
+@pytest.mark.parametrize(
+    ("batch", "tokens", "heads", "tile"), [(1, 8192, 32, 64), (4, 4096, 16, 64), (8, 2048, 32, 128), (1, 32768, 8, 128)]
+)
+def test_the_tile_on_an_h100(batch, tokens, heads, tile):
+    config = tuning.hopper_scan_config(Gpu("sm_90", 132, 232_448), batch, batch, tokens, heads, 128, 128)
+    assert config.value_tile == tile

@@ -1,0 +1,142 @@
+"""Runs Gluon kernels without warp specialisation on Triton's interpreter, which has no Gluon.
+
+Layouts and barriers are ignored, so it finds no race between threads. It does keep what is asynchronous: shared memory
+holds NaN until a copy has been waited for, and a product reads shared memory only when it is waited for.
+"""
+
+import importlib
+import sys
+import types
+from unittest import mock
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
+
+
+def _plain(value):
+    return int(value.handle.data.item()) if isinstance(value, tl.tensor) else getattr(value, "value", value)
+
+
+class Shared:
+    def __init__(self, dtype, values):
+        self.dtype, self.values, self.shape = dtype, values, values.shape
+
+    def index(self, index):
+        assert 0 <= _plain(index) < len(self.values)
+        return Shared(self.dtype, self.values[_plain(index)])
+
+    def slice(self, start, length):
+        return Shared(self.dtype, self.values[_plain(start) : _plain(start) + _plain(length)])
+
+    def permute(self, order):
+        return Shared(self.dtype, self.values.transpose(order))
+
+    def load(self, layout=None):
+        return tl.tensor(TensorHandle(self.values.copy(), tl.float32), tl.block_type(tl.float32, [*self.shape])).to(
+            self.dtype
+        )
+
+    def store(self, tensor):
+        assert (tensor.dtype, tensor.handle.data.shape) == (self.dtype, self.shape)
+        self.values[...] = tensor.to(tl.float32).handle.data
+
+
+def _allocate(dtype, shape, layout):
+    return Shared(dtype, np.full([_plain(each) for each in shape], np.nan, np.float32))
+
+
+_copies, _groups, _products = [], [], []
+
+
+def _copy_async(target, addresses, mask):
+    _copies.append((target, tl.load(addresses, mask, 0.0)))
+    target.values[...] = np.nan
+
+
+def _commit_group():
+    _groups.append(_copies.copy())
+    _copies.clear()
+
+
+def _wait_group(pending):
+    while len(_groups) > _plain(pending):
+        for target, values in _groups.pop(0):
+            target.store(values)
+
+
+class Product:
+    """`result` exists once it has been waited for."""
+
+    def __init__(self, left, right, sums):
+        self.operands = left, right, sums
+
+    def finish(self):
+        self.result = tl.dot(*(each.load() if isinstance(each, Shared) else each for each in self.operands))
+
+
+def _mma(left, right, sums, use_acc=True, is_async=False):
+    _products.append(product := Product(left, right, sums if use_acc else None))
+    return product if is_async else _mma_wait(0, [product])
+
+
+def _mma_wait(pending, deps):
+    while len(_products) > _plain(pending):
+        _products.pop(0).finish()
+    results = [each.result if isinstance(each, Product) else each for each in deps]
+    return results if len(deps) > 1 else results[0]
+
+
+def _jit(function=None, **options):
+    if function is None:
+        return _jit
+    function.__globals__["tl"] = tl  # the interpreter looks for it there
+    interpreted = triton.jit(function)
+    interpreted.rewrite().__annotations__ = function.__annotations__  # its copy has them as text, and knows no `gl.`
+    return interpreted
+
+
+def _nothing(*args, **kwargs):
+    return None
+
+
+def _module(others=None, **names):
+    module = types.ModuleType("modelled")
+    vars(module).update(names, __path__=[])
+    if others:
+        module.__getattr__ = others
+    return module
+
+
+def import_modelled(package):
+    """Import a package of Gluon kernels so that they are interpreted."""
+    language = _module(
+        lambda name: _nothing if name.endswith("Layout") else getattr(tl, name),
+        allocate_shared_memory=_allocate,
+        arange=lambda start, end, layout: tl.arange(start, end),
+        convert_layout=lambda value, layout, trivial: value,
+        full=lambda shape, value, dtype, layout: tl.full(shape, value, dtype),
+        num_warps=lambda: 4,
+        shared_memory_descriptor=Shared,
+        to_tensor=lambda value: tl.cast(_plain(value), tl.int32),
+        zeros=lambda shape, dtype, layout: tl.zeros(shape, dtype),
+    )
+    gluon = _module(jit=_jit, constexpr_function=lambda function: _nothing, language=language)
+    hopper = _module(
+        async_copy=_module(commit_group=_commit_group, wait_group=_wait_group),
+        fence_async_shared=_nothing,
+        warpgroup_mma=_mma,
+        warpgroup_mma_wait=_mma_wait,
+    )
+    stand_ins = {
+        "triton.experimental": _module(gluon=gluon),
+        "triton.experimental.gluon": gluon,
+        "triton.experimental.gluon.language.nvidia.hopper": hopper,
+        "nibtile.runtime.kernels.gluon": _module(barrier=_nothing, copy_async=_copy_async),
+    }
+    tl.block_type.layout = None
+    with mock.patch.dict(sys.modules, stand_ins):
+        importlib.import_module(package)
+        imported = {name: module for name, module in sys.modules.items() if name not in stand_ins}
+    sys.modules.update(imported)
