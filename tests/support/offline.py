@@ -69,7 +69,7 @@ def compile_instead_of_launching(gpu):
     device._INTERPRETER = gpu
     tiers._obstacle = lambda tier, device: None
     torch.cuda.device = contextlib.nullcontext
-    shortcut.signature_of = mla.shortcut.key_of = lambda *args: None
+    shortcut.signature_of = mla.shortcut.key_of = gdn.shortcut.key_of = lambda *args: None
     return kernels
 
 

@@ -53,11 +53,15 @@ class Rule(NamedTuple):
     beta_range: int  # 0 takes beta as it is; 1 and 2 multiply its sigmoid
 
 
+def with_keys_first(batch: Batch, v_first: bool) -> Batch:
+    """With its states as `[N, HV, K, V]` views."""
+    if not v_first:
+        return batch
+    initial, final = (None if each is None else each.mT for each in (batch.initial, batch.final))
+    return batch._replace(initial=initial, final=final)
+
+
 def rule_and_batch(arguments: tuple) -> tuple[Rule, Batch]:
-    """Splits the arguments of `RULE_SCHEMA`. The states come back as `[N, HV, K, V]` views."""
+    """Splits the arguments of `RULE_SCHEMA`."""
     count = len(Rule._fields)
-    rule, v_first, batch = Rule(*arguments[:count]), arguments[count], Batch(*arguments[count + 1 :])
-    if v_first:
-        initial, final = (None if each is None else each.mT for each in (batch.initial, batch.final))
-        batch = batch._replace(initial=initial, final=final)
-    return rule, batch
+    return Rule(*arguments[:count]), with_keys_first(Batch(*arguments[count + 1 :]), arguments[count])

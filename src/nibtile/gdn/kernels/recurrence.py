@@ -9,6 +9,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from nibtile.gdn.call import Batch, Rule, rule_and_batch
 from nibtile.gdn.kernels.gates import EPSILON, GATE_STRIDES, gate_arguments, load_or, log_gate, write_strength
@@ -41,8 +42,11 @@ def _load_token(
     return given + (gate, load_or(beta, gates[1][0] + token * gates[1][1], live, 1.0))
 
 
-@triton.jit(do_not_specialize=["sequences", "tokens", "columns", "pool", *GATE_STRIDES])
-def _recurrent_kernel(
+@triton.jit(
+    do_not_specialize=["sequences", "tokens", "columns", "pool", *GATE_STRIDES],
+    do_not_specialize_on_alignment=range(10),
+)
+def recurrent_kernel(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -136,32 +140,27 @@ def _recurrent_kernel(
         tl.store(out + tl.cast(position, tl.int64) * (HEADS * V), 0.0, mask=values < V)
 
 
-def run_recurrence(rule: Rule, batch: Batch) -> None:
-    (tokens, heads, value_width), key_width = batch.out.shape[1:], rule.k.shape[3]
-    if heads * value_width == 0:
-        return
+def plan_recurrence(rule: Rule, batch: Batch) -> tuple[int, tuple[Tensor | None, ...], tuple[Any, ...], dict[str, int]]:
+    """The number of programs, the kernel's tensors, its other arguments but the last, and the launch's options."""
+    (tokens, heads, value_width), (key_heads, key_width) = batch.out.shape[1:], rule.k.shape[2:]
     config, (gates, gate_strides) = recurrent_config(key_width, value_width), gate_arguments(rule)
     spans = batch.sequences + (0 if batch.cu_seqlens is None else 2)
-    launch(
-        _recurrent_kernel,
-        (spans * heads * ceil_div(value_width, config.value_tile),),
-        gpu_of(rule.q.device),
-        *(*rule[:3], *gates, *index_vectors(batch), batch.source, batch.out, batch.final),
+    tensors = *rule[:3], *gates, *index_vectors(batch), batch.source, batch.out, batch.final
+    numbers = (
         *(batch.sequences, tokens, batch.drafts or 1, 0 if batch.final is None else len(batch.final), *gate_strides),
         *(each.stride() for each in rule[:3]),
-        *(strides_of(batch.source, 4), strides_of(batch.final, 4), rule.scale),
-        HEADS=heads,
-        GROUP=heads // rule.k.shape[2],
-        K=key_width,
-        V=value_width,
-        KEY_TILE=config.key_tile,
-        VALUE_TILE=config.value_tile,
-        L2NORM=rule.l2norm,
-        BETA_RANGE=rule.beta_range,
-        DRAFTS=batch.drafts > 0,
-        num_warps=config.warps,
-        num_stages=1,
+        *(strides_of(batch.source, 4), strides_of(batch.final, 4), float(rule.scale)),
+        *(heads, heads // key_heads, key_width, value_width, config.key_tile, config.value_tile),
+        *(rule.l2norm, rule.beta_range, batch.drafts > 0),
     )
+    programs = spans * heads * ceil_div(value_width, config.value_tile)
+    return programs, tensors, numbers, {"num_warps": config.warps, "num_stages": 1}
+
+
+def run_recurrence(rule: Rule, batch: Batch) -> None:
+    if 0 not in batch.out.shape[2:]:
+        programs, tensors, numbers, options = plan_recurrence(rule, batch)
+        launch(recurrent_kernel, (programs,), gpu_of(rule.q.device), *tensors, *numbers, **options)
 
 
 def recurrent_rule(*arguments: Any) -> None:

@@ -1,0 +1,71 @@
+"""Eager decode calls that are like an earlier one go straight to their kernel, as in `mla.shortcut`."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from nibtile.gdn.call import Batch, Rule, with_keys_first
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.library import is_unobserved
+from nibtile.runtime.memory import likeness_test, quick_empty
+from nibtile.runtime.tiers import cautious_tier, note_taken
+
+Key = tuple[object, ...]
+Tensors = tuple[Tensor | None, ...]  # the kernel's, up to the initial state
+Result = tuple[Tensor, Tensor | None]
+_MOST_KNOWN = 4096
+# Each gives None if the tensors are not like those that it was made for.
+known: dict[Key, Callable[[Tensors], Result | None]] = {}
+
+
+def key_of(tensors: Tensors, scale: float | None, *flags: bool) -> Key | None:
+    """What tells most calls apart, or None for one that needs more than its kernel."""
+    v = tensors[2]
+    if torch.compiler.is_compiling() or type(v) is not Tensor or not is_unobserved():
+        return None
+    if (scale is not None and type(scale) not in (float, int)) or cautious_tier(v.device) != "hopper":
+        return None
+    return v.shape, getattr(tensors[10], "shape", None), tuple([each is None for each in tensors]), scale, flags
+
+
+def remember(key: Key, tensors: Tensors, rule: Rule, batch: Batch, v_first: bool, returns_state: bool) -> None:
+    """Follows a call that passed its checks."""
+    from nibtile.gdn.kernels.recurrence import plan_recurrence, recurrent_kernel
+    from nibtile.runtime.kernels.launch import Launcher
+
+    given, out, final = [each for each in tensors if each is not None], batch.out, batch.final
+    if not is_unobserved(*given) or any(each.requires_grad for each in given) or out.numel() == 0:
+        return
+    programs, used, numbers, options = plan_recurrence(rule, with_keys_first(batch, v_first))
+    if any(
+        ours is not theirs for ours, theirs in zip(used[:10], tensors, strict=False)
+    ):  # a copy, or one that is unused
+        return
+    if not _is_aligned(batch.source):
+        return
+    are_alike, in_place = likeness_test(given), batch.slots is not None
+    launcher = Launcher(recurrent_kernel, gpu_of(out.device).index, True, **options)
+    shape, strides, state_shape = tuple(out.shape), out.stride(), None if final is None else final.shape
+
+    def repeat(tensors: Tensors) -> Result | None:
+        given, final = [each for each in tensors if each is not None], tensors[10]
+        if not are_alike(*given) or not _is_aligned(final):
+            return None
+        out = quick_empty(given[0], shape, strides)
+        if in_place:
+            torch.autograd.graph.increment_version(given[-1])
+        else:
+            final = None if state_shape is None else out.new_empty(state_shape, dtype=torch.float32)
+        launcher(programs, (*tensors, out, final), numbers)
+        note_taken("triton")
+        return out, final if returns_state else None
+
+    if len(known) >= _MOST_KNOWN:
+        known.clear()
+    known[key] = repeat
+
+
+def _is_aligned(states: Tensor | None) -> bool:
+    """The kernel is specialised on no other address that a caller chooses."""
+    return states is None or states.data_ptr() % 16 == 0
