@@ -1,6 +1,8 @@
 """Time and peak memory of the torch tier on a CPU, at sizes where a dense intermediate would show. Linux only."""
 
 import ctypes
+import importlib.metadata
+import importlib.util
 import multiprocessing
 import re
 import time
@@ -42,6 +44,17 @@ def solve() -> Call:
     return partial(gdn.chunk_gated_delta_rule_fwd_kkt_solve, k, g, torch.rand_like(g))
 
 
+def delta_rule(tokens: int, heads: int, in_transformers: bool) -> Call:
+    """transformers' own form takes no grouped heads."""
+    q, k, v = torch.randn(3, 1, tokens, heads, 128, dtype=torch.bfloat16)
+    gate, beta = torch.rand(2, 1, tokens, heads)
+    operator = gdn.chunk_gated_delta_rule
+    if in_transformers:
+        operator = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5").torch_chunk_gated_delta_rule
+    g = -2 * torch.logspace(-3, 0, heads) * gate
+    return partial(operator, q, k, v, g, beta, output_final_state=True, use_qk_l2norm_in_kernel=True)
+
+
 CASES: dict[str, Callable[[], Call]] = {
     "attention: 1 query, 128 heads, 131,072 keys": partial(attention, 1, 1, 128, 2**17),
     "attention: 256 queries, 16 heads, 131,072 keys": partial(attention, 1, 256, 16, 2**17),
@@ -58,6 +71,11 @@ CASES: dict[str, Callable[[], Call]] = {
     "matmul: 128 rows, the same weight": lambda: partial(fp4.matmul, weight(128), weight(7168)),
     "fused solve: (2, 16384, 32)": solve,
 }
+for tokens, heads in (8192, 32), (32768, 2):
+    CASES[f"chunked rule: {tokens:,} tokens, {heads} heads"] = partial(delta_rule, tokens, heads, False)
+    if importlib.util.find_spec("transformers"):
+        name = f"the same by transformers {importlib.metadata.version('transformers')}, {heads} heads"
+        CASES[name] = partial(delta_rule, tokens, heads, True)
 
 
 def _resident_mib(field: str) -> float:

@@ -1,18 +1,26 @@
-"""The fused solve. A case is (B, T, H), with K = 128, bf16 keys and a gate."""
+"""The gated delta rule, in bf16 with K = V = 128. A case is (B, T, H) for the solve, and (B, T, H, HV) for the rest."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+import nibtile
 from benchmarks import harness
 from benchmarks.harness import Call, Case
 from benchmarks.peers import gdn as peers
 from nibtile import gdn
 from nibtile.gdn import reference
+from nibtile.runtime.tiers import best_tier
 
 SHAPES = [
     *((1, 256, 8), (1, 512, 8), (1, 1024, 8), (1, 2048, 8), (2, 2048, 4), (1, 4096, 4), (1, 8192, 2)),
     *((1, 8192, 4), (1, 8192, 8), (1, 8192, 16), (1, 16384, 8), (2, 16384, 16), (2, 16384, 32)),
 ]
+RULE_SHAPES = [(1, 2048, 16, 32), (1, 8192, 16, 32), (1, 32768, 4, 8), (8, 2048, 16, 32), (4, 4096, 16, 16)]
 
 
 def fused(k: Tensor, g: Tensor, beta: Tensor) -> Call:
@@ -41,8 +49,99 @@ def solve_case(
     return Case(group, (batch, tokens, heads), read_bytes, make_inputs, error, fused, rivals, peers.forget_tuning)
 
 
+def by_rule(operator: Any, inputs: dict[str, Any]) -> Call:
+    return lambda: operator(**inputs, output_final_state=True)[0]
+
+
+def on_the_triton_tier(inputs: dict[str, Any]) -> Call:
+    return nibtile.use_tier("triton")(by_rule(gdn.chunk_gated_delta_rule, inputs))
+
+
+def rule_inputs(group: str, batch: int, tokens: int, key_heads: int, heads: int) -> dict[str, Any]:
+    """Heads decay at rates spread from 0.001 to 1 a token. Packed sequences have lengths from 1 to `tokens`."""
+    made: dict[str, Any] = {"use_qk_l2norm_in_kernel": True}
+    if group == "packed":
+        lengths = torch.randint(1, tokens + 1, (batch,), generator=torch.Generator().manual_seed(0)).tolist()
+        made["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(lengths)], device="cuda")
+        batch, tokens = 1, sum(lengths)
+    q, k, v = (harness.normal(batch, tokens, count, 128) for count in (key_heads, key_heads, heads))
+    gate, beta = torch.rand(2, batch, tokens, heads, device="cuda")
+    rates = {"weak_gates": 1e-5, "correlated": 1e-3}.get(group) or torch.logspace(-3, 0, heads, device="cuda")
+    if group == "correlated":  # of cosine 0.9
+        common = 3 * harness.normal(key_heads, 128)
+        q, k, beta = q + common, k + common, 0.825 + 0.02 * beta
+    if group == "decode":
+        made["initial_state"] = torch.randn(batch, heads, 128, 128, device="cuda")
+    return made | {"q": q, "k": k, "v": v, "g": -2 * rates * gate, "beta": beta}
+
+
+def rule_error(name: str, result: Tensor, inputs: dict[str, Any]) -> float:
+    """Of the last sequence's first and last heads, which decay least and most."""
+    if name == "copy":
+        return harness.relative_error(result, inputs["initial_state"].double())
+    first = int(inputs["cu_seqlens"][-2]) if "cu_seqlens" in inputs else 0
+    sample = slice(-1, None), slice(first, None), [0, -1]
+    if not hasattr(inputs["v"], "expected"):  # a token at a time takes seconds
+        tensors = [inputs[each][sample].cpu() for each in ("q", "k", "v", "g", "beta")]
+        state = inputs["initial_state"][-1:, [0, -1]].cpu() if "initial_state" in inputs else None
+        inputs["v"].expected = reference.rule(*tensors, None, state, True)[0]
+    return harness.relative_error(result[sample].cpu(), inputs["v"].expected)
+
+
+def rule_case(group: str, shape: tuple[int, int, int, int]) -> Case:
+    batch, tokens, key_heads, heads = shape
+    read_bytes = batch * tokens * (2 * key_heads + heads) * 256 // (2 if group == "packed" else 1)
+    if group == "decode":
+        operator, read_bytes = gdn.fused_recurrent_gated_delta_rule, read_bytes + batch * heads * 128 * 128 * 4
+        rivals = {"fla": peers.fla_decode, "copy": lambda inputs: inputs["initial_state"].clone}
+    else:
+        operator = gdn.chunk_gated_delta_rule
+        rivals = {"fla": peers.fla, "flashqla": peers.flashqla, "nibtile_triton": on_the_triton_tier}
+    make_inputs, ours = lambda: (rule_inputs(group, *shape),), partial(by_rule, operator)
+    # On correlated keys the errors are the result, so no peer is left out for having a large one.
+    worst = 1.0 if group == "correlated" else harness.WORST_ERROR
+    return Case(group, shape, read_bytes, make_inputs, rule_error, ours, rivals, peers.forget_tuning, worst)
+
+
+def layer_cases(batch: int, tokens: int) -> Iterator[Case]:
+    """At Qwen3-Next's widths."""
+
+    def conv_inputs() -> tuple[Tensor, ...]:
+        return harness.normal(batch, tokens, 8192), harness.normal(8192, 4), harness.normal(batch, 8192, 4)
+
+    def conv(x: Tensor, weight: Tensor, state: Tensor) -> Call:
+        return lambda: gdn.causal_conv1d(x, weight, activation="silu", initial_state=state, output_final_state=True)[0]
+
+    def conv_error(name: str, result: Tensor, x: Tensor, weight: Tensor, state: Tensor) -> float:
+        expected = reference.conv(x[-1:, :99], weight, None, "silu", state[-1:])[0]
+        return harness.relative_error(result[-1:, :99], expected)
+
+    def norm_inputs() -> tuple[Tensor, ...]:
+        return *harness.normal(2, batch, tokens, 32, 128), harness.normal(128)
+
+    def norm_error(name: str, result: Tensor, *inputs: Tensor) -> float:
+        return harness.relative_error(result, reference.norm(*inputs))
+
+    shape = batch, tokens, 16, 32
+    yield Case("conv", shape, batch * (tokens + 4) * 16384, conv_inputs, conv_error, conv)
+    yield Case(
+        "norm",
+        shape,
+        max(batch * tokens * 16384, 2**19),
+        norm_inputs,
+        norm_error,
+        lambda *each: partial(gdn.gated_rms_norm, *each),
+    )
+
+
 if __name__ == "__main__":
     rivals = {each.__name__: each for each in (peers.fla_fused, peers.fla_unfused, peers.flashqla_ungated)}
     cases = [solve_case("solve", *shape, 1, rivals | {"nibtile_unfused": unfused}) for shape in SHAPES]
-    # Keys of norm 2 send every chunk through the float32 branch.
-    harness.main("gdn", [*cases, solve_case("solve_redone", 1, 8192, 8, 2, {})])
+    cases.append(solve_case("solve_redone", 1, 8192, 8, 2, {}))  # keys of norm 2 take the float32 branch
+    cases += [rule_case(group, shape) for group in ("forward", "weak_gates") for shape in RULE_SHAPES]
+    cases += [rule_case("packed", (256, 512, 16, 32)), rule_case("correlated", RULE_SHAPES[1])]
+    cases += [rule_case("decode", (batch, 1, 16, 32)) for batch in (1, 8, 64, 256)]
+    cases += [*layer_cases(1, 8192), *layer_cases(64, 1)]
+    # The rule's kernels must be asked for.
+    with nibtile.use_tier(best_tier(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"))):
+        harness.main("gdn", cases)

@@ -38,6 +38,7 @@ class Case:
     ours: Prepare
     peers: dict[str, Prepare] = field(default_factory=dict)
     before_peer: Callable[[], None] = lambda: None
+    worst_peer_error: float = WORST_ERROR
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:
@@ -87,8 +88,8 @@ def scratch_mib(call: Call) -> float:
     return round((torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 2**20, 1)
 
 
-def check_error(name: str, error: float, group: str, shape: tuple[int, ...]) -> None:
-    if not error <= WORST_ERROR:
+def check_error(name: str, error: float, group: str, shape: tuple[int, ...], worst: float = WORST_ERROR) -> None:
+    if not error <= worst:
         raise ArithmeticError(f"{name} errs by {error:.1e} on {group} {shape}")
 
 
@@ -99,7 +100,7 @@ def measure(case: Case, with_peers: bool) -> dict[str, Any]:
     def contender(name: str, prepare: Prepare) -> tuple[float, float, float]:
         calls = [prepare(*each) for each in inputs]
         error = case.error(name, calls[0](), *inputs[0])
-        check_error(name, error, case.group, case.shape)
+        check_error(name, error, case.group, case.shape, WORST_ERROR if name == "nibtile" else case.worst_peer_error)
         return round(device_micros(calls), 2), float(f"{error:.2e}"), round(host_micros(calls[0]), 1)
 
     row: dict[str, Any] = {"group": case.group, "case": list(case.shape)}

@@ -28,7 +28,7 @@ def compiled(task, arch):
     return kernels
 
 
-@pytest.mark.parametrize("family", ["mla", "fp4", "gdn"])
+@pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "gdn_rule"])
 @pytest.mark.parametrize("arch", GPUS)
 def test_kernels_compile_and_fit(arch, family):
     assert any(TENSOR_CORES[arch] & set(kernel["instructions"]) for kernel in compiled(family, arch))
@@ -57,6 +57,13 @@ def test_the_hopper_attention_compiles_and_keeps_its_products_in_flight():
     for kernel in kernels:
         if kernel["name"] in most_waits:
             assert 0 < kernel["waits_and_products"][0] <= most_waits[kernel["name"]]
+
+
+def test_the_hopper_scan_compiles_and_keeps_its_products_in_flight():
+    kernels = compiled("gdn_hopper", "sm_90")
+    assert {kernel["name"] for kernel in kernels} == {"hopper_factors_kernel", "hopper_scan_kernel", "_chain_kernel"}
+    counts = [kernel["waits_and_products"] for kernel in kernels if "hopper" in kernel["name"]]
+    assert all(0 < 3 * waits <= products for waits, products in counts)
 
 
 def test_new_lengths_and_batch_sizes_compile_nothing():

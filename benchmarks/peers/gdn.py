@@ -1,8 +1,9 @@
-"""The solve, from keys `[B, T, H, K]`, a cumulative natural-log gate and beta `[B, T, H]`."""
+"""The solve takes keys, a cumulative natural-log gate and beta. The whole rule takes nibtile's arguments by name."""
 
 import gc
 import math
 import os
+from typing import Any
 
 from torch import Tensor
 
@@ -48,3 +49,21 @@ def flashqla_ungated(k: Tensor, g: Tensor, beta: Tensor) -> Call:
     from flash_qla.ops.gated_delta_rule.chunk import kkt_solve
 
     return lambda: kkt_solve(k=k, b=beta)
+
+
+def fla(inputs: dict[str, Any]) -> Call:
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    return lambda: chunk_gated_delta_rule(**inputs, output_final_state=True)[0]
+
+
+def fla_decode(inputs: dict[str, Any]) -> Call:
+    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
+
+    return lambda: fused_recurrent_gated_delta_rule(**inputs, output_final_state=True)[0]
+
+
+def flashqla(inputs: dict[str, Any]) -> Call:
+    from flash_qla import chunk_gated_delta_rule
+
+    return lambda: chunk_gated_delta_rule(**inputs, output_final_state=True)[0]

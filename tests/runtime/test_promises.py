@@ -72,6 +72,9 @@ def test_compiles_once_for_all_sizes():
     def layer(x, cache, lengths):
         out = nibtile.mla.attention(x, x[..., :8], cache, cache[..., :8], lengths, scale=0.2)
         out = nibtile.mla.prefill(out, x[..., :8], cache, cache[..., :8], lengths, up, scale=0.2)
+        out = nibtile.gdn.causal_conv1d(out.flatten(2), up.view(128, 64)[:, :4])[0].unflatten(2, (4, 32))
+        out = nibtile.gdn.chunk_gated_delta_rule(x, x, out, None, None, use_qk_l2norm_in_kernel=True)[0]
+        out = nibtile.gdn.gated_rms_norm(out, x)
         return nibtile.fp4.linear(out, weight), nibtile.gdn.chunk_gated_delta_rule_fwd_kkt_solve(out / 8)
 
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -160,6 +163,16 @@ def test_each_kernel_waits_for_the_one_before_it():
         q, cache = x.view(2, 512, 2, 32), x.view(2, 256, 128)
         return nibtile.mla.prefill(q, q, cache, cache[..., :32], lengths[:2], rows, scale=0.3, causal=False)
 
+    def mix(x):
+        with nibtile.use_tier("hopper" if has_hopper() else "triton"):
+            q = gdn.causal_conv1d(x.view(1, 512, 128), rows[:, :4])[0].view(1, 512, 1, 128)
+            out, state = gdn.chunk_gated_delta_rule(q, q, q, None, None, None, None, True, True)
+            new = out.view(1, 1, 512, 128)[:, :, -1:]
+            last, _ = gdn.fused_recurrent_gated_delta_rule(
+                new, new, new, initial_state=state, use_qk_l2norm_in_kernel=True
+            )
+            return gdn.gated_rms_norm(out, last.expand_as(out), activation="sigmoid")
+
     steps = [
         lambda x: fp4.linear(x, weight),
         lambda x: fp4.linear(x, packed),
@@ -172,6 +185,7 @@ def test_each_kernel_waits_for_the_one_before_it():
         lambda x: attend_by_pages(x, 128),
         lambda x: nibtile.mla.merge(x[None], logs)[0],
         prefill,
+        mix,
         lambda x: fp4.linear(x, weight, activations="nvfp4"),
         lambda x: gdn.chunk_local_cumsum(x.view(1, 1024, 64), 16, scale=0.002, output_dtype=x.dtype),
         lambda x: gdn.chunk_gated_delta_rule_fwd_kkt_solve(x.view(1, 512, 2, 64)),

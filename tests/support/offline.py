@@ -138,6 +138,19 @@ def solve(batch=1, tokens=256, chunk=64, dtype=BF16, cu_seqlens=None):
     gdn.chunk_gated_delta_rule_fwd_kkt_solve(k, gate, gate, cu_seqlens, chunk)
 
 
+def delta_rule(operator, batch=1, tokens=256, heads=(1, 2), widths=(128, 128), dtype=BF16, **options):
+    k, gate = empty(batch, tokens, heads[0], widths[0], dtype=dtype), empty(batch, tokens, heads[1], dtype=FP32)
+    v, states = empty(batch, tokens, heads[1], widths[1], dtype=dtype), empty(batch, heads[1], *widths, dtype=FP32)
+    operator(k, k, v, gate, beta=gate, **{"initial_state": states, "output_final_state": True} | options)
+
+
+def long_packed_rule(heads):
+    """Every option that adds code, and a length that is split."""
+    options = {"use_gate_in_kernel": True, "A_log": empty(heads[1]), "dt_bias": empty(heads[1])}
+    options |= {"use_beta_sigmoid_in_kernel": True, "use_qk_l2norm_in_kernel": True, "state_v_first": True}
+    delta_rule(gdn.chunk_gated_delta_rule, 1, 8192, heads, cu_seqlens=empty(2, dtype=torch.int64), **options)
+
+
 def compile_mla(gpu):
     widths = [(512, 64), (512, 128), (256, 32), (1024, 64)]
     problems = list(itertools.product([16, 32, 128], widths, [BF16, FP32]))
@@ -241,11 +254,35 @@ def compile_gdn(gpu):
     gdn.chunk_local_cumsum(empty(1, 256, 32), 64, True, cu_seqlens=empty(4, dtype=torch.int64))
 
 
+def compile_gdn_rule(gpu):
+    long_packed_rule((1, 2))
+    for widths, dtype in ((256, 256), BF16), ((96, 48), FP16), ((128, 128), FP32):
+        delta_rule(gdn.chunk_gated_delta_rule, widths=widths, dtype=dtype)
+    edges, slots = empty(3, dtype=torch.int32), empty(2, 4, dtype=torch.int32)
+    drafts = {"cu_seqlens": edges, "state_indices": slots, "num_accepted_tokens": edges[1:]}
+    delta_rule(gdn.fused_recurrent_gated_delta_rule, tokens=1, widths=(256, 96))
+    delta_rule(gdn.fused_recurrent_gated_delta_rule, tokens=8, **drafts)
+    gdn.causal_conv1d(empty(2, 99, 512), empty(512, 4), activation="silu", output_final_state=True)
+    gdn.causal_conv1d(empty(1, 8, 512), empty(512, 4), empty(512), initial_state=empty(9, 512, 3), **drafts)
+    for width in 128, 2**14:
+        gdn.gated_rms_norm(empty(9, width), empty(9, width), empty(width))
+
+
+def compile_gdn_hopper(gpu):
+    long_packed_rule((1, 2))
+    delta_rule(gdn.chunk_gated_delta_rule, heads=(1, 1), widths=(64, 80), initial_state=None)
+
+
 def sweep(batches, lengths):
     layer = weight(256, 1024, "nvfp4")
     for batch, length in itertools.product(batches, lengths):
         solve(batch, length)
         solve(1, length, cu_seqlens=empty(batch + 1, dtype=torch.int32))
+        for operator in gdn.chunk_gated_delta_rule, gdn.fused_recurrent_gated_delta_rule:
+            delta_rule(operator, batch, length, widths=(16, 32))
+        tokens = empty(batch, length, 2, 16)
+        gdn.gated_rms_norm(tokens, tokens)
+        gdn.causal_conv1d(tokens.flatten(2), empty(32, 4), output_final_state=True)
         attend(batch, 16, (64, 16), length=64 * length)
         with nibtile.use_tier("hopper"):
             attend(batch, 16, (128, 32), length=64 * length)

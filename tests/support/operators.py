@@ -166,13 +166,48 @@ def cumsum(device):
     return lambda x: gdn.chunk_local_cumsum(x.view(2, 128, 32), 32)
 
 
+def chunked_rule(device):
+    g, cu_seqlens = -torch.rand(1, 64, 1, device=device), torch.tensor([0, 64], device=device)
+    beta, initial = torch.rand_like(g), torch.randn(1, 1, 80, 16, device=device)
+    options = {"use_qk_l2norm_in_kernel": True, "state_v_first": True, "cu_seqlens": cu_seqlens}
+
+    def call(x):
+        q, k, v, _ = x.view(1, 64, 1, 128).split([16, 16, 80, 16], -1)
+        out, state = gdn.chunk_gated_delta_rule(q, k, v, g, beta, None, initial, True, **options)
+        return torch.cat([out.flatten(), state.flatten()])
+
+    return call
+
+
+def recurrent_rule_on_a_pool(device):
+    states, slots = torch.randn(5, 1, 16, 16, device=device), torch.tensor([[3, 0], [4, -1]], device=device)
+
+    def call(x):
+        (q, k, v), pool = x[:4, :48].view(2, 2, 1, 48).split(16, -1), states.clone()
+        out, _ = gdn.fused_recurrent_gated_delta_rule(q, k, v, initial_state=pool, state_indices=slots)
+        return torch.cat([out.flatten(), pool.flatten()])
+
+    return call
+
+
+def conv(device):
+    weight, cu_seqlens = torch.randn(128, 4, device=device), torch.tensor([0, 30, 64], device=device)
+    options = {"activation": "silu", "output_final_state": True, "cu_seqlens": cu_seqlens}
+    return lambda x: torch.cat([each.flatten() for each in gdn.causal_conv1d(x.view(1, 64, 128), weight, **options)])
+
+
+def norm(device):
+    weight = torch.randn(64, device=device)
+    return lambda x: gdn.gated_rms_norm(*x.view(8, 8, 128).split(64, -1), weight)
+
+
 # Quantised data is integers, so no gradient reaches `x` through these.
 THROUGH_INTEGERS = [quantize, matmul, nvfp4_gemm]
 DIFFERENTIABLE_IN_PRINCIPLE = [
     *(attention, packed_attention_into_out, sparse_attention_on_fp8, prefill, absorbed_prefill),
     *(append, append_to_fp8, merge, flash_mla, lane_mla),
     *(linear, linear_with_fp4_activations, moe, modules, mxfp4_mm),
-    *(kkt_solve, kkt, solve_tril, cumsum),
+    *(kkt_solve, kkt, solve_tril, cumsum, chunked_rule, recurrent_rule_on_a_pool, conv, norm),
 ]
 OPERATORS = DIFFERENTIABLE_IN_PRINCIPLE + THROUGH_INTEGERS
 

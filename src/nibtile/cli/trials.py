@@ -25,7 +25,7 @@ class Trial:
 
 def trials(device: torch.device) -> Iterator[Trial]:
     normal = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    for family in (_mla_trials, _lane_trials, _fp4_trials, _gdn_trials):
+    for family in (_mla_trials, _lane_trials, _fp4_trials, _solve_trials, _rule_trials):
         yield from family(normal, device)
 
 
@@ -126,7 +126,7 @@ def _fp4_trials(normal: Callable[..., Tensor], device: torch.device) -> Iterator
     yield Trial("compat.mxfp4_mm", mm, partial(fp4_reference.linear, x, weight, None, "mxfp4"), 3e-3)
 
 
-def _gdn_trials(normal: Callable[..., Tensor], device: torch.device) -> Iterator[Trial]:
+def _solve_trials(normal: Callable[..., Tensor], device: torch.device) -> Iterator[Trial]:
     # Keys of cosine 0.9 and hardly any decay: on small random keys, even I - A would pass for the inverse.
     k = torch.nn.functional.normalize(3 * normal(4, 128) + normal(1, 200, 4, 128), dim=-1).bfloat16()
     rates, beta = -1e-3 * normal(1, 200, 4).abs(), torch.full((1, 200, 4), 0.835)
@@ -140,3 +140,24 @@ def _gdn_trials(normal: Callable[..., Tensor], device: torch.device) -> Iterator
     ]
     for operator, definition, args, limit in problems:
         yield Trial(f"gdn.{operator.__name__}", _bind(operator, device, *args), partial(definition, *args), limit)
+
+
+def _rule_trials(normal: Callable[..., Tensor], device: torch.device) -> Iterator[Trial]:
+    q, k = (3 * normal(2, 128) + normal(2, 1, 200, 2, 128)).bfloat16()
+    inputs = q, k, normal(1, 200, 4, 128).bfloat16(), -1e-3 * normal(1, 200, 4).abs(), torch.full((1, 200, 4), 0.835)
+    rule = dict(zip(("q", "k", "v", "g", "beta"), inputs, strict=True))
+    options = {"initial_state": normal(1, 4, 128, 128), "use_qk_l2norm_in_kernel": True}
+    conv = {"x": normal(2, 50, 256).bfloat16(), "weight": normal(256, 4), "activation": "silu"}
+
+    def with_state(operator: Callable[..., Any], definition: Callable[..., Any], limit: float, **named: Any) -> Trial:
+        call = _bind(operator, device, **named)
+        return Trial(f"gdn.{operator.__name__}", lambda: call()[0], lambda: definition(**named)[0], limit)
+
+    yield with_state(gdn.chunk_gated_delta_rule, gdn_reference.rule, 1e-2, **rule, **options)
+    draft = {name: each[:, :4] for name, each in rule.items()}
+    yield with_state(gdn.fused_recurrent_gated_delta_rule, gdn_reference.rule, 3e-3, **draft, **options)
+    yield with_state(gdn.causal_conv1d, gdn_reference.conv, 3e-3, **conv)
+    args = q, k, normal(128)
+    yield Trial(
+        "gdn.gated_rms_norm", _bind(gdn.gated_rms_norm, device, *args), partial(gdn_reference.norm, *args), 3e-3
+    )

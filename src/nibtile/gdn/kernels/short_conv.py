@@ -122,15 +122,15 @@ def _conv_kernel(
                 position = tl.full((1, 1), column - KEPT, tl.int32) + (0 if DRAFTS else count)
                 window += (_inputs(x, x_strides[1], initial, initial_strides[2], position, wanted, KEPT),)
             tl.debug_barrier()  # every thread has read the old state
-            final += channels * final_strides[1]
+            states = final + channels * final_strides[1]
             if DRAFTS:
                 for token in range(count):
                     newest = tl.load(x + tl.cast(token, tl.int64) * x_strides[1], mask=wanted, other=0.0)
                     window = window[1:] + (newest.to(tl.float32),)
                     target = slot_at(slots, tl.cast(sequence, tl.int64) * columns + token, pool, slot >= 0)
-                    _keep(final, final_strides, target, window, wanted & (target >= 0))
+                    _keep(states, final_strides, target, window, wanted & (target >= 0))
             else:
-                _keep(final, final_strides, slot, window, wanted)
+                _keep(states, final_strides, slot, window, wanted)
 
 
 @triton.jit
