@@ -41,7 +41,13 @@ def test_paged_serving(capsys):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("mla", "mla-adapters", "fp4", "fp4-layers", "gdn", "gdn-solve", "architecture"))],
+    [
+        "README.md",
+        *(
+            f"docs/{name}.md"
+            for name in ("mla", "mla-adapters", "fp4", "fp4-layers", "gdn", "gdn-solve", "architecture")
+        ),
+    ],
 )
 def test_the_code_in_the_docs_runs(page):
     samples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)

@@ -1,8 +1,8 @@
 """The short causal convolution.
 
-A program takes a tile of one sequence's tokens, and reads it once for each tap: all but the first from cache. Only a
-sequence's first tile reaches back into its state. That same program writes the new state, so a pool can be updated in
-place in one launch.
+A program takes a run of one sequence's tokens. A thread has all of them for its channels, so each is read once and no
+value changes threads. Only a sequence's first run reaches back into its state. That same program writes the new state,
+so a pool can be updated in place in one launch.
 """
 
 from typing import Any
@@ -21,40 +21,32 @@ from nibtile.runtime.packing import slot_count
 
 
 @triton.jit
-def _inputs(
+def _inputs_before(
     x: tl.tensor,
     token_stride: tl.tensor,
     state: "tl.tensor | None",
     state_stride: tl.tensor,
-    positions: tl.tensor,
+    end: tl.tensor,
     mask: tl.tensor,
+    COUNT: tl.constexpr,
     KEPT: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     """In float32. `x` points to the sequence's first token, and positions before that are its state's."""
-    inputs = tl.load(x + positions.to(tl.int64) * token_stride, mask=mask & (positions >= 0), other=0.0).to(tl.float32)
-    if state is not None:
-        kept = tl.load(state + (positions + KEPT).to(tl.int64) * state_stride, mask=mask & (positions < 0), other=0.0)
-        inputs = tl.where(positions < 0, kept.to(tl.float32), inputs)
-    return inputs
+    window: tl.tuple = ()
+    for index in tl.static_range(COUNT):
+        position = tl.cast(end, tl.int64) + (index - COUNT)
+        inputs = tl.load(x + position * token_stride, mask=mask & (position >= 0), other=0.0).to(tl.float32)
+        if state is not None:
+            kept = tl.load(state + (position + KEPT) * state_stride, mask=mask & (position < 0), other=0.0)
+            inputs = tl.where(position < 0, kept.to(tl.float32), inputs)
+        window += (inputs,)
+    return window
 
 
 @triton.jit
-def _convolve(
-    source: tl.tuple,
-    weight: tl.tensor,
-    tap_stride: tl.tensor,
-    positions: tl.tensor,
-    count: tl.tensor,
-    wanted: tl.tensor,
-    TAPS: tl.constexpr,
-    KEPT: tl.constexpr,
-) -> tl.tensor:
-    sums = tl.zeros((positions.shape[0], wanted.shape[1]), tl.float32)
-    for tap in tl.static_range(TAPS):
-        factors = tl.load(weight + tap * tap_stride, mask=wanted, other=0.0).to(tl.float32)
-        earlier, mask = positions - (TAPS - 1 - tap), wanted & (positions < count)
-        sums += factors * _inputs(source[0], source[1], source[2], source[3], earlier, mask, KEPT)
-    return sums
+def _keep(final: tl.tensor, strides: tl.tuple, slot: tl.tensor, window: tl.tuple, mask: tl.tensor) -> None:
+    for column in tl.static_range(len(window)):
+        tl.store(final + slot * strides[0] + column * tl.cast(strides[2], tl.int64), window[column], mask=mask)
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "columns", "pool"])
@@ -87,7 +79,7 @@ def _conv_kernel(
 ) -> None:
     await_inputs(DEPENDENT)
     TILES: tl.constexpr = (CHANNELS + WIDTH - 1) // WIDTH
-    channels = (tl.program_id(0) % TILES * WIDTH + tl.arange(0, WIDTH)[None, :]).to(tl.int64)
+    channels = (tl.program_id(0) % TILES * WIDTH + tl.arange(0, WIDTH)).to(tl.int64)
     job = tl.program_id(0) // TILES
     if cu_seqlens is None:
         jobs = tl.maximum(tl.cdiv(tokens, TOKENS), 1)
@@ -97,30 +89,35 @@ def _conv_kernel(
     batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
     slot = first_slot(slots, accepted, sequences, columns, pool, sequence)
     count = tl.where(slot < 0, 0, tl.minimum(end - first, columns) if DRAFTS else end - first)
-    positions, wanted = start - first + tl.arange(0, TOKENS)[:, None], channels < CHANNELS
+    offset, wanted = tl.cast(start - first, tl.int64), channels < CHANNELS
 
     x += batch * x_strides[0] + tl.cast(first, tl.int64) * x_strides[1] + channels * x_strides[2]
-    weight += channels * weight_strides[0]
     if initial is not None:
         initial += slot * initial_strides[0] + channels * initial_strides[1]
-    if start == first:
-        source = x, x_strides[1], initial, initial_strides[2]
-        sums = _convolve(source, weight, weight_strides[1], positions, count, wanted, TAPS, KEPT)
-    else:
-        sums = _convolve((x, x_strides[1], None, 0), weight, weight_strides[1], positions, count, wanted, TAPS, KEPT)
-    if bias is not None:
-        sums += tl.load(bias + channels, mask=wanted, other=0.0).to(tl.float32)
-    if SILU:
-        sums *= tl.sigmoid(sums)
-    out += (batch * tokens + first + positions) * CHANNELS + channels
-    tl.store(out, tl.where(positions < count, sums, 0.0), mask=wanted & (positions < end - first))
+    inputs: tl.tuple = ()
+    for row in tl.static_range(TOKENS):
+        inputs += (tl.load(x + (offset + row) * x_strides[1], mask=wanted & (offset + row < count), other=0.0),)
+    factors: tl.tuple = ()
+    for tap in tl.static_range(TAPS):
+        column = weight + channels * weight_strides[0] + tap * tl.cast(weight_strides[1], tl.int64)
+        factors += (tl.load(column, mask=wanted, other=0.0).to(tl.float32),)
+    biases = 0.0 if bias is None else tl.load(bias + channels, mask=wanted, other=0.0).to(tl.float32)
+    has_work = wanted & (offset < count)
+    inputs = _inputs_before(x, x_strides[1], initial, initial_strides[2], offset, has_work, TAPS - 1, KEPT) + inputs
+
+    out += (batch * tokens + start) * CHANNELS + channels
+    for row in tl.static_range(TOKENS):
+        sums = biases + factors[0] * inputs[row].to(tl.float32)
+        for tap in tl.static_range(1, TAPS):
+            sums += factors[tap] * inputs[row + tap].to(tl.float32)
+        if SILU:
+            sums *= tl.sigmoid(sums)
+        tl.store(out + row * CHANNELS, tl.where(offset + row < count, sums, 0.0), mask=wanted & (start + row < end))
 
     if final is not None and KEPT > 0:
         if (start == first) & (slot >= 0):
-            window: tl.tuple = ()
-            for column in tl.static_range(KEPT):
-                position = tl.full((1, 1), column - KEPT, tl.int32) + (0 if DRAFTS else count)
-                window += (_inputs(x, x_strides[1], initial, initial_strides[2], position, wanted, KEPT),)
+            last = 0 if DRAFTS else count
+            window = _inputs_before(x, x_strides[1], initial, initial_strides[2], last, wanted, KEPT, KEPT)
             tl.debug_barrier()  # every thread has read the old state
             states = final + channels * final_strides[1]
             if DRAFTS:
@@ -133,23 +130,17 @@ def _conv_kernel(
                 _keep(states, final_strides, slot, window, wanted)
 
 
-@triton.jit
-def _keep(final: tl.tensor, strides: tl.tuple, slot: tl.tensor, window: tl.tuple, mask: tl.tensor) -> None:
-    for column in tl.static_range(len(window)):
-        tl.store(final + slot * strides[0] + column * tl.cast(strides[2], tl.int64), window[column], mask=mask)
-
-
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, *others: Any) -> None:
     batch, (entries, tokens, channels), taps = Batch(*others), x.shape, weight.shape[1]
     states = batch.final if batch.source is None else batch.source
-    # Only a first tile may reach before its sequence, so a tile is as long as the reach, or as the sequences.
+    # Only a first run may reach before its sequence, so a run is as long as the reach, or as the sequences.
     is_brief = entries * tokens <= 4 * batch.sequences
     tile = 1 if tokens == 1 else tile_for(taps - 1, 4 if is_brief else 16, 16)
     if batch.cu_seqlens is None:
         jobs = entries * max(ceil_div(tokens, tile), 1)
     else:
         jobs = slot_count(tokens, batch.sequences, tile)
-    width = 256 if tile > 4 else 128
+    width = 512 if tile > 4 else 128
     launch(
         _conv_kernel,
         (jobs * ceil_div(channels, width),),
