@@ -281,7 +281,7 @@ def test_2050_short_sequences_with_32_heads(device, request):
 @pytest.mark.gpu(gib=30)
 @both
 def test_more_than_2_to_the_25_tokens_and_heads(device, operator):
-    """The result passes 2^31 elements. All sequences but the last are alike, so the inputs take little memory."""
+    """The result passes 2^31 elements. All sequences but the last are alike, so two serve for the definition."""
     if device.type == "cpu":
         pytest.skip("too large for a CPU")
     two = problem(device, (2, 256), (1, 32), (16, 80), state=False)
