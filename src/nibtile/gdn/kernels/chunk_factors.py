@@ -109,6 +109,8 @@ def _prepare(
     scores, overlaps, of_queries, of_keys = cosines
     CHUNK: tl.constexpr = live.shape[0]
     DTYPE: tl.constexpr = matrices.dtype.element_ty
+    # The scores' product with the inverse cancels, so its operands need more bits than the result has.
+    MIXED: tl.constexpr = tl.float16 if tl.bfloat16 == DTYPE and OPERANDS is not None else tl.float32
     # What multiplies a given query or key, and the length that it then has.
     query_factor, key_factor = scale * (of_queries if L2NORM else 1.0), of_keys if L2NORM else 1.0
     query_length, key_length = scale if L2NORM else scale / of_queries, 1.0 if L2NORM else 1 / of_keys
@@ -126,11 +128,11 @@ def _prepare(
         logs += fine[:, None] - fine[None, :]
     decays = tl.exp2(logs * LOG2_E)
     lower = tl.where(rows - varying > fixed, overlaps * decays * (strength * key_length)[:, None], 0.0)
-    scores = tl.where(rows - varying >= fixed, scores * decays, 0.0).to(tl.float32 if OPERANDS is None else OPERANDS)
+    scores = tl.where(rows - varying >= fixed, scores * decays, 0.0).to(MIXED)
     inverse = invert_by_substitution(lower) if OPERANDS is None else invert_by_merges(lower, OPERANDS, PRECISION)
     if tl.float16 == DTYPE and OPERANDS is not None:  # the merges' errors would be several of its roundings
         inverse = refine(inverse, lower)
-    mixed = tl.dot(scores, inverse.to(scores.dtype), input_precision=PRECISION)
+    mixed = tl.dot(scores, inverse.to(MIXED), input_precision=PRECISION)
 
     # An update over a short key's length could pass fp16's range, so there the scan scales the keys.
     written = tl.exp(to_end) * (1.0 if tl.float16 == DTYPE else of_keys)
