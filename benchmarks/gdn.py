@@ -14,7 +14,6 @@ from benchmarks.harness import Call, Case
 from benchmarks.peers import gdn as peers
 from nibtile import gdn
 from nibtile.gdn import reference
-from nibtile.runtime.tiers import best_tier
 
 SHAPES = [
     *((1, 256, 8), (1, 512, 8), (1, 1024, 8), (1, 2048, 8), (2, 2048, 4), (1, 4096, 4), (1, 8192, 2)),
@@ -142,6 +141,4 @@ if __name__ == "__main__":
     cases += [rule_case("packed", (256, 512, 16, 32)), rule_case("correlated", RULE_SHAPES[1])]
     cases += [rule_case("decode", (batch, 1, 16, 32)) for batch in (1, 8, 64, 256)]
     cases += [*layer_cases(1, 8192), *layer_cases(64, 1)]
-    # The rule's kernels must be asked for.
-    with nibtile.use_tier(best_tier(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"))):
-        harness.main("gdn", cases)
+    harness.main("gdn", cases)

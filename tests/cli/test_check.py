@@ -10,8 +10,7 @@ def test_every_operator_is_right(capsys):
     assert main(["check"]) == 0
     printed = capsys.readouterr().out
     rows = [line for line in printed.splitlines() if line.endswith(" ok")]
-    unproven = "gdn.chunk_gated_delta_rule ", "gdn.fused_recurrent", "gdn.causal_conv1d", "gdn.gated_rms_norm"
-    assert all((" torch " in row) == (row.startswith(unproven) or not torch.cuda.is_available()) for row in rows)
+    assert all((" torch " in row) == (not torch.cuda.is_available()) for row in rows)
     assert any(" hopper " in row for row in rows) == has_hopper()
     assert ("No GPU was found" in printed) == (not torch.accelerator.is_available())
     operators = [

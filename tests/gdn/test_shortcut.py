@@ -21,7 +21,7 @@ def long_way(monkeypatch):
     if not has_hopper():
         if torch.cuda.is_available():
             pytest.skip("needs an sm_90 GPU, or none")
-        monkeypatch.setattr(shortcut, "cautious_tier", lambda device: "hopper")
+        monkeypatch.setattr(shortcut, "best_tier", lambda device: "hopper")
 
         def interpret(self, programs, tensors, numbers):
             self._kernel[(programs,)](*tensors, *numbers, False)

@@ -66,14 +66,6 @@ def test_a_gpu_never_falls_back_in_silence(monkeypatch):
         assert tiers.choose_tier(torch.device("cuda", 99)) == "torch"
 
 
-def test_kernels_that_never_ran_must_be_asked_for(monkeypatch):
-    monkeypatch.setattr(tiers, "_obstacle", lambda tier, device: None)
-    with pytest.warns(RuntimeWarning, match="slow torch tier on cuda:98: its kernels are compiled, not run"):
-        assert tiers.cautious_tier(torch.device("cuda", 98)) == "torch"
-    with nibtile.use_tier("hopper"):
-        assert tiers.cautious_tier(torch.device("cuda", 98)) == "hopper"
-
-
 def test_bad_arguments():
     with (
         pytest.raises(ValueError, match="name is 'cuda', but must be 'hopper', 'triton' or 'torch'"),

@@ -9,7 +9,7 @@ from nibtile.gdn.call import Batch, Rule, with_keys_first
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.library import is_unobserved
 from nibtile.runtime.memory import likeness_test, quick_empty
-from nibtile.runtime.tiers import cautious_tier, note_taken
+from nibtile.runtime.tiers import best_tier, note_taken
 
 Key = tuple[object, ...]
 Tensors = tuple[Tensor | None, ...]  # the kernel's, up to the initial state
@@ -24,7 +24,7 @@ def key_of(tensors: Tensors, scale: float | None, *flags: bool) -> Key | None:
     v = tensors[2]
     if torch.compiler.is_compiling() or type(v) is not Tensor or not is_unobserved():
         return None
-    if (scale is not None and type(scale) not in (float, int)) or cautious_tier(v.device) != "hopper":
+    if (scale is not None and type(scale) not in (float, int)) or best_tier(v.device) != "hopper":
         return None
     return v.shape, getattr(tensors[10], "shape", None), tuple([each is None for each in tensors]), scale, flags
 

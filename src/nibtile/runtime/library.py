@@ -12,7 +12,7 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 
-from nibtile.runtime.tiers import cautious_tier, choose_tier, note_taken
+from nibtile.runtime.tiers import choose_tier, note_taken
 
 _P = ParamSpec("_P")
 _LIBRARY = torch.library.Library("nibtile", "DEF")
@@ -21,16 +21,15 @@ _TIER_MODULES = {"hopper": "hopper", "triton": "kernels", "torch": "portable"}
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
-def define_op(family: str, name: str, parameters: str, proven: bool = True) -> Callable[..., None]:
+def define_op(family: str, name: str, parameters: str) -> Callable[..., None]:
     """Register `nibtile::{family}_{name}`, which calls the function `name` of the tier chosen for its first tensor.
 
     The tensors that the op writes come last. `Library.impl` costs the host about 3 us a call, where
-    `torch.library.custom_op` costs over 15. An op is not `proven` until its kernels have run on a GPU, and until then
-    takes them only under `use_tier`.
+    `torch.library.custom_op` costs over 15.
     """
 
     def run(first: Tensor, *others: Any) -> None:
-        tier = choose_tier(first.device) if proven else cautious_tier(first.device)
+        tier = choose_tier(first.device)
         if _implementation(family, tier, name)(first, *others) is NotImplemented:
             _implementation(family, tier := "triton", name)(first, *others)
         note_taken(tier)

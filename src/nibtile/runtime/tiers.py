@@ -63,21 +63,6 @@ def choose_tier(device: torch.device) -> str:
     return forced
 
 
-def cautious_tier(device: torch.device) -> str:
-    """`choose_tier` for an operator whose kernels have never run on a GPU, and so must be asked for."""
-    tier = choose_tier(device)
-    if _state.forced is None and tier != "torch":
-        _warn_of_unproven_kernels(device)
-        return "torch"
-    return tier
-
-
-@functools.cache
-def _warn_of_unproven_kernels(device: torch.device) -> None:
-    reason = "its kernels are compiled, not run; `nibtile.use_tier` opts in to them"
-    warnings.warn(f"this operator takes nibtile's slow torch tier on {device}: {reason}", RuntimeWarning, stacklevel=2)
-
-
 def note_taken(tier: str) -> None:
     _state.last_taken = tier
 

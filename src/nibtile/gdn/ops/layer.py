@@ -11,10 +11,8 @@ from nibtile.runtime.library import define_op, without_backward
 
 _LONGEST_WINDOW = 16
 
-_conv_op = define_op("gdn", "conv", f"Tensor x, Tensor weight, Tensor? bias, bool silu, {BATCH_SCHEMA}", proven=False)
-_norm_op = define_op(
-    "gdn", "norm", "Tensor x, Tensor gate, Tensor? weight, float eps, bool silu, Tensor(a!) out", proven=False
-)
+_conv_op = define_op("gdn", "conv", f"Tensor x, Tensor weight, Tensor? bias, bool silu, {BATCH_SCHEMA}")
+_norm_op = define_op("gdn", "norm", "Tensor x, Tensor gate, Tensor? weight, float eps, bool silu, Tensor(a!) out")
 
 
 def causal_conv1d(

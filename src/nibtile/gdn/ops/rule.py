@@ -12,8 +12,8 @@ from nibtile.gdn.ops.solve import CHUNK_SIZES
 from nibtile.runtime.checks import FLOATS, check_choice, check_count, check_tensor
 from nibtile.runtime.library import define_op
 
-_chunked_op = define_op("gdn", "chunked_rule", RULE_SCHEMA, proven=False)
-_recurrent_op = define_op("gdn", "recurrent_rule", RULE_SCHEMA, proven=False)
+_chunked_op = define_op("gdn", "chunked_rule", RULE_SCHEMA)
+_recurrent_op = define_op("gdn", "recurrent_rule", RULE_SCHEMA)
 
 
 def chunk_gated_delta_rule(
