@@ -144,7 +144,8 @@ def test_other_calls_take_the_triton_tier(sizes):
 
 
 @pytest.mark.parametrize(
-    ("batch", "tokens", "heads", "tile"), [(1, 8192, 32, 64), (4, 4096, 16, 64), (8, 2048, 32, 128), (1, 32768, 8, 128)]
+    ("batch", "tokens", "heads", "tile"),
+    [(1, 8192, 48, 64), (4, 4096, 16, 128), (8, 2048, 32, 128), (1, 32768, 8, 128)],
 )
 def test_the_tile_on_an_h100(batch, tokens, heads, tile):
     config = tuning.hopper_scan_config(Gpu("sm_90", 132, 232_448), batch, batch, tokens, heads, 128, 128)

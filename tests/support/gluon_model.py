@@ -1,12 +1,15 @@
-"""Runs Gluon kernels without warp specialisation on Triton's interpreter, which has no Gluon.
+"""Runs Gluon kernels on Triton's interpreter, which has no Gluon.
 
-Layouts and barriers are ignored, so it finds no race between threads. It does keep what is asynchronous: shared memory
-holds NaN until a copy has been waited for, and a product reads shared memory only when it is waited for.
+Layouts and thread barriers are ignored, so it finds no race within a warpgroup. It does keep what is asynchronous:
+shared memory holds NaN until a copy has been waited for, and a product reads shared memory only when it is waited for.
+Each partition of a specialised kernel runs on until an mbarrier stops it.
 """
 
 import importlib
 import sys
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -47,23 +50,68 @@ def _allocate(dtype, shape, layout):
     return Shared(dtype, np.full([_plain(each) for each in shape], np.nan, np.float32))
 
 
-_copies, _groups, _products = [], [], []
+class InFlight(threading.local):
+    """What one partition has issued."""
+
+    def __init__(self):
+        self.copies, self.groups, self.products = [], [], []
+
+
+_own, _turn, _mbarriers = InFlight(), threading.Condition(), {}
 
 
 def _copy_async(target, addresses, mask):
-    _copies.append((target, tl.load(addresses, mask, 0.0)))
+    _own.copies.append((target, tl.load(addresses, mask, 0.0)))
     target.values[...] = np.nan
 
 
+def _land(copies):
+    while copies:
+        Shared.store(*copies.pop(0))
+
+
 def _commit_group():
-    _groups.append(_copies.copy())
-    _copies.clear()
+    _own.groups.append(_own.copies)
+    _own.copies = []
 
 
 def _wait_group(pending):
-    while len(_groups) > _plain(pending):
-        for target, values in _groups.pop(0):
-            target.store(values)
+    while len(_own.groups) > _plain(pending):
+        _land(_own.groups.pop(0))
+
+
+def _init(memory, count):
+    _mbarriers[memory.values.ctypes.data] = types.SimpleNamespace(count=_plain(count), arrivals=0, copies=[])
+
+
+def _arrive(memory):
+    _mbarriers[memory.values.ctypes.data].arrivals += 1
+
+
+def _arrive_after_copies(memory, increment_count):
+    """Every thread of the warpgroup does."""
+    assert not increment_count
+    mbarrier = _mbarriers[memory.values.ctypes.data]
+    mbarrier.arrivals += 128
+    mbarrier.copies, _own.copies = mbarrier.copies + _own.copies, []
+
+
+def _wait(memory, phase):
+    mbarrier = _mbarriers[memory.values.ctypes.data]
+    _turn.notify_all()
+    assert _turn.wait_for(lambda: mbarrier.arrivals // mbarrier.count % 2 != _plain(phase), 60), "the kernel hangs"
+    _land(mbarrier.copies)
+
+
+def _specialize(partitions, warps, registers):
+    def run(function, arguments):
+        with _turn:
+            function(*arguments)
+            _turn.notify_all()
+
+    with ThreadPoolExecutor(len(partitions)) as pool:
+        for each in [pool.submit(run, *partition) for partition in partitions][::-1]:
+            each.result()
 
 
 class Product:
@@ -77,13 +125,13 @@ class Product:
 
 
 def _mma(left, right, sums, use_acc=True, is_async=False):
-    _products.append(product := Product(left, right, sums if use_acc else None))
+    _own.products.append(product := Product(left, right, sums if use_acc else None))
     return product if is_async else _mma_wait(0, [product])
 
 
 def _mma_wait(pending, deps):
-    while len(_products) > _plain(pending):
-        _products.pop(0).finish()
+    while len(_own.products) > _plain(pending):
+        _own.products.pop(0).finish()
     results = [each.result if isinstance(each, Product) else each for each in deps]
     return results if len(deps) > 1 else results[0]
 
@@ -120,20 +168,25 @@ def import_modelled(package):
         num_warps=lambda: 4,
         shared_memory_descriptor=Shared,
         to_tensor=lambda value: tl.cast(_plain(value), tl.int32),
+        warp_specialize=_specialize,
         zeros=lambda shape, dtype, layout: tl.zeros(shape, dtype),
     )
     gluon = _module(jit=_jit, constexpr_function=lambda function: _nothing, language=language)
     hopper = _module(
-        async_copy=_module(commit_group=_commit_group, wait_group=_wait_group),
+        async_copy=_module(commit_group=_commit_group, mbarrier_arrive=_arrive_after_copies, wait_group=_wait_group),
         fence_async_shared=_nothing,
+        mbarrier=_module(MBarrierLayout=_nothing, arrive=_arrive, init=_init, wait=_wait),
         warpgroup_mma=_mma,
         warpgroup_mma_wait=_mma_wait,
     )
+    ampere = _module(mma_v2=lambda left, right, sums: (tl.dot(left, right) + sums).to(sums.dtype))
+    helpers = _module(barrier=_nothing, copy_async=_copy_async, fresh_zero=lambda: 0)
     stand_ins = {
         "triton.experimental": _module(gluon=gluon),
         "triton.experimental.gluon": gluon,
+        "triton.experimental.gluon.language.nvidia.ampere": ampere,
         "triton.experimental.gluon.language.nvidia.hopper": hopper,
-        "nibtile.runtime.kernels.gluon": _module(barrier=_nothing, copy_async=_copy_async),
+        "nibtile.runtime.kernels.gluon": helpers,
     }
     tl.block_type.layout = None
     with mock.patch.dict(sys.modules, stand_ins):

@@ -34,7 +34,7 @@ def _dot_scaled(left, left_scales, left_format, right, right_scales, right_forma
 
 def _reduce_at_once(self, inputs, slowly=interpreter.ReduceOps.generic_reduce):
     """The interpreter calls a kernel's own combining function for each value, which takes longer than all else."""
-    whole = {"larger_or_nan": np.max, "_add_pairs": np.sum}.get(self.combine_fn.fn.__name__)
+    whole = {"larger_or_nan": np.max, "_add_pairs": np.sum, "_add_triples": np.sum}.get(self.combine_fn.fn.__name__)
     if whole is None:
         return slowly(self, inputs)
     return [self.to_tensor(whole(each.handle.data, self.axis, keepdims=self.keep_dims), each.dtype) for each in inputs]

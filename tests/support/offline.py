@@ -271,6 +271,7 @@ def compile_gdn_rule(gpu):
 def compile_gdn_hopper(gpu):
     long_packed_rule((1, 2))
     delta_rule(gdn.chunk_gated_delta_rule, heads=(1, 1), widths=(64, 80), initial_state=None)
+    delta_rule(gdn.chunk_gated_delta_rule, heads=(1, 4))
 
 
 def sweep(batches, lengths):

@@ -36,7 +36,7 @@ class ScanConfig:
     chunk: int
     key_tile: int  # covers K
     value_tile: int  # a program's share of V
-    warps: int
+    warps: int  # that hold the state
     stages: int
 
 
@@ -76,13 +76,29 @@ def segment_length(
     return round_up(min(max(even, least, 4 * config.chunk), tokens), config.chunk)
 
 
+@dataclass(frozen=True)
+class ChainConfig:
+    depth: int  # the side of the square of Phi that one dot takes
+    warps: int
+    stages: int
+
+
+@functools.cache
+def chain_config(gpu: Gpu, key_width: int) -> ChainConfig:
+    """Where shared memory holds three Phi, the next two are on their way during a product."""
+    key_tile = tile_for(key_width, 16, 256)
+    if 3 * 4 * key_tile**2 <= gpu.shared_bytes:
+        return ChainConfig(key_tile, 4 if key_tile <= 64 else 8, 3)
+    return ChainConfig(64, 4, 1)
+
+
 def hopper_scan_config(
     gpu: Gpu, sequences: int, entries: int, tokens: int, heads: int, key_width: int, value_width: int
 ) -> ScanConfig:
     """Two warpgroups share a program's keys and queries, unless processors would then idle. `tokens` are an entry's."""
     wide = ScanConfig(64, tile_for(key_width, 64, 128), 128, 8, 3)
     is_split = tokens > WHOLE_SEGMENTS * segment_length(gpu, wide, entries * tokens, heads, key_width, value_width, 2)
-    if is_split or sequences * heads * ceil_div(value_width, 64) > gpu.processors:
+    if is_split or sequences * heads * ceil_div(value_width, 64) > gpu.processors * 7 // 8:
         return wide
     return replace(wide, value_tile=64, warps=4)
 

@@ -1,4 +1,4 @@
-"""The hopper tier: the chunked rule's two large kernels, in Gluon. They read and write what the Triton ones do."""
+"""The hopper tier: the chunked rule's two large kernels, in Gluon. They keep their scratch in an order of their own."""
 
 from nibtile.gdn.hopper.dispatch import chunked_rule
 

@@ -34,7 +34,8 @@ def chunked_rule(*arguments: Any) -> Any:
     (entries, tokens, heads, value_width), (key_heads, key_width) = batch.out.shape, rule.k.shape[2:]
     gpu, sharing = gpu_of(rule.q.device), heads_sharing_keys(heads // key_heads)
     config = hopper_scan_config(gpu, batch.sequences, entries, tokens, heads, key_width, value_width)
-    options = {"KEY_TILE": config.key_tile, "SHARING": sharing, "num_warps": 4, "maxnreg": 168}
+    # A fourth program on each processor gains more than the few spills at this cap cost.
+    options = {"KEY_TILE": config.key_tile, "SHARING": sharing, "num_warps": 4, "maxnreg": 128}
     factors = launch_factors(hopper_factors_kernel, rule, batch, config.chunk, sharing, options)
-    scan_in_segments(hopper_scan_kernel, rule, batch, factors, config)
+    scan_in_segments(hopper_scan_kernel, rule, batch, factors, config, num_warps=4)  # those that move the chunks
     return None

@@ -6,23 +6,30 @@ and their NaN with them.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from nibtile.runtime.kernels.gluon import barrier, copy_async
 
 CHUNK = gl.constexpr(64)
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
+IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.constexpr_function
-def sums_layout(width: int, warps: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, width, 16])
+def sums_layout(width: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
 
 
 @gluon.constexpr_function
-def runs_layout(width: int, warps: int) -> gl.BlockedLayout:
+def runs_layout(width: int) -> gl.BlockedLayout:
     """A thread has 16 bytes of a row, and a warp has whole rows."""
-    return gl.BlockedLayout([1, 8], [256 // width, width // 8], [warps, 1], [1, 0])
+    return gl.BlockedLayout([1, 8], [256 // width, width // 8], [4, 1], [1, 0])
+
+
+@gluon.jit
+def tile_positions(WIDTH: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    rows = gl.arange(0, CHUNK, gl.SliceLayout(1, runs_layout(WIDTH)))
+    return rows[:, None], gl.arange(0, WIDTH, gl.SliceLayout(0, runs_layout(WIDTH)))[None, :]
 
 
 @gluon.jit
@@ -30,9 +37,7 @@ def row_addresses(
     first: gl.tensor, stride: gl.tensor, count: gl.tensor, features: gl.tensor, WIDTH: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """A tile's addresses, and which lie within `count` rows and `features` columns."""
-    RUNS: gl.constexpr = runs_layout(WIDTH, gl.num_warps())
-    rows = gl.arange(0, CHUNK, gl.SliceLayout(1, RUNS))[:, None]
-    columns = gl.arange(0, WIDTH, gl.SliceLayout(0, RUNS))[None, :]
+    rows, columns = tile_positions(WIDTH)
     return first + (rows.to(gl.int64) * stride + columns), (rows < count) & (columns < features)
 
 
@@ -49,22 +54,6 @@ def publish() -> None:
     """Let every warp's wgmma see what this thread put into shared memory."""
     fence_async_shared()
     barrier()
-
-
-@gluon.jit
-def await_requests(PENDING: gl.constexpr) -> None:
-    async_copy.wait_group(PENDING)
-    publish()
-
-
-@gluon.jit
-def write_rows(
-    tile: gl.shared_memory_descriptor, first: gl.tensor, stride: gl.tensor, count: gl.tensor, features: gl.tensor
-) -> None:
-    """Follows the stores to `tile`."""
-    addresses, wanted = row_addresses(first, stride, count, features, tile.shape[1])
-    barrier()
-    gl.store(addresses, tile.load(runs_layout(tile.shape[1], gl.num_warps())), wanted)
 
 
 @gluon.jit

@@ -1,7 +1,7 @@
 """Chaining a sequence's maps, in float32: each S_zero becomes the true state after its segment.
 
 The first segment started from the initial state, so its S_zero is true already. The chain is a matter of latency, so
-a program takes only 16 values of one head.
+a program takes only 16 values of one head, and keeps them in registers while the next Phi arrives.
 """
 
 import triton
@@ -10,11 +10,30 @@ import triton.language as tl
 from nibtile.gdn.call import Batch
 from nibtile.gdn.kernels.segments import Split, map_rows, mapped_segment
 from nibtile.gdn.kernels.sequences import index_vectors
+from nibtile.gdn.tuning import chain_config
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.launch import await_inputs, launch
 
 _ROWS = tl.constexpr(16)
+
+
+@triton.jit
+def _part(
+    maps: tl.tensor,
+    window: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    ROW_LIMIT: tl.constexpr,
+    PART: tl.constexpr,
+    HEADS: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The addresses of DEPTH columns of a map, and which exist."""
+    keys = PART * DEPTH + tl.arange(0, DEPTH)[:, None]
+    return map_rows(maps, window, head, rows, HEADS, K, V) + keys, (rows < ROW_LIMIT) & (keys < K)
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "length", "windows"])
@@ -28,36 +47,41 @@ def _chain_kernel(
     HEADS: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
-    KEY_TILE: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     await_inputs(DEPENDENT)
     TILES: tl.constexpr = (V + _ROWS - 1) // _ROWS
-    rows, keys = tl.program_id(0) % TILES * _ROWS + tl.arange(0, _ROWS)[:, None], tl.arange(0, KEY_TILE)[None, :]
+    rows = tl.program_id(0) % TILES * _ROWS + tl.arange(0, _ROWS)[None, :]
     head, opening = tl.program_id(0) // TILES % HEADS, tl.program_id(0) // (TILES * HEADS)
     _, _, first, end, start = mapped_segment(cu_seqlens, sequences, tokens, length, windows, opening)
     if start != first:
         return
-    for window in range(opening + 1, opening + (end - first - 1) // length):
-        own = map_rows(maps, window, head, rows, HEADS, K, V) + keys
-        state = tl.load(own, mask=(rows < V) & (keys < K), other=0.0)
-        for offset in tl.static_range(0, K, DEPTH):
-            inner = offset + tl.arange(0, DEPTH)
-            before = map_rows(maps, window - 1, head, rows, HEADS, K, V) + inner[None, :]
-            carried = map_rows(maps, window, head, V + inner[:, None], HEADS, K, V) + keys
-            left = tl.load(before, mask=(rows < V) & (inner[None, :] < K), other=0.0)
-            right = tl.load(carried, mask=(inner[:, None] < K) & (keys < K), other=0.0)
-            state = tl.dot(left, right, state, input_precision=PRECISION)
-        tl.store(own, state, mask=(rows < V) & (keys < K))
-        tl.debug_barrier()  # other threads read these next
+    PARTS: tl.constexpr = (K + DEPTH - 1) // DEPTH
+    state: tl.tuple = ()
+    for part in tl.static_range(PARTS):
+        addresses, mask = _part(maps, opening, head, rows, V, part, HEADS, K, V, DEPTH)
+        state += (tl.load(addresses, mask=mask, other=0.0),)
+    for window in tl.range(opening + 1, opening + (end - first - 1) // length, num_stages=STAGES):
+        before, state = state, ()
+        for part in tl.static_range(PARTS):
+            own, mask = _part(maps, window, head, rows, V, part, HEADS, K, V, DEPTH)
+            sums = tl.load(own, mask=mask, other=0.0)
+            for inner in tl.static_range(PARTS):
+                phi_rows = V + inner * DEPTH + tl.arange(0, DEPTH)[None, :]
+                phi, in_phi = _part(maps, window, head, phi_rows, V + K, part, HEADS, K, V, DEPTH)
+                sums = tl.dot(tl.load(phi, mask=in_phi, other=0.0), before[inner], sums, input_precision=PRECISION)
+            tl.store(own, sums, mask=mask)
+            state += (sums,)
 
 
 def chain_maps(batch: Batch, split: Split) -> None:
     assert split.maps is not None
     (windows, heads, _, key_width), value_width = split.maps.shape, batch.out.shape[3]
-    gpu, key_tile = gpu_of(batch.out.device), tile_for(key_width, 16, 256)
+    gpu = gpu_of(batch.out.device)
+    config = chain_config(gpu, key_width)
     launch(
         _chain_kernel,
         (windows * heads * ceil_div(value_width, _ROWS.value),),
@@ -66,9 +90,9 @@ def chain_maps(batch: Batch, split: Split) -> None:
         HEADS=heads,
         K=key_width,
         V=value_width,
-        KEY_TILE=key_tile,
-        DEPTH=min(key_tile, 64 if key_tile <= 128 else 32),
+        DEPTH=config.depth,
+        STAGES=config.stages,
         PRECISION=gpu.float32_dot,
-        num_warps=4 if key_tile <= 64 else 8,
+        num_warps=config.warps,
         num_stages=1,
     )

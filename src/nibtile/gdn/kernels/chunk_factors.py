@@ -29,6 +29,8 @@ _GRID = tl.constexpr(GATE_GRID)
 
 
 class Factors(NamedTuple):
+    """The Hopper kernels fill the same memory in the order of `gdn.hopper.scratch`."""
+
     matrices: Tensor  # [HV, B * T, 2 * chunk]: a token's rows of `writing` and of `mixing`
     numbers: Tensor  # float32 [HV, B * T, 4]: recall, reach, decay, and what fp16 keys are scaled by for writing
 

@@ -37,4 +37,5 @@ def chunked_rule(*arguments: Any) -> None:
         run_recurrence(rule, batch)
         return
     factors = chunk_factors(rule, batch, config.chunk)
-    scan_in_segments(scan_kernel, rule, batch, factors, config, CHUNK=config.chunk, PRECISION=gpu.float32_dot)
+    options = {"CHUNK": config.chunk, "PRECISION": gpu.float32_dot, "num_warps": config.warps}
+    scan_in_segments(scan_kernel, rule, batch, factors, config, **options)

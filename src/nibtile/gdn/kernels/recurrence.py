@@ -21,6 +21,16 @@ from nibtile.runtime.kernels.launch import await_inputs, launch
 
 
 @triton.jit
+def _prefetch(addresses: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _add_triples(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, e: tl.tensor, f: tl.tensor) -> tl.tuple:
+    return a + d, b + e, c + f
+
+
+@triton.jit
 def _add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return a + c, b + d
 
@@ -87,11 +97,20 @@ def recurrent_kernel(
     DRAFTS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
     TILES: tl.constexpr = (V + VALUE_TILE - 1) // VALUE_TILE
     values = tl.program_id(0) % TILES * VALUE_TILE + tl.arange(0, VALUE_TILE)
     keys, head = tl.arange(0, KEY_TILE), (tl.program_id(0) // TILES % HEADS).to(tl.int64)
     sequence = tl.program_id(0) // (TILES * HEADS) - (0 if cu_seqlens is None else 1)
+    if DEPENDENT and initial is not None and not DRAFTS:
+        # A prefetch gives no value, so it may come before the wait, and a slot that is not written yet only wastes it.
+        guess = tl.minimum(tl.maximum(sequence, 0), sequences - 1)
+        if slots is not None:
+            guess = tl.load(slots + guess, mask=sequences > 0, other=0, volatile=True)
+            guess = tl.minimum(tl.maximum(guess, 0), pool - 1)
+        if guess >= 0:  # The diagonal crosses every line of the tile, in either layout.
+            across = tl.minimum(tl.program_id(0) % TILES * VALUE_TILE + keys % VALUE_TILE, V - 1)
+            _prefetch(state_tile(initial, initial_strides, guess, head, tl.minimum(keys, K - 1), across))
+    await_inputs(DEPENDENT)
     batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
     slot = first_slot(slots, accepted, sequences, columns, pool, sequence)
     last = tl.where(slot < 0, first, tl.minimum(end, first + columns) if DRAFTS else end)
@@ -120,14 +139,13 @@ def recurrent_kernel(
         query, key, value = given[0].to(tl.float32), given[1].to(tl.float32), given[2].to(tl.float32)
         decay = tl.exp(log_gate(given[3], log_rate, bias, live, A_log is not None))
         strength = write_strength(given[4], live, BETA_RANGE)
-        if L2NORM:
-            query *= tl.rsqrt(tl.sum(query * query, 0) + EPSILON)
-            key *= tl.rsqrt(tl.sum(key * key, 0) + EPSILON)
+        overlap, of_query, of_key = tl.reduce((query * key, query * query, key * key), 0, _add_triples)
+        of_query, of_key = (tl.rsqrt(of_query + EPSILON), tl.rsqrt(of_key + EPSILON)) if L2NORM else (1.0, 1.0)
         state *= decay
         answer, recalled = tl.reduce((state * query[:, None], state * key[:, None]), 0, _add_pairs)
-        update = strength * (value - recalled)
+        update = strength * of_key * (value - of_key * recalled)
         state += key[:, None] * update[None, :]
-        answer = scale * (answer + tl.sum(query * key, 0) * update)
+        answer = scale * of_query * (answer + overlap * update)
         tl.store(out + token * (HEADS * V), answer, mask=values < V)
         if DRAFTS:
             target = slot_at(slots, sequence.to(tl.int64) * columns + (token - first), pool, live)

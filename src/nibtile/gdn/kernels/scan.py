@@ -154,6 +154,5 @@ def launch_scan(
         KEY_TILE=config.key_tile,
         VALUE_TILE=config.value_tile,
         STAGES=config.stages,
-        num_warps=config.warps,
         **constants,
     )

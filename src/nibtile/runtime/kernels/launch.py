@@ -109,6 +109,7 @@ def await_inputs(DEPENDENT: tl.constexpr) -> None:
     """Wait for the kernel before this one, and let the next one start up meanwhile.
 
     With dependent launch a kernel starts while its predecessor still runs, so it must touch no memory before this.
+    docs/architecture.md lists the exceptions.
     """
     if DEPENDENT:
         gdc_wait()

@@ -1,0 +1,114 @@
+"""The scan's chunks in shared memory, and the warpgroup that moves them.
+
+It asks for a chunk as soon as a stage is free. A spent stage holds its chunk's result in place of the values, so it
+first takes that to global memory.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from nibtile.gdn.hopper.scratch import MIXING, WRITING, matrix_addresses
+from nibtile.gdn.hopper.tiles import CHUNK, IN_ORDER, SWIZZLED, request, row_addresses, runs_layout
+from nibtile.runtime.kernels.gluon import barrier, copy_async
+
+SHARE = gl.constexpr(64)  # the values of one scanning warpgroup
+
+
+class Ring(NamedTuple):
+    """A scan for maps has no queries and no `mixing`."""
+
+    k: gl.shared_memory_descriptor
+    v: gl.tuple  # one for each scanning warpgroup
+    writing: gl.shared_memory_descriptor
+    numbers: gl.shared_memory_descriptor  # a run of each kind
+    q: gl.shared_memory_descriptor
+    mixing: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor
+    emptied: gl.shared_memory_descriptor
+
+
+class Traffic(NamedTuple):
+    """Each pointer is to the batch entry's first token, and to the program's head and first value."""
+
+    q: gl.tensor
+    k: gl.tensor
+    v: gl.tensor
+    out: "gl.tensor | None"
+    matrices: gl.tensor
+    numbers: gl.tensor
+    strides: gl.tuple  # between the tokens of q, k, v and out, and between the kinds of numbers
+    value_features: gl.tensor  # from the program's first on
+
+
+@gluon.jit
+def _tiles(STAGES: gl.constexpr, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, WIDTH], SWIZZLED)
+
+
+@gluon.jit
+def new_ring(STAGES: gl.constexpr, KEY_TILE: gl.constexpr, GROUPS: gl.constexpr, ANSWERS: gl.constexpr) -> gl.tuple:
+    k, writing, v = _tiles(STAGES, KEY_TILE), _tiles(STAGES, CHUNK), (_tiles(STAGES, SHARE),)
+    if GROUPS == 2:
+        v += (_tiles(STAGES, SHARE),)
+    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(filled.index(stage), count=128)  # every thread's copies
+        mbarrier.init(emptied.index(stage), count=GROUPS)
+    numbers = gl.allocate_shared_memory(gl.float32, [STAGES, 4 * CHUNK], IN_ORDER)
+    q, mixing = (_tiles(STAGES, KEY_TILE), _tiles(STAGES, CHUNK)) if ANSWERS else (k, writing)
+    return Ring(k, v, writing, numbers, q, mixing, filled, emptied)
+
+
+@gluon.jit
+def next_stage(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    wraps = stage == ring.k.shape[0] - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def _request_chunk(
+    ring: gl.tuple, stage: gl.tensor, traffic: gl.tuple, token: gl.tensor, count: gl.tensor, K: gl.constexpr
+) -> None:
+    strides = traffic.strides
+    request(ring.k.index(stage), traffic.k + token * strides[1], strides[1], count, K)
+    for group in gl.static_range(len(ring.v)):
+        v, features = traffic.v + token * strides[2] + group * SHARE, traffic.value_features - group * SHARE
+        request(ring.v[group].index(stage), v, strides[2], count, features)
+    addresses, kept = matrix_addresses(traffic.matrices, token, count, WRITING)
+    copy_async(ring.writing.index(stage), addresses, kept)
+    if traffic.out is not None:
+        request(ring.q.index(stage), traffic.q + token * strides[0], strides[0], count, K)
+        addresses, kept = matrix_addresses(traffic.matrices, token, count, MIXING)
+        copy_async(ring.mixing.index(stage), addresses, kept)
+    # A short chunk repeats its last token's numbers, so that every row of the state finds the decay.
+    entries = gl.arange(0, 4 * CHUNK, gl.BlockedLayout([1], [32], [4], [0]))
+    numbers = traffic.numbers + entries // CHUNK * strides[4] + token + gl.minimum(entries % CHUNK, count - 1)
+    copy_async(ring.numbers.index(stage), numbers, entries < 3 * CHUNK)
+    async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
+
+
+@gluon.jit
+def move_chunks(ring: gl.tuple, traffic: gl.tuple, start: gl.tensor, stop: gl.tensor, K: gl.constexpr) -> None:
+    LAG: gl.constexpr = ring.k.shape[0] * CHUNK
+    stage, phase = gl.to_tensor(0), gl.to_tensor(1)
+    for position in range(start, stop + LAG, CHUNK):
+        token = gl.cast(position, gl.int64)
+        mbarrier.wait(ring.emptied.index(stage), phase)
+        results: gl.tuple = ()
+        if traffic.out is not None:
+            for group in gl.static_range(len(ring.v)):
+                results += (ring.v[group].index(stage).load(runs_layout(SHARE)),)
+            barrier()
+        if position < stop:
+            _request_chunk(ring, stage, traffic, token, stop - position, K)
+        count = gl.where(position - LAG < start, 0, stop - position + LAG)
+        for group in gl.static_range(len(results)):
+            out, stride = traffic.out + group * SHARE, traffic.strides[3]
+            features = traffic.value_features - group * SHARE
+            addresses, wanted = row_addresses(out + (token - LAG) * stride, stride, count, features, SHARE)
+            gl.store(addresses, results[group], wanted)
+        stage, phase = next_stage(ring, stage, phase)
