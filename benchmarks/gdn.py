@@ -58,7 +58,7 @@ def on_the_triton_tier(inputs: dict[str, Any]) -> Call:
 
 def rule_inputs(group: str, batch: int, tokens: int, key_heads: int, heads: int) -> dict[str, Any]:
     """Heads decay at rates spread from 0.001 to 1 a token. Packed sequences have lengths from 1 to `tokens`."""
-    made: dict[str, Any] = {"use_qk_l2norm_in_kernel": True}
+    made: dict[str, Any] = {"use_qk_l2norm_in_kernel": group != "unit_keys"}
     if group == "packed":
         lengths = torch.randint(1, tokens + 1, (batch,), generator=torch.Generator().manual_seed(0)).tolist()
         made["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(lengths)], device="cuda")
@@ -69,6 +69,8 @@ def rule_inputs(group: str, batch: int, tokens: int, key_heads: int, heads: int)
     if group == "correlated":  # of cosine 0.9
         common = 3 * harness.normal(key_heads, 128)
         q, k, beta = q + common, k + common, 0.825 + 0.02 * beta
+    if group == "unit_keys":
+        q, k = (torch.nn.functional.normalize(each, dim=-1) for each in (q, k))
     if group == "decode":
         made["initial_state"] = torch.randn(batch, heads, 128, 128, device="cuda")
     return made | {"q": q, "k": k, "v": v, "g": -2 * rates * gate, "beta": beta}
@@ -83,7 +85,7 @@ def rule_error(name: str, result: Tensor, inputs: dict[str, Any]) -> float:
     if not hasattr(inputs["v"], "expected"):  # a token at a time takes seconds
         tensors = [inputs[each][sample].cpu() for each in ("q", "k", "v", "g", "beta")]
         state = inputs["initial_state"][-1:, [0, -1]].cpu() if "initial_state" in inputs else None
-        inputs["v"].expected = reference.rule(*tensors, None, state, True)[0]
+        inputs["v"].expected = reference.rule(*tensors, None, state, inputs["use_qk_l2norm_in_kernel"])[0]
     return harness.relative_error(result[sample].cpu(), inputs["v"].expected)
 
 
@@ -112,6 +114,8 @@ def layer_cases(batch: int, tokens: int) -> Iterator[Case]:
         return lambda: gdn.causal_conv1d(x, weight, activation="silu", initial_state=state, output_final_state=True)[0]
 
     def conv_error(name: str, result: Tensor, x: Tensor, weight: Tensor, state: Tensor) -> float:
+        if name == "copy":
+            return harness.relative_error(result[:, :tokens], x.double())
         expected = reference.conv(x[-1:, :99], weight, None, "silu", state[-1:])[0]
         return harness.relative_error(result[-1:, :99], expected)
 
@@ -119,25 +123,24 @@ def layer_cases(batch: int, tokens: int) -> Iterator[Case]:
         return *harness.normal(2, batch, tokens, 32, 128), harness.normal(128)
 
     def norm_error(name: str, result: Tensor, *inputs: Tensor) -> float:
-        return harness.relative_error(result, reference.norm(*inputs))
+        expected = inputs[0].double() if name == "copy" else reference.norm(*inputs)
+        return harness.relative_error(result[..., :128], expected)
 
-    shape = batch, tokens, 16, 32
-    yield Case("conv", shape, batch * (tokens + 4) * 16384, conv_inputs, conv_error, conv)
-    yield Case(
-        "norm",
-        shape,
-        max(batch * tokens * 16384, 2**19),
-        norm_inputs,
-        norm_error,
-        lambda *each: partial(gdn.gated_rms_norm, *each),
-    )
+    def norm(*inputs: Tensor) -> Call:
+        return partial(gdn.gated_rms_norm, *inputs)
+
+    # Each copy moves as many bytes as the operator.
+    shape, copy = (batch, tokens, 16, 32), {"copy": lambda x, _, state: torch.cat([x, state.mT], 1).clone}
+    yield Case("conv", shape, batch * (tokens + 4) * 16384, conv_inputs, conv_error, conv, copy)
+    copy = {"copy": lambda x, gate, _: torch.cat([x, gate[..., :64]], 3).clone}
+    yield Case("norm", shape, batch * tokens * 16384, norm_inputs, norm_error, norm, copy)
 
 
 if __name__ == "__main__":
     rivals = {each.__name__: each for each in (peers.fla_fused, peers.fla_unfused, peers.flashqla_ungated)}
     cases = [solve_case("solve", *shape, 1, rivals | {"nibtile_unfused": unfused}) for shape in SHAPES]
     cases.append(solve_case("solve_redone", 1, 8192, 8, 2, {}))  # keys of norm 2 take the float32 branch
-    cases += [rule_case(group, shape) for group in ("forward", "weak_gates") for shape in RULE_SHAPES]
+    cases += [rule_case(group, shape) for group in ("forward", "weak_gates", "unit_keys") for shape in RULE_SHAPES]
     cases += [rule_case("packed", (256, 512, 16, 32)), rule_case("correlated", RULE_SHAPES[1])]
     cases += [rule_case("decode", (batch, 1, 16, 32)) for batch in (1, 8, 64, 256)]
     cases += [*layer_cases(1, 8192), *layer_cases(64, 1)]

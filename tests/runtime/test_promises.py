@@ -164,14 +164,11 @@ def test_each_kernel_waits_for_the_one_before_it():
         return nibtile.mla.prefill(q, q, cache, cache[..., :32], lengths[:2], rows, scale=0.3, causal=False)
 
     def mix(x):
-        with nibtile.use_tier("hopper" if has_hopper() else "triton"):
-            q = gdn.causal_conv1d(x.view(1, 512, 128), rows[:, :4])[0].view(1, 512, 1, 128)
-            out, state = gdn.chunk_gated_delta_rule(q, q, q, None, None, None, None, True, True)
-            new = out.view(1, 1, 512, 128)[:, :, -1:]
-            last, _ = gdn.fused_recurrent_gated_delta_rule(
-                new, new, new, initial_state=state, use_qk_l2norm_in_kernel=True
-            )
-            return gdn.gated_rms_norm(out, last.expand_as(out), activation="sigmoid")
+        q = gdn.causal_conv1d(x.view(1, 512, 128), rows[:, :4])[0].view(1, 512, 1, 128)
+        out, state = gdn.chunk_gated_delta_rule(q, q, q, None, None, None, None, True, True)
+        new = out.view(1, 1, 512, 128)[:, :, -1:]
+        last, _ = gdn.fused_recurrent_gated_delta_rule(new, new, new, initial_state=state, use_qk_l2norm_in_kernel=True)
+        return gdn.gated_rms_norm(out, last.expand_as(out), activation="sigmoid")
 
     steps = [
         lambda x: fp4.linear(x, weight),

@@ -50,8 +50,9 @@ def _tiles(STAGES: gl.constexpr, WIDTH: gl.constexpr) -> gl.shared_memory_descri
 
 @gluon.jit
 def new_ring(STAGES: gl.constexpr, KEY_TILE: gl.constexpr, GROUPS: gl.constexpr, ANSWERS: gl.constexpr) -> gl.tuple:
-    k, writing, v = _tiles(STAGES, KEY_TILE), _tiles(STAGES, CHUNK), (_tiles(STAGES, SHARE),)
-    if GROUPS == 2:
+    k, writing = _tiles(STAGES, KEY_TILE), _tiles(STAGES, CHUNK)
+    v: gl.tuple = ()
+    for _ in gl.static_range(GROUPS):
         v += (_tiles(STAGES, SHARE),)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
