@@ -1,5 +1,6 @@
 """Draw the docs' figures from `results/`. It needs matplotlib."""
 
+from collections.abc import Callable
 from itertools import groupby
 
 import matplotlib.pyplot as plt
@@ -11,8 +12,13 @@ from benchmarks.report import PEER_NAMES, ROOT, results, rows_of
 # An H100 SXM's data sheet, in a microsecond: bytes from memory, and dense 16-bit operations.
 BYTES, OPERATIONS = 3.35e6, 989e6
 OURS = "#0072b2"
-COLOURS = {"cublas_bf16": "#999999", "humming": "#e69f00"}
-MLA_COLOURS = {"flashmla": "#e69f00", "flash_attention_3": "#009e73", "flashinfer": "#cc79a7", "expand_sdpa": "#999999"}
+COLOURS = {
+    **dict.fromkeys(["cublas_bf16", "expand_sdpa", "copy"], "#999999"),
+    **dict.fromkeys(["humming", "flashmla", "flashqla"], "#e69f00"),
+    **dict.fromkeys(["flash_attention_3", "fla"], "#009e73"),
+    "flashinfer": "#cc79a7",
+}
+GDN_PANELS = {"forward": "prefill", "weak_gates": "all gates near 0", "unit_keys": "no l2norm", "decode": "decode"}
 MLA_PANELS = {"few_heads": "16 heads", "many_heads": "128 heads", "ragged": "ragged batches", "prefill": "prefill"}
 
 
@@ -30,19 +36,23 @@ def attention_floor(group: str, heads: int, queries: int, batch: int, length: in
     return max(keys * 1152 / BYTES, operations / OPERATIONS)
 
 
+def rule_floor(group: str, batch: int, tokens: int, key_heads: int, heads: int) -> float:
+    states = (2 if group == "decode" else 1) * heads * 128 * 128 * 4
+    return batch * (tokens * (key_heads + heads) * 512 + states) / BYTES
+
+
 def save(figure: Figure, name: str) -> None:
     figure.savefig(ROOT / "docs" / f"{name}.svg", metadata={"Date": None, "Creator": None})
 
 
-def draw_attention() -> None:
+def draw_peers(family: str, panels: dict[str, str], floor_of: Callable[..., float], case_names: str) -> None:
     figure, grid = plt.subplots(2, 2, figsize=(12, 7), layout="constrained")
-    for axes, (group, title) in zip(grid.flat, MLA_PANELS.items(), strict=True):
-        rows = rows_of(f"mla.{group}")
-        floors = [attention_floor(group, *row["case"]) for row in rows]
+    for axes, (group, title) in zip(grid.flat, panels.items(), strict=True):
+        rows = rows_of(f"{family}.{group}")
+        floors = [floor_of(group, *row["case"]) for row in rows]
+        peers = [peer for peer in rows[0]["peers"] if peer in COLOURS]
         series = [("nibtile", OURS, [row["us"] for row in rows])]
-        series += [
-            (PEER_NAMES[peer], MLA_COLOURS[peer], [row["peers"][peer] for row in rows]) for peer in rows[0]["peers"]
-        ]
+        series += [(PEER_NAMES[peer], COLOURS[peer], [row["peers"][peer] for row in rows]) for peer in peers]
         for place, (name, colour, times) in enumerate(series):
             centres = [case + 0.2 * (place - (len(series) - 1) / 2) for case in range(len(rows))]
             heights = [us / floor for us, floor in zip(times, floors, strict=True)]
@@ -53,9 +63,9 @@ def draw_attention() -> None:
         axes.set_title(title, fontsize=9)
         axes.margins(y=0.3)
         axes.legend(ncols=5, fontsize=8, loc="upper center", frameon=False, columnspacing=1)
-    figure.supxlabel("heads, S, B, length")
+    figure.supxlabel(case_names)
     figure.supylabel("time over the floor; the labels are microseconds")
-    save(figure, "mla-peers")
+    save(figure, f"{family}-peers")
 
 
 def draw_sweep() -> None:
@@ -64,8 +74,8 @@ def draw_sweep() -> None:
     for axes, ((model, n, k), group) in zip(grid.flat, layers, strict=True):
         rows = list(group)
         sizes = [row["case"][0] for row in rows]
-        for peer, colour in COLOURS.items():
-            axes.loglog(sizes, [row["peers"][peer] for row in rows], color=colour, label=PEER_NAMES[peer])
+        for peer in ("cublas_bf16", "humming"):
+            axes.loglog(sizes, [row["peers"][peer] for row in rows], color=COLOURS[peer], label=PEER_NAMES[peer])
         axes.loglog(sizes, [row["us"] for row in rows], color=OURS, linewidth=2, label="nibtile")
         axes.loglog(sizes, [product_floor(m, n, k) for m in sizes], ":", color="black", label="floor")
         axes.set_title(f"{model}: N = {n}, K = {k}", fontsize=9)
@@ -82,4 +92,5 @@ def draw_sweep() -> None:
 if __name__ == "__main__":
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "nibtile", "font.size": 9})
     draw_sweep()
-    draw_attention()
+    draw_peers("mla", MLA_PANELS, attention_floor, "heads, S, B, length")
+    draw_peers("gdn", GDN_PANELS, rule_floor, "B, T, H, HV")

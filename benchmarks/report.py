@@ -16,19 +16,24 @@ PEER_NAMES = {
     "copy": "device copy",
     "cublas_bf16": "cuBLAS bf16",
     "expand_sdpa": "expanding for cuDNN",
+    "fla": "flash-linear-attention",
     "fla_fused": "flash-linear-attention, fused",
     "fla_unfused": "flash-linear-attention, unfused",
     "flash_attention_3": "FlashAttention-3",
     "flashinfer": "FlashInfer",
     "flashmla": "FlashMLA",
+    "flashqla": "FlashQLA",
     "flashqla_ungated": "FlashQLA, no gate",
     "grouped_mm_bf16": "grouped bf16 product",
     "humming": "Humming",
     "nibtile_bf16": "nibtile, bf16 cache",
+    "nibtile_triton": "nibtile, `triton` tier",
     "nibtile_unfused": "nibtile, unfused",
 }
 MLA_PEERS = ["flashmla", "flash_attention_3", "flashinfer"]
 HEADLINES = [
+    ("Gated delta rule, prefill", "gdn.forward", ["flashqla", "fla"]),
+    ("Gated delta rule, decode", "gdn.decode", ["fla"]),
     ("Gated delta rule, fused solve", "gdn.solve", ["fla_fused"]),
     ("FP4 `linear`, 1 and 16 rows", "fp4.decode", ["cublas_bf16"]),
     ("FP4 `linear`, 1 and 16 rows", "fp4.decode", ["humming"]),
@@ -41,6 +46,13 @@ HEADLINES = [
     ("MLA decode, FP8 cache and top 2,048", "mla.sparse", ["flashmla"]),
     ("MLA prefill", "mla.prefill", ["flash_attention_3", "expand_sdpa"]),
 ]
+HOST_TIMES = {
+    "chunked gated delta rule": "gdn.forward",
+    "recurrent gated delta rule": "gdn.decode",
+    "fused solve": "gdn.solve",
+    "`linear`": "fp4.decode",
+    "MLA decode": "mla.few_heads",
+}
 
 
 def results(family: str) -> dict[str, Any]:
@@ -83,7 +95,7 @@ def headline_table() -> str:
 
 def host_table() -> str:
     lines = []
-    for title, name in [("fused solve", "gdn.solve"), ("`linear`", "fp4.decode"), ("MLA decode", "mla.few_heads")]:
+    for title, name in HOST_TIMES.items():
         rows = rows_of(name)
         peers = (
             f"{PEER_NAMES[peer]}: {median(row['peer_host_us'][peer] for row in rows):.0f}" for peer in rows[0]["peers"]
@@ -124,7 +136,14 @@ def large_prefill_table() -> str:
     return markdown(["case", "error", "milliseconds", "scratch, MiB"], lines)
 
 
+def rule_errors_table() -> str:
+    (row,) = rows_of("gdn.correlated")
+    errors = {"nibtile": row["error"]} | {PEER_NAMES[peer]: error for peer, error in row["peer_errors"].items()}
+    return markdown(list(errors), [[f"{error:.1e}" for error in errors.values()]])
+
+
 SPECIAL = {
+    "rule_errors": rule_errors_table,
     "large_prefill": large_prefill_table,
     "headline": headline_table,
     "host": host_table,
