@@ -46,7 +46,8 @@ def remember(key: Key, tensors: Tensors, rule: Rule, batch: Batch, v_first: bool
         return
     are_alike, in_place = likeness_test(given), batch.slots is not None
     launcher = Launcher(recurrent_kernel, gpu_of(out.device).index, True, **options)
-    shape, strides, state_shape = tuple(out.shape), out.stride(), None if final is None else final.shape
+    shape, strides = tuple(out.shape), out.stride()
+    new_state = None if final is None else (tuple(final.shape), final.stride(), final.dtype)
 
     def repeat(tensors: Tensors) -> Result | None:
         given, final = [each for each in tensors if each is not None], tensors[10]
@@ -56,8 +57,12 @@ def remember(key: Key, tensors: Tensors, rule: Rule, batch: Batch, v_first: bool
         if in_place:
             torch.autograd.graph.increment_version(given[-1])
         else:
-            final = None if state_shape is None else out.new_empty(state_shape, dtype=torch.float32)
-        launcher(programs, (*tensors, out, final), numbers)
+            final = None if new_state is None else quick_empty(out, *new_state)
+        if (stream := launcher.stream()) is None:
+            launcher(programs, (*tensors, out, final), numbers)
+        else:
+            addresses = [None if each is None else each.data_ptr() for each in (*tensors, out, final)]
+            launcher.start(programs, stream, *addresses, *numbers)
         note_taken("triton")
         return out, final if returns_state else None
 

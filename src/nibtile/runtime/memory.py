@@ -9,11 +9,13 @@ from torch import Tensor
 _empty_on_current_device = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
-def quick_empty(like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    """`like.new_empty(shape)`, whose strides the caller knows, in less than half the time. No torch mode sees it."""
+def quick_empty(
+    like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype | None = None
+) -> Tensor:
+    """`like.new_empty`, with strides that the caller knows, in less than half the time. No torch mode sees it."""
     if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
-        return _empty_on_current_device(shape, strides, like.dtype)
-    return like.new_empty(shape)
+        return _empty_on_current_device(shape, strides, dtype or like.dtype)
+    return like.new_empty(shape, dtype=dtype)
 
 
 def likeness_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
