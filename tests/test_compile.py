@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from nibtile.gdn.tuning_hopper import RESIDENT_FACTORS
 from tests.support.helpers import run_python
 
 pytest.importorskip("triton")
@@ -64,6 +65,9 @@ def test_the_hopper_scan_compiles_and_keeps_its_products_in_flight():
     assert {kernel["name"] for kernel in kernels} == {"hopper_factors_kernel", "hopper_scan_kernel", "_chain_kernel"}
     counts = [kernel["waits_and_products"] for kernel in kernels if "hopper" in kernel["name"]]
     assert all(0 < 3 * waits <= products for waits, products in counts)
+    # The overlap counts on this many to fill a processor. Each also takes 1 KiB for the driver.
+    sizes = [kernel["shared_bytes"] for kernel in kernels if "factors" in kernel["name"]]
+    assert RESIDENT_FACTORS * (max(sizes) + 1024) <= 228 * 1024
 
 
 def test_new_lengths_and_batch_sizes_compile_nothing():

@@ -1,5 +1,6 @@
 """The Hopper kernels of the chunked rule: on an sm_90 GPU, or with no GPU in a model of Gluon."""
 
+import contextlib
 import dataclasses
 import importlib
 
@@ -10,11 +11,12 @@ from hypothesis import strategies as st
 from torch.nn.functional import softplus
 
 import nibtile
-from nibtile.gdn import reference, tuning
+from nibtile.gdn import reference
+from nibtile.gdn.tuning_hopper import Overlap
 from nibtile.runtime import tiers
-from nibtile.runtime.device import Gpu
+from nibtile.runtime.device import gpu_of
 from tests.support import rule
-from tests.support.helpers import has_hopper, same_bits
+from tests.support.helpers import has_hopper, same_bits, scattered
 from tests.support.rule import chunked
 
 pytest.importorskip("triton")
@@ -33,12 +35,23 @@ def dispatch(monkeypatch):
         yield importlib.import_module("nibtile.gdn.hopper.dispatch")
 
 
-@pytest.fixture(params=[(64, 4), (128, 8)], ids=["narrow", "wide"])
-def _each_tile(request, monkeypatch, dispatch):
-    tile = dict(zip(("value_tile", "warps"), request.param, strict=True))
-    monkeypatch.setattr(
-        dispatch, "hopper_scan_config", lambda *args: dataclasses.replace(tuning.hopper_scan_config(*args), **tile)
-    )
+@pytest.fixture
+def force(monkeypatch, dispatch):
+    """Changes fields of every later plan."""
+
+    def change(tile=None, **fields):
+        def plan(*args, before=dispatch.rule_plan):
+            made = before(*args)
+            return dataclasses.replace(made, **{"scan": dataclasses.replace(made.scan, **tile or {})} | fields)
+
+        monkeypatch.setattr(dispatch, "rule_plan", plan)
+
+    return change
+
+
+@pytest.fixture(params=[(64, 4, 4), (128, 8, 3)], ids=["narrow", "wide"])
+def _each_tile(request, force):
+    force(dict(zip(("value_tile", "warps", "stages"), request.param, strict=True)))
 
 
 def problem(lengths=(1, 70), heads=(1, 1), widths=(64, 80), **options):
@@ -56,7 +69,7 @@ def check(arguments, expected=None, limit=None, **options):
 @pytest.mark.usefixtures("_each_tile")
 @pytest.mark.parametrize("widths", [(128, 128), (96, 192), (16, 80)])
 def test_more_chunks_than_stages(widths):
-    check(problem((1, 256), widths=widths) | {"use_qk_l2norm_in_kernel": True})
+    check(problem((1, 320), widths=widths) | {"use_qk_l2norm_in_kernel": True})
 
 
 @pytest.mark.parametrize("heads", [(2, 4), (1, 3), (1, 8), (1, 5)])
@@ -123,7 +136,8 @@ def test_rows_in_no_sequence_are_zeros_and_go_unread():
 
 @pytest.mark.usefixtures("_each_tile")
 @pytest.mark.parametrize("lengths", [(1, 330), [70, 0, 260]])
-def test_the_split_keeps_what_no_key_reaches(monkeypatch, lengths):
+def test_the_split_keeps_what_no_key_reaches(monkeypatch, force, lengths):
+    force(may_split=True, overlap=None)
     monkeypatch.setattr("nibtile.gdn.kernels.chunked.segment_length", lambda *args: 64)
     arguments = problem(lengths, rate=0)
     arguments["k"][..., 32:] = 0
@@ -143,10 +157,80 @@ def test_other_calls_take_the_triton_tier(sizes):
     assert nibtile.tier_of(chunked, **problem((1, 3), **sizes)) == "triton"
 
 
-@pytest.mark.parametrize(
-    ("batch", "tokens", "heads", "tile"),
-    [(1, 8192, 48, 64), (4, 4096, 16, 128), (8, 2048, 32, 128), (1, 32768, 8, 128)],
-)
-def test_the_tile_on_an_h100(batch, tokens, heads, tile):
-    config = tuning.hopper_scan_config(Gpu("sm_90", 132, 232_448), batch, batch, tokens, heads, 128, 128)
-    assert config.value_tile == tile
+@pytest.mark.usefixtures("_each_tile")
+@pytest.mark.parametrize(("batch", "overlap"), [(1, Overlap(1, 1)), (3, Overlap(3, 2))])
+def test_the_scan_beside_the_factors(force, batch, overlap):
+    """The second has a last group of one entry. One head's inverse cannot be trusted."""
+    force(overlap=overlap)
+    arguments = problem((batch, 70), (1, 2))
+    arguments["beta"][-1, :, 1] += 1.15
+    check(arguments, limit=3e-2)
+
+
+@pytest.mark.parametrize("edges", [[70, 135], [9, 9]])
+def test_one_packed_sequence_beside_the_factors(force, edges):
+    force(overlap=Overlap(1, 1))
+    arguments = problem((1, 140))
+    for name in "q", "k", "v", "g", "beta":
+        arguments[name][:, : edges[0]] = arguments[name][:, edges[1] :] = torch.nan
+    check(arguments | {"cu_seqlens": scattered(torch.tensor(edges, device=DEVICE))})
+
+
+@pytest.mark.parametrize("edges", [[150, 20], [-5, 2**30]])
+def test_bad_boundaries_beside_the_factors_stay_inside_the_tensors(force, edges):
+    force(overlap=Overlap(1, 1))
+    out, _ = chunked(**problem((1, 140)), cu_seqlens=torch.tensor(edges, device=DEVICE))
+    assert out.isfinite().all()
+
+
+@pytest.mark.skipif(has_hopper(), reason="needs kernels that run one at a time")
+@pytest.mark.parametrize(("slot", "is_needed"), [(1, False), (2, True), (3, True), (4, False)])
+def test_the_scan_waits_for_its_own_chunks(monkeypatch, dispatch, force, slot, is_needed):
+    def with_a_slot_unready(*args, counters, scan=dispatch.scan_in_segments, **options):
+        counters[slot - 5] = 0
+        scan(*args, counters=counters, **options)
+
+    force(overlap=Overlap(1, 1))
+    monkeypatch.setattr(dispatch, "scan_in_segments", with_a_slot_unready)
+    monkeypatch.setattr("tests.support.gluon_model.PATIENCE", 3)
+    with pytest.raises(Exception, match="the kernel hangs") if is_needed else contextlib.nullcontext():
+        check(problem((1, 140)) | {"cu_seqlens": torch.tensor([70, 135])})
+
+
+def long_problem(batch, tokens, heads):
+    q, k, v = (torch.randn(batch, tokens, each, 128, device=DEVICE).bfloat16() for each in (heads[0], *heads))
+    g, beta = torch.rand(2, batch, tokens, heads[1], device=DEVICE)
+    return {"q": q, "k": k, "v": v, "g": -0.01 * g, "beta": beta, "use_qk_l2norm_in_kernel": True}
+
+
+@pytest.mark.gpu(hopper=True, gib=8)
+@pytest.mark.unpoisoned  # a fill between two calls would hold the second back
+@pytest.mark.parametrize("sizes", [(1, 8500, (16, 32)), (5, 1000, (16, 32)), (4, 2049, (16, 16)), (70, 130, (16, 32))])
+def test_overlapped_chains_on_two_streams_give_the_serial_bits(dispatch, force, sizes):
+    """Each call takes the last one's result and state, and other keys, so that no stale scratch can pass."""
+
+    def chain(arguments):
+        out, state = arguments["v"], None
+        for q, k in ["qk", "kq"] * 2:
+            changes = {"q": arguments[q], "k": arguments[k], "v": out, "initial_state": state}
+            out, state = chunked(**arguments | changes, output_final_state=True)
+        return out, state
+
+    assert dispatch.rule_plan(gpu_of(torch.device("cuda", 0)), sizes[0], *sizes[:2], *sizes[2], 128, 128).overlap
+    problems, graphs, results = [long_problem(*sizes) for _ in range(2)], [], []
+    chain(problems[0])
+    for each in problems:
+        graphs.append(graph := torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graph):
+            results.append(chain(each))
+    force(overlap=None)
+    for streams in [torch.cuda.Stream()] * 2, [torch.cuda.Stream(), torch.cuda.Stream()]:
+        for each in problems:
+            each["k"].normal_()
+        expected = [chain(each) for each in problems]
+        torch.cuda.synchronize()
+        for graph, stream in [*zip(graphs, streams, strict=True)] * 5:
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        assert all(same_bits(*pair) for both in zip(results, expected, strict=True) for pair in zip(*both, strict=True))

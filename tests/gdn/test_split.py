@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nibtile.gdn import tuning
+from nibtile.gdn import tuning, tuning_hopper
 from nibtile.runtime.device import Gpu
 from tests.support.helpers import scattered
 from tests.support.rule import check, chunked, problem
@@ -22,6 +22,7 @@ def chained(monkeypatch, request):
     launcher, calls = pytest.importorskip("nibtile.gdn.kernels.chunked"), []
     chain_maps = launcher.chain_maps
     monkeypatch.setattr(launcher, "segment_length", lambda gpu, config, *sizes: config.chunk)
+    monkeypatch.setattr(tuning_hopper, "OVERLAPPED_WHOLE_SEGMENTS", 0)
     monkeypatch.setattr(launcher, "chain_maps", lambda *args: calls.append(chain_maps(*args)))
     yield
     assert calls or request.node.callspec.params["device"][0] == "torch"

@@ -17,6 +17,8 @@ import triton
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
+PATIENCE = 60  # seconds that a partition waits for another
+
 
 def _plain(value):
     return int(value.handle.data.item()) if isinstance(value, tl.tensor) else getattr(value, "value", value)
@@ -99,8 +101,17 @@ def _arrive_after_copies(memory, increment_count):
 def _wait(memory, phase):
     mbarrier = _mbarriers[memory.values.ctypes.data]
     _turn.notify_all()
-    assert _turn.wait_for(lambda: mbarrier.arrivals // mbarrier.count % 2 != _plain(phase), 60), "the kernel hangs"
+    assert _turn.wait_for(lambda: mbarrier.arrivals // mbarrier.count % 2 != _plain(phase), PATIENCE), (
+        "the kernel hangs"
+    )
     _land(mbarrier.copies)
+
+
+def _load_acquiring(counters):
+    """The kernel that raises them has ended, so a wait for the first would never end."""
+    counts = tl.load(counters)
+    assert counts.handle.data[0], "the kernel hangs"
+    return counts
 
 
 def _specialize(partitions, warps, registers):
@@ -180,7 +191,9 @@ def import_modelled(package):
         warpgroup_mma_wait=_mma_wait,
     )
     ampere = _module(mma_v2=lambda left, right, sums: (tl.dot(left, right) + sums).to(sums.dtype))
-    helpers = _module(barrier=_nothing, copy_async=_copy_async, fresh_zero=lambda: 0)
+    helpers = _module(barrier=_nothing, copy_async=_copy_async, fresh_zero=lambda: 0, load_acquiring=_load_acquiring)
+    helpers.in_pairs = lambda values: values
+    helpers.processor_index = lambda: tl.program_id(0) % 2
     stand_ins = {
         "triton.experimental": _module(gluon=gluon),
         "triton.experimental.gluon": gluon,
@@ -189,6 +202,7 @@ def import_modelled(package):
         "nibtile.runtime.kernels.gluon": helpers,
     }
     tl.block_type.layout = None
+    tl.condition.__bool__ = lambda self: bool(self.condition)
     with mock.patch.dict(sys.modules, stand_ins):
         importlib.import_module(package)
         imported = {name: module for name, module in sys.modules.items() if name not in stand_ins}

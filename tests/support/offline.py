@@ -272,6 +272,8 @@ def compile_gdn_hopper(gpu):
     long_packed_rule((1, 2))
     delta_rule(gdn.chunk_gated_delta_rule, heads=(1, 1), widths=(64, 80), initial_state=None)
     delta_rule(gdn.chunk_gated_delta_rule, heads=(1, 4))
+    delta_rule(gdn.chunk_gated_delta_rule, 8, 2048, (16, 32))  # the last two run the scan beside the factors
+    long_packed_rule((8, 32))
 
 
 def sweep(batches, lengths):

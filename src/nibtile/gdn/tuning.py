@@ -1,7 +1,7 @@
 """Launch configurations for the gated delta rule's kernels."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nibtile.runtime.device import Gpu
 from nibtile.runtime.integers import ceil_div, round_up, tile_for
@@ -90,22 +90,6 @@ def chain_config(gpu: Gpu, key_width: int) -> ChainConfig:
     if 3 * 4 * key_tile**2 <= gpu.shared_bytes:
         return ChainConfig(key_tile, 4 if key_tile <= 64 else 8, 3)
     return ChainConfig(64, 4, 1)
-
-
-def hopper_scan_config(
-    gpu: Gpu, sequences: int, entries: int, tokens: int, heads: int, key_width: int, value_width: int
-) -> ScanConfig:
-    """Two warpgroups share a program's keys and queries, unless processors would then idle. `tokens` are an entry's."""
-    wide = ScanConfig(64, tile_for(key_width, 64, 128), 128, 8, 3)
-    is_split = tokens > WHOLE_SEGMENTS * segment_length(gpu, wide, entries * tokens, heads, key_width, value_width, 2)
-    if is_split or sequences * heads * ceil_div(value_width, 64) > gpu.processors * 7 // 8:
-        return wide
-    return replace(wide, value_tile=64, warps=4)
-
-
-def heads_sharing_keys(group: int) -> int:
-    """How many value heads of one key head a Hopper program prepares."""
-    return next(count for count in (4, 3, 2, 1) if group % count == 0)
 
 
 @dataclass(frozen=True)

@@ -1,93 +1,22 @@
-"""The factors of `gdn.kernels.chunk_factors`, for up to four value heads that share a key head.
+"""The kernel that makes the factors. A job is one chunk of up to four value heads that share a key head.
 
-One warpgroup forms Q K^T and K K^T once, and takes the vectors' lengths from the diagonals of K K^T and Q Q^T. Each
-warp sums one head's gates. Then the heads take turns, each a chain of dependent products whose latency is hidden by the
-other programs on the processor. Cosines and the inverse are fp16, which halves their registers and arithmetic.
-
-With D = diag(e^G), the inverse is D X D^-1, where X is the inverse without a gate. So the heads share their products'
-operands too, and the gate comes last, in float32.
+A program does one job. Given `counters`, it runs beside the scan as `gdn.hopper.overlap` says, and does many.
 """
-
-from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
+from triton.language import condition
 
-from nibtile.gdn.hopper.inverse import (
-    COLUMNS,
-    ROWS,
-    diagonal,
-    diagonal_squares,
-    invert_by_merges,
-    positions,
-    product,
-    times_inverse,
-)
-from nibtile.gdn.hopper.scratch import DECAY, MIXING, REACH, RECALL, WRITING, matrix_addresses, number_run
-from nibtile.gdn.hopper.tiles import CHUNK, IN_ORDER, SWIZZLED, publish, request, row_addresses, runs_layout
+from nibtile.gdn.hopper.overlap import announce, draw, first_job, slot_in_turn
+from nibtile.gdn.hopper.preparation import Inputs, Targets, heads_and_tokens, prepare, requested
+from nibtile.gdn.hopper.tiles import CHUNK, publish, row_addresses
 from nibtile.gdn.kernels.chunks import locate_chunk
-from nibtile.gdn.kernels.gates import EPSILON, GATE_STRIDES, LOG2_E, load_or, log_gate, write_strength
-from nibtile.gdn.kernels.inverse import TRUSTED_MAGNITUDE, larger_or_nan
-from nibtile.runtime.kernels.gluon import barrier, fresh_zero
+from nibtile.gdn.kernels.gates import GATE_STRIDES, load_or
 from nibtile.runtime.kernels.launch import await_inputs
 
-_BY_HEAD = gl.constexpr(gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
-_TOKENS = gl.constexpr(gl.SliceLayout(0, _BY_HEAD.value))
-_IN_EACH_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])))
 
-
-class Vectors(NamedTuple):
-    """A number for each token of each head. Without l2norm, the keys' lengths are in them."""
-
-    logs: gl.shared_memory_descriptor  # G, to the base 2
-    strengths: gl.shared_memory_descriptor  # beta
-    lasting: gl.shared_memory_descriptor  # beta e^(G_last - G)
-    pulls: gl.shared_memory_descriptor  # beta again, in fp16, for the inverse; afterwards its rows' largest entries
-
-
-@gluon.jit
-def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b
-
-
-@gluon.jit
-def _requested(
-    first: gl.tensor, stride: gl.tensor, count: gl.tensor, K: gl.constexpr, KEY_TILE: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    tile = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, KEY_TILE], SWIZZLED)
-    request(tile, first, stride, count, K)
-    async_copy.commit_group()
-    return tile
-
-
-@gluon.jit
-def _shared(values: gl.tensor, LAYOUT: gl.constexpr) -> gl.shared_memory_descriptor:
-    memory = gl.allocate_shared_memory(values.dtype, values.shape, LAYOUT)
-    memory.store(values)
-    return memory
-
-
-@gluon.jit
-def _of_member(vectors: gl.shared_memory_descriptor, MEMBER: gl.constexpr) -> gl.shared_memory_descriptor:
-    return vectors.slice(MEMBER * CHUNK, CHUNK)
-
-
-@gluon.jit
-def _decays(logs: gl.shared_memory_descriptor) -> gl.tensor:
-    """exp(G_i - G_j). It is finite above the diagonal too, where it meets zeros."""
-    return gl.exp2(gl.minimum(logs.load(ROWS)[:, None] - logs.load(COLUMNS)[None, :], 126.0))
-
-
-@gluon.jit
-def _write_matrix(block: gl.tensor, matrices: gl.tensor, row: gl.tensor, count: gl.tensor, WHICH: gl.constexpr) -> None:
-    tile = _shared(block.to(gl.bfloat16), SWIZZLED)
-    addresses, kept = matrix_addresses(matrices, row, count, WHICH)
-    barrier()
-    gl.store(addresses, tile.load(runs_layout(CHUNK)), kept)
-
-
-@gluon.jit(do_not_specialize=["sequences", "tokens", "all_tokens", *GATE_STRIDES])
+@gluon.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "jobs", "vacated", "abreast", *GATE_STRIDES])
 def hopper_factors_kernel(
     q: gl.tensor,
     k: gl.tensor,
@@ -111,6 +40,10 @@ def hopper_factors_kernel(
     q_strides: gl.tuple,
     k_strides: gl.tuple,
     scale: gl.tensor,
+    counters: "gl.tensor | None",
+    jobs: gl.tensor,
+    vacated: gl.tensor,
+    abreast: gl.tensor,
     HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     K: gl.constexpr,
@@ -121,98 +54,41 @@ def hopper_factors_kernel(
     SHARING: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
     TEAMS: gl.constexpr = HEADS // SHARING
-    first_head = (gl.program_id(0) % TEAMS * SHARING).to(gl.int64)
-    batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, gl.program_id(0) // TEAMS, CHUNK)
-    if count <= 0:  # no scan comes by these rows
-        for start in range(0, SHARING * V, 64):
-            idle = out + (first * HEADS + first_head) * V + start
-            addresses, wanted = row_addresses(idle, HEADS * V, owned, SHARING * V - start, 64)
-            gl.store(addresses, 0.0, wanted)
-        return
+    await_inputs(DEPENDENT)
+    job = gl.program_id(0) if counters is None else first_job(counters, jobs, vacated)
+    # Whatever LLVM moved out of this loop would spill.
+    while condition(job < jobs, disable_licm=True):
+        slot, first_head = job // TEAMS, (job % TEAMS * SHARING).to(gl.int64)
+        if counters is not None and cu_seqlens is None:
+            slot = slot_in_turn(slot, sequences, tokens, abreast)
+        batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, slot, CHUNK)
 
-    # Ask for all inputs.
-    members, offsets = gl.arange(0, 4, gl.SliceLayout(1, _BY_HEAD))[:, None], gl.arange(0, CHUNK, _TOKENS)[None, :]
-    heads, token, live = first_head + members, first + offsets, (members < SHARING) & (offsets < count)
-    gate = load_or(g, batch * g_batch + token * g_token + heads * g_head, live, 0.0)
-    strength = load_or(beta, batch * beta_batch + token * beta_token + heads * beta_head, live, 1.0)
-    log_rate, bias = load_or(A_log, heads, members < SHARING, 0.0), load_or(dt_bias, heads, members < SHARING, 0.0)
-    q += batch * q_strides[0] + first * q_strides[1] + first_head // GROUP * q_strides[2]
-    k += batch * k_strides[0] + first * k_strides[1] + first_head // GROUP * k_strides[2]
-    keys, queries = _requested(k, k_strides[1], count, K, KEY_TILE), _requested(q, q_strides[1], count, K, KEY_TILE)
-    gate = log_gate(gate, log_rate, bias, live, A_log is not None) * LOG2_E
-    logs, last = gl.associative_scan(gate, 1, _add), gl.sum(gate, 1)[:, None]
+        # Ask for all inputs, and for the next job.
+        own_q = q + batch * q_strides[0] + first * q_strides[1] + first_head // GROUP * q_strides[2]
+        own_k = k + batch * k_strides[0] + first * k_strides[1] + first_head // GROUP * k_strides[2]
+        keys = requested(own_k, k_strides[1], count, K, KEY_TILE)
+        queries = requested(own_q, q_strides[1], count, K, KEY_TILE)
+        members, offsets, live = heads_and_tokens(count, SHARING)
+        heads, token = first_head + members, first + offsets
+        gates = (
+            load_or(g, batch * g_batch + token * g_token + heads * g_head, live, 0.0),
+            load_or(beta, batch * beta_batch + token * beta_token + heads * beta_head, live, 1.0),
+            load_or(A_log, heads, members < SHARING, 0.0),
+            load_or(dt_bias, heads, members < SHARING, 0.0),
+        )
+        job = jobs if counters is None else draw(counters)
+        async_copy.wait_group(0)
+        publish()
 
-    # Cosines.
-    async_copy.wait_group(0)
-    publish()
-    of_queries = gl.rsqrt(diagonal(product(queries, queries.permute((1, 0)))) + EPSILON)
-    overlaps = product(keys, keys.permute((1, 0)))
-    of_keys = gl.rsqrt(diagonal(overlaps) + EPSILON)
-    query_vector, key_vector = _shared(of_queries, IN_ORDER), _shared(of_keys, IN_ORDER)
-    barrier()
-    rows, varying, fixed = positions()
-    across = key_vector.load(COLUMNS)[None, :]
-    negated = (overlaps * -of_keys[:, None] * across).to(gl.float16)
-    negated_tile, negated_squares = _shared(negated, SWIZZLED), diagonal_squares(negated)
-    scores = product(queries, keys.permute((1, 0))) * of_queries[:, None] * across
-    barrier()  # the queries' and keys' memory is used again
-    score_tile = _shared(gl.where(rows - varying >= fixed, scores, 0.0).to(gl.float16), SWIZZLED)
-
-    # Each token's numbers.
-    key_scales, query_scales = key_vector.load(_TOKENS)[None, :], query_vector.load(_TOKENS)[None, :]
-    own, decay = numbers + batch * tokens + token, gl.exp2(logs)
-    gl.store(number_run(own, heads, all_tokens, RECALL), decay * key_scales if L2NORM else decay, live)
-    gl.store(number_run(own, heads, all_tokens, REACH), decay * scale * query_scales if L2NORM else decay * scale, live)
-    gl.store(number_run(own, heads, all_tokens, DECAY), gl.exp2(last), live)
-    key_lengths = 1.0 if L2NORM else 1 / key_scales
-    strength = write_strength(strength, live, BETA_RANGE) * key_lengths
-    vectors = Vectors(
-        _shared(logs.reshape([4 * CHUNK]), IN_ORDER),
-        _shared(strength.reshape([4 * CHUNK]), IN_ORDER),
-        _shared((strength * gl.exp2(last - logs)).reshape([4 * CHUNK]), IN_ORDER),
-        _shared((strength * key_lengths).to(gl.float16).reshape([4 * CHUNK]), IN_ORDER),
-    )
-    query_length = scale if L2NORM else (scale / of_queries)[:, None]
-    barrier()
-
-    # Each head's matrices.
-    first_row = first_head * all_tokens + batch * tokens + first
-    for member in gl.static_range(SHARING):
-        row = first_row + member * all_tokens.to(gl.int64)
-        inverse_tile = gl.allocate_shared_memory(gl.float16, [CHUNK, CHUNK], SWIZZLED)
-        inverse = invert_by_merges(negated_tile, negated_squares, _of_member(vectors.pulls, member), inverse_tile)
-        _of_member(vectors.pulls, member).store(gl.reduce(gl.abs(inverse), 1, larger_or_nan))
-        mixing = product(score_tile, inverse_tile) * _decays(_of_member(vectors.logs, member))
-        mixing *= _of_member(vectors.strengths, member).load(COLUMNS)[None, :] * query_length
-        barrier()  # the tile's memory is used again
-        _write_matrix(mixing, matrices, row, count, MIXING)
-        writing = inverse.to(gl.float32) * _of_member(vectors.lasting, member).load(COLUMNS)[None, :]
-        _write_matrix(writing * of_keys[:, None], matrices, row, count, WRITING)
-
-    # Forming the products again spares the common path the memory to keep their operands.
-    if not gl.reduce(vectors.pulls.load(_IN_EACH_WARP), 0, larger_or_nan) < TRUSTED_MAGNITUDE:
-        for member in gl.static_range(SHARING):
-            anew = (
-                16 * fresh_zero()
-            )  # or the first request's addresses would be kept for this one; 16 keeps them aligned
-            keys = _requested(k + anew, k_strides[1] + anew, count + anew, K, KEY_TILE)
-            queries = _requested(q + anew, q_strides[1] + anew, count + anew, K, KEY_TILE)
-            async_copy.wait_group(0)
-            publish()
-            head_logs, strengths = _of_member(vectors.logs, member), _of_member(vectors.strengths, member)
-            rows, varying, fixed = positions()
-            weights = _decays(head_logs) * key_vector.load(COLUMNS)[None, :]
-            pulls = strengths.load(ROWS) * of_keys if L2NORM else strengths.load(ROWS)
-            lower = product(keys, keys.permute((1, 0))) * weights * pulls[:, None]
-            lower = gl.where(rows - varying > fixed, lower, 0.0)
-            exact = product(queries, keys.permute((1, 0))) * weights * query_vector.load(ROWS)[:, None]
-            exact = times_inverse(gl.where(rows - varying >= fixed, exact, 0.0), lower)
-            barrier()
-            row, by_column = first_row + member * all_tokens.to(gl.int64), strengths.load(COLUMNS)[None, :]
-            _write_matrix(exact * by_column * query_length, matrices, row, count, MIXING)
-            to_end = gl.exp2(gl.sum(gl.where(members == member, last, 0.0)) - head_logs.load(ROWS)) * of_keys
-            exact = times_inverse(gl.where(rows ^ varying == fixed, to_end[:, None], 0.0), lower)
-            _write_matrix(exact * by_column, matrices, row, count, WRITING)
-            barrier()
+        if count > 0:
+            inputs = Inputs(queries, keys, gates, own_q, own_k, q_strides[1], k_strides[1], scale)
+            targets = Targets(matrices, numbers, all_tokens, batch * tokens + first, count, first_head)
+            prepare(inputs, targets, K, L2NORM, A_log is not None, BETA_RANGE, SHARING)
+        else:  # no scan comes by these rows
+            for start in range(0, SHARING * V, 64):
+                idle = out + (first * HEADS + first_head) * V + start
+                addresses, wanted = row_addresses(idle, HEADS * V, owned, SHARING * V - start, 64)
+                gl.store(addresses, 0.0, wanted)
+        if counters is not None:
+            announce(counters, slot, SHARING)

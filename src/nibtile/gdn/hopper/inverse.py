@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from nibtile.gdn.hopper.tiles import CHUNK, as_left, publish
-from nibtile.runtime.kernels.gluon import barrier
+from nibtile.runtime.kernels.gluon import barrier, in_pairs
 
 BLOCK = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHUNK.value, 16]))
 ROWS = gl.constexpr(gl.SliceLayout(1, BLOCK.value))
@@ -103,14 +103,15 @@ def invert_by_merges(
     rows, columns = _square_positions(nothing.reshape([4, 16, 4, 16]))
     squares = gl.convert_layout(_invert_squares(negated_squares, pulls), gl.SliceLayout(2, LAYOUT), True)
     spread = squares[:, :, None, :] * (rows == columns).to(gl.float16)
-    inverse, by_column = gl.convert_layout(spread.reshape([CHUNK, CHUNK]), BLOCK, True), pulls.load(COLUMNS)[None, :]
+    inverse = in_pairs(gl.convert_layout(spread.reshape([CHUNK, CHUNK]), BLOCK, True))
+    by_column = pulls.load(COLUMNS)[None, :]
     for level in gl.static_range(2):
         inverse_tile.store(inverse)
         publish()
-        left = product(as_left(inverse * by_column, BLOCK), negated_tile).to(gl.float16)
+        left = in_pairs(product(as_left(inverse * by_column, BLOCK), negated_tile).to(gl.float16))
         between = ((rows ^ columns) >> level == 1) & (rows > columns)
         left = (left.reshape([4, 16, 4, 16]) * between.to(gl.float16)).reshape([CHUNK, CHUNK])
-        inverse += product(as_left(left, BLOCK), inverse_tile).to(gl.float16)
+        inverse = in_pairs(inverse + in_pairs(product(as_left(left, BLOCK), inverse_tile).to(gl.float16)))
         barrier()  # every warp has read the tile
     inverse_tile.store(inverse)
     publish()

@@ -10,8 +10,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from nibtile.gdn.hopper.scratch import MIXING, WRITING, matrix_addresses
-from nibtile.gdn.hopper.tiles import CHUNK, IN_ORDER, SWIZZLED, request, row_addresses, runs_layout
+from nibtile.gdn.hopper.overlap import await_slots
+from nibtile.gdn.hopper.scratch import DECAY, MIXING, WRITING, matrix_addresses
+from nibtile.gdn.hopper.tiles import BY_THREAD, CHUNK, IN_ORDER, SWIZZLED, request, row_addresses, runs_layout
 from nibtile.runtime.kernels.gluon import barrier, copy_async
 
 SHARE = gl.constexpr(64)  # the values of one scanning warpgroup
@@ -23,7 +24,8 @@ class Ring(NamedTuple):
     k: gl.shared_memory_descriptor
     v: gl.tuple  # one for each scanning warpgroup
     writing: gl.shared_memory_descriptor
-    numbers: gl.shared_memory_descriptor  # a run of each kind
+    numbers: gl.shared_memory_descriptor  # a run of recalls, and one of reaches
+    decays: gl.shared_memory_descriptor
     q: gl.shared_memory_descriptor
     mixing: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
@@ -41,6 +43,8 @@ class Traffic(NamedTuple):
     numbers: gl.tensor
     strides: gl.tuple  # between the tokens of q, k, v and out, and between the kinds of numbers
     value_features: gl.tensor  # from the program's first on
+    counters: "gl.tensor | None"  # given, the factors are still being made
+    first_slot: gl.tensor
 
 
 @gluon.jit
@@ -59,9 +63,10 @@ def new_ring(STAGES: gl.constexpr, KEY_TILE: gl.constexpr, GROUPS: gl.constexpr,
     for stage in gl.static_range(STAGES):
         mbarrier.init(filled.index(stage), count=128)  # every thread's copies
         mbarrier.init(emptied.index(stage), count=GROUPS)
-    numbers = gl.allocate_shared_memory(gl.float32, [STAGES, 4 * CHUNK], IN_ORDER)
+    numbers = gl.allocate_shared_memory(gl.float32, [STAGES, 2 * CHUNK], IN_ORDER)
+    decays = gl.allocate_shared_memory(gl.float32, [STAGES, 1], IN_ORDER)
     q, mixing = (_tiles(STAGES, KEY_TILE), _tiles(STAGES, CHUNK)) if ANSWERS else (k, writing)
-    return Ring(k, v, writing, numbers, q, mixing, filled, emptied)
+    return Ring(k, v, writing, numbers, decays, q, mixing, filled, emptied)
 
 
 @gluon.jit
@@ -85,19 +90,26 @@ def _request_chunk(
         request(ring.q.index(stage), traffic.q + token * strides[0], strides[0], count, K)
         addresses, kept = matrix_addresses(traffic.matrices, token, count, MIXING)
         copy_async(ring.mixing.index(stage), addresses, kept)
-    # A short chunk repeats its last token's numbers, so that every row of the state finds the decay.
-    entries = gl.arange(0, 4 * CHUNK, gl.BlockedLayout([1], [32], [4], [0]))
-    numbers = traffic.numbers + entries // CHUNK * strides[4] + token + gl.minimum(entries % CHUNK, count - 1)
-    copy_async(ring.numbers.index(stage), numbers, entries < 3 * CHUNK)
+    entries, one, numbers = gl.arange(0, 2 * CHUNK, BY_THREAD), gl.arange(0, 1, BY_THREAD), traffic.numbers + token
+    kinds, offsets = entries // CHUNK, entries % CHUNK
+    copy_async(ring.numbers.index(stage), numbers + kinds * strides[4] + offsets, offsets < count)
+    copy_async(ring.decays.index(stage), numbers + DECAY * strides[4] + one, one == 0)
     async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
 
 
 @gluon.jit
-def move_chunks(ring: gl.tuple, traffic: gl.tuple, start: gl.tensor, stop: gl.tensor, K: gl.constexpr) -> None:
+def move_chunks(
+    ring: gl.tuple, traffic: gl.tuple, start: gl.tensor, stop: gl.tensor, HEADS: gl.constexpr, K: gl.constexpr
+) -> None:
     LAG: gl.constexpr = ring.k.shape[0] * CHUNK
-    stage, phase = gl.to_tensor(0), gl.to_tensor(1)
+    stage, phase, ready = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
     for position in range(start, stop + LAG, CHUNK):
         token = gl.cast(position, gl.int64)
+        if traffic.counters is not None:
+            if (ready == 0) & (position < stop):
+                slot = traffic.first_slot + (position - start) // CHUNK
+                ready = await_slots(traffic.counters, slot, gl.cdiv(stop - position, CHUNK), HEADS)
+            ready -= 1
         mbarrier.wait(ring.emptied.index(stage), phase)
         results: gl.tuple = ()
         if traffic.out is not None:

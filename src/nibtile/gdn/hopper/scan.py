@@ -17,12 +17,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from nibtile.gdn.hopper.ring import SHARE, Traffic, move_chunks, new_ring, next_stage
-from nibtile.gdn.hopper.scratch import DECAY, REACH, RECALL, number_run
+from nibtile.gdn.hopper.scratch import REACH, RECALL, number_run
 from nibtile.gdn.hopper.tiles import CHUNK, as_left, sums_layout
-from nibtile.gdn.kernels.segments import find_job, map_rows
+from nibtile.gdn.kernels.chunks import first_slot_of
+from nibtile.gdn.kernels.segments import find_job, map_rows, store_map
 from nibtile.gdn.kernels.sequences import state_tile
 from nibtile.runtime.kernels.gluon import barrier
-from nibtile.runtime.kernels.launch import await_inputs
+from nibtile.runtime.kernels.launch import await_inputs, begin_beside, end_beside
 
 
 class States(NamedTuple):
@@ -53,24 +54,30 @@ def _through_chunk(
     """Returns the next state, and leaves the result in place of the values."""
     STATE: gl.constexpr = sums_layout(state.shape[1])
     BLOCK: gl.constexpr = sums_layout(CHUNK)
-    rounded, nothing = as_left(state.to(gl.bfloat16), BLOCK), gl.zeros([SHARE, CHUNK], gl.float32, BLOCK)
+    HAS_ROOM: gl.constexpr = len(ring.v) == 1  # in its registers
     keys, values, own = ring.k.index(stage), ring.v[GROUP].index(stage).permute((1, 0)), ring.numbers.index(stage)
     mbarrier.wait(ring.filled.index(stage), phase)
     fence_async_shared()  # wgmma reads through another proxy than `cp.async` wrote
+    # Issued after the first two products, these loads would outlast both.
+    given, recall = values.load(BLOCK), own.slice(RECALL * CHUNK, CHUNK).load(gl.SliceLayout(0, BLOCK))
+    decay = ring.decays.index(stage).load(gl.SliceLayout(1, STATE))
+    if ANSWERS and HAS_ROOM:
+        reach = own.slice(REACH * CHUNK, CHUNK).load(gl.SliceLayout(0, BLOCK))
+    rounded, nothing = as_left(state.to(gl.bfloat16), BLOCK), gl.zeros([SHARE, CHUNK], gl.float32, BLOCK)
     recalling = warpgroup_mma(rounded, keys.permute((1, 0)), nothing, use_acc=False, is_async=True)
     if ANSWERS:
         answering = warpgroup_mma(rounded, ring.q.index(stage).permute((1, 0)), nothing, use_acc=False, is_async=True)
 
-    given, recall = values.load(BLOCK), own.slice(RECALL * CHUNK, CHUNK).load(gl.SliceLayout(0, BLOCK))
     recalled = warpgroup_mma_wait(1 if ANSWERS else 0, deps=[recalling])
     residual = as_left((given.to(gl.float32) - recalled * recall[None, :]).to(gl.bfloat16), BLOCK)
     updating = warpgroup_mma(residual, ring.writing.index(stage).permute((1, 0)), nothing, use_acc=False, is_async=True)
     if ANSWERS:
-        reach = own.slice(REACH * CHUNK, CHUNK).load(gl.SliceLayout(0, BLOCK))
+        if not HAS_ROOM:
+            reach = own.slice(REACH * CHUNK, CHUNK).load(gl.SliceLayout(0, BLOCK))
         answer = warpgroup_mma_wait(1, deps=[answering]) * reach[None, :]
         answering = warpgroup_mma(residual, ring.mixing.index(stage).permute((1, 0)), answer, is_async=True)
     # Any earlier, ptxas would wait here for the products that read `rounded`.
-    state *= own.slice(DECAY * CHUNK, CHUNK).load(gl.SliceLayout(1, STATE))[:, None]
+    state *= decay[:, None]
     update = as_left(warpgroup_mma_wait(1 if ANSWERS else 0, deps=[updating]).to(gl.bfloat16), STATE)
     advancing = warpgroup_mma(update, keys, state, is_async=True)
     if ANSWERS:
@@ -98,9 +105,9 @@ def _scan(
     keys = gl.arange(0, KEY_TILE, gl.SliceLayout(0, STATE))[None, :]
     in_state, state = (values < V) & (keys < K), gl.zeros([SHARE, KEY_TILE], gl.float32, STATE)
     if states.maps is not None:
-        mapped = map_rows(states.maps, segment.window, segment.head, values, HEADS, K, V) + keys
+        mapped = map_rows(states.maps, segment.window, segment.head, values, HEADS, K, V)
         if ANSWERS:
-            state = gl.load(mapped, in_state & (segment.opens == 0), 0.0)
+            state = gl.load(mapped + keys, in_state & (segment.opens == 0), 0.0)
         else:
             state = gl.where(values - V == keys, 1.0, state)
     if states.initial is not None:
@@ -113,7 +120,7 @@ def _scan(
         stage, phase = next_stage(ring, stage, phase)
 
     if not ANSWERS:
-        gl.store(mapped, state, (values < V + K) & (keys < K))
+        store_map(mapped, state, values, keys, K, V, True)
     elif states.final is not None:
         target = state_tile(states.final, states.final_strides, segment.sequence, segment.head, keys, values)
         gl.store(target, state, in_state & segment.closes)
@@ -141,6 +148,7 @@ def hopper_scan_kernel(
     v_strides: gl.tuple,
     initial_strides: gl.tuple,
     final_strides: gl.tuple,
+    counters: "gl.tensor | None",
     HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     K: gl.constexpr,
@@ -150,7 +158,10 @@ def hopper_scan_kernel(
     STAGES: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    if counters is None:
+        await_inputs(DEPENDENT)
+    else:
+        begin_beside(DEPENDENT)
     ANSWERS: gl.constexpr = out is not None
     TILES: gl.constexpr = ((V if ANSWERS else V + K) + VALUE_TILE - 1) // VALUE_TILE
     first_value, head = gl.program_id(0) % TILES * VALUE_TILE, (gl.program_id(0) // TILES % HEADS).to(gl.int64)
@@ -170,23 +181,30 @@ def hopper_scan_kernel(
         number_run(numbers, head, all_tokens, 0) + batch * tokens,
         (q_strides[1], k_strides[1], v_strides[1], HEADS * V, all_tokens.to(gl.int64)),
         gl.multiple_of(V - first_value, 16),
+        counters,
+        first_slot_of(cu_seqlens, tokens, sequence, start, CHUNK),
     )
     ring = new_ring(STAGES, KEY_TILE, VALUE_TILE // SHARE, ANSWERS)
     states = States(initial, initial_strides, final, final_strides, maps)
     segment = Segment(sequence, window, start, stop, opens, closes, head, first_value)
     if VALUE_TILE == SHARE:
         gl.warp_specialize(
-            [(move_chunks, (ring, traffic, start, stop, K)), (_scan, (ring, states, segment, 0, HEADS, K, V, ANSWERS))],
+            [
+                (move_chunks, (ring, traffic, start, stop, HEADS, K)),
+                (_scan, (ring, states, segment, 0, HEADS, K, V, ANSWERS)),
+            ],
             [4],
             [248],
         )
     else:
         gl.warp_specialize(
             [
-                (move_chunks, (ring, traffic, start, stop, K)),
+                (move_chunks, (ring, traffic, start, stop, HEADS, K)),
                 (_scan, (ring, states, segment, 0, HEADS, K, V, ANSWERS)),
                 (_scan, (ring, states, segment, 1, HEADS, K, V, ANSWERS)),
             ],
             [4, 4],
             [208, 208],
         )
+    if counters is not None:
+        end_beside(DEPENDENT)

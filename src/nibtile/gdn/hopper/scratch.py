@@ -11,7 +11,7 @@ from nibtile.gdn.hopper.tiles import CHUNK, tile_positions
 from nibtile.gdn.kernels.chunk_factors import NUMBERS
 
 WRITING, MIXING = gl.constexpr(0), gl.constexpr(1)
-RECALL, REACH, DECAY = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)  # every token has its whole chunk's decay
+RECALL, REACH, DECAY = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)  # the last is read at a chunk's first token
 
 
 @gluon.jit

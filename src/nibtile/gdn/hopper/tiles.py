@@ -12,6 +12,7 @@ from nibtile.runtime.kernels.gluon import barrier, copy_async
 
 CHUNK = gl.constexpr(64)
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
+BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 

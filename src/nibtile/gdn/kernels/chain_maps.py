@@ -1,14 +1,15 @@
 """Chaining a sequence's maps, in float32: each S_zero becomes the true state after its segment.
 
 The first segment started from the initial state, so its S_zero is true already. The chain is a matter of latency, so
-a program takes only 16 values of one head, and keeps them in registers while the next Phi arrives.
+a program takes only 16 values of one head, and keeps them in registers while the next Phi arrives. For 16-bit inputs
+Phi comes in two bf16 halves, which the tensor cores read as they lie in shared memory.
 """
 
 import triton
 import triton.language as tl
 
 from nibtile.gdn.call import Batch
-from nibtile.gdn.kernels.segments import Split, map_rows, mapped_segment
+from nibtile.gdn.kernels.segments import Split, halves, map_rows, mapped_segment
 from nibtile.gdn.kernels.sequences import index_vectors
 from nibtile.gdn.tuning import chain_config
 from nibtile.runtime.device import gpu_of
@@ -24,16 +25,22 @@ def _part(
     window: tl.tensor,
     head: tl.tensor,
     rows: tl.tensor,
-    ROW_LIMIT: tl.constexpr,
     PART: tl.constexpr,
     HEADS: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The addresses of DEPTH columns of a map, and which exist."""
+    """The addresses of DEPTH columns of S_zero^T, and which exist."""
     keys = PART * DEPTH + tl.arange(0, DEPTH)[:, None]
-    return map_rows(maps, window, head, rows, HEADS, K, V) + keys, (rows < ROW_LIMIT) & (keys < K)
+    return map_rows(maps, window, head, rows, HEADS, K, V) + keys, (rows < V) & (keys < K)
+
+
+@triton.jit
+def _add_by_halves(sums: tl.tensor, phi: tl.tensor, in_phi: tl.tensor, state: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    phi_high, phi_low = tl.load(phi, mask=in_phi, other=0.0), tl.load(phi + K, mask=in_phi, other=0.0)
+    high, low = halves(state)
+    return tl.dot(phi_high, high, tl.dot(phi_high, low, tl.dot(phi_low, high, sums)))
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "length", "windows"])
@@ -49,6 +56,7 @@ def _chain_kernel(
     V: tl.constexpr,
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
+    HALVED: tl.constexpr,
     PRECISION: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
@@ -62,17 +70,23 @@ def _chain_kernel(
     PARTS: tl.constexpr = (K + DEPTH - 1) // DEPTH
     state: tl.tuple = ()
     for part in tl.static_range(PARTS):
-        addresses, mask = _part(maps, opening, head, rows, V, part, HEADS, K, V, DEPTH)
+        addresses, mask = _part(maps, opening, head, rows, part, HEADS, K, V, DEPTH)
         state += (tl.load(addresses, mask=mask, other=0.0),)
     for window in tl.range(opening + 1, opening + (end - first - 1) // length, num_stages=STAGES):
         before, state = state, ()
         for part in tl.static_range(PARTS):
-            own, mask = _part(maps, window, head, rows, V, part, HEADS, K, V, DEPTH)
+            own, mask = _part(maps, window, head, rows, part, HEADS, K, V, DEPTH)
             sums = tl.load(own, mask=mask, other=0.0)
             for inner in tl.static_range(PARTS):
                 phi_rows = V + inner * DEPTH + tl.arange(0, DEPTH)[None, :]
-                phi, in_phi = _part(maps, window, head, phi_rows, V + K, part, HEADS, K, V, DEPTH)
-                sums = tl.dot(tl.load(phi, mask=in_phi, other=0.0), before[inner], sums, input_precision=PRECISION)
+                phi = map_rows(maps, window, head, phi_rows, HEADS, K, V)
+                keys = part * DEPTH + tl.arange(0, DEPTH)[:, None]
+                in_phi = (phi_rows < V + K) & (keys < K)
+                if HALVED:
+                    sums = _add_by_halves(sums, phi.to(tl.pointer_type(tl.bfloat16)) + keys, in_phi, before[inner], K)
+                else:
+                    whole = tl.load(phi + keys, mask=in_phi, other=0.0)
+                    sums = tl.dot(whole, before[inner], sums, input_precision=PRECISION)
             tl.store(own, sums, mask=mask)
             state += (sums,)
 
@@ -92,6 +106,7 @@ def chain_maps(batch: Batch, split: Split) -> None:
         V=value_width,
         DEPTH=config.depth,
         STAGES=config.stages,
+        HALVED=batch.out.element_size() == 2,
         PRECISION=gpu.float32_dot,
         num_warps=config.warps,
         num_stages=1,

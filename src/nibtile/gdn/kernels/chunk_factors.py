@@ -211,15 +211,15 @@ def _factors_kernel(
         _prepare(exact, again, targets, scale, live, L2NORM, RAW_GATE, BETA_RANGE, PRECISION, None)
 
 
-def launch_factors(kernel: Any, rule: Rule, batch: Batch, chunk: int, sharing: int, options: dict[str, Any]) -> Factors:
-    """Either tier's kernel, whose programs take `sharing` heads each. It also writes the rows in no sequence."""
+def launch_factors(kernel: Any, rule: Rule, batch: Batch, chunk: int, programs: int, **options: Any) -> Factors:
+    """Either tier's kernel. It also writes the rows in no sequence."""
     q, k, (entries, tokens, heads, value_width) = rule.q, rule.k, batch.out.shape
     rows = heads, entries * tokens
     factors = Factors(q.new_empty(*rows, 2 * chunk), q.new_empty(*rows, FLOATS_A_TOKEN, dtype=torch.float32))
-    (slots, packing), (gates, gate_strides) = chunk_slots(batch.out, batch.cu_seqlens, chunk), gate_arguments(rule)
+    (_, packing), (gates, gate_strides) = chunk_slots(batch.out, batch.cu_seqlens, chunk), gate_arguments(rule)
     launch(
         kernel,
-        (slots * heads // sharing,),
+        (programs,),
         gpu_of(q.device),
         *(q, k, *gates, *factors, batch.out, *packing, entries * tokens, *gate_strides),
         *(token_strides(q), token_strides(k), rule.scale),
@@ -240,4 +240,5 @@ def chunk_factors(rule: Rule, batch: Batch, chunk: int) -> Factors:
     constants = {"CHUNK": chunk, "KEY_TILE": config.key_tile, "PRECISION": gpu.float32_dot}
     # The cap is for three programs a processor: this kernel keeps more than the solve, and would spill at its cap.
     options = {"num_warps": config.warps, "num_stages": 1, "maxnreg": config.max_registers and 168}
-    return launch_factors(_factors_kernel, rule, batch, chunk, 1, constants | options)
+    programs = chunk_slots(batch.out, batch.cu_seqlens, chunk)[0] * batch.out.shape[2]
+    return launch_factors(_factors_kernel, rule, batch, chunk, programs, **constants, **options)

@@ -15,12 +15,12 @@ from nibtile.runtime.device import gpu_of
 
 
 def scan_in_segments(
-    kernel: Any, rule: Rule, batch: Batch, factors: Factors, config: ScanConfig, **constants: Any
+    kernel: Any, rule: Rule, batch: Batch, factors: Factors, config: ScanConfig, may_split: bool, **constants: Any
 ) -> None:
     (entries, tokens, heads, value_width), (key_width, size) = batch.out.shape, (rule.k.shape[3], rule.k.element_size())
     length = segment_length(gpu_of(rule.k.device), config, entries * tokens, heads, key_width, value_width, size)
     split = Split(None, tokens, 0)
-    if tokens > WHOLE_SEGMENTS * length:
+    if may_split and tokens > WHOLE_SEGMENTS * length:
         windows = (tokens - 1) // length
         maps = rule.k.new_empty(entries * windows, heads, value_width + key_width, key_width, dtype=torch.float32)
         split = Split(maps, length, windows)
@@ -38,4 +38,4 @@ def chunked_rule(*arguments: Any) -> None:
         return
     factors = chunk_factors(rule, batch, config.chunk)
     options = {"CHUNK": config.chunk, "PRECISION": gpu.float32_dot, "num_warps": config.warps}
-    scan_in_segments(scan_kernel, rule, batch, factors, config, **options)
+    scan_in_segments(scan_kernel, rule, batch, factors, config, True, **options)

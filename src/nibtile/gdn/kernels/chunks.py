@@ -33,3 +33,11 @@ def locate_chunk(
         batch, owned = 0, end - first
         live = tl.where((sequence >= 0) & (sequence < sequences), owned, 0)
     return tl.cast(batch, tl.int64), first.to(tl.int64), owned, live
+
+
+@triton.jit
+def first_slot_of(
+    cu_seqlens: "tl.tensor | None", tokens: tl.tensor, sequence: tl.tensor, first: tl.tensor, CHUNK: tl.constexpr
+) -> tl.tensor:
+    """Of the sequence whose first token is `first`. Its other chunks have the slots that follow."""
+    return sequence * tl.cdiv(tokens, CHUNK) if cu_seqlens is None else first // CHUNK + sequence + 1

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from nibtile.gdn.call import Batch, Rule
 from nibtile.gdn.kernels.chunk_factors import NUMBERS, Factors
-from nibtile.gdn.kernels.segments import Split, find_job, map_rows
+from nibtile.gdn.kernels.segments import Split, find_job, map_rows, store_map
 from nibtile.gdn.kernels.sequences import index_vectors, state_tile, strides_of
 from nibtile.gdn.tuning import ScanConfig
 from nibtile.runtime.device import gpu_of
@@ -119,8 +119,8 @@ def scan_kernel(
         state = tl.dot(update, key, state * decay, input_precision=PRECISION)
 
     if out is None:
-        kept = map_rows(maps, window, head, values[:, None], HEADS, K, V) + keys
-        tl.store(kept, state, mask=(values[:, None] < V + K) & (keys < K))
+        kept = map_rows(maps, window, head, values[:, None], HEADS, K, V)
+        store_map(kept, state, values[:, None], keys, K, V, tl.float32 != OPERANDS)
     elif final is not None:
         kept = state_tile(final, final_strides, sequence, head, keys, values[:, None])
         tl.store(kept, state, mask=in_state & closes)

@@ -20,7 +20,7 @@ _WHOLE = tl.constexpr(WHOLE_SEGMENTS)
 
 
 class Split(NamedTuple):
-    """`maps` are float32 `[B * windows, HV, V + K, K]`: S_zero^T above Phi^T."""
+    """`maps` are float32 `[B * windows, HV, V + K, K]`: S_zero^T above Phi^T, as `store_map` leaves them."""
 
     maps: Tensor | None
     length: int  # of a segment
@@ -103,3 +103,30 @@ def map_rows(
     V: tl.constexpr,
 ) -> tl.tensor:
     return maps + (tl.cast(window, tl.int64) * HEADS + head) * ((V + K) * K) + rows * K
+
+
+@triton.jit
+def halves(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two bf16 whose sum has 17 of a float32's bits."""
+    # Rounded as an integer, since a conversion that is undone again is compiled for one value at a time.
+    high = ((values.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
+    return high.to(tl.bfloat16), (values - high).to(tl.bfloat16)
+
+
+@triton.jit
+def store_map(
+    addresses: tl.tensor,
+    state: tl.tensor,
+    rows: tl.tensor,
+    keys: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    HALVED: tl.constexpr,
+) -> None:
+    """To the `addresses` of its `rows`. If HALVED, a row of Phi^T holds its K high `halves` and then its low ones."""
+    tl.store(addresses + keys, state, mask=(rows < (V if HALVED else V + K)) & (keys < K))
+    if HALVED:
+        high, low = halves(state)
+        narrow, in_phi = addresses.to(tl.pointer_type(tl.bfloat16)) + keys, (rows >= V) & (rows < V + K) & (keys < K)
+        tl.store(narrow, high, mask=in_phi)
+        tl.store(narrow + K, low, mask=in_phi)

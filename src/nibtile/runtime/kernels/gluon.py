@@ -53,6 +53,24 @@ def fresh_zero() -> gl.tensor:
     return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
 
 
+@gluon.jit
+def in_pairs(values: gl.tensor) -> gl.tensor:
+    """The same 16-bit values, with neighbours in one register. LLVM may pair others, and shuffle them at each use."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, True, 2)
+
+
+@gluon.jit
+def processor_index() -> gl.tensor:
+    """Preemption can move a program at any time. So its warps agree on one answer, which is only a hint."""
+    threads = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    return gl.max(gl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r,r", [threads], gl.int32, False, 1), 0)
+
+
+@gluon.jit
+def load_acquiring(counters: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ld.acquire.gpu.global.b32 $0, [$1];", "=r,l", [counters], gl.int32, False, 1)
+
+
 @gluon.constexpr_function
 def _prefetch_ptx(vector: int) -> tuple[str, str]:
     body = f"setp.ne.u32 wanted, ${2 * vector}, 0; @wanted prefetch.global.L2 [${vector}];"

@@ -114,3 +114,20 @@ def await_inputs(DEPENDENT: tl.constexpr) -> None:
     if DEPENDENT:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def begin_beside(DEPENDENT: tl.constexpr) -> None:
+    """In place of `await_inputs`, for a kernel that learns by other means what the one before it has written.
+
+    That one must open with `await_inputs`, so all earlier ones have ended. This one must close with `end_beside`.
+    """
+    if DEPENDENT:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def end_beside(DEPENDENT: tl.constexpr) -> None:
+    """Later kernels wait only for this one, so its last program outlasts the kernel before."""
+    if DEPENDENT and tl.program_id(0) == tl.num_programs(0) - 1:
+        gdc_wait()

@@ -1,0 +1,55 @@
+"""How the Hopper kernels of the chunked rule share out a call."""
+
+from dataclasses import dataclass, replace
+
+from nibtile.gdn.tuning import WHOLE_SEGMENTS, ScanConfig, segment_length
+from nibtile.runtime.device import Gpu
+from nibtile.runtime.integers import ceil_div, tile_for
+
+CHUNK = 64
+RESIDENT_FACTORS = 4  # programs on a processor
+OVERLAPPED_WHOLE_SEGMENTS = 9  # A scan that runs beside its factors beats the split up to this many segments.
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """See `gdn.hopper.overlap`."""
+
+    vacated: int  # processors that the factors leave to the scan
+    abreast: int  # batch entries that are scanned at once
+
+
+@dataclass(frozen=True)
+class Plan:
+    scan: ScanConfig
+    sharing: int  # value heads of one key head in a job of the factors
+    may_split: bool
+    overlap: Overlap | None
+
+
+def rule_plan(
+    gpu: Gpu, sequences: int, entries: int, tokens: int, key_heads: int, heads: int, key_width: int, value_width: int
+) -> Plan:
+    """`tokens` are an entry's. Two warpgroups share a scan's keys and queries, unless processors would then idle."""
+    sharing = next(count for count in (4, 3, 2, 1) if heads // key_heads % count == 0)
+    scan = ScanConfig(CHUNK, tile_for(key_width, 64, 128), 128, 8, 3)
+    knows_lengths = sequences == entries
+    length = segment_length(gpu, scan, entries * tokens, heads, key_width, value_width, 2)
+    if tokens > (OVERLAPPED_WHOLE_SEGMENTS if knows_lengths else WHOLE_SEGMENTS) * length:
+        return Plan(scan, sharing, True, None)
+    if sequences * heads * ceil_div(value_width, 64) <= gpu.processors * 7 // 8:
+        scan = replace(scan, value_tile=64, warps=4, stages=4)
+    jobs = entries * ceil_div(tokens, CHUNK) * heads // sharing
+    programs = entries * heads * ceil_div(value_width, scan.value_tile)
+    return Plan(scan, sharing, False, _overlap(gpu, jobs, entries, programs) if knows_lengths else None)
+
+
+def _overlap(gpu: Gpu, jobs: int, entries: int, programs: int) -> Overlap | None:
+    """The scan's `programs` take up to half of the processors, in even waves."""
+    half = gpu.processors // 2
+    if jobs <= RESIDENT_FACTORS * gpu.processors:  # all would be ready at the same time
+        return None
+    if not half or half < programs <= gpu.processors * 7 // 8:  # two small waves lose to one
+        return None
+    vacated = ceil_div(programs, ceil_div(programs, half))
+    return Overlap(vacated, ceil_div(vacated * entries, programs))

@@ -1,0 +1,41 @@
+"""How the Hopper kernels share out a call."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nibtile.gdn.tuning_hopper import Overlap, rule_plan
+from nibtile.runtime.device import Gpu
+
+H100 = Gpu("sm_90", 132, 232_448)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tile", "may_split", "overlap"),
+    [
+        ((1, 1, 2048, 16, 32), 64, False, None),
+        ((1, 1, 16384, 16, 32), 64, False, Overlap(64, 1)),
+        ((1, 1, 8192, 16, 48), 64, False, None),
+        ((4, 4, 4096, 16, 16), 128, False, Overlap(64, 4)),
+        ((5, 5, 2048, 16, 32), 128, False, Overlap(54, 2)),
+        ((1, 1, 32768, 4, 8), 128, True, None),
+        ((9, 1, 8192, 16, 48), 128, False, None),
+        ((2, 1, 16384, 16, 32), 128, True, None),
+    ],
+)
+def test_on_an_h100(sizes, tile, may_split, overlap):
+    """The sizes are the sequences, B, T, H and HV."""
+    plan = rule_plan(H100, *sizes, 128, 128)
+    assert (plan.scan.value_tile, plan.may_split, plan.overlap) == (tile, may_split, overlap)
+
+
+@settings(max_examples=300)
+@given(
+    processors=st.integers(1, 144), batch=st.integers(1, 200), tokens=st.integers(1, 2**17), heads=st.integers(1, 99)
+)
+def test_the_factors_keep_half_of_any_gpu(processors, batch, tokens, heads):
+    plan = rule_plan(Gpu("sm_90", processors, 232_448), batch, batch, tokens, 1, heads, 128, 128)
+    if plan.overlap:
+        assert not plan.may_split
+        assert 0 < 2 * plan.overlap.vacated <= processors
+        assert 0 < plan.overlap.abreast <= batch
