@@ -21,6 +21,7 @@ COLD_BYTES = 300_000_000  # six times an H100's L2
 WORST_ERROR = 2e-2  # a time counts only if the output was right; the tests hold the real tolerances
 # A capture frees torch's spare memory, and the card then has less bandwidth for some milliseconds.
 _REST_SECONDS = 0.1
+_HOST_SECONDS = 0.05  # A shared host can run at half its speed for some milliseconds.
 _PEER_PACKAGES = ["fla-core", "flash-qla", "flashinfer-python", "humming-kernels", "vllm"]
 
 Call = Callable[[], Any]
@@ -72,12 +73,13 @@ def device_micros(calls: Sequence[Call]) -> float:
 
 def host_micros(call: Call) -> float:
     """The median time that an eager call keeps the host, without waiting for the GPU."""
-    times = []
-    for _ in range(31):
-        start = time.perf_counter()
-        call()
-        times.append((time.perf_counter() - start) * 1e6)
-    torch.cuda.synchronize()
+    times, end = [], time.perf_counter() + _HOST_SECONDS
+    while not times or time.perf_counter() < end:
+        for _ in range(31):
+            start = time.perf_counter()
+            call()
+            times.append((time.perf_counter() - start) * 1e6)
+        torch.cuda.synchronize()
     return statistics.median(times)
 
 
@@ -157,11 +159,21 @@ def compile_in_parallel(script: str, jobs: int) -> None:
         worker.wait()
 
 
+def among_recorded(path: Path, facts: dict[str, Any], rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Some groups' new `rows`, with the file's other groups if those came from the same card and versions."""
+    recorded = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for source in recorded["rows"] if facts.items() <= recorded.items() else [], rows:
+        groups |= {row["group"]: [each for each in source if each["group"] == row["group"]] for row in source}
+    return [row for group in groups.values() for row in group]
+
+
 def record(script: str, options: argparse.Namespace, rows: Sequence[dict[str, Any]]) -> None:
     path = options.out or (None if options.group or options.no_peers else RESULTS / f"{script}.json")
     if path is not None:
         facts = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
-        write_results(path, facts | {"triton": importlib.metadata.version("triton"), "peers": _versions()}, rows)
+        facts |= {"triton": importlib.metadata.version("triton"), "peers": _versions()}
+        write_results(path, facts, among_recorded(path, facts, rows) if options.group else rows)
 
 
 def main(family: str, cases: Sequence[Case]) -> None:
