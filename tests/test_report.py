@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import report
+from benchmarks import harness, report
 
 
 @pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
@@ -13,3 +13,12 @@ def test_the_tables_match_the_results(page):
 def test_speed_is_the_geometric_mean_against_each_cases_fastest_peer():
     rows = [{"us": 1, "peers": {"a": 8, "b": 9}}, {"us": 4, "peers": {"a": 7, "b": 2}}]
     assert report.speedup(rows, ["a", "b"]) == "2.00x"
+
+
+def test_a_rerun_of_some_groups_keeps_the_others_of_the_same_card(tmp_path):
+    path, facts = tmp_path / "results.json", {"gpu": "H100"}
+    old, new = [{"group": group, "us": 2} for group in "aab"], [{"group": group, "us": 1} for group in "ca"]
+    assert harness.among_recorded(path, facts, new) == new
+    harness.write_results(path, facts, old)
+    assert harness.among_recorded(path, facts, new) == [new[1], old[2], new[0]]
+    assert harness.among_recorded(path, {"gpu": "H200"}, new) == new
