@@ -1,7 +1,17 @@
 """MLA attention, the gated delta rule and FP4 matrix products for PyTorch."""
 
+import importlib
+from types import ModuleType
+
 from nibtile import compat, fp4, gdn, mla, nn
 from nibtile.runtime.tiers import tier_of, use_tier
 
 __version__ = "0.1.0"
 __all__ = ["compat", "fp4", "gdn", "mla", "nn", "tier_of", "use_tier"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`nibtile.hf` needs transformers, so it is imported at its first use."""
+    if name == "hf":
+        return importlib.import_module("nibtile.hf")
+    raise AttributeError(f"module 'nibtile' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""A model's folder as files and tensors. Nothing here imports transformers."""

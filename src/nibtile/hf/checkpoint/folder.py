@@ -1,0 +1,121 @@
+"""Finding a model's folder, and reading the small files in it."""
+
+import codecs
+import fnmatch
+import json
+import os
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.errors import HFValidationError
+
+from nibtile.hf.checkpoint.errors import fault, naming
+
+CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token"
+_LARGEST_SIDE_FILE = 2**28
+# What a model needs beside its config and its weights.
+_SIDE_FILES = (
+    *("generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*"),
+    *("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
+    *("chat_template.*", "additional_chat_templates/*.jinja"),
+)
+_TEXT_SUFFIXES = ".json", ".txt", ".jinja"
+
+
+def locate(name_or_folder: str | os.PathLike[str], subfolder: str = "", **hub_options: Any) -> Path:
+    """A local folder, or the hub's copy of a model, of which only the files that are read here are fetched."""
+    folder, name = Path(name_or_folder).expanduser(), os.fspath(name_or_folder)
+    if folder.is_dir():
+        return folder / subfolder
+    if folder.exists():
+        raise fault(name, "is a file, but must be a model's folder")
+    if folder.is_absolute() or name.startswith("."):
+        raise fault(name, "no such folder")
+
+    def fetch(*patterns: str) -> Path:
+        wanted = [str(PurePosixPath(subfolder, pattern)) for pattern in patterns]
+        try:
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, **hub_options), subfolder)
+        except HFValidationError as error:
+            raise fault(name, "no such folder, and no name of a model on the hub") from error
+        except Exception as error:  # the hub's client raises its HTTP library's errors too
+            cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
+            raise fault(name, f"no such folder, and it could not be fetched from the hub: {cause}") from error
+
+    folder = fetch(CONFIG, MODELOPT_CONFIG, INDEX, *_SIDE_FILES)
+    return fetch(*(set(shard_of_tensors(folder).values()) if (folder / INDEX).exists() else [SINGLE]))
+
+
+def member(folder: Path, name: str) -> Path:
+    """The path of a file in the folder. A link may lead out of it only as the hub's cache does, to its `blobs`."""
+    path = folder / name
+    target, home = Path(os.path.realpath(path)), Path(os.path.realpath(folder))
+    if not target.is_relative_to(home):
+        blobs = [each.parent / "blobs" for each in home.parents if each.name == "snapshots"]
+        is_cached = path.is_symlink() and Path(os.path.realpath(path.parent / path.readlink().parent)) in blobs
+        if not is_cached:
+            raise fault(path, f"is a link to {target}, outside the model's folder")
+    if not path.is_file():
+        raise fault(path, "is not a regular file" if path.exists() else "the file is missing")
+    return path
+
+
+def shard_of_tensors(folder: Path) -> dict[str, str]:
+    """The index's map, with every shard's name checked."""
+    shards = read_json(folder, INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not shards or not all(isinstance(each, str) for each in shards.values()):
+        raise fault(folder / INDEX, "has no weight_map from tensors to files")
+    for name in set(shards.values()):
+        if name.startswith("/") or ".." in name.split("/") or any(each in name for each in "\\:\0"):
+            raise fault(folder / INDEX, f"names the shard {name!r}, which is outside the model's folder")
+        if not name.lower().endswith(".safetensors"):
+            raise fault(folder / INDEX, f"names the shard {name!r}, but only safetensors files are read")
+    return shards
+
+
+def text_encoding(start: bytes) -> str:
+    """UTF-8, unless a byte order mark says UTF-16. Either codec drops the mark."""
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def _read(folder: Path, name: str) -> bytes:
+    """Text comes back as plain UTF-8 with LF line ends, which is all that transformers reads."""
+    path = member(folder, name)
+    with naming(path, "cannot be read", UnicodeError):
+        if path.stat().st_size > _LARGEST_SIDE_FILE:
+            raise fault(path, f"is larger than the limit of {_LARGEST_SIDE_FILE >> 20} MiB")
+        data = path.read_bytes()
+        if path.suffix not in _TEXT_SUFFIXES:
+            return data
+        return data.decode(text_encoding(data)).replace("\r\n", "\n").encode()
+
+
+def read_json(folder: Path, name: str) -> dict[str, Any]:
+    with naming(folder / name, "is not valid JSON", ValueError, RecursionError):
+        content = json.loads(_read(folder, name))
+    if not isinstance(content, dict):
+        raise fault(folder / name, f"holds a {type(content).__name__}, but must hold a JSON object")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_file(path, f"{json.dumps(content, indent=2, ensure_ascii=False)}\n".encode())
+
+
+def write_file(path: Path, data: bytes) -> None:
+    with naming(path, "cannot be written"):
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(data)
+
+
+def copy_side_files(folder: Path, target: Path) -> None:
+    """The tokenizer, chat templates, generation settings, licence and any code."""
+    for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")]):
+        name = path.relative_to(folder).as_posix()
+        if not path.is_dir() and any(fnmatch.fnmatchcase(name, pattern) for pattern in _SIDE_FILES):
+            if path.suffix == ".json" and name != "tokenizer.json":  # that one is large, and its reader checks it
+                read_json(folder, name)
+            write_file(target / name, _read(folder, name))

@@ -1,0 +1,108 @@
+"""From one checkpoint to an FP4 one, a matrix at a time, with no model in memory."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from nibtile.fp4 import FP4Tensor
+from nibtile.hf.checkpoint import compressed
+from nibtile.hf.checkpoint.errors import fault, naming
+from nibtile.hf.checkpoint.folder import CONFIG, copy_side_files, write_json
+from nibtile.hf.checkpoint.shards import Layout, ShardWriter, size_of
+from nibtile.hf.checkpoint.staging import staged
+from nibtile.hf.checkpoint.weights import Weight
+from nibtile.hf.fp4.matching import Matrix, Piece
+from nibtile.hf.fp4.plan import Plan
+from nibtile.hf.fp4.saving import dense_layers
+from nibtile.runtime.integers import row_passes
+
+
+@dataclass(frozen=True)
+class Outcome:
+    bytes_before: int
+    bytes_after: int
+    errors: dict[str, float]  # each quantised layer's relative L2 error
+
+
+def check_destination(destination: Path, overwrite: bool) -> None:
+    with naming(destination, "cannot be written"):
+        if destination.is_file():
+            raise fault(destination, "is a file, but must be a folder")
+        names = os.listdir(destination) if destination.exists() else []
+    if not overwrite and any(not name.startswith(".nibtile-partial-") for name in names):
+        raise fault(destination, "is not empty; give --overwrite to replace the model in it")
+
+
+def convert(plan: Plan, destination: Path, device: torch.device, *, overwrite: bool, shard_bytes: int) -> Outcome:
+    source = plan.source
+    check_destination(destination, overwrite)
+    if destination.exists() and destination.samefile(source.folder):
+        raise fault(destination, "is the model being read, which would be lost")
+    owners = {matrix.name: name for name, matrices in plan.layers.items() for matrix in matrices}
+    places = {name: place for place, name in enumerate(source.weights)}
+    jobs: list[Matrix | Weight] = [*(each for layer in plan.layers.values() for each in layer), *plan.others().values()]
+    jobs.sort(key=lambda job: places[_piece_of(job).weight.name])  # the order of the shards' bytes
+    layouts = {name: layout for job in jobs for name, layout in _layouts(plan, job).items()}
+    total = sum(map(size_of, layouts.values()))
+
+    sums: dict[str, Tensor] = {}
+    with staged(destination, total) as folder:
+        copy_side_files(source.folder, folder)
+        writer = ShardWriter(folder, layouts, shard_bytes)
+        with tqdm(total=total, desc="quantising", unit="B", unit_scale=True, leave=False) as progress:
+            for job in jobs:
+                progress.set_postfix_str(_piece_of(job).weight.data.path.name, refresh=False)
+                if (squares := _write(plan, job, writer, device)) is not None:
+                    sums[owners[job.name]] = squares + sums.get(owners[job.name], 0)
+                progress.update(sum(map(size_of, _layouts(plan, job).values())))
+        writer.finish()
+        write_json(folder / CONFIG, source.settings | {"quantization_config": _settings(plan)})
+        check_destination(destination, overwrite)  # another run may have ended meanwhile
+
+    before = sum(path.stat().st_size for path in {weight.data.path for weight in source.weights.values()})
+    errors = {name: math.sqrt(sums[name][0] / sums[name][1].clamp(min=1e-300)) for name in plan.layers if name in sums}
+    return Outcome(before, total, errors)
+
+
+def _piece_of(job: Matrix | Weight) -> Piece:
+    return job.values if isinstance(job, Matrix) else Piece(job)
+
+
+def _layouts(plan: Plan, job: Matrix | Weight) -> dict[str, Layout]:
+    if isinstance(job, Weight):
+        return {job.name: (plan.source.dtype if job.format else job.data.dtype, job.shape)}
+    layouts = compressed.layouts_of(job.name, job.values.shape, plan.formats[job.name])
+    return layouts | ({f"{job.name}.bias": (job.bias.weight.data.dtype, job.bias.shape)} if job.bias else {})
+
+
+def _write(plan: Plan, job: Matrix | Weight, writer: ShardWriter, device: torch.device) -> Tensor | None:
+    """Returns the sums of squares of a quantised matrix's error and of its values."""
+    if isinstance(job, Weight):
+        writer.write(job.name, job.dense(plan.source.dtype))
+        return None
+    weight, dense = plan.values_of(job, device)
+    for name, tensor in compressed.tensors_of(job.name, weight).items():
+        writer.write(name, tensor)
+    if job.bias is not None:
+        writer.write(f"{job.name}.bias", job.bias.dense(plan.source.dtype))
+    if dense is None:
+        return None
+    sums = []
+    for rows in row_passes(*dense.shape):
+        exact = dense[rows].float()
+        rounded = FP4Tensor(weight.codes[rows], weight.scales[rows], weight.format, weight.global_scale).dequantize()
+        sums.append(torch.stack([rounded.sub_(exact).norm(), exact.norm()]))
+    return torch.stack(sums).cpu().double().square().sum(0)
+
+
+def _settings(plan: Plan) -> dict[str, object]:
+    """Readers match layers by the model's names or by the checkpoint's, so both are given."""
+    formats = plan.formats | {name: plan.report.changed[name] for name, layer in plan.layers.items() if len(layer) == 1}
+    stored = [name[:-7] for name, each in plan.others().items() if name.endswith(".weight") and len(each.shape) == 2]
+    built = [name for name in dense_layers(plan.source.skeleton) if name not in plan.layers]
+    return compressed.settings_for(formats, [*stored, *built])

@@ -1,0 +1,58 @@
+"""How far a quantised model's predictions are from the original's, on a text."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from nibtile.hf.checkpoint.errors import fault, naming
+from nibtile.hf.checkpoint.folder import text_encoding
+
+WINDOW = 1024
+_CHARACTERS_PER_TOKEN = 32  # far more than text has; it bounds how much of a large file is read
+
+
+@dataclass(frozen=True)
+class Quality:
+    tokens: int  # that were predicted
+    kl_divergence: float  # of the quantised model from the original, in nats a token
+    perplexity: float
+    original_perplexity: float
+    same_top_token: float
+
+
+def read_tokens(path: Path, tokenizer: Any, most: int) -> Tensor:
+    """The file's first `most` tokens."""
+    with naming(path, "cannot be read as UTF-8 text", UnicodeError):
+        with path.open("rb") as file:
+            encoding = text_encoding(file.read(2))
+        with path.open(encoding=encoding) as file:
+            text = file.read(most * _CHARACTERS_PER_TOKEN)
+    tokens = tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids[:most]
+    if len(tokens) < 2:
+        raise fault(path, f"holds {len(tokens)} tokens, but must hold at least 2")
+    return torch.tensor(tokens)
+
+
+def compare(original: Any, quantized: Any, tokens: Tensor, start: list[int]) -> Quality:
+    """In separate windows, each led by `start`, the tokens that the model expects before any text."""
+    longest = getattr(original.config.get_text_config(), "max_position_embeddings", None) or WINDOW
+    sums, count = torch.zeros(4, dtype=torch.float64), 0
+    for window in tqdm(tokens.split(min(WINDOW, longest) - len(start)), desc="comparing", unit="window", leave=False):
+        ids = torch.cat([window.new_tensor(start), window])
+        if len(ids) < 2:
+            continue
+        with torch.no_grad():
+            logits = [each(ids[None].to(each.device), use_cache=False).logits[0, :-1] for each in (original, quantized)]
+        for *parts, targets in zip(logits[0].split(128), logits[1].split(128), ids[1:, None].split(128), strict=True):
+            exact, rounded = (part.to(parts[0].device).float().log_softmax(1) for part in parts)
+            losses = (-each.gather(1, targets.to(each.device)).sum() for each in (rounded, exact))
+            divergence = (exact.exp() * (exact - rounded)).nansum()
+            sums += torch.stack([divergence, *losses, (exact.argmax(1) == rounded.argmax(1)).sum()]).cpu()
+        count += len(ids) - 1
+    divergence, loss, original_loss, same = (sums / count).tolist()
+    return Quality(count, divergence, math.exp(loss), math.exp(original_loss), same)

@@ -1,0 +1,107 @@
+"""A checked checkpoint, with the weightless model that it is for."""
+
+import contextlib
+import copy
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
+
+from nibtile.hf.checkpoint.errors import fault, naming
+from nibtile.hf.checkpoint.folder import CONFIG, HUB_OPTIONS, copy_side_files, locate, read_json, write_json
+from nibtile.hf.checkpoint.schemes import take_scheme
+from nibtile.hf.checkpoint.shards import read_entries
+from nibtile.hf.checkpoint.weights import Weight, gather_weights
+from nibtile.runtime.checks import FLOATS, check_choice
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path
+    settings: dict[str, Any]  # config.json, without its scheme
+    weights: dict[str, Weight]
+    skeleton: Any  # on the meta device
+    config: Any  # as given, before a model chose its attention
+    generation_config: Any
+    dtype: torch.dtype
+
+
+@contextlib.contextmanager
+def _plain_view(folder: Path, settings: dict[str, Any]) -> Iterator[Path]:
+    """The small files in a form that transformers can read: no byte order mark, and no scheme that it would act on."""
+    with tempfile.TemporaryDirectory() as room:
+        view = Path(room, "model")
+        write_json(view / CONFIG, settings)
+        copy_side_files(folder, view)
+        yield view
+
+
+def open_source(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Source:
+    """Takes from `options` what concerns the hub, the config, the dtype and remote code."""
+    folder = locate(name_or_folder, **{key: options.pop(key) for key in HUB_OPTIONS if key in options})
+    settings = read_json(folder, CONFIG)
+    scheme = take_scheme(folder, settings)
+    weights = gather_weights(read_entries(folder), scheme)
+    trusted, asked = options.pop("trust_remote_code", None) is True, options.pop("torch_dtype", None)
+    asked = options.pop("dtype", asked)
+
+    if not trusted and str(settings.get("model_type")) not in transformers.CONFIG_MAPPING:
+        cause = (
+            f"has the model_type {settings.get('model_type')!r}, which transformers {transformers.__version__} lacks"
+        )
+        hint = "; its own code runs only with trust_remote_code" if "auto_map" in settings else ""
+        raise fault(folder / CONFIG, cause + hint)
+    with _plain_view(folder, settings) as view:
+        with naming(folder / CONFIG, "describes no model that transformers can build", Exception):
+            if (config := copy.deepcopy(options.pop("config", None))) is None:
+                config, unused = AutoConfig.from_pretrained(
+                    view, trust_remote_code=trusted, return_unused_kwargs=True, **options
+                )
+                for key in options.keys() - unused.keys():
+                    del options[key]
+            for each in config, config.get_text_config():
+                vars(each).pop("quantization_config", None)
+            with torch.device("meta"):
+                skeleton = _build(copy.deepcopy(config), trusted)
+        generation = None
+        if (view / "generation_config.json").exists():
+            with naming(folder / "generation_config.json", "is not valid", ValueError, TypeError):
+                generation = GenerationConfig.from_pretrained(view)
+    return Source(folder, settings, weights, skeleton, config, generation, _dtype_of(asked, config, weights))
+
+
+def _build(config: Any, trusted: bool) -> Any:
+    """The class that the checkpoint was saved from, so that none of its parts is dropped."""
+    named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    is_model = isinstance(named, type) and issubclass(named, PreTrainedModel)
+    if is_model and named is not None and named.config_class is type(config):
+        return named(config)
+    return AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
+
+
+def _dtype_of(asked: object, config: Any, weights: dict[str, Weight]) -> torch.dtype:
+    if asked in (None, "auto"):
+        stored = [each.data for each in weights.values() if each.data.dtype in FLOATS]
+        largest = max(stored, key=lambda entry: entry.nbytes).dtype if stored else torch.bfloat16
+        asked = config.dtype if config.dtype in FLOATS else largest
+    dtype: Any = getattr(torch, asked.lower(), asked) if isinstance(asked, str) else asked
+    check_choice("dtype", dtype, FLOATS)
+    return dtype
+
+
+def load_tokenizer(folder: Path, trusted: bool) -> Any:
+    settings = read_json(folder, CONFIG)
+    take_scheme(folder, settings)
+    with _plain_view(folder, settings) as view:
+        if not any(
+            any(view.glob(pattern)) for pattern in ("tokenizer.*", "vocab.*", "*.model", "*tiktoken", "tekken*")
+        ):
+            raise fault(folder / "tokenizer.json", "the file is missing, and there is no other tokenizer")
+        with naming(folder / "tokenizer.json", "gives no tokenizer", Exception):
+            return AutoTokenizer.from_pretrained(view, trust_remote_code=trusted)

@@ -1,0 +1,1 @@
+"""Generating from one prompt as fast as the GPU allows."""

@@ -1,0 +1,173 @@
+"""The decode loop. On a GPU a whole step, sampling included, is one CUDA graph that feeds itself."""
+
+import contextlib
+import inspect
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, StaticCache, cache_utils
+
+from nibtile.hf.generation import attention
+
+_MOST_SCORES = 2**27  # in one pass of a prompt through "eager" attention, which holds them all
+_SET_UP_STEPS = 2  # the first compiles kernels, and the second shows whether a step waits for the GPU
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 takes the likeliest token
+    top_p: float = 1.0
+
+    def choose(self, logits: Tensor) -> Tensor:
+        if self.temperature == 0:
+            return logits.argmax(-1)
+        chances, order = ((logits.float() - logits.max()) / self.temperature).softmax(-1).sort(descending=True)
+        chances = chances.where(chances.cumsum(-1) - chances < self.top_p, 0)
+        # The winner of a race between exponential clocks is a fair draw, and unlike `multinomial` needs no host.
+        return order.gather(-1, (chances / torch.empty_like(chances).exponential_()).argmax(-1, keepdim=True))[..., 0]
+
+
+def static_cache(config: Any, capacity: int) -> Any:
+    """One whose every change happens on the device, or None if the model's layers need another kind."""
+    cache = StaticCache(config=config, max_cache_len=capacity)
+    for index, layer in enumerate(cache.layers):
+        if type(layer) is cache_utils.StaticSlidingWindowLayer:  # it counts on the host; the mask keeps the window
+            cache.layers[index] = cache_utils.StaticLayer(capacity)
+        elif type(layer) not in (cache_utils.StaticLayer, cache_utils.LinearAttentionLayer):
+            return None
+    return cache
+
+
+class Stream:
+    """Iterating gives up to `most` new tokens for `prompt [T]`.
+
+    Attributes:
+        mode: how the steps ran, in words.
+        prompt_seconds: until the first token.
+        tokens_per_second: over the steps that follow the set-up, or None if there were none.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        prompt: Tensor,
+        most: int,
+        sampling: Sampling,
+        *,
+        compile: bool = False,
+        static: bool | None = None,
+        own_attention: bool = True,
+    ) -> None:
+        self.mode, self.prompt_seconds, self.tokens_per_second = "eager", 0.0, None
+        self._model, self._prompt, self._most, self._sampling = model, prompt.to(model.device)[None], most, sampling
+        self._config, self._accepted = model.config.get_text_config(), inspect.signature(model.forward).parameters
+        static = model.device.type == "cuda" if static is None else static
+        self._capacity = -(-(len(prompt) + most) // 64) * 64
+        self._cache = static_cache(model.config, self._capacity) if static and model._can_compile_fullgraph else None
+        self._is_static = self._cache is not None
+        self._own_attention = self._is_static and own_attention and attention.suits(model)
+        self._token, self._position = self._prompt.new_zeros(1, 1), self._prompt.new_full((1, 1), len(prompt))
+        self._logits: Callable[[Tensor, Tensor], Tensor] = self._forward
+        if self._cache is None:
+            self._cache = DynamicCache(config=model.config)
+        elif compile:
+            self.mode, self._logits = "compiled", torch.compile(self._forward, dynamic=False)
+
+    def _forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        hints = {"position_ids": positions, "logits_to_keep": 1}
+        name = next((each for each in ("past_key_values", "cache_params") if each in self._accepted), "cache")
+        options = {key: value for key, value in hints.items() if key in self._accepted} | {name: self._cache}
+        return self._model(input_ids=tokens, use_cache=True, **options).logits[:, -1:]
+
+    @torch.no_grad()
+    def _read_prompt(self) -> None:
+        size = self._prompt.shape[1]
+        positions = torch.arange(size, device=self._prompt.device)[None]
+        if self._config._attn_implementation == "eager" and hasattr(self._config, "num_attention_heads"):
+            size = max(16, _MOST_SCORES // (self._config.num_attention_heads * self._capacity))
+        for part in zip(self._prompt.split(size, 1), positions.split(size, 1), strict=True):
+            logits = self._forward(*part)
+        self._token.copy_(self._sampling.choose(logits))
+
+    @torch.no_grad()
+    def _step(self) -> None:
+        with self._decode_attention():
+            self._token.copy_(self._sampling.choose(self._logits(self._token, self._position)))
+        self._position += 1
+
+    @contextlib.contextmanager
+    def _decode_attention(self) -> Iterator[None]:
+        before = self._config._attn_implementation
+        self._config._attn_implementation_internal = attention.IMPLEMENTATION if self._own_attention else before
+        try:
+            yield
+        finally:
+            self._config._attn_implementation_internal = before
+
+    def _step_waits(self) -> bool:
+        """Take a step, and say whether it waited for the GPU, which a captured one may not."""
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                self._step()
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        return any("called a synchronizing" in str(each.message) for each in caught)
+
+    def __iter__(self) -> Iterator[int]:
+        start = time.perf_counter()
+        self._read_prompt()
+        first = int(self._token)
+        self.prompt_seconds = time.perf_counter() - start
+        yield first
+
+        on_one_gpu = self._token.is_cuda and {each.device for each in self._model.parameters()} == {self._token.device}
+        set_up, waits = _SET_UP_STEPS if self._is_static else 0, not (self._is_static and on_one_gpu)
+        for number in range(min(set_up, self._most - 1)):
+            if number and not waits:
+                waits = self._step_waits()
+            else:
+                self._step()
+            yield int(self._token)
+        if (left := self._most - 1 - set_up) <= 0:
+            return
+        tokens = self._stepped(left) if waits else self._replayed(self._capture(), left)
+        start = time.perf_counter()
+        for count, token in enumerate(tokens, 1):
+            self.tokens_per_second = count / (time.perf_counter() - start)
+            yield token
+
+    def _stepped(self, count: int) -> Iterator[int]:
+        for _ in range(count):
+            self._step()
+            yield int(self._token)
+
+    def _capture(self) -> Any:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self._token.device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+            self._step()
+        self.mode = "compiled, in a CUDA graph" if self.mode == "compiled" else "in a CUDA graph"
+        return graph
+
+    def _replayed(self, graph: Any, count: int) -> Iterator[int]:
+        """The GPU stays one step ahead of the reader, so it never waits for the host."""
+        tokens = torch.empty(count, 1, 1, dtype=torch.long, pin_memory=True)
+        copied = [torch.cuda.Event(), torch.cuda.Event()]
+        try:
+            for step in range(count + 1):
+                if step < count:
+                    graph.replay()
+                    tokens[step].copy_(self._token, non_blocking=True)
+                    copied[step % 2].record(torch.cuda.current_stream(self._token.device))
+                if step:
+                    copied[(step - 1) % 2].synchronize()
+                    yield int(tokens[step - 1])
+        finally:
+            torch.cuda.synchronize(self._token.device)

@@ -1,0 +1,134 @@
+"""Gated delta layers. One forward serves every family: they differ only in how their projections are cut and named."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from nibtile import gdn
+from nibtile.hf.layers.overrides import is_overridden, is_stock, override, remove_override
+
+KIND = "gated delta rule"
+_LAYOUTS = (
+    {"conv1d", "norm", "out_proj", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"},  # Qwen3.5
+    {"conv1d", "norm", "out_proj", "in_proj_qkvz", "in_proj_ba"},  # Qwen3-Next
+    {"conv1d", "o_norm", "o_proj", "q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "a_proj"},  # OLMo Hybrid
+)
+_RECURRENT_TOKENS = 4  # up to here the recurrent kernel is the quicker, and costs the host far less
+
+
+def matches(module: Module) -> bool:
+    return "Delta" in type(module).__name__ and hasattr(module, "conv1d")
+
+
+def is_changed(module: Module) -> bool:
+    return is_overridden(module, "forward", _forward)
+
+
+def obstacle(layer: Any) -> str | None:
+    if hasattr(layer, "forget_gate"):
+        return "it has a gate for each feature, and nibtile's rule has one for each head"
+    if set(layer._modules) not in _LAYOUTS or set(layer._parameters) != {"A_log", "dt_bias"}:
+        return "it has parts that nibtile does not know"
+    norm = _output_parts(layer)[0]
+    if not type(norm).__name__.endswith("RMSNormGated") or not hasattr(norm, "variance_epsilon"):
+        return f"its norm is a {type(norm).__name__}"
+    if layer.activation not in ("silu", "swish") or norm.activation not in ("silu", "swish", "sigmoid"):
+        return f"its activations are {layer.activation} and {norm.activation}"
+    if layer.head_k_dim > 256 or layer.head_v_dim > 1024 or layer.conv_kernel_size > 16:
+        return "its heads or its convolution are wider than the operators take"
+    if any(getattr(getattr(part, "_hf_hook", None), "offload", False) for part in (layer.conv1d, norm)):
+        return "its weights are offloaded"
+    if not is_stock(layer, "forward") and not is_changed(layer):
+        return "something else has replaced its forward"
+    return None
+
+
+def change(layer: Module) -> None:
+    override(layer, "forward", _forward)
+
+
+def restore(layer: Module) -> None:
+    remove_override(layer, "forward", _forward)
+
+
+def _output_parts(layer: Any) -> tuple[Any, Module]:
+    return (layer.o_norm, layer.o_proj) if hasattr(layer, "o_norm") else (layer.norm, layer.out_proj)
+
+
+def _project(layer: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """q, k and v side by side, the output's gate, and the raw beta and decay."""
+    if hasattr(layer, "in_proj_qkv"):
+        return layer.in_proj_qkv(x), layer.in_proj_z(x), layer.in_proj_b(x), layer.in_proj_a(x)
+    if hasattr(layer, "in_proj_qkvz"):
+        *qkv, gate, beta, decay = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(x), layer.in_proj_ba(x))
+        return torch.cat([each.flatten(2) for each in qkv], 2), gate, beta, decay
+    mixed = torch.cat([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], 2)
+    return mixed, layer.g_proj(x), layer.b_proj(x), layer.a_proj(x)
+
+
+def _forward(
+    layer: Any, hidden_states: Tensor, cache: Any = None, attention_mask: Tensor | None = None, **options: Any
+) -> Tensor:
+    cache, index = options.pop("cache_params", cache), layer.layer_idx  # the cache's older name
+    if hasattr(cache, "get_recurrent_states_to_keep") and cache.get_recurrent_states_to_keep(index):
+        # Assisted generation wants a state for each drafted token, in transformers' own lists.
+        return type(layer).forward(layer, hidden_states, cache, attention_mask, **options)
+    shape, boundaries = hidden_states.shape, options.get("cu_seq_lens_q")
+    x = hidden_states if attention_mask is None else hidden_states * attention_mask[..., None].to(hidden_states.dtype)
+    mixed, gate, beta, decay = _project(layer, x if boundaries is None else x.flatten(0, 1)[None])
+
+    kept = cache.layers[index] if cache is not None and cache.has_previous_state(index, state_idx=0) else None
+    taps = layer.conv_kernel_size
+    window = None if kept is None else _last_inputs(kept.conv_states[0], taps)
+    convolved, _ = gdn.causal_conv1d(
+        mixed,
+        layer.conv1d.weight[:, 0],
+        layer.conv1d.bias,
+        activation="silu",
+        initial_state=window,
+        cu_seqlens=boundaries,
+    )
+    if cache is not None:
+        cache.update_conv_state(mixed.mT, index, conv_kernel_size=taps)
+
+    q, k, v = convolved.split([layer.key_dim, layer.key_dim, layer.value_dim], 2)
+    q, k, v = (each.unflatten(2, (-1, size)) for each, size in zip((q, k, v), _head_sizes(layer), strict=True))
+    state = None if kept is None else kept.recurrent_states[0]
+    arguments = {
+        "g": decay,
+        "beta": beta,
+        "A_log": layer.A_log,
+        "dt_bias": layer.dt_bias,
+        "use_gate_in_kernel": True,
+        "use_beta_sigmoid_in_kernel": True,
+        "use_qk_l2norm_in_kernel": True,
+        "allow_neg_eigval": getattr(layer, "allow_neg_eigval", False),
+        "initial_state": state,
+        "cu_seqlens": boundaries,
+    }
+    is_brief = q.shape[1] <= _RECURRENT_TOKENS
+    if is_brief and kept is not None and not kept.record_past and not torch.is_grad_enabled():
+        slots = torch.arange(len(q), dtype=torch.int32, device=q.device)  # the cache is a pool, updated in place
+        out, _ = gdn.fused_recurrent_gated_delta_rule(q, k, v, **arguments, state_indices=slots)
+    else:
+        rule: Any = gdn.fused_recurrent_gated_delta_rule if is_brief else gdn.chunk_gated_delta_rule
+        out, state = rule(q, k, v, **arguments, output_final_state=cache is not None)
+        if cache is not None:
+            cache.update_recurrent_state(state, index)
+
+    norm, projection = _output_parts(layer)
+    out = gdn.gated_rms_norm(
+        out, gate.reshape(out.shape), norm.weight, eps=norm.variance_epsilon, activation=norm.activation
+    )
+    return projection(out.view(*shape[:2], -1))
+
+
+def _head_sizes(layer: Any) -> tuple[int, int, int]:
+    return layer.head_k_dim, layer.head_k_dim, layer.head_v_dim
+
+
+def _last_inputs(window: Tensor, taps: int) -> Tensor:
+    """A cache that records its past holds all the inputs so far, which may be more or fewer than `taps`."""
+    return window if window.shape[2] == taps else torch.nn.functional.pad(window, (taps - window.shape[2], 0))

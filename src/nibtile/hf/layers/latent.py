@@ -1,0 +1,129 @@
+"""MLA layers. Their `expand_kv` becomes the identity, so the attention function gets the compressed cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Linear, Module
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+from transformers.utils import is_tracing
+
+from nibtile import mla
+from nibtile.hf.layers.overrides import is_overridden, is_stock, override, remove_override
+from nibtile.hf.layers.spans import as_spans, is_spans, outer_bounds, to_dense
+
+KIND = "MLA attention"
+IMPLEMENTATION = "nibtile_mla"
+_BEFORE = "_attention_before_nibtile"
+
+
+def matches(module: Module) -> bool:
+    return hasattr(module, "kv_b_proj")
+
+
+def is_changed(module: Module) -> bool:
+    return is_overridden(module, "expand_kv", _keep_compressed)
+
+
+def obstacle(layer: Any) -> str | None:
+    if hasattr(layer, "indexer"):
+        return "it is sparse attention, which transformers runs on expanded keys"
+    if not all(hasattr(layer, name) for name in ("expand_kv", "qk_nope_head_dim", "config")):
+        return "it expands its keys in a way of its own"
+    if hasattr(layer, "sinks") or getattr(layer.kv_b_proj, "bias", None) is not None:
+        return "it has attention sinks, or a bias on its keys"
+    if not is_stock(layer, "expand_kv") and not is_changed(layer):
+        return "something else has replaced its expand_kv"
+    return None
+
+
+def change(layer: Any) -> None:
+    if layer.config._attn_implementation != IMPLEMENTATION:
+        vars(layer)[_BEFORE] = layer.config._attn_implementation
+        layer.config._attn_implementation_internal = IMPLEMENTATION
+    override(layer, "expand_kv", _keep_compressed)
+
+
+def restore(layer: Any) -> None:
+    remove_override(layer, "expand_kv", _keep_compressed)
+    if _BEFORE in vars(layer):
+        before = vars(layer).pop(_BEFORE)
+        if layer.config._attn_implementation == IMPLEMENTATION:
+            layer.config._attn_implementation_internal = before
+
+
+def _keep_compressed(layer: Any, latent: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
+    if layer.config._attn_implementation == IMPLEMENTATION:
+        return latent, rope
+    return type(layer).expand_kv(layer, latent, rope)  # the user has since chosen another attention function
+
+
+def _mask(batch_size: int, q_length: int, kv_length: int, **options: Any) -> Tensor | None:
+    """Spans where they say all that the mask does, and else the dense mask."""
+    padding, device = options.get("attention_mask"), options.get("device")
+    is_causal = options.get("mask_function", causal_mask_function) is causal_mask_function
+    if is_causal and options.get("kv_offset", 0) == 0:
+        end = torch.full((batch_size,), q_length, device=device) + options.get("q_offset", 0)
+        if padding is None:
+            return as_spans(torch.zeros_like(end), end)
+        if not is_tracing(padding):
+            # Padding on the right needs no bound of its own: only padded queries come after it.
+            first, last = outer_bounds(padding)
+            if torch.equal(last - first, padding.sum(1)):
+                return as_spans(first, end)
+    return sdpa_mask(batch_size, q_length, kv_length, **options | {"allow_is_causal_skip": False})
+
+
+def _attend(
+    layer: Any, query: Tensor, latent: Tensor, rope: Tensor, mask: Any, *, scaling: float, **options: Any
+) -> tuple[Tensor, None]:
+    """`query` is `[B, H, S, nope + R]`, and the caches `[B, 1, T, features]`. Returns `[B, S, H, v]`."""
+    (batch, _, queries, _), keys, boundaries = query.shape, latent.shape[2], options.get("cu_seq_lens_q")
+    seen = _keys_seen(mask, boundaries, batch, queries, keys) if is_changed(layer) else None
+    if seen is None or options.get("dropout") or options.get("is_causal") is False:
+        key, value = type(layer).expand_kv(layer, latent, rope) if is_changed(layer) else (latent, rope)
+        mask = to_dense(mask, queries, keys) if is_spans(mask) else mask
+        return sdpa_attention_forward(layer, query, key, value, mask, scaling=scaling, **options)
+
+    nope, heads = layer.qk_nope_head_dim, query.shape[1]
+    q, caches = query.transpose(1, 2), [each[:, 0].to(query.dtype) for each in (latent, rope)]
+    weight = _weight_of(layer.kv_b_proj, caches[0]).unflatten(0, (heads, -1))
+    if boundaries is not None:  # one page holds all the sequences
+        q, caches = q.flatten(0, 1), [each.flatten(0, 1)[None] for each in caches]
+    elif queries == 1:  # `attention` costs the host a tenth of what `prefill` does
+        absorbed = q[:, 0, :, :nope].transpose(0, 1).bmm(weight[:, :nope]).transpose(0, 1)[:, None]
+        sums = mla.attention(absorbed, q[..., nope:], caches[0], caches[1], scale=scaling, **seen)
+        return sums[:, 0].transpose(0, 1).bmm(weight[:, nope:].mT).transpose(0, 1)[:, None], None
+    out = mla.prefill(q[..., :nope], q[..., nope:], *caches, kv_b_weight=weight.contiguous(), scale=scaling, **seen)
+    return out.view(batch, queries, heads, -1), None
+
+
+def _keys_seen(mask: Any, boundaries: Tensor | None, batch: int, queries: int, keys: int) -> dict[str, Any] | None:
+    """The operators' arguments for a mask, or None if they cannot express it."""
+    if boundaries is not None:
+        table = boundaries.new_zeros(len(boundaries) - 1, 1)
+        return {
+            "lengths": boundaries[1:],
+            "first_key": boundaries[:-1],
+            "block_table": table,
+            "cu_seqlens_q": boundaries,
+        }
+    if is_spans(mask):
+        return {"lengths": mask[1, 0, 0], "first_key": mask[0, 0, 0]}
+    if mask is not None and mask.dtype == torch.bool and mask.shape[1:] == (1, 1, keys) and queries == 1:
+        slots = torch.arange(batch * keys, dtype=torch.int32, device=mask.device).view(batch, 1, keys)
+        return {"lengths": None, "indices": slots.where(mask[:, 0], -1)}
+    return None
+
+
+def _weight_of(projection: Module, latent: Tensor) -> Tensor:
+    """A quantised, adapted or offloaded layer has no weight to read, but its result on the identity is one."""
+    if type(projection) is Linear and "forward" not in vars(projection) and not projection._forward_hooks:
+        return projection.weight.to(latent.dtype)
+    return projection(torch.eye(latent.shape[-1], dtype=latent.dtype, device=latent.device)).T.to(latent.dtype)
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)
