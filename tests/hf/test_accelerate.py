@@ -235,7 +235,9 @@ def test_a_key_projection_with_no_plain_weight(wrapper):
     stock = tiny("youtu")
     if wrapper == "lora":
         peft = pytest.importorskip("peft")
-        stock = peft.get_peft_model(stock, peft.LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False)).eval()
+        stock = peft.get_peft_model(
+            stock, peft.LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False)
+        ).eval()
     else:
         for layer in stock.model.layers:
             layer.self_attn.kv_b_proj = FP4Linear.from_linear(layer.self_attn.kv_b_proj)
@@ -264,7 +266,9 @@ def test_layers_under_a_device_maps_hooks(kind):
 def test_prompt_lookup_decoding():
     stock, ours = pair("youtu")
     ids = tokens(1, 4).repeat(1, 3)
-    found = [each.generate(ids, max_new_tokens=8, prompt_lookup_num_tokens=3, do_sample=False) for each in (stock, ours)]
+    found = [
+        each.generate(ids, max_new_tokens=8, prompt_lookup_num_tokens=3, do_sample=False) for each in (stock, ours)
+    ]
     assert torch.equal(*found)
 
 

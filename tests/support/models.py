@@ -170,6 +170,8 @@ def skip_without_the_hub():
     from huggingface_hub import hf_hub_url
 
     try:
-        urllib.request.urlopen(urllib.request.Request(hf_hub_url(SMOL, "config.json"), method="HEAD"), timeout=20).close()
+        urllib.request.urlopen(
+            urllib.request.Request(hf_hub_url(SMOL, "config.json"), method="HEAD"), timeout=20
+        ).close()
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")

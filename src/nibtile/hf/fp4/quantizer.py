@@ -16,7 +16,6 @@ from nibtile.fp4 import FP4Tensor
 from nibtile.fp4.formats import BLOCK_SIZES
 from nibtile.hf.fp4 import saving
 from nibtile.hf.fp4.eligible import activation_of
-from nibtile.hf.fp4.matching import Matrix
 from nibtile.hf.fp4.plan import Plan
 from nibtile.nn import FP4Experts, FP4Linear
 
@@ -68,7 +67,7 @@ class FP4Quantizer(HfQuantizer):
             )
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        request, dtype = self.quantization_config, self.quantization_config.plan.source.dtype
+        request = self.quantization_config
         devices = {name: model.get_submodule(name)._buffers.pop("room").device for name in request.plan.layers}
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()  # the layers' tensors would fit the buffers' blocks badly
@@ -79,7 +78,7 @@ class FP4Quantizer(HfQuantizer):
                 weight = request.plan.values_of(matrices[0], devices[name])[0]
                 new = FP4Linear.from_weight(weight, old.bias, activations=request.activations)
             else:
-                new = _experts(request.plan, matrices, devices[name], dtype, str(activation_of(old)))
+                new = _experts(request.plan, name, devices[name])
                 self.expert_parts[name] = [each.name.rpartition(".")[2] for each in matrices[:3]]
             if hasattr(old, "_hf_hook"):
                 from accelerate.hooks import add_hook_to_module
@@ -93,10 +92,10 @@ class FP4Quantizer(HfQuantizer):
         return saving.tensors_of(model, self.expert_parts), {}
 
 
-def _experts(
-    plan: Plan, matrices: list[Matrix], device: torch.device, dtype: torch.dtype, activation: str
-) -> FP4Experts:
+def _experts(plan: Plan, name: str, device: torch.device) -> FP4Experts:
     """One dense matrix exists at a time."""
+    matrices, dtype = plan.layers[name], plan.source.dtype
+    activation = str(activation_of(plan.source.skeleton.get_submodule(name)))
     count, (hidden, width), format = len(matrices) // 3, matrices[2].values.shape, plan.formats[matrices[0].name]
     weights, biases = [], []
     for rows, columns in (2 * width, hidden), (hidden, width):

@@ -1,0 +1,64 @@
+"""Published models' shapes, with random weights."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from nibtile.hf.checkpoint.shards import ShardWriter
+
+# Each is a model type, and what differs from its defaults.
+SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
+    "Llama-3.1-8B": (
+        "llama",
+        {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 2**17},
+    ),
+    "DeepSeek-V2-Lite": (
+        "deepseek_v2",
+        {"hidden_size": 2048, "intermediate_size": 10944, "moe_intermediate_size": 1408, "num_hidden_layers": 27}
+        | {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": None, "num_experts_per_tok": 6}
+        | {"first_k_dense_replace": 1, "max_position_embeddings": 163840},
+    ),
+    "Qwen3.5-9B": ("qwen3_5_text", {}),
+    "gpt-oss-20b": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
+}
+
+
+def config_of(name: str, layers: int | None) -> Any:
+    kind, sizes = SHAPES[name]
+    return transformers.AutoConfig.for_model(kind, **sizes | ({"num_hidden_layers": layers} if layers else {}))
+
+
+def on_the_gpu(config: Any, **options: Any) -> Any:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **options).eval()
+
+
+def write_checkpoint(config: Any, folder: Path) -> None:
+    """In bf16, but gpt-oss as it is published, with its experts in MXFP4."""
+    with torch.device("meta"):
+        shapes = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    layouts = {}
+    for name, meta in shapes.items():
+        if config.model_type == "gpt_oss" and name.endswith("_proj"):
+            experts, columns, rows = meta.shape
+            layouts[f"{name}_blocks"] = torch.uint8, (experts, rows, columns // 32, 16)
+            layouts[f"{name}_scales"] = torch.uint8, (experts, rows, columns // 32)
+            config.quantization_config = {"quant_method": "mxfp4"}
+        else:
+            layouts[name] = torch.bfloat16, tuple(meta.shape)
+    config.dtype = torch.bfloat16
+    config.save_pretrained(folder)
+    writer = ShardWriter(folder, layouts, 5 * 10**9)
+    for name, (dtype, shape) in layouts.items():
+        values = torch.empty(shape, dtype=dtype, device="cuda")
+        if dtype == torch.uint8:
+            values.random_(*(0, 256) if name.endswith("_blocks") else (119, 121))
+        else:
+            values.normal_(1 if "norm" in name else 0, 0.02)
+        writer.write(name, values)
+    writer.finish()
+    del values
+    torch.cuda.empty_cache()
