@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -159,12 +160,15 @@ def compile_in_parallel(script: str, jobs: int) -> None:
         worker.wait()
 
 
-def among_recorded(path: Path, facts: dict[str, Any], rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+def among_recorded(
+    path: Path, facts: dict[str, Any], rows: Sequence[dict[str, Any]], by: Sequence[str] = ("group",)
+) -> list[dict[str, Any]]:
     """Some groups' new `rows`, with the file's other groups if those came from the same card and versions."""
     recorded = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
-    groups: dict[str, list[dict[str, Any]]] = {}
+    groups: dict[object, list[dict[str, Any]]] = {}
+    key = itemgetter(*by)
     for source in recorded["rows"] if facts.items() <= recorded.items() else [], rows:
-        groups |= {row["group"]: [each for each in source if each["group"] == row["group"]] for row in source}
+        groups |= {key(row): [each for each in source if key(each) == key(row)] for row in source}
     return [row for group in groups.values() for row in group]
 
 

@@ -1,11 +1,14 @@
 """Whole models on a GPU, beside stock transformers, by the method of docs/performance.md.
 
-Each contender has a process of its own. Those of a stage load and compile together, and are then timed one at a time.
+Each contender has a process of its own. Those of a stage compile together, the bf16 ones on stand-in weights,
+and are then timed one at a time.
 """
 
 import argparse
+import gc
 import importlib.metadata
 import multiprocessing
+import os
 import statistics
 import sys
 import tempfile
@@ -21,6 +24,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import RESULTS, among_recorded, check_error, relative_error, write_results
+from benchmarks.peers import gdn as gdn_peers
 
 NEW_TOKENS, UNTIMED = 256, 16
 WORST_SHORTFALL = 0.2  # a token chosen by chance falls about 4 short
@@ -37,34 +41,48 @@ CASES = {  # the model, and its prompt's tokens
 @dataclass(frozen=True)
 class Contender:
     group: str
-    side: str  # "stock", "stock with fla" or "nibtile"
+    side: str  # "stock", "stock with fla", "nibtile" or "nibtile, FP4"
     route: str  # decode: "generate", "graph" or "compiled graph"; prefill: "eager" or "compiled graph"
-    attention: str | None = None  # None is the side's own choice
-    experts: str | None = None
 
 
-STAGES = [
+_DELTA_SIDES = "stock", "stock with fla", "nibtile"
+STAGES = [  # each fits 80 GB
     [
-        Contender("dense", "stock", "generate"),
-        Contender("dense", "stock", "compiled graph", "sdpa"),
-        Contender("dense", "stock", "compiled graph", "eager"),
-        Contender("dense", "nibtile", "generate"),
-        Contender("dense", "nibtile", "graph"),
-        Contender("dense", "nibtile", "compiled graph"),
+        *(Contender("dense", "stock", route) for route in ("generate", "compiled graph")),
+        *(Contender("dense", "nibtile, FP4", route) for route in ("generate", "graph", "compiled graph")),
+        Contender("experts", "nibtile, FP4", "graph"),
+        *(Contender("delta", side, "eager") for side in _DELTA_SIDES),
+    ],
+    [
+        *(
+            Contender("latent", side, route)
+            for side in ("stock", "nibtile")
+            for route in ("generate", "compiled graph")
+        ),
+        Contender("latent", "nibtile, FP4", "compiled graph"),
+        *(Contender("delta", side, "compiled graph") for side in _DELTA_SIDES),
     ],
 ]
 
 
 def load(contender: Contender, room: Path, layers: int | None) -> Any:
+    from filelock import FileLock
+
     from benchmarks import random_models
     from nibtile import hf
 
     name = CASES[contender.group][0]
-    options = {"attn_implementation": contender.attention} if contender.attention else {}
-    if contender.side == "nibtile" and contender.group in ("dense", "experts"):
-        fp4 = "nvfp4" if contender.group == "dense" else None
-        return hf.from_pretrained(room / name, fp4=fp4, device_map="cuda", **options)
-    model = random_models.on_the_gpu(random_models.config_of(name, layers), **options)
+    config = random_models.config_of(name, layers)
+    if "FP4" in contender.side:
+        with FileLock(room / f"{name}.lock"):
+            if not (room / name).exists():
+                random_models.write_checkpoint(config, room / name, "cuda")
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        return hf.from_pretrained(room / name, fp4=None if contender.group == "experts" else "nvfp4", device_map="cuda")
+    # Compiled, "eager" attention decodes faster than "sdpa". `generate` could not read a long prompt with it.
+    is_eager = contender.side == "stock" and contender.route == "compiled graph" and contender.group != "delta"
+    model = random_models.with_shared_weights(config, "cuda", attn_implementation="eager" if is_eager else "sdpa")
     if contender.side == "nibtile":
         hf.accelerate(model)
     return model
@@ -98,13 +116,9 @@ def decoding(contender: Contender, model: Any, prompt: Tensor) -> Callable[[], t
         generate()
         return generate
 
-    is_own = contender.side == "nibtile" and contender.attention is None
-    stream = Stream(model, prompt, NEW_TOKENS, Sampling(), compile="compiled" in contender.route, own_attention=is_own)
-    steps = iter(stream)
-    tokens = list(islice(steps, 1))
-    if contender.experts:  # as `generate` does, only after the prompt
-        model.set_experts_implementation(contender.experts)
-    tokens += islice(steps, 3)
+    options = {"compile": "compiled" in contender.route, "own_attention": contender.side != "stock"}
+    steps = iter(stream := Stream(model, prompt, NEW_TOKENS, Sampling(), **options))
+    tokens = list(islice(steps, 4))
     assert "CUDA graph" in stream.mode, stream.mode
 
     def finish() -> tuple[float, Tensor]:
@@ -117,17 +131,14 @@ def decoding(contender: Contender, model: Any, prompt: Tensor) -> Callable[[], t
 
 
 def shortfall(contender: Contender, model: Any, prompt: Tensor, tokens: Tensor) -> float:
-    """How far the chosen tokens' logits are below the largest, in standard deviations, by one uncached pass of stock."""
+    """How many standard deviations the tokens' logits are below the largest, by one uncached pass of stock."""
     from nibtile import hf
 
     hf.restore(model)
-    if contender.experts:
-        model.set_experts_implementation("grouped_mm")
-    if contender.attention:
+    if contender.side == "stock":
         model.set_attn_implementation("sdpa")
-    logits = (
-        model(torch.cat([prompt, tokens[:-1]])[None], logits_to_keep=len(tokens), use_cache=False).logits[0].float()
-    )
+    ids = torch.cat([prompt, tokens[:-1]])[None]
+    logits = model(ids, logits_to_keep=len(tokens), use_cache=False).logits[0].float()
     return ((logits.amax(1) - logits.gather(1, tokens[:, None])[:, 0]) / logits.std(1)).mean().item()
 
 
@@ -178,79 +189,94 @@ def logit_error(contender: Contender, model: Any, prompt: Tensor, logits: Tensor
 def contend(contender: Contender, room: Path, layers: int | None, ready: Any, turn: Any, rows: Any) -> None:
     if contender.side != "stock with fla":
         sys.modules["fla"] = None  # type: ignore[assignment]
+    from benchmarks.random_models import unshare
     from nibtile.hf.logs import quieten
 
     quieten(keep_progress=False)
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
     name, length = CASES[contender.group]
     is_prefill, has_waited = contender.group == "delta", False
     try:
         if contender.group == "experts":
             torch.cuda.set_per_process_memory_fraction(SMALL_CARD_BYTES / torch.cuda.mem_get_info()[1])
-        times = [time.perf_counter()]
+        start, set_up = time.perf_counter(), prefilling if is_prefill else decoding
         model = load(contender, room, layers)
-        times.append(time.perf_counter())
         prompt = torch.randint(100, 30000, (length,), generator=torch.Generator().manual_seed(0)).cuda()
-        timed = (prefilling if is_prefill else decoding)(contender, model, prompt)
-        torch.cuda.synchronize()
-        times.append(time.perf_counter())
-        peak, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-        torch.cuda.empty_cache()
+        timed = set_up(contender, model, prompt)
+        if contender.side == "stock with fla":
+            assert "fla.ops.gated_delta_rule" in sys.modules, "transformers did not find flash-linear-attention"
+        if "FP4" not in contender.side:  # that only compiled
+            del timed
+        free_memory()
+        print(f"{contender} is ready after {time.perf_counter() - start:.0f} s", flush=True)
         has_waited = True
         ready.wait()
-        with turn:
-            time.sleep(0.5)
-            speed, output = timed()
-            torch.cuda.set_per_process_memory_fraction(1.0)
-            error = (logit_error if is_prefill else shortfall)(contender, model, prompt, output)
-            torch.cuda.empty_cache()
+        turn.acquire()
+        if "FP4" not in contender.side:
+            unshare(model)
+            if contender.side == "stock with fla":  # it first tuned itself on a busy card
+                gdn_peers.forget_tuning()
+            free_memory()
+            torch.cuda.reset_peak_memory_stats()
+            timed = set_up(contender, model, prompt)
+        time.sleep(1)  # see the harness's rest
+        speed, output = timed()
         row = vars(contender) | {"model": name, "prompt": length, "tokens_per_second": round(speed, 1)}
-        row |= {"peak_gb": round(peak / 1e9, 2), "reserved_gb": round(reserved / 1e9, 2), "error": round(error, 4)}
-        row |= {"load_s": round(times[1] - times[0], 1), "set_up_s": round(times[2] - times[1], 1)}
+        row["peak_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 2)
+        row["reserved_gb"] = round(torch.cuda.max_memory_reserved() / 1e9, 2)
+        del timed
+        free_memory()
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        row["error"] = error = round((logit_error if is_prefill else shortfall)(contender, model, prompt, output), 4)
         print(row, flush=True)
         check_error(contender.side, error, name, (length,), WORST_LOGIT_ERROR if is_prefill else WORST_SHORTFALL)
         rows.append(row)
     except Exception:  # the others are still worth their time
         print(contender, traceback.format_exc()[-1500:], flush=True)
-        if not has_waited:
-            ready.wait()
+    if not has_waited:
+        ready.wait()
+        turn.acquire()
+    sys.stdout.flush()
+    os._exit(0)  # the next turn starts when this one's memory is free
 
 
-def run_stage(stage: list[Contender], room: Path, layers: int | None) -> list[dict[str, Any]]:
-    from benchmarks import random_models
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
-    for name in {
-        CASES[each.group][0] for each in stage if each.side == "nibtile" and each.group in ("dense", "experts")
-    }:
-        if not (room / name).exists():
-            random_models.write_checkpoint(random_models.config_of(name, layers), room / name)
+
+def run_stage(stage: list[Contender], layers: int | None) -> list[dict[str, Any]]:
     context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager:
-        shared = manager.Barrier(len(stage)), manager.Lock(), manager.list()
-        workers = [context.Process(target=contend, args=(each, room, layers, *shared)) for each in stage]
+    with context.Manager() as manager, tempfile.TemporaryDirectory() as room:
+        ready, rows, turns = context.Barrier(len(stage)), manager.list(), [context.Semaphore(0) for _ in stage]
+        workers = [
+            context.Process(target=contend, args=(each, Path(room), layers, ready, turn, rows))
+            for each, turn in zip(stage, turns, strict=True)
+        ]
         for worker in workers:
             worker.start()
-        for worker in workers:
+        for worker, turn in zip(workers, turns, strict=True):
+            turn.release()
             worker.join()
-        return sorted(shared[2], key=lambda row: stage.index(Contender(*list(row.values())[:5])))
+        return list(rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Time whole models. It needs 80 GB on the GPU, and 30 GB of disk.")
+    parser = argparse.ArgumentParser(description="Time whole models. It needs 80 GB on the GPU, and 32 GB of disk.")
+    parser.add_argument("--stage", type=int, choices=range(len(STAGES)), help="only this stage")
     parser.add_argument("--group", action="append", choices=list(CASES), help="only this group")
     parser.add_argument("--layers", type=int, help="cut every model to this many layers, and record nothing")
-    parser.add_argument("--out", type=Path, default=RESULTS / "models.json", help="the file whose groups are replaced")
+    parser.add_argument("--out", type=Path, default=RESULTS / "models.json", help="the file whose rows are replaced")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("no GPU was found; `python -m benchmarks.small_model` measures the CPU")
     facts = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
     facts |= {name: importlib.metadata.version(name) for name in ("triton", "transformers")}
-    rows = []
-    with tempfile.TemporaryDirectory() as room:
-        for stage in STAGES:
-            if stage := [each for each in stage if options.group is None or each.group in options.group]:
-                rows += run_stage(stage, Path(room), options.layers)
-                if options.layers is None:
-                    write_results(options.out, facts, among_recorded(options.out, facts, rows))
+    for stage in STAGES if options.stage is None else [STAGES[options.stage]]:
+        if stage := [each for each in stage if options.group is None or each.group in options.group]:
+            rows = run_stage(stage, options.layers)
+            if options.layers is None:
+                write_results(options.out, facts, among_recorded(options.out, facts, rows, ("group", "side", "route")))
 
 
 if __name__ == "__main__":

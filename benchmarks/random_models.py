@@ -8,6 +8,7 @@ import transformers
 
 from nibtile.hf.checkpoint.shards import ShardWriter
 
+_LARGE = 2**20
 # Each is a model type, and what differs from its defaults.
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "Llama-3.1-8B": (
@@ -30,13 +31,36 @@ def config_of(name: str, layers: int | None) -> Any:
     return transformers.AutoConfig.for_model(kind, **sizes | ({"num_hidden_layers": layers} if layers else {}))
 
 
-def on_the_gpu(config: Any, **options: Any) -> Any:
+def _spread(name: str) -> float:
+    """Unit embeddings keep rounding from growing layer by layer, which would hide real errors."""
+    return 1.0 if "embed_tokens" in name else 0.02
+
+
+def with_shared_weights(config: Any, device: str, **options: Any) -> Any:
+    """A model to compile with, in little memory: its large weights of one shape share their values."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **options).eval()
+    shared: dict[torch.Size, torch.Tensor] = {}
+    for module in model.modules():
+        for name, meta in module.named_parameters(recurse=False):
+            if meta.numel() < _LARGE or meta.shape not in shared:
+                shared[meta.shape] = torch.empty_like(meta, device=device)
+            module._parameters[name] = torch.nn.Parameter(shared[meta.shape])
+        for name, meta in module.named_buffers(recurse=False):
+            module._buffers[name] = torch.empty_like(meta, device=device)
+        module._is_hf_initialized = False
     torch.manual_seed(0)
-    with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **options).eval()
+    model.initialize_weights()
+    return model
 
 
-def write_checkpoint(config: Any, folder: Path) -> None:
+def unshare(model: Any) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.numel() >= _LARGE:
+            parameter.data = torch.empty_like(parameter).normal_(0, _spread(name))
+
+
+def write_checkpoint(config: Any, folder: Path, device: str) -> None:
     """In bf16, but gpt-oss as it is published, with its experts in MXFP4."""
     with torch.device("meta"):
         shapes = transformers.AutoModelForCausalLM.from_config(config).state_dict()
@@ -53,12 +77,10 @@ def write_checkpoint(config: Any, folder: Path) -> None:
     config.save_pretrained(folder)
     writer = ShardWriter(folder, layouts, 5 * 10**9)
     for name, (dtype, shape) in layouts.items():
-        values = torch.empty(shape, dtype=dtype, device="cuda")
+        values = torch.empty(shape, dtype=dtype, device=device)
         if dtype == torch.uint8:
             values.random_(*(0, 256) if name.endswith("_blocks") else (119, 121))
         else:
-            values.normal_(1 if "norm" in name else 0, 0.02)
+            values.normal_(1 if "norm" in name else 0, _spread(name))
         writer.write(name, values)
     writer.finish()
-    del values
-    torch.cuda.empty_cache()

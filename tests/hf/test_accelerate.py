@@ -120,6 +120,23 @@ def test_any_mask_over_any_pieces(kind, rows, cut):
     assert relative_error(results[1], results[0]) < LIMIT
 
 
+@pytest.mark.unpoisoned
+@pytest.mark.parametrize("kind", ["youtu", "qwen3_5_text"])
+def test_like_layers_compiled_one_by_one_share_a_graph(kind):
+    torch.compiler.reset()
+    kinds = {"layer_types": ["linear_attention"] * 2 + ["full_attention"]} if kind in DELTA_MODELS else {}
+    (stock, ours), graphs = pair(kind, num_hidden_layers=3, **kinds), []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for layer in ours.model.layers[:2]:
+        layer.compile(backend=backend, fullgraph=True)
+    assert relative_error(logits_of(ours, use_cache=False), logits_of(stock)) < LIMIT
+    assert len(graphs) == 1
+
+
 def packed_inputs(lengths, marks, device="cpu"):
     inputs = {
         "position_ids": torch.cat([torch.arange(each) for each in lengths])[None],
@@ -182,6 +199,7 @@ def test_restore_gives_back_the_stock_model(kind):
     assert not names
     assert ours.config._attn_implementation == stock.config._attn_implementation
     for mine, theirs in zip(ours.modules(), stock.modules(), strict=True):
+        assert type(mine) is type(theirs)
         assert vars(mine).keys() == vars(theirs).keys()
         assert not mine._forward_pre_hooks
 
@@ -276,7 +294,10 @@ def test_prompt_lookup_decoding():
 @pytest.mark.parametrize(
     ("kind", "widths"),
     [
-        ("youtu", {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}),
+        (
+            "youtu",
+            {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "head_dim": 64},
+        ),
         ("qwen3_5_text", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
     ],
 )

@@ -1,12 +1,15 @@
+import copy
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import nibtile
+from nibtile.hf.generation import fusion, text
 from nibtile.hf.generation import stream as streams
-from nibtile.hf.generation import text
 from nibtile.hf.generation.stream import Sampling, Stream
+from nibtile.nn import FP4Linear
 from tests.support.models import logits_of, saved, tiny, tokens, transformers
 
 KINDS = ["llama", "mistral", "gemma2", "gpt_oss", "mixtral", "deepseek_v3", "qwen3_5_text", "olmo_hybrid"]
@@ -63,7 +66,24 @@ def test_a_compiled_step_is_one_graph_with_nibtiles_attention(monkeypatch, tmp_p
     )
     model, prompt = nibtile.hf.from_pretrained(saved(tiny("gpt_oss"), tmp_path), fp4="mxfp4"), tokens(4)
     assert_greedy(model, Stream(model, prompt, 9, Sampling(), static=True, compile=True), prompt, 9)
-    assert [(each.count("nibtile.mla_attention"), each.count("nibtile.fp4_moe")) for each in graphs] == [(2, 2)]
+    (code,) = graphs
+    assert [code.count(f"nibtile.{op}.") for op in ("mla_attention", "fp4_moe", "fp4_linear")] == [2, 2, 4]
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_joined_layers_give_each_ones_result_for_the_input_it_is_given(format, where):
+    block = torch.nn.Module()
+    for name, size in ("q_proj", 128), ("k_proj", 64), ("v_proj", 40):
+        block.add_module(name, FP4Linear.from_linear(torch.nn.Linear(96, size, device=where), format))
+    inputs, before = torch.randn(2, 1, 96, device=where).unbind(), copy.deepcopy(block)
+    groups = fusion.join_siblings(block)
+    assert len({each.untyped_storage().data_ptr() for name, each in block.named_buffers() if name.endswith("t")}) == 1
+    with fusion.joined(groups):
+        for name, number in ("k_proj", 0), ("q_proj", 0), ("q_proj", 0), ("v_proj", 1), ("k_proj", 0), ("v_proj", 0):
+            torch.testing.assert_close(getattr(block, name)(inputs[number]), getattr(before, name)(inputs[number]))
+    for mine, theirs in zip(block.children(), before.children(), strict=True):
+        assert torch.equal(mine(inputs[1]), theirs(inputs[1]))
 
 
 @pytest.mark.gpu
@@ -92,6 +112,12 @@ def test_a_graph_draws_afresh_at_each_step():
     stream = Stream(tiny("llama").cuda(), tokens(4), 60, Sampling(temperature=1e3))
     assert len(set(stream)) > 30
     assert stream.mode == "in a CUDA graph"
+
+
+@given(st.sampled_from([1, 7, 96, 256, 1000, 1024]), st.integers(0, 2**31))
+def test_the_likeliest_token_is_the_first_of_its_equals(size, seed):
+    logits = torch.randint(size // 4 + 1, (3, 1, size), generator=torch.Generator().manual_seed(seed)).float()
+    assert torch.equal(Sampling().choose(logits), logits.argmax(-1))
 
 
 def test_draws_follow_the_chances():

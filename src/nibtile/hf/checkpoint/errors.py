@@ -16,9 +16,10 @@ def fault(path: str | os.PathLike[str], cause: object) -> CheckpointError:
 @contextlib.contextmanager
 def naming(path: str | os.PathLike[str], action: str, *also: type[Exception]) -> Iterator[None]:
     """Turn the system's errors, and those of the types `also`, into ones that name the file."""
+    caught: tuple[type[Exception], ...] = (OSError, *also)
     try:
         yield
     except CheckpointError:
         raise
-    except (OSError, *also) as error:
+    except caught as error:
         raise fault(path, f"{action}: {getattr(error, 'strerror', None) or error}") from error

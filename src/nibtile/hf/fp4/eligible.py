@@ -10,6 +10,14 @@ from torch.nn import Linear, Module
 
 from nibtile.fp4.experts import MAX_EXPERTS, SWIGLU_LIMIT, SWIGLU_SLOPE
 
+# These read the same input. Servers join them into one product, which has one tensor scale.
+SIBLINGS = [
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+]
 _ROUTER, _GATES = "it chooses experts", "it makes the delta rule's gates, and is tiny"
 _SENSITIVE = {
     **dict.fromkeys(["gate", "router", "shared_expert_gate"], _ROUTER),
@@ -51,7 +59,7 @@ def obstacle(model: Any, name: str) -> str | None:
         return None if activation_of(module) else "fp4.moe cannot compute these experts"
     if type(module).forward is not Linear.forward:
         return f"it is a {type(module).__name__}, not a plain Linear"
-    if leaf in _weights_read_by(type(model.get_submodule(parent))):
+    if leaf in _weights_read_by(model.get_submodule(parent).__class__):
         return "the module around it reads its weight"
     return None
 

@@ -14,21 +14,13 @@ from nibtile.hf.checkpoint.compressed import storable
 from nibtile.hf.checkpoint.errors import fault
 from nibtile.hf.checkpoint.folder import CONFIG
 from nibtile.hf.checkpoint.weights import Weight
-from nibtile.hf.fp4.eligible import is_experts, objection, obstacle
+from nibtile.hf.fp4.eligible import SIBLINGS, is_experts, objection, obstacle
 from nibtile.hf.fp4.matching import Matches, Matrix, match
 from nibtile.hf.fp4.source import Source
 from nibtile.hf.report import Report
 from nibtile.runtime.checks import check_choice
 
-# Servers fuse these into one product, which has one tensor scale.
-_FUSED = [
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-]
-_LEADERS = {name: group[0] for group in _FUSED for name in group}
+_LEADERS = {name: group[0] for group in SIBLINGS for name in group}
 
 
 def check_recipe(format: str | None, rule: str | None) -> tuple[str | None, str]:

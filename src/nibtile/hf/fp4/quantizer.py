@@ -69,14 +69,13 @@ class FP4Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         request = self.quantization_config
         devices = {name: model.get_submodule(name)._buffers.pop("room").device for name in request.plan.layers}
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()  # the layers' tensors would fit the buffers' blocks badly
         self.expert_parts = {}
         for name, matrices in request.plan.layers.items():
-            old, new = model.get_submodule(name), Module()
+            torch.cuda.empty_cache()  # or a small weight would pin a large block that a temporary has left
+            old = model.get_submodule(name)
             if isinstance(old, Linear):
                 weight = request.plan.values_of(matrices[0], devices[name])[0]
-                new = FP4Linear.from_weight(weight, old.bias, activations=request.activations)
+                new: Module = FP4Linear.from_weight(weight, old.bias, activations=request.activations)
             else:
                 new = _experts(request.plan, name, devices[name])
                 self.expert_parts[name] = [each.name.rpartition(".")[2] for each in matrices[:3]]
@@ -85,6 +84,7 @@ class FP4Quantizer(HfQuantizer):
 
                 add_hook_to_module(new, old._hf_hook)
             model.set_submodule(name, new.eval())
+        torch.cuda.empty_cache()
         self.quantization_config = model.config.quantization_config = saving.settings_of(model, self.expert_parts)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:

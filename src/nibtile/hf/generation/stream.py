@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,11 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, StaticCache, cache_utils
+from transformers import DynamicCache
 
-from nibtile.hf.generation import attention
+from nibtile.hf.generation import attention, fusion
+from nibtile.hf.generation.cache import static_cache
+from nibtile.runtime.integers import round_up
 
-_MOST_SCORES = 2**27  # in one pass of a prompt through "eager" attention, which holds them all
+_MOST_SCORES = 2**26  # in one pass of a prompt through "eager" attention, which holds them all
+# The first joins tiny kernels that stand side by side. The second makes one token's dense products sums, which fuse.
+_COMPILE_OPTIONS: dict[str, Any] = {"combo_kernels": True, "coordinate_descent_tuning": True}
 _SET_UP_STEPS = 2  # the first compiles kernels, and the second shows whether a step waits for the GPU
 
 
@@ -25,22 +30,29 @@ class Sampling:
 
     def choose(self, logits: Tensor) -> Tensor:
         if self.temperature == 0:
-            return logits.argmax(-1)
+            return _first_largest(logits)
         chances, order = ((logits.float() - logits.max()) / self.temperature).softmax(-1).sort(descending=True)
         chances = chances.where(chances.cumsum(-1) - chances < self.top_p, 0)
         # The winner of a race between exponential clocks is a fair draw, and unlike `multinomial` needs no host.
         return order.gather(-1, (chances / torch.empty_like(chances).exponential_()).argmax(-1, keepdim=True))[..., 0]
 
 
-def static_cache(config: Any, capacity: int) -> Any:
-    """One whose every change happens on the device, or None if the model's layers need another kind."""
-    cache = StaticCache(config=config, max_cache_len=capacity)
-    for index, layer in enumerate(cache.layers):
-        if type(layer) is cache_utils.StaticSlidingWindowLayer:  # it counts on the host; the mask keeps the window
-            cache.layers[index] = cache_utils.StaticLayer(capacity)
-        elif type(layer) not in (cache_utils.StaticLayer, cache_utils.LinearAttentionLayer):
-            return None
-    return cache
+def _first_largest(values: Tensor) -> Tensor:
+    """`argmax` in two rounds: torch gives a whole row to one block of threads, which takes 35 us for a vocabulary."""
+    width = math.gcd(values.shape[-1], 256)
+    largest, places = values.unflatten(-1, (-1, width)).max(-1)
+    run = largest.argmax(-1, keepdim=True)
+    return places.gather(-1, run).add(run, alpha=width)[..., 0]
+
+
+@contextlib.contextmanager
+def _settings(config: Any, values: dict[str, str]) -> Iterator[None]:
+    before = {name: getattr(config, name) for name in values}
+    vars(config).update(values)
+    try:
+        yield
+    finally:
+        vars(config).update(before)
 
 
 class Stream:
@@ -63,22 +75,34 @@ class Stream:
         static: bool | None = None,
         own_attention: bool = True,
     ) -> None:
-        self.mode, self.prompt_seconds, self.tokens_per_second = "eager", 0.0, None
+        self.mode, self.prompt_seconds = "eager", 0.0
+        self.tokens_per_second: float | None = None
         self._model, self._prompt, self._most, self._sampling = model, prompt.to(model.device)[None], most, sampling
-        self._config, self._accepted = model.config.get_text_config(), inspect.signature(model.forward).parameters
-        static = model.device.type == "cuda" if static is None else static
-        self._capacity = -(-(len(prompt) + most) // 64) * 64
-        self._cache = static_cache(model.config, self._capacity) if static and model._can_compile_fullgraph else None
+        self._config, self._accepted = model.config.get_text_config(), set(inspect.signature(model.forward).parameters)
+        self._token, self._length = self._prompt.new_zeros(1, 1), self._prompt.new_zeros(())
+        self._capacity = round_up(len(prompt) + most, 64)
+        if static is None:
+            static = model.device.type == "cuda" and {each.device for each in model.parameters()} == {model.device}
+        static = static and model._can_compile_fullgraph
+        self._cache = static_cache(model.config, self._capacity, self._length) if static else None
         self._is_static = self._cache is not None
-        self._own_attention = self._is_static and own_attention and attention.suits(model)
-        self._token, self._position = self._prompt.new_zeros(1, 1), self._prompt.new_full((1, 1), len(prompt))
-        self._logits: Callable[[Tensor, Tensor], Tensor] = self._forward
+        self._logits: Callable[[Tensor], Tensor] = self._forward
+        self._siblings: list[fusion.Siblings] = []
+        self._step_settings: dict[str, str] = {}  # of the config
         if self._cache is None:
             self._cache = DynamicCache(config=model.config)
-        elif compile:
-            self.mode, self._logits = "compiled", torch.compile(self._forward, dynamic=False)
+            return
 
-    def _forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        self._siblings = fusion.join_siblings(model)
+        if own_attention and attention.suits(model):
+            self._step_settings["_attn_implementation_internal"] = attention.IMPLEMENTATION
+        if compile:
+            self.mode, self._logits = "compiled", torch.compile(self._forward, dynamic=False, options=_COMPILE_OPTIONS)
+            if self._config._experts_implementation == "grouped_mm":  # the other's look-up fuses into its product
+                self._step_settings["_experts_implementation_internal"] = "batched_mm"
+
+    def _forward(self, tokens: Tensor) -> Tensor:
+        positions = torch.arange(tokens.shape[1], device=tokens.device)[None] + self._length
         hints = {"position_ids": positions, "logits_to_keep": 1}
         name = next((each for each in ("past_key_values", "cache_params") if each in self._accepted), "cache")
         options = {key: value for key, value in hints.items() if key in self._accepted} | {name: self._cache}
@@ -87,27 +111,18 @@ class Stream:
     @torch.no_grad()
     def _read_prompt(self) -> None:
         size = self._prompt.shape[1]
-        positions = torch.arange(size, device=self._prompt.device)[None]
         if self._config._attn_implementation == "eager" and hasattr(self._config, "num_attention_heads"):
             size = max(16, _MOST_SCORES // (self._config.num_attention_heads * self._capacity))
-        for part in zip(self._prompt.split(size, 1), positions.split(size, 1), strict=True):
-            logits = self._forward(*part)
+        for part in self._prompt.split(size, 1):
+            logits = self._forward(part)
+            self._length += part.shape[1]
         self._token.copy_(self._sampling.choose(logits))
 
     @torch.no_grad()
     def _step(self) -> None:
-        with self._decode_attention():
-            self._token.copy_(self._sampling.choose(self._logits(self._token, self._position)))
-        self._position += 1
-
-    @contextlib.contextmanager
-    def _decode_attention(self) -> Iterator[None]:
-        before = self._config._attn_implementation
-        self._config._attn_implementation_internal = attention.IMPLEMENTATION if self._own_attention else before
-        try:
-            yield
-        finally:
-            self._config._attn_implementation_internal = before
+        with _settings(self._config, self._step_settings), fusion.joined(self._siblings):
+            self._token.copy_(self._sampling.choose(self._logits(self._token)))
+        self._length += 1
 
     def _step_waits(self) -> bool:
         """Take a step, and say whether it waited for the GPU, which a captured one may not."""
@@ -128,8 +143,7 @@ class Stream:
         self.prompt_seconds = time.perf_counter() - start
         yield first
 
-        on_one_gpu = self._token.is_cuda and {each.device for each in self._model.parameters()} == {self._token.device}
-        set_up, waits = _SET_UP_STEPS if self._is_static else 0, not (self._is_static and on_one_gpu)
+        set_up, waits = _SET_UP_STEPS if self._is_static else 0, not (self._is_static and self._token.is_cuda)
         for number in range(min(set_up, self._most - 1)):
             if number and not waits:
                 waits = self._step_waits()

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from nibtile import gdn
-from nibtile.hf.layers.overrides import is_overridden, is_stock, override, remove_override
+from nibtile.hf.layers.overrides import Mixin, is_stock
 
 KIND = "gated delta rule"
 _LAYOUTS = (
@@ -23,7 +23,7 @@ def matches(module: Module) -> bool:
 
 
 def is_changed(module: Module) -> bool:
-    return is_overridden(module, "forward", _forward)
+    return isinstance(module, _OnNibtile)
 
 
 def obstacle(layer: Any) -> str | None:
@@ -40,17 +40,22 @@ def obstacle(layer: Any) -> str | None:
         return "its heads or its convolution are wider than the operators take"
     if any(getattr(getattr(part, "_hf_hook", None), "offload", False) for part in (layer.conv1d, norm)):
         return "its weights are offloaded"
-    if not is_stock(layer, "forward") and not is_changed(layer):
+    if not is_stock(layer, "forward"):
         return "something else has replaced its forward"
     return None
 
 
 def change(layer: Module) -> None:
-    override(layer, "forward", _forward)
+    _OnNibtile.add_to(layer)
 
 
 def restore(layer: Module) -> None:
-    remove_override(layer, "forward", _forward)
+    _OnNibtile.remove_from(layer)
+
+
+class _OnNibtile(Mixin):
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return _forward(self, *args, **kwargs)
 
 
 def _output_parts(layer: Any) -> tuple[Any, Module]:
@@ -74,7 +79,7 @@ def _forward(
     cache, index = options.pop("cache_params", cache), layer.layer_idx  # the cache's older name
     if hasattr(cache, "get_recurrent_states_to_keep") and cache.get_recurrent_states_to_keep(index):
         # Assisted generation wants a state for each drafted token, in transformers' own lists.
-        return type(layer).forward(layer, hidden_states, cache, attention_mask, **options)
+        return layer.stock_class.forward(layer, hidden_states, cache, attention_mask, **options)
     shape, boundaries = hidden_states.shape, options.get("cu_seq_lens_q")
     x = hidden_states if attention_mask is None else hidden_states * attention_mask[..., None].to(hidden_states.dtype)
     mixed, gate, beta, decay = _project(layer, x if boundaries is None else x.flatten(0, 1)[None])

@@ -88,15 +88,17 @@ def _attend(
         return sdpa_attention_forward(layer, query, key, value, mask, scaling=scaling, **options)
 
     nope, heads = layer.qk_nope_head_dim, query.shape[1]
-    q, caches = query.transpose(1, 2), [each[:, 0].to(query.dtype) for each in (latent, rope)]
-    weight = _weight_of(layer.kv_b_proj, caches[0]).unflatten(0, (heads, -1))
+    q, latent, rope = query.transpose(1, 2), latent[:, 0].to(query.dtype), rope[:, 0].to(query.dtype)
+    weight = _weight_of(layer.kv_b_proj, latent).unflatten(0, (heads, -1))
     if boundaries is not None:  # one page holds all the sequences
-        q, caches = q.flatten(0, 1), [each.flatten(0, 1)[None] for each in caches]
+        q, latent, rope = q.flatten(0, 1), latent.flatten(0, 1)[None], rope.flatten(0, 1)[None]
     elif queries == 1:  # `attention` costs the host a tenth of what `prefill` does
         absorbed = q[:, 0, :, :nope].transpose(0, 1).bmm(weight[:, :nope]).transpose(0, 1)[:, None]
-        sums = mla.attention(absorbed, q[..., nope:], caches[0], caches[1], scale=scaling, **seen)
+        sums = mla.attention(absorbed, q[..., nope:], latent, rope, scale=scaling, **seen)
         return sums[:, 0].transpose(0, 1).bmm(weight[:, nope:].mT).transpose(0, 1)[:, None], None
-    out = mla.prefill(q[..., :nope], q[..., nope:], *caches, kv_b_weight=weight.contiguous(), scale=scaling, **seen)
+    out = mla.prefill(
+        q[..., :nope], q[..., nope:], latent, rope, kv_b_weight=weight.contiguous(), scale=scaling, **seen
+    )
     return out.view(batch, queries, heads, -1), None
 
 

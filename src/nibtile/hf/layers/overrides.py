@@ -1,7 +1,7 @@
-"""Replacing a method of one module, in a way that survives `deepcopy` and pickling."""
+"""Replacing a method of one module, in ways that survive `deepcopy` and pickling."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch.nn import Module
@@ -12,14 +12,14 @@ def _slot(module: Module, method: str) -> str:
     return "_old_forward" if method == "forward" and "_old_forward" in vars(module) else method
 
 
-def is_overridden(module: Module, method: str, function: Callable[..., Any]) -> bool:
-    return getattr(vars(module).get(_slot(module, method)), "func", None) is function
-
-
 def is_stock(module: Module, method: str) -> bool:
     """Whether nobody has replaced the method on this instance."""
     own = vars(module).get(_slot(module, method))
     return own is None or getattr(own, "__func__", None) is getattr(type(module), method)
+
+
+def is_overridden(module: Module, method: str, function: Callable[..., Any]) -> bool:
+    return getattr(vars(module).get(_slot(module, method)), "func", None) is function
 
 
 def override(module: Module, method: str, function: Callable[..., Any]) -> None:
@@ -33,3 +33,39 @@ def remove_override(module: Module, method: str, function: Callable[..., Any]) -
         del vars(module)[slot]
     else:
         vars(module)[slot] = getattr(type(module), method).__get__(module)
+
+
+class Mixin:
+    """For a `forward` that many layers get: `torch.compile` would compile an instance's own once for each of them."""
+
+    stock_class: Any
+
+    @classmethod
+    def add_to(cls, module: Module) -> None:
+        if not isinstance(module, cls):
+            bases: Any = cls, type(module)
+            _set_class(module, _mixed(bases))
+
+    @classmethod
+    def remove_from(cls, module: Any) -> None:
+        _set_class(module, module.stock_class)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _new_mixed, type(self).__bases__, self.__getstate__()
+
+
+@cache
+def _mixed(bases: tuple[Any, Any]) -> Any:
+    stock = bases[1]
+    return type(stock.__name__, bases, {"stock_class": stock, "__module__": stock.__module__})
+
+
+def _new_mixed(mixin: type, stock: type) -> Any:
+    return object.__new__(_mixed((mixin, stock)))
+
+
+def _set_class(module: Module, kind: Any) -> None:
+    is_bound = _slot(module, "forward") in vars(module) and is_stock(module, "forward")
+    module.__class__ = kind
+    if is_bound:
+        vars(module)[_slot(module, "forward")] = kind.forward.__get__(module)

@@ -15,7 +15,7 @@ def accelerate(model: Module) -> Report:
 
     Weights, caches and what is saved stay as they are. `restore` undoes it, and a second call changes nothing more.
     """
-    report, stacks = Report(), {}
+    report, stacks = Report(), set()
     for name, layer in _check_model(model).named_modules():
         for kind in _KINDS:
             if not kind.matches(layer):
@@ -26,7 +26,7 @@ def accelerate(model: Module) -> Report:
             else:
                 kind.change(layer)
                 report.changed[name] = kind.KIND
-                stacks[_stack_of(model, name)] = None
+                stacks.add(_stack_of(model, name))
     for stack in stacks:
         leaks = any(hasattr(each, "conv1d") and not delta.is_changed(each) for each in stack.modules())
         packing.change(stack, leaks)

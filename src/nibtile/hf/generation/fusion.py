@@ -1,0 +1,81 @@
+"""One product for FP4 layers that read the same input, such as q, k and v.
+
+At one token, starting a product takes about as long as a small one runs. transformers calls the layers one by one, so
+within a step the first call computes all their results, and the others collect theirs.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from nibtile import fp4
+from nibtile.fp4.fragments import UNIT
+from nibtile.fp4.packed import as_packed, settle, stored
+from nibtile.hf.fp4.eligible import SIBLINGS
+from nibtile.nn import FP4Linear
+
+
+class Siblings:
+    """The layers' weights become views of the joined one, so it takes no more memory."""
+
+    def __init__(self, layers: list[FP4Linear]) -> None:
+        self.layers, self.sizes = layers, [each.out_features for each in layers]
+        parts: list[Any] = [stored(each.weight) for each in layers]
+        format, layout = parts[0][2:4]
+        codes, scales = (torch.cat([each[place] for each in parts]) for place in (0, 1))
+        row_scales = None
+        if format == "nvfp4":
+            row_scales = torch.cat([each[4].expand(size) for each, size in zip(parts, self.sizes, strict=True)])
+        shape = torch.Size([sum(self.sizes), layers[0].in_features])
+        self.weight = as_packed(shape, (codes, scales, format, layout, row_scales))
+        biases: list[Tensor] = [each.bias for each in layers if each.bias is not None]
+        self.bias = torch.cat(biases) if biases else None
+        lengths = [len(each[0]) for each in parts]
+        for layer, part, *views in zip(layers, parts, codes.split(lengths), scales.split(lengths), strict=True):
+            layer._hold("weight", as_packed(layer.weight.shape, (views[0], views[1], *part[2:])))
+        settle(codes)
+        self.forwards = [partial(Siblings.result, self, place) for place in range(len(layers))]
+        self.input: Tensor | None = None
+        self.results: dict[int, Tensor] = {}
+
+    def result(self, place: int, x: Tensor) -> Tensor:
+        if x is not self.input or place not in self.results:
+            self.input, self.results = x, dict(enumerate(fp4.linear(x, self.weight, self.bias).split(self.sizes, -1)))
+        out = self.results.pop(place)
+        if not self.results:
+            self.input = None
+        return out
+
+
+def join_siblings(model: Module) -> list[Siblings]:
+    groups: list[list[Any]] = [
+        [each._modules.get(name) for name in names] for each in model.modules() for names in SIBLINGS
+    ]
+    return [Siblings(layers) for layers in groups if _can_join(layers)]
+
+
+def _can_join(layers: list[Any]) -> bool:
+    if any(type(each) is not FP4Linear or each.activations or "forward" in vars(each) for each in layers):
+        return False
+    kinds = {(each.in_features, each.weight.device, *stored(each.weight)[2:4], each.bias is None) for each in layers}
+    is_padded = stored(layers[0].weight)[3] == "fragments" and any(each.out_features % UNIT for each in layers[:-1])
+    return len(kinds) == 1 and not is_padded
+
+
+@contextlib.contextmanager
+def joined(groups: list[Siblings]) -> Iterator[None]:
+    try:
+        for group in groups:
+            for layer, forward in zip(group.layers, group.forwards, strict=True):
+                vars(layer)["forward"] = forward
+        yield
+    finally:
+        for group in groups:
+            group.input, group.results = None, {}
+            for layer in group.layers:
+                vars(layer).pop("forward", None)

@@ -1,0 +1,93 @@
+import re
+import shlex
+
+import pytest
+import torch
+
+import nibtile
+from nibtile.cli import main
+from tests.support.helpers import ROOT, run_python
+from tests.support.models import add_tokenizer, edit_json, saved, skip_without_the_hub, tiny, transformers
+
+FIGURES = r"(\d+) prompt tokens in [\d.]+ s; (\d+) new tokens, [\d.]+ tokens/s \((.*)\); peak memory [\d.]+ [kMG]B"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return add_tokenizer(saved(tiny("llama", max_position_embeddings=40), tmp_path))
+
+
+def generate(capsys, folder, *arguments):
+    assert main(["generate", str(folder), *arguments]) == 0
+    text, figures = capsys.readouterr()
+    return text.removesuffix("\n"), re.search(FIGURES, figures).groups()
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("flags", "prompt"), [([], "<s>Hi there</s><s>A:"), (["--raw"], "Hi there")])
+def test_the_text_is_what_transformers_generates(flags, prompt, where, folder, capsys):
+    options = "--fp4", "MXFP4", "--max-new-tokens", "12", "--device", where
+    text, (read, made, mode) = generate(capsys, folder, "Hi there", *options, *flags)
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(folder),
+        nibtile.hf.from_pretrained(folder, fp4="mxfp4"),
+    )
+    ids = torch.tensor([tokenizer(prompt).input_ids])
+    expected = model.generate(ids, max_new_tokens=12, do_sample=False)[0, ids.shape[1] :]
+    assert text == tokenizer.decode(expected, skip_special_tokens=True)
+    assert (int(read), int(made)) == (ids.shape[1], len(expected))
+    assert mode == ("cpu, eager" if where == "cpu" else "cuda:0, in a CUDA graph")
+
+
+def test_it_stops_at_an_end_token_and_at_the_end_of_the_context(folder, capsys):
+    text, (read, made, _) = generate(capsys, folder, "Hi there")
+    assert int(read) + int(made) == 40
+    end = transformers.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(text[-1])
+    edit_json(folder / "generation_config.json", lambda settings: settings.update(eos_token_id=[2, end]))
+    assert generate(capsys, folder, "Hi there")[0] == text[: text.index(text[-1])]
+
+
+def test_a_seed_repeats_the_draws(folder, capsys):
+    first, again, other = (generate(capsys, folder, "Hi", "--temperature", "2", "--seed", each)[0] for each in "112")
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([""], "the prompt is empty"),
+        (["a" * 50], "the prompt has 55 tokens, but the model's context holds only 40"),
+        (["a", "--temperature", "nan"], "--temperature is nan"),
+        (["a", "--top-p", "0"], "--top-p is 0.0"),
+        (["a", "--rule", "search"], "no format to quantise to"),
+        (["a", "--device", "abacus"], "--device abacus cannot be used"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, cause, folder, capsys):
+    capsys.readouterr()
+    assert main(["generate", str(folder), *arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+def test_a_folder_with_no_tokenizer(tmp_path, capsys):
+    assert main(["generate", str(saved(tiny("llama"), tmp_path)), "a"]) == 1
+    assert "tokenizer.json: the file is missing" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_without_transformers_the_error_says_what_to_install():
+    code = "import sys; sys.modules['transformers'] = None; from nibtile.cli import main; sys.stderr = sys.stdout\n"
+    printed = run_python("-c", code + "assert main(['generate', 'a', 'b']) == 1")
+    assert printed == 'nibtile: nibtile.hf needs transformers: in a clone, pip install ".[hf]"\n'
+
+
+@pytest.mark.slow
+def test_the_readmes_command_gives_real_text(capsys):
+    skip_without_the_hub()
+    (command,) = re.findall(r"bin/nibtile (generate .*)", (ROOT / "README.md").read_text(encoding="utf-8"))
+    assert "--fp4 nvfp4" in command
+    assert main(shlex.split(command)) == 0
+    text, figures = capsys.readouterr()
+    assert "Paris" in text
+    assert re.search(FIGURES, figures)
