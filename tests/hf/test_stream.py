@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nibtile
-from nibtile.hf.generation import fusion, text
+from nibtile.hf.generation import rewrites, text
 from nibtile.hf.generation import stream as streams
 from nibtile.hf.generation.stream import Sampling, Stream
 from nibtile.nn import FP4Linear
+from tests.support.helpers import relative_error
 from tests.support.models import logits_of, saved, tiny, tokens, transformers
 
 KINDS = ["llama", "mistral", "gemma2", "gpt_oss", "mixtral", "deepseek_v3", "qwen3_5_text", "olmo_hybrid"]
@@ -77,13 +78,31 @@ def test_joined_layers_give_each_ones_result_for_the_input_it_is_given(format, w
     for name, size in ("q_proj", 128), ("k_proj", 64), ("v_proj", 40):
         block.add_module(name, FP4Linear.from_linear(torch.nn.Linear(96, size, device=where), format))
     inputs, before = torch.randn(2, 1, 96, device=where).unbind(), copy.deepcopy(block)
-    groups = fusion.join_siblings(block)
+    forwards = rewrites.forwards_for(block, torch.float32)
     assert len({each.untyped_storage().data_ptr() for name, each in block.named_buffers() if name.endswith("t")}) == 1
-    with fusion.joined(groups):
+    with rewrites.replaced(forwards):
         for name, number in ("k_proj", 0), ("q_proj", 0), ("q_proj", 0), ("v_proj", 1), ("k_proj", 0), ("v_proj", 0):
             torch.testing.assert_close(getattr(block, name)(inputs[number]), getattr(before, name)(inputs[number]))
     for mine, theirs in zip(block.children(), before.children(), strict=True):
         assert torch.equal(mine(inputs[1]), theirs(inputs[1]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "kinds"),
+    [
+        ("llama", {}, {"FP4Linear", "LlamaMLP", "LlamaRMSNorm"}),
+        ("llama", {"hidden_act": "gelu"}, {"FP4Linear", "LlamaRMSNorm"}),
+        ("qwen3_5_text", {}, {"FP4Linear", "Qwen3_5MLP", "Qwen3_5RMSNorm"}),  # its norms multiply by 1 + weight
+    ],
+)
+def test_only_what_computes_the_same_is_rewritten(kind, changes, kinds, device, tmp_path):
+    model = nibtile.hf.from_pretrained(saved(tiny(kind, **changes), tmp_path), fp4="nvfp4", device_map=device)
+    ids = tokens(1, 1, device=device)
+    expected, forwards = logits_of(model, input_ids=ids), rewrites.forwards_for(model, model.dtype)
+    assert {type(each).__name__ for each in forwards} == kinds
+    with rewrites.replaced(forwards):
+        assert relative_error(logits_of(model, input_ids=ids), expected) < 1e-4
+    assert not any("forward" in vars(each) for each in forwards)
 
 
 @pytest.mark.gpu
@@ -92,7 +111,9 @@ def test_joined_layers_give_each_ones_result_for_the_input_it_is_given(format, w
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_gpu_decodes_in_a_graph(kind, compile, tmp_path):
     torch.compiler.reset()
-    model, prompt = nibtile.hf.from_pretrained(saved(tiny(kind), tmp_path), fp4="nvfp4", device_map="cuda"), tokens(4)
+    sizes = {"intermediate_size": 128} | ({"head_dim": 32} if kind != "deepseek_v3" else {})  # that can be joined
+    folder, prompt = saved(tiny(kind, **sizes), tmp_path), tokens(4)
+    model = nibtile.hf.from_pretrained(folder, fp4="nvfp4", device_map="cuda")
     stream = Stream(model, prompt, 20, Sampling(), compile=compile)
     assert_greedy(model, stream, prompt, 20)
     assert "in a CUDA graph" in stream.mode or kind == "gemma2"  # its capped scores take transformers' attention

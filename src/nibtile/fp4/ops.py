@@ -42,6 +42,8 @@ _moe_op = define_op(
     "Tensor down_codes, Tensor down_scales, str down_format, str down_layout, Tensor? down_global_scale, "
     "Tensor? down_bias, Tensor(a!) out",
 )
+# The activation between an expert's two products, for a dense layer's. Both matrices are contiguous.
+activate_op = define_op("fp4", "activate", "Tensor both, str activation, Tensor(a!) out")
 
 
 def quantize(

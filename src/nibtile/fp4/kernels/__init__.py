@@ -1,5 +1,6 @@
 """The triton tier."""
 
 from nibtile.fp4.kernels.dispatch import dequantize, linear, matmul, moe, quantize
+from nibtile.fp4.kernels.gating import gating as activate
 
-__all__ = ["dequantize", "linear", "matmul", "moe", "quantize"]
+__all__ = ["activate", "dequantize", "linear", "matmul", "moe", "quantize"]

@@ -87,6 +87,11 @@ def _project(left: Tensor, weight: Stored, bias: Tensor | None, expert: slice | 
     return out
 
 
+@plain_torch
+def activate(both: Tensor, activation: str, out: Tensor) -> None:
+    out.copy_(_activate(both.float(), activation))
+
+
 def _activate(both: Tensor, activation: str) -> Tensor:
     gate, up = both.unflatten(1, (2, both.shape[1] // 2)).unbind(1)
     if activation == "silu":

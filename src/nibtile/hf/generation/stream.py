@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from nibtile.hf.generation import attention, fusion
+from nibtile.hf.generation import attention, rewrites
 from nibtile.hf.generation.cache import static_cache
 from nibtile.runtime.integers import round_up
 
@@ -87,13 +87,13 @@ class Stream:
         self._cache = static_cache(model.config, self._capacity, self._length) if static else None
         self._is_static = self._cache is not None
         self._logits: Callable[[Tensor], Tensor] = self._forward
-        self._siblings: list[fusion.Siblings] = []
+        self._forwards: rewrites.Forwards = {}
         self._step_settings: dict[str, str] = {}  # of the config
         if self._cache is None:
             self._cache = DynamicCache(config=model.config)
             return
 
-        self._siblings = fusion.join_siblings(model)
+        self._forwards = rewrites.forwards_for(model, model.dtype)
         if own_attention and attention.suits(model):
             self._step_settings["_attn_implementation_internal"] = attention.IMPLEMENTATION
         if compile:
@@ -120,7 +120,7 @@ class Stream:
 
     @torch.no_grad()
     def _step(self) -> None:
-        with _settings(self._config, self._step_settings), fusion.joined(self._siblings):
+        with _settings(self._config, self._step_settings), rewrites.replaced(self._forwards):
             self._token.copy_(self._sampling.choose(self._logits(self._token)))
         self._length += 1
 

@@ -4,9 +4,6 @@ At one token, starting a product takes about as long as a small one runs. transf
 within a step the first call computes all their results, and the others collect theirs.
 """
 
-import contextlib
-from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +13,6 @@ from torch.nn import Module
 from nibtile import fp4
 from nibtile.fp4.fragments import UNIT
 from nibtile.fp4.packed import as_packed, settle, stored
-from nibtile.hf.fp4.eligible import SIBLINGS
 from nibtile.nn import FP4Linear
 
 
@@ -39,7 +35,6 @@ class Siblings:
         for layer, part, *views in zip(layers, parts, codes.split(lengths), scales.split(lengths), strict=True):
             layer._hold("weight", as_packed(layer.weight.shape, (views[0], views[1], *part[2:])))
         settle(codes)
-        self.forwards = [partial(Siblings.result, self, place) for place in range(len(layers))]
         self.input: Tensor | None = None
         self.results: dict[int, Tensor] = {}
 
@@ -52,30 +47,15 @@ class Siblings:
         return out
 
 
-def join_siblings(model: Module) -> list[Siblings]:
-    groups: list[list[Any]] = [
-        [each._modules.get(name) for name in names] for each in model.modules() for names in SIBLINGS
-    ]
-    return [Siblings(layers) for layers in groups if _can_join(layers)]
-
-
-def _can_join(layers: list[Any]) -> bool:
+def join(parent: Module, names: tuple[str, ...]) -> Siblings | None:
+    """None unless the children of those names are alike, and their packed bytes can follow each other."""
+    layers: list[Any] = [parent._modules.get(name) for name in names]
     if any(type(each) is not FP4Linear or each.activations or "forward" in vars(each) for each in layers):
-        return False
+        return None
     kinds = {(each.in_features, each.weight.device, *stored(each.weight)[2:4], each.bias is None) for each in layers}
     is_padded = stored(layers[0].weight)[3] == "fragments" and any(each.out_features % UNIT for each in layers[:-1])
-    return len(kinds) == 1 and not is_padded
-
-
-@contextlib.contextmanager
-def joined(groups: list[Siblings]) -> Iterator[None]:
-    try:
-        for group in groups:
-            for layer, forward in zip(group.layers, group.forwards, strict=True):
-                vars(layer)["forward"] = forward
-        yield
-    finally:
-        for group in groups:
-            group.input, group.results = None, {}
-            for layer in group.layers:
-                vars(layer).pop("forward", None)
+    if len(kinds) > 1 or is_padded:
+        return None
+    joined = Siblings(layers)
+    torch.cuda.empty_cache()  # no later copy fits the blocks that these weights had
+    return joined
