@@ -152,6 +152,9 @@ def prefilling(contender: Contender, model: Any, prompt: Tensor) -> Callable[[],
 
     run = eager
     if contender.route != "eager":
+        # torch 2.11 tells all compiled code that it is being exported, and transformers then avoids its fast paths.
+        for name in "models.qwen3_5.modeling_qwen3_5", "integrations.hub_kernels":
+            vars(sys.modules[f"transformers.{name}"])["is_torchdynamo_exporting"] = lambda: False
         # Stock's rule unrolls into thousands of kernels. With no cache, like layers share one compilation of them.
         for layer in model.model.layers:
             layer.compile(dynamic=False)
