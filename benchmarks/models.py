@@ -1,4 +1,4 @@
-"""Whole models on a GPU, beside stock transformers, by the method of docs/performance.md.
+"""Whole models on a GPU, beside stock transformers, by the method of docs/models-speed.md.
 
 Each contender has a process of its own. Those of a stage compile together, the bf16 ones on stand-in weights,
 and are then timed one at a time.

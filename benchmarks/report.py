@@ -12,7 +12,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "fp4-hopper.md"]
+PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("performance", "fp4-hopper", "models-speed"))]
 PEER_NAMES = {
     "copy": "device copy",
     "cublas_bf16": "cuBLAS bf16",
@@ -107,7 +107,7 @@ def host_table() -> str:
 
 
 def machine_table() -> str:
-    on_gpu = "gdn", "mla", "fp4", "fp4_sweep"
+    on_gpu = "gdn", "mla", "fp4", "fp4_sweep", "models"
     lines = [(f"`{name}`", *map(results(name).get, ["gpu", "torch", "triton"])) for name in on_gpu]
     cpu = results("cpu")
     lines.append(("`cpu`", f"{cpu['cpu']}, {cpu['threads']} threads", cpu["torch"], ""))
@@ -144,7 +144,72 @@ def rule_errors_table() -> str:
     return markdown(list(errors), [[f"{error:.1e}" for error in errors.values()]])
 
 
+ROUTES = {
+    "generate": "`generate`, static cache, compiled",
+    "graph": "nibtile's loop",
+    "compiled graph": "nibtile's loop, compiled",
+}
+
+
+def speed_of(group: str, side: str, route: str) -> float:
+    (row,) = [each for each in rows_of(f"models.{group}") if (each["side"], each["route"]) == (side, route)]
+    return row["tokens_per_second"]
+
+
+def decode_table() -> str:
+    lines = [
+        (f"{row['model']}, {row['prompt']:,}", row["side"], ROUTES[row["route"]], *_speed_and_memory(row))
+        for group in ("dense", "latent", "experts")
+        for row in rows_of(f"models.{group}")
+    ]
+    return markdown(["model, prompt", "layers", "run by", "tokens/s", "peak GB", "reserved GB", "shortfall"], lines)
+
+
+def _speed_and_memory(row: dict[str, Any]) -> list[str]:
+    return [
+        f"{row['tokens_per_second']:,.0f}",
+        f"{row['peak_gb']:.1f}",
+        f"{row['reserved_gb']:.1f}",
+        f"{row['error']:.3f}",
+    ]
+
+
+def prefill_table() -> str:
+    lines = [(row["side"], row["route"], *_speed_and_memory(row)) for row in rows_of("models.delta")]
+    return markdown(["layers", "run", "tokens/s", "peak GB", "reserved GB", "logits' error"], lines)
+
+
+def model_headline_table() -> str:
+    best, lines = "compiled graph", []
+    for title, group, side in (
+        ("Llama-3.1-8B in NVFP4, decode", "dense", "nibtile, FP4"),
+        ("DeepSeek-V2-Lite in bf16, decode at 16k tokens", "latent", "nibtile"),
+        ("the same in NVFP4", "latent", "nibtile, FP4"),
+    ):
+        ours, stock = speed_of(group, side, best), [speed_of(group, "stock", route) for route in ("generate", best)]
+        lines.append(
+            (title, f"{ours:,.0f}", f"{ours / stock[0]:.2f}x `generate`; {ours / stock[1]:.2f}x in the same loop")
+        )
+    ours, *stock = (speed_of("delta", side, best) for side in ("nibtile", "stock", "stock with fla"))
+    against = f"{ours / stock[0]:.2f}x; {ours / stock[1]:.2f}x with flash-linear-attention"
+    lines.append(("Qwen3.5-9B in bf16, an 8k prompt", f"{ours:,.0f}", against))
+    return markdown(["model's shape", "tokens/s", "against transformers in bf16, compiled"], lines)
+
+
+def small_model_table() -> str:
+    def line(row: dict[str, Any]) -> list[object]:
+        closeness = f"{row['kl_divergence']:.3f}", f"{row['perplexity']:.2f}", f"{row['same_top_token']:.0%}"
+        return [row["side"], row["route"], f"{row['megabytes']:.0f}", *closeness, row.get("tokens_per_second", "")]
+
+    header = ["weights", "rule", "MB", "KL divergence", "perplexity", "same likeliest token", "tokens/s"]
+    return markdown(header, map(line, rows_of("models.small")))
+
+
 SPECIAL = {
+    "decode": decode_table,
+    "prefill": prefill_table,
+    "model_headline": model_headline_table,
+    "small_model": small_model_table,
     "rule_errors": rule_errors_table,
     "large_prefill": large_prefill_table,
     "headline": headline_table,

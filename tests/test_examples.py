@@ -1,22 +1,16 @@
 import re
 import runpy
-import urllib.request
 
 import pytest
 
 from nibtile.mla import reference
-from tests.support.helpers import ROOT, relative_error, run_python
+from tests.support.helpers import ROOT, relative_error, run_python, skip_without_the_hub
 
 pytestmark = pytest.mark.slow
 
 
 def test_quantize_weights():
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        url = hub.hf_hub_url("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
-        urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=20).close()
-    except OSError as error:
-        pytest.skip(f"the model cannot be downloaded: {error}")
+    skip_without_the_hub()
     printed = run_python("examples/quantize_weights.py")
     rows = re.findall(r"saves [\d.]+ MB \((\d+)%\); output error ([\d.]+)%", printed)
     assert [saved for saved, _ in rows] == ["72", "72", "73"]
@@ -45,11 +39,14 @@ def test_paged_serving(capsys):
         "README.md",
         *(
             f"docs/{name}.md"
-            for name in ("mla", "mla-adapters", "fp4", "fp4-layers", "gdn", "gdn-solve", "architecture")
+            for name in ("mla", "mla-adapters", "fp4", "fp4-layers", "gdn", "gdn-solve", "architecture", "models")
         ),
     ],
 )
-def test_the_code_in_the_docs_runs(page):
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    if page == "docs/models.md":
+        skip_without_the_hub()
+    monkeypatch.chdir(tmp_path)
     samples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
     assert samples
     exec("\n".join(samples), {})

@@ -6,8 +6,8 @@ import torch
 
 import nibtile
 from nibtile.cli import main
-from tests.support.helpers import ROOT, run_python
-from tests.support.models import add_tokenizer, edit_json, saved, skip_without_the_hub, tiny, transformers
+from tests.support.helpers import ROOT, run_python, skip_without_the_hub
+from tests.support.models import add_tokenizer, edit_json, saved, tiny, transformers
 
 FIGURES = r"(\d+) prompt tokens in [\d.]+ s; (\d+) new tokens, [\d.]+ tokens/s \((.*)\); peak memory [\d.]+ [kMG]B"
 

@@ -122,7 +122,7 @@ def test_at_most_the_largest_tensor_is_held(tmp_path, monkeypatch):
 
 
 def test_it_overwrites_only_when_asked_and_only_the_model(tmp_path, capsys):
-    dense, out = saved(tiny("llama"), tmp_path / "dense"), saved(tiny("mixtral"), tmp_path / "out")
+    dense, out = saved(tiny("llama"), tmp_path / "dense"), add_tokenizer(saved(tiny("mixtral"), tmp_path / "out"))
     (out / "notes.txt").write_text("mine")
     before = {path: path.read_bytes() for path in tmp_path.glob("*/*")}
     for arguments, cause in ([out], "is not empty"), ([dense, "--overwrite"], "being read"), ([__file__], "is a file"):

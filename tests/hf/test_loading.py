@@ -19,6 +19,7 @@ from nibtile.hf.checkpoint.shards import Entry
 from nibtile.nn import FP4Experts, FP4Linear
 from tests.support.helpers import relative_error, same_bits
 from tests.support.models import (
+    add_tokenizer,
     edit_json,
     edit_tensors,
     fp4_layers,
@@ -162,6 +163,16 @@ def test_a_loaded_model_can_be_copied_cast_and_asked_for_fp4_inputs(tmp_path):
     rounded = hf.from_pretrained(tmp_path / "fp4", activations="NVFP4")
     assert 0.01 < relative_error(logits_of(rounded), logits_of(model)) < 0.7
     assert model.to(torch.bfloat16).generate(tokens(1, 3), max_new_tokens=2, eos_token_id=None).shape == (1, 5)
+
+
+def test_saving_over_a_model_keeps_its_tokenizer_and_drops_its_shards(tmp_path):
+    model = hf.from_pretrained(add_tokenizer(saved(tiny("llama"), tmp_path)), fp4="nvfp4")
+    model.save_pretrained(tmp_path, is_main_process=False)
+    assert not hf.from_pretrained(tmp_path).fp4_report.changed
+    model.save_pretrained(tmp_path)
+    assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template
+    assert_same_state(model, hf.from_pretrained(tmp_path))
 
 
 def value_of(model, name):

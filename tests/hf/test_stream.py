@@ -119,6 +119,28 @@ def test_a_gpu_decodes_in_a_graph(kind, compile, tmp_path):
     assert "in a CUDA graph" in stream.mode or kind == "gemma2"  # its capped scores take transformers' attention
 
 
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("kind", "head_size"), [("gpt_oss", 64), ("llama", 128), ("qwen3_5_text", 256)])
+def test_attention_in_bf16_is_as_close_to_float32_as_stock(kind, head_size, where):
+    sizes = {"head_dim": head_size, "num_attention_heads": 16, "initializer_range": 0.1, "sliding_window": 128}
+    one_route = {"num_local_experts": 2} if kind == "gpt_oss" else {"sliding_window": None}
+    model, ids = tiny(kind, torch.bfloat16, **sizes | one_route).to(where), tokens(303, device=where)
+
+    class Dictation:
+        """Keeps each step's logits, and answers with the next of `ids`."""
+
+        def choose(self, logits):
+            seen.append(logits[0, 0].clone())
+            return ids[299 + len(seen)].view(1, 1)
+
+    exact, errors = logits_of(copy.deepcopy(model).float(), input_ids=ids[None])[0, 300:302], []
+    for is_own in True, False:
+        seen = []
+        list(Stream(model, ids[:300], 3, Dictation(), static=True, own_attention=is_own))
+        errors.append(relative_error(torch.stack(seen[1:]), exact))
+    assert errors[0] < 1.5 * errors[1] < 0.1
+
+
 @pytest.mark.gpu
 def test_a_step_that_waits_for_the_gpu_is_not_captured():
     model, prompt = tiny("llama").cuda(), tokens(4)

@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
@@ -43,3 +45,11 @@ def run_python(*arguments, **environment):
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done.stdout
+
+
+def skip_without_the_hub():
+    url = pytest.importorskip("huggingface_hub").hf_hub_url("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
+    try:
+        urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=20).close()
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")

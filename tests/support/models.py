@@ -11,7 +11,6 @@ from nibtile.nn import FP4Experts, FP4Linear
 
 transformers = pytest.importorskip("transformers")
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 96
 _COMMON = {
     **{"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2},
@@ -162,16 +161,3 @@ def add_tokenizer(folder):
     tokenizer.chat_template = "{% for each in messages %}\n<s>{{ each.content }}</s>{% endfor %}\n<s>A:"
     tokenizer.save_pretrained(folder)
     return folder
-
-
-def skip_without_the_hub():
-    import urllib.request
-
-    from huggingface_hub import hf_hub_url
-
-    try:
-        urllib.request.urlopen(
-            urllib.request.Request(hf_hub_url(SMOL, "config.json"), method="HEAD"), timeout=20
-        ).close()
-    except OSError as error:
-        pytest.skip(f"the model cannot be downloaded: {error}")

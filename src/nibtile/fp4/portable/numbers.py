@@ -1,5 +1,7 @@
 """Conversions between float32 and the small formats, by arithmetic that every device has."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -54,3 +56,11 @@ class Decoder:
         if values.numel():
             values.view(scales.numel(), -1).mul_(self._scales.index_select(0, scales.flatten().int())[:, None])
         return values.view(codes.shape[0], 2 * codes.shape[1])
+
+
+_kept_decoder = functools.cache(Decoder)
+
+
+def decoder_for(format: str, device: torch.device) -> Decoder:
+    """The tables take a CPU as long as a small product does. A GPU's are not kept, since a graph could own them."""
+    return (_kept_decoder if device.type == "cpu" else Decoder)(format, device)

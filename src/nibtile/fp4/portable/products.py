@@ -10,7 +10,7 @@ from torch import Tensor
 from nibtile.fp4 import layouts
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.fragments import UNIT, from_fragments
-from nibtile.fp4.portable.numbers import Decoder, scale_of_rows
+from nibtile.fp4.portable.numbers import Decoder, decoder_for, scale_of_rows
 from nibtile.fp4.portable.quantizer import global_scale_for, quantize_rows, row_amax
 from nibtile.runtime.integers import ceil_div, row_passes
 from nibtile.runtime.library import plain_torch
@@ -54,7 +54,7 @@ class Operand:
 
 @plain_torch
 def dequantize(codes: Tensor, scales: Tensor, format: str, global_scale: Tensor | None, out: Tensor) -> None:
-    decode = Decoder(format, out.device)
+    decode = decoder_for(format, out.device)
     for rows in row_passes(*out.shape):
         values = decode(codes[rows], scales[rows], torch.promote_types(out.dtype, torch.float32))
         out[rows] = values if global_scale is None else values.mul_(scale_of_rows(global_scale, rows))
@@ -96,7 +96,7 @@ def matmul(
     b_global_scale: Tensor | None,
     out: Tensor,
 ) -> None:
-    decode = Decoder(a_format, out.device)
+    decode = decoder_for(a_format, out.device)
     for batch in range(len(out)):
         a = Operand(a_codes[batch], a_scales[batch], a_format, a_layout, a_global_scale, 2 * a_codes.shape[2])
         b = Operand(b_codes[batch], b_scales[batch], b_format, b_layout, b_global_scale, a.depth)
@@ -105,7 +105,7 @@ def matmul(
 
 def _round_rows(x: Tensor, format: str, given_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """x's values after quantisation, without their tensor scale, and that scale."""
-    rule, decode = RULES[format][0], Decoder(format, x.device)
+    rule, decode = RULES[format][0], decoder_for(format, x.device)
     if format == "nvfp4" and given_scale is None:
         given_scale = global_scale_for(row_amax(x), rule)
     values = x.new_empty(x.shape, dtype=torch.float32)
@@ -118,7 +118,7 @@ def _round_rows(x: Tensor, format: str, given_scale: Tensor | None) -> tuple[Ten
 def multiply(
     read_left: Callable[[slice], tuple[Tensor, Tensor | None]], weight: Operand, bias: Tensor | None, out: Tensor
 ) -> None:
-    decode, depth = Decoder(weight.format, out.device), weight.depth
+    decode, depth = decoder_for(weight.format, out.device), weight.depth
     # The floors on the two widths keep a pass's sums within 32 MiB when K is small.
     for rows in row_passes(out.shape[0], max(depth, 512), _LEFT_ELEMENTS, _TILE_ROWS):
         left, left_scale = read_left(rows)

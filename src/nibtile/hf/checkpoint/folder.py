@@ -17,17 +17,17 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token"
 _LARGEST_SIDE_FILE = 2**28
 # What a model needs beside its config and its weights.
-_SIDE_FILES = (
-    *("generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*"),
-    *("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
-    *("chat_template.*", "additional_chat_templates/*.jinja"),
+SETTINGS_FILES = (
+    *("generation_config.json", "*processor_config.json", "chat_template.j*", "additional_chat_templates"),
+    *("tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
 )
+_SIDE_FILES = *SETTINGS_FILES, "additional_chat_templates/*.jinja", "*.py", "LICENSE*", "NOTICE*"
 _TEXT_SUFFIXES = ".json", ".txt", ".jinja"
 
 
-def locate(name_or_folder: str | os.PathLike[str], subfolder: str = "", **hub_options: Any) -> Path:
+def locate(name_or_folder: str | os.PathLike[str], subfolder: str | None = None, **hub_options: Any) -> Path:
     """A local folder, or the hub's copy of a model, of which only the files that are read here are fetched."""
-    folder, name = Path(name_or_folder).expanduser(), os.fspath(name_or_folder)
+    folder, name, subfolder = Path(name_or_folder).expanduser(), os.fspath(name_or_folder), subfolder or ""
     if folder.is_dir():
         return folder / subfolder
     if folder.exists():

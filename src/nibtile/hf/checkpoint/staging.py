@@ -2,21 +2,24 @@
 
 import contextlib
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from nibtile.hf.checkpoint.errors import CheckpointError, fault, naming
 from nibtile.hf.checkpoint.folder import CONFIG, INDEX, MODELOPT_CONFIG, SINGLE
 
-_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+_WEIGHT_FILES = SINGLE, INDEX, MODELOPT_CONFIG, "model-[0-9]*-of-[0-9]*.safetensors"
 
 
 @contextlib.contextmanager
-def staged(destination: Path, needed_bytes: int) -> Iterator[Path]:
-    """Gives an empty folder. If the block ends well, its files replace the model in `destination`, and others stay."""
+def staged(destination: Path, needed_bytes: int, outdated: tuple[str, ...] = ()) -> Iterator[Path]:
+    """Gives an empty folder. If the block ends well, its files replace the model in `destination`.
+
+    The old weights go, and so do files that match a pattern in `outdated`. All others stay.
+    """
     target = Path(os.path.realpath(destination))
     if target.exists() and not target.is_dir():
         raise fault(destination, "is a file, but must be a folder")
@@ -34,7 +37,7 @@ def staged(destination: Path, needed_bytes: int) -> Iterator[Path]:
         yield folder
         _flush(folder)
         with naming(destination, "cannot be written"):
-            _swap_in(folder, target, room / "old") if target.exists() else folder.rename(target)
+            _swap_in(folder, target, room / "old", outdated) if target.exists() else folder.rename(target)
     except CheckpointError as error:  # the user knows the files by their final names
         raise CheckpointError(str(error).replace(str(folder), str(destination))) from error.__cause__
     finally:
@@ -48,11 +51,11 @@ def _flush(folder: Path) -> None:
             os.fsync(file.fileno())
 
 
-def _swap_in(folder: Path, target: Path, aside: Path) -> None:
+def _swap_in(folder: Path, target: Path, aside: Path, outdated: tuple[str, ...]) -> None:
     """The config leaves first and arrives last, so no mixture of two models can be loaded. A failure undoes it."""
     new = sorted((path.name for path in folder.iterdir()), key=lambda name: name == CONFIG)
-    replaced = {*new, SINGLE, INDEX, MODELOPT_CONFIG} if CONFIG in new else set(new)
-    old = [name for name in os.listdir(target) if name in replaced or (CONFIG in new and _SHARD.fullmatch(name))]
+    patterns = (*_WEIGHT_FILES, *outdated) if CONFIG in new else ()  # an adapter has no config, and replaces no model
+    old = [name for name in os.listdir(target) if name in new or any(fnmatchcase(name, each) for each in patterns)]
     moves = [(target / name, aside / name) for name in sorted(old, key=lambda name: name != CONFIG)]
     moves += [(folder / name, target / name) for name in new]
     aside.mkdir()

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from nibtile.fp4 import FP4Tensor
 from nibtile.hf.checkpoint import compressed
 from nibtile.hf.checkpoint.errors import fault, naming
-from nibtile.hf.checkpoint.folder import CONFIG, copy_side_files, write_json
+from nibtile.hf.checkpoint.folder import CONFIG, SETTINGS_FILES, copy_side_files, write_json
 from nibtile.hf.checkpoint.shards import Layout, ShardWriter, size_of
 from nibtile.hf.checkpoint.staging import staged
 from nibtile.hf.checkpoint.weights import Weight
@@ -51,7 +51,7 @@ def convert(plan: Plan, destination: Path, device: torch.device, *, overwrite: b
     total = sum(map(size_of, layouts.values()))
 
     sums: dict[str, Tensor] = {}
-    with staged(destination, total) as folder:
+    with staged(destination, total, SETTINGS_FILES) as folder:
         copy_side_files(source.folder, folder)
         writer = ShardWriter(folder, layouts, shard_bytes)
         with tqdm(total=total, desc="quantising", unit="B", unit_scale=True, leave=False) as progress:

@@ -78,6 +78,8 @@ def _matrices(
 
 def save_pretrained(model: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
     """transformers' own, made all or nothing."""
+    if not kwargs.get("is_main_process", args[0] if args else True):
+        return
     needed = 0 if getattr(model, "_hf_peft_config_loaded", False) else model.get_memory_footprint()
     with staged(Path(save_directory), needed) as folder, naming(folder, "the model cannot be written", SafetensorError):
         type(model).save_pretrained(model, str(folder), *args, **kwargs)

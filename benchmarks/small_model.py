@@ -1,0 +1,57 @@
+"""A real model on a CPU: what each format and rule costs in quality, and its speed beside bf16's."""
+
+import json
+import platform
+import statistics
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+
+from benchmarks.harness import RESULTS, among_recorded, write_results
+from nibtile import hf
+from nibtile.fp4.formats import RULES
+from nibtile.hf.checkpoint.folder import locate
+from nibtile.hf.fp4 import quality
+from nibtile.hf.fp4.source import load_tokenizer
+from nibtile.hf.generation.stream import Sampling, Stream
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS = 16384
+
+
+def tokens_per_second(model: Any, prompt: torch.Tensor) -> float:
+    speeds = []
+    for _ in range(3):
+        list(stream := Stream(model, prompt, 64, Sampling()))
+        speeds.append(stream.tokens_per_second)
+    return round(statistics.median(speeds), 1)
+
+
+def main() -> None:
+    folder = locate(MODEL)
+    with tempfile.TemporaryDirectory() as room:  # the language reference, which comes with Python
+        (text := Path(room, "text")).write_text("\n".join(topics.values()), encoding="utf-8")
+        tokens = quality.read_tokens(text, load_tokenizer(folder, False), TOKENS)
+    original, rows = hf.from_pretrained(folder), []
+    machine = {"threads": torch.get_num_threads(), "torch": torch.__version__, "python": platform.python_version()}
+    for format, rule in [(None, None), *((format, rule) for format, rules in RULES.items() for rule in rules)]:
+        model = hf.from_pretrained(folder, fp4=format, rule=rule)
+        row = {"group": "small", "side": format or "bf16", "route": rule or "", "model": MODEL, "cpu": machine}
+        row["megabytes"] = round(model.get_memory_footprint() / 1e6, 1)
+        row |= {key: round(value, 4) for key, value in asdict(quality.compare(original, model, tokens, [])).items()}
+        if format is None or rule == RULES[format][0]:  # a rule changes no speed
+            row["tokens_per_second"] = tokens_per_second(model, tokens[:32])
+        print(row, flush=True)
+        rows.append(row)
+    path = RESULTS / "models.json"
+    facts = json.loads(path.read_text(encoding="utf-8"))
+    del facts["rows"]
+    write_results(path, facts, among_recorded(path, facts, rows))
+
+
+if __name__ == "__main__":
+    main()
