@@ -80,7 +80,7 @@ def load(contender: Contender, room: Path, layers: int | None) -> Any:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         return hf.from_pretrained(room / name, fp4=None if contender.group == "experts" else "nvfp4", device_map="cuda")
-    # Compiled, "eager" attention decodes faster than "sdpa". `generate` could not read a long prompt with it.
+    # Compiled, "eager" attention decodes no slower than "sdpa". `generate` could not read a long prompt with it.
     is_eager = contender.side == "stock" and contender.route == "compiled graph" and contender.group != "delta"
     model = random_models.with_shared_weights(config, "cuda", attn_implementation="eager" if is_eager else "sdpa")
     if contender.side == "nibtile":

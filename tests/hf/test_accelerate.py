@@ -281,6 +281,18 @@ def test_layers_under_a_device_maps_hooks(kind):
     assert torch.equal(logits_of(ours), logits_of(stock))
 
 
+@pytest.mark.parametrize("kind", ["youtu", "qwen3_5_text"])
+def test_an_offloaded_model(kind):
+    from accelerate import cpu_offload
+
+    stock = tiny(kind, tie_word_embeddings=False)
+    ours = cpu_offload(copy.deepcopy(stock), "cpu")
+    report = hf.accelerate(ours)
+    assert len(report.changed) == 2 if kind == "youtu" else [*report.left.values()] == ["its weights are offloaded"]
+    ids = {"input_ids": tokens(2, 9)}
+    assert relative_error(ours(**ids).logits.detach(), logits_of(stock, **ids)) < LIMIT
+
+
 def test_prompt_lookup_decoding():
     stock, ours = pair("youtu")
     ids = tokens(1, 4).repeat(1, 3)
