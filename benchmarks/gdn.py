@@ -1,5 +1,6 @@
 """The gated delta rule, in bf16 with K = V = 128. A case is (B, T, H) for the solve, and (B, T, H, HV) for the rest."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from functools import partial
@@ -104,6 +105,47 @@ def rule_case(group: str, shape: tuple[int, int, int, int]) -> Case:
     return Case(group, shape, read_bytes, make_inputs, rule_error, ours, rivals, peers.forget_tuning, worst)
 
 
+_LEAVES = "q", "k", "v", "g", "beta"
+
+
+def trained(prepare: harness.Prepare) -> harness.Prepare:
+    """The forward of `prepare`, and the gradients of all its inputs."""
+
+    def forward_and_backward(inputs: dict[str, Any], d_out: Tensor) -> tuple[Tensor, ...]:
+        leaves = {name: inputs[name].detach().requires_grad_() for name in _LEAVES}
+        return torch.autograd.grad(prepare(inputs | leaves)(), [*leaves.values()], d_out)
+
+    return lambda *arguments: partial(forward_and_backward, *arguments)
+
+
+def training_error(name: str, results: tuple[Tensor, ...], inputs: dict[str, Any], d_out: Tensor) -> float:
+    """The worst of the five gradients, on the last 256 tokens of the first and last key heads."""
+
+    def sample(tensor: Tensor) -> Tensor:
+        return tensor[-1:].unflatten(2, (inputs["k"].shape[2], -1))[:, :, [0, -1]].flatten(2, 3).cpu().double()
+
+    if not hasattr(d_out, "expected"):
+        tensors = [sample(inputs[each]) for each in _LEAVES]
+        state = reference.rule(*(each[:, :-256] for each in tensors), None, None, True)[1]
+        leaves = [each[:, -256:].requires_grad_() for each in tensors]
+        out = reference.rule(*leaves, None, state, True)[0]
+        d_out.expected = torch.autograd.grad(out, leaves, sample(d_out)[:, -256:])
+    pairs = zip(results, d_out.expected, strict=True)
+    return torch.tensor([harness.relative_error(sample(each[:, -256:]), right) for each, right in pairs]).max().item()
+
+
+def training_case(group: str, shape: tuple[int, int, int, int]) -> Case:
+    forward = rule_case(group.removeprefix("training_"), shape)
+
+    def make_inputs() -> tuple[dict[str, Any], Tensor]:
+        (inputs,) = forward.make_inputs()
+        return inputs, torch.randn_like(inputs["v"])
+
+    rivals = {name: trained(prepare) for name, prepare in forward.peers.items()}
+    changes = {"make_inputs": make_inputs, "error": training_error, "ours": trained(forward.ours), "peers": rivals}
+    return dataclasses.replace(forward, group=group, **changes)
+
+
 def layer_cases(batch: int, tokens: int) -> Iterator[Case]:
     """At Qwen3-Next's widths."""
 
@@ -142,6 +184,8 @@ if __name__ == "__main__":
     cases.append(solve_case("solve_redone", 1, 8192, 8, 2, {}))  # keys of norm 2 take the float32 branch
     cases += [rule_case(group, shape) for group in ("forward", "weak_gates", "unit_keys") for shape in RULE_SHAPES]
     cases += [rule_case("packed", (256, 512, 16, 32)), rule_case("correlated", RULE_SHAPES[1])]
+    cases += [training_case("training", shape) for shape in RULE_SHAPES]
+    cases.append(training_case("training_correlated", RULE_SHAPES[1]))
     cases += [rule_case("decode", (batch, 1, 16, 32)) for batch in (1, 8, 64, 256)]
     cases += [*layer_cases(1, 8192), *layer_cases(64, 1)]
     harness.main("gdn", cases)

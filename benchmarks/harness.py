@@ -91,6 +91,14 @@ def scratch_mib(call: Call) -> float:
     return round((torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 2**20, 1)
 
 
+def peak_mib(call: Call) -> float:
+    """The most memory that a call holds, its results included."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return round((torch.cuda.max_memory_allocated() - before) / 2**20, 1)
+
+
 def check_error(name: str, error: float, group: str, shape: tuple[int, ...], worst: float = WORST_ERROR) -> None:
     if not error <= worst:
         raise ArithmeticError(f"{name} errs by {error:.1e} on {group} {shape}")
@@ -104,6 +112,8 @@ def measure(case: Case, with_peers: bool) -> dict[str, Any]:
         calls = [prepare(*each) for each in inputs]
         error = case.error(name, calls[0](), *inputs[0])
         check_error(name, error, case.group, case.shape, WORST_ERROR if name == "nibtile" else case.worst_peer_error)
+        if case.group.startswith("training"):
+            row.setdefault("peak_mib", {})[name] = peak_mib(calls[0])
         return round(device_micros(calls), 2), float(f"{error:.2e}"), round(host_micros(calls[0]), 1)
 
     row: dict[str, Any] = {"group": case.group, "case": list(case.shape)}

@@ -65,11 +65,11 @@ def fla_decode(inputs: dict[str, Any]) -> Call:
 
 def flashqla(inputs: dict[str, Any]) -> Call:
     """Its own l2norm comes from `torch.compile`, and in some processes takes three times as long as this one."""
-    from fla.modules.norm.l2norm import l2norm_fwd
+    from fla.modules.norm.l2norm import l2norm
     from flash_qla import chunk_gated_delta_rule
 
     def call() -> Tensor:
-        units = {name: l2norm_fwd(inputs[name])[0] for name in "qk" if inputs["use_qk_l2norm_in_kernel"]}
+        units = {name: l2norm(inputs[name]) for name in "qk" if inputs["use_qk_l2norm_in_kernel"]}
         return chunk_gated_delta_rule(**inputs | units | {"use_qk_l2norm_in_kernel": False}, output_final_state=True)[0]
 
     return call

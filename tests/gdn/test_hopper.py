@@ -234,3 +234,24 @@ def test_overlapped_chains_on_two_streams_give_the_serial_bits(dispatch, force, 
                 graph.replay()
         torch.cuda.synchronize()
         assert all(same_bits(*pair) for both in zip(results, expected, strict=True) for pair in zip(*both, strict=True))
+
+
+@pytest.mark.parametrize(("value_tile", "warps"), [(64, 4), (128, 8)])
+@pytest.mark.parametrize(("heads", "widths"), [((2, 4), (128, 128)), ((1, 1), (48, 208))])
+def test_the_backward_in_each_plan(monkeypatch, dispatch, value_tile, warps, heads, widths):
+    def plan(*args, before=dispatch.backward_plan):
+        made = before(*args)
+        return dataclasses.replace(made, scan=dataclasses.replace(made.scan, value_tile=value_tile, warps=warps))
+
+    monkeypatch.setattr(dispatch, "backward_plan", plan)
+    monkeypatch.setattr(importlib.import_module("nibtile.gdn.kernels"), "rule_backward", None)
+    rule.check_backward(rule.in_kernel(problem([270, 0, 1], heads, widths), 0.01))
+
+
+@pytest.mark.parametrize("change", [{"g": 20}, {"beta": 1e-9}, {"k": 2}, {"k": 0.1}])
+def test_the_backward_at_its_edges(change):
+    """Keys of norm 2 take the float32 inverse."""
+    arguments = problem((2, 70), (1, 2), rate=1)
+    ((name, value),) = change.items()
+    arguments["beta"] /= 2 if value == 2 else 1
+    rule.check_backward(arguments | {name: arguments[name] * value})

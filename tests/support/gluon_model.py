@@ -132,7 +132,8 @@ class Product:
         self.operands = left, right, sums
 
     def finish(self):
-        self.result = tl.dot(*(each.load() if isinstance(each, Shared) else each for each in self.operands))
+        left, right, sums = (each.load() if isinstance(each, Shared) else each for each in self.operands)
+        self.result = tl.dot(left, right, sums.result if isinstance(sums, Product) else sums)
 
 
 def _mma(left, right, sums, use_acc=True, is_async=False):
@@ -174,7 +175,7 @@ def import_modelled(package):
         lambda name: _nothing if name.endswith("Layout") else getattr(tl, name),
         allocate_shared_memory=_allocate,
         arange=lambda start, end, layout: tl.arange(start, end),
-        convert_layout=lambda value, layout, trivial: value,
+        convert_layout=lambda value, layout, trivial=False: value,
         full=lambda shape, value, dtype, layout: tl.full(shape, value, dtype),
         num_warps=lambda: 4,
         shared_memory_descriptor=Shared,

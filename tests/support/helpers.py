@@ -53,3 +53,32 @@ def skip_without_the_hub():
         urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=20).close()
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
+
+
+def gradients(function, arguments, seeds=None, wide=False):
+    """Of every floating-point argument, by name, and the results' gradients that were used. `wide` is in float64."""
+    leaves = {
+        name: (each.double() if wide else each).detach().requires_grad_()
+        for name, each in arguments.items()
+        if torch.is_tensor(each) and each.is_floating_point()
+    }
+    results = function(**arguments | leaves)
+    results = [results] if torch.is_tensor(results) else results
+    seeds = seeds or [None if each is None else torch.randn(each.shape).to(each) for each in results]
+    pairs = zip(results, seeds, strict=True)
+    used = [(each, seed.to(each)) for each, seed in pairs if seed is not None and each.requires_grad]
+    outputs, given = zip(*used, strict=True)
+    found = torch.autograd.grad(outputs, list(leaves.values()), given, materialize_grads=True)
+    return dict(zip(leaves, found, strict=True)), seeds
+
+
+def check_gradients(function, definition, arguments, limit, seeds=None):
+    """Against autograd through the definition in float64. Returns the gradients."""
+    found, seeds = gradients(function, arguments, seeds)
+    expected, _ = gradients(definition, arguments, seeds, wide=True)
+    assert all(
+        (found[name].dtype, found[name].shape) == (arguments[name].dtype, arguments[name].shape) for name in found
+    )
+    errors = {name: relative_error(found[name], expected[name]) for name in found}
+    assert all(error <= limit for error in errors.values()), {name: f"{error:.1e}" for name, error in errors.items()}
+    return found

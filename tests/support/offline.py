@@ -144,6 +144,17 @@ def delta_rule(operator, batch=1, tokens=256, heads=(1, 2), widths=(128, 128), d
     operator(k, k, v, gate, beta=gate, **{"initial_state": states, "output_final_state": True} | options)
 
 
+def trained(operator):
+    """The operator, and then its backward."""
+
+    def call(first, *others, **options):
+        results = operator(first.requires_grad_(), *others, **options)
+        results = [each for each in (results if type(results) is tuple else [results]) if each is not None]
+        torch.autograd.grad(results, first, [torch.empty_like(each) for each in results])
+
+    return call
+
+
 def long_packed_rule(heads):
     """Every option that adds code, and a length that is split."""
     options = {"use_gate_in_kernel": True, "A_log": empty(heads[1]), "dt_bias": empty(heads[1])}

@@ -1,12 +1,13 @@
 """Problems for the gated delta rule, and holding a result against the definition."""
 
 import itertools
+from functools import partial
 
 import torch
 
 from nibtile import gdn
 from nibtile.gdn import reference
-from tests.support.helpers import relative_error
+from tests.support.helpers import check_gradients, relative_error
 
 chunked, recurrent = gdn.chunk_gated_delta_rule, gdn.fused_recurrent_gated_delta_rule
 # The recurrent form rounds only its result. The chunked one also rounds its products' operands, the state among them.
@@ -47,3 +48,45 @@ def check(operator, arguments, expected=None, limit=None, **options):
     assert relative_error(out, expected_out) <= limit
     assert all(relative_error(*pair) <= limit for pair in zip(state, expected_state, strict=True))
     return out, state
+
+
+GRADIENT_LIMITS = {torch.bfloat16: 2e-2, torch.float16: 1e-3, torch.float32: 2e-5}
+
+
+def definition(
+    g=None,
+    beta=None,
+    A_log=None,
+    dt_bias=0,
+    use_gate_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    state_v_first=False,
+    **others,
+):
+    """`reference.rule` with all the operators' options."""
+    ones = torch.ones_like(others["v"][..., 0])
+    g, beta = ones - 1 if g is None else g, ones if beta is None else beta
+    if use_gate_in_kernel:
+        g = -A_log.exp() * torch.nn.functional.softplus(g + dt_bias)
+    if use_beta_sigmoid_in_kernel:
+        beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)
+    if state_v_first and "initial_state" in others:
+        others["initial_state"] = others["initial_state"].mT
+    out, state = reference.rule(g=g, beta=beta, **others)
+    return out, state.mT if state_v_first else state
+
+
+def check_backward(arguments, operator=chunked, seeds=None):
+    limit = GRADIENT_LIMITS[arguments["v"].dtype]
+    return check_gradients(partial(operator, output_final_state=True), definition, arguments, limit, seeds)
+
+
+def in_kernel(arguments, rate=1.0):
+    """With every option that moves a layer's arithmetic into the kernel. Gates are about -`rate`."""
+    like = arguments["g"]
+    made = {name: torch.randn(like.shape).to(like) for name in ("g", "beta")}
+    made |= {"A_log": (rate * (0.5 + torch.rand(like.shape[2]))).log().to(like), "dt_bias": like[0, 0] + 0.5}
+    made |= {name: arguments[name] * (0.2 + 3 * torch.rand_like(arguments[name][..., :1])) for name in "qk"}
+    flags = "use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "use_qk_l2norm_in_kernel"
+    return arguments | made | dict.fromkeys(flags, True)

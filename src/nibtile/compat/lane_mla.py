@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from nibtile.mla.ops import attention_op
+from nibtile.runtime.autograd import without_backward
 from nibtile.runtime.checks import INDICES, check_count, check_output, check_tensor
-from nibtile.runtime.library import without_backward
 
 __all__ = ["create_mla_kernel"]
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from nibtile.fp4.ops import linear_op
 from nibtile.fp4.tensor import CODE_DTYPES, SCALE_DTYPES, as_bytes
+from nibtile.runtime.autograd import without_backward
 from nibtile.runtime.checks import check_count, check_tensor
 from nibtile.runtime.integers import round_up
-from nibtile.runtime.library import without_backward
 
 __all__ = ["custom_kernel"]
 

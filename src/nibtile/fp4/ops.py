@@ -8,8 +8,9 @@ from nibtile.fp4.experts import MAX_CHOICES, check_activation, check_expert_shap
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.packed import PackedFP4Tensor, Stored, stored
 from nibtile.fp4.tensor import FP4Tensor, as_rows, check_blocks, check_format, check_global_scale, flat
+from nibtile.runtime.autograd import without_backward
 from nibtile.runtime.checks import FLOATS, INDICES, check_choice, check_count, check_output, check_tensor
-from nibtile.runtime.library import define_op, without_backward
+from nibtile.runtime.library import define_op
 
 # In all ops a tensor scale has one value or one a row.
 # For NVFP4, `quantize` either reads `given_scale` or derives one for the tensor and writes it to `found_scale`.

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from nibtile.fp4.formats import BLOCK_SIZES
+from nibtile.runtime.autograd import without_backward
 from nibtile.runtime.checks import FLOATS, check_choice, check_tensor
-from nibtile.runtime.library import define_op, without_backward
+from nibtile.runtime.library import define_op
 
 CODE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 SCALE_DTYPES = {"nvfp4": (torch.uint8, torch.float8_e4m3fn), "mxfp4": (torch.uint8, torch.float8_e8m0fnu)}

@@ -82,16 +82,18 @@ def rule(
         q, k = (each / (each.square().sum(-1, keepdim=True) + 1e-6).sqrt() for each in (q, k))
     v, decay, beta = v.double(), g.double().exp(), beta.double()
     sequences = _sequences(v, cu_seqlens)
-    out, states = torch.zeros_like(v), v.new_zeros(len(sequences), v.shape[2], k.shape[3], v.shape[3])
-    if initial_state is not None:
-        states.copy_(initial_state)
-    for state, (b, tokens) in zip(states, sequences, strict=True):
+    states = v.new_zeros(len(sequences), v.shape[2], k.shape[3], v.shape[3])
+    states = states if initial_state is None else states + initial_state
+    out, finals = torch.zeros_like(v), states.clone()
+    for number, (b, tokens) in enumerate(sequences):
+        state = states[number]
         for t in tokens:
-            state *= decay[b, t, :, None, None]
+            state = state * decay[b, t, :, None, None]
             update = beta[b, t, :, None, None] * (v[b, t, :, None] - k[b, t, :, None] @ state)
-            state += k[b, t, :, :, None] * update
+            state = state + k[b, t, :, :, None] * update
             out[b, t] = (q[b, t, :, None] @ state)[:, 0]
-    return out * (k.shape[3] ** -0.5 if scale is None else scale), states
+        finals[number] = state
+    return out * (k.shape[3] ** -0.5 if scale is None else scale), finals
 
 
 def conv(
@@ -105,11 +107,11 @@ def conv(
     x, sequences = x.double(), _sequences(x, cu_seqlens)
     out = torch.zeros_like(x)
     states = x.new_zeros(len(sequences), *weight.shape) if initial_state is None else initial_state.double().clone()
-    for state, (b, tokens) in zip(states, sequences, strict=True):
+    for number, (b, tokens) in enumerate(sequences):
         for t in tokens:
-            window = torch.cat([state, x[b, t, :, None]], 1)
+            window = torch.cat([states[number], x[b, t, :, None]], 1)
             out[b, t] = (window[:, -weight.shape[1] :] * weight).sum(1) + (0 if bias is None else bias)
-            state.copy_(window[:, 1:])
+            states[number] = window[:, 1:]
     return out if activation is None else out * out.sigmoid(), states
 
 

@@ -93,6 +93,27 @@ def chain_config(gpu: Gpu, key_width: int) -> ChainConfig:
 
 
 @dataclass(frozen=True)
+class BackwardConfig:
+    scan: ScanConfig
+    value_tile: int  # of one step of the gradients' kernel
+    warps: int
+    stages: int
+
+
+@functools.cache
+def backward_config(gpu: Gpu, key_width: int, value_width: int, element_bytes: int) -> BackwardConfig:
+    """A program of the gradients holds two sums of the size of a chunk's keys, and that sets the chunk."""
+    key_tile, is_roomy = tile_for(key_width, 16, 256), gpu.shared_bytes > 160_000
+    chunk = max(16, min(64, (2**14 if is_roomy else 2**13) // (key_tile * element_bytes)))
+    if element_bytes == 4:
+        warps = 4 if key_tile <= 64 else 8
+        return BackwardConfig(ScanConfig(min(chunk, 32), key_tile, 16, warps, 1), 16, warps, 1)
+    value_tile = tile_for(value_width, 16, 64 if key_tile <= 128 else 32)
+    scan = ScanConfig(chunk, key_tile, value_tile, 4 if key_tile <= 128 else 8, 2)
+    return BackwardConfig(scan, min(value_tile, 32), 4, 2)
+
+
+@dataclass(frozen=True)
 class RecurrentConfig:
     key_tile: int  # covers K
     value_tile: int

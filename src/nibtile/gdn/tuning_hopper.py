@@ -31,17 +31,36 @@ def rule_plan(
     gpu: Gpu, sequences: int, entries: int, tokens: int, key_heads: int, heads: int, key_width: int, value_width: int
 ) -> Plan:
     """`tokens` are an entry's. Two warpgroups share a scan's keys and queries, unless processors would then idle."""
-    sharing = next(count for count in (4, 3, 2, 1) if heads // key_heads % count == 0)
-    scan = ScanConfig(CHUNK, tile_for(key_width, 64, 128), 128, 8, 3)
+    sharing, scan = _sharing(key_heads, heads), _wide_scan(key_width)
     knows_lengths = sequences == entries
     length = segment_length(gpu, scan, entries * tokens, heads, key_width, value_width, 2)
     if tokens > (OVERLAPPED_WHOLE_SEGMENTS if knows_lengths else WHOLE_SEGMENTS) * length:
         return Plan(scan, sharing, True, None)
     if sequences * heads * ceil_div(value_width, 64) <= gpu.processors * 7 // 8:
-        scan = replace(scan, value_tile=64, warps=4, stages=4)
+        scan = _narrowed(scan)
     jobs = entries * ceil_div(tokens, CHUNK) * heads // sharing
     programs = entries * heads * ceil_div(value_width, scan.value_tile)
     return Plan(scan, sharing, False, _overlap(gpu, jobs, entries, programs) if knows_lengths else None)
+
+
+def backward_plan(gpu: Gpu, sequences: int, key_heads: int, heads: int, key_width: int, value_width: int) -> Plan:
+    """Both directions are scanned at once, so a call has twice the programs."""
+    scan = _wide_scan(key_width)
+    if 2 * sequences * heads * ceil_div(value_width, 64) <= gpu.processors:
+        scan = replace(_narrowed(scan), stages=3)
+    return Plan(scan, _sharing(key_heads, heads), False, None)
+
+
+def _sharing(key_heads: int, heads: int) -> int:
+    return next(count for count in (4, 3, 2, 1) if heads // key_heads % count == 0)
+
+
+def _wide_scan(key_width: int) -> ScanConfig:
+    return ScanConfig(CHUNK, tile_for(key_width, 64, 128), 128, 8, 3)
+
+
+def _narrowed(scan: ScanConfig) -> ScanConfig:
+    return replace(scan, value_tile=64, warps=4, stages=4)
 
 
 def _overlap(gpu: Gpu, jobs: int, entries: int, programs: int) -> Overlap | None:

@@ -18,8 +18,9 @@ from nibtile.mla.checks import (
     check_writable,
     typed_cache,
 )
+from nibtile.runtime.autograd import without_backward
 from nibtile.runtime.checks import FLOATS, INDICES, MAX_COUNT, check_count, check_output, check_tensor
-from nibtile.runtime.library import define_op, without_backward
+from nibtile.runtime.library import define_op
 
 attention_op = define_op("mla", "attention", SCHEMA)
 # Its call has the unabsorbed queries for `q_latent`, and its weight is `[H, nope + v, L]`.

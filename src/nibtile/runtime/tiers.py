@@ -48,6 +48,10 @@ def tier_of(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     return _state.last_taken
 
 
+def forced_tier() -> str | None:
+    return _state.forced
+
+
 def best_tier(device: torch.device) -> str:
     """The forced tier if `device` can run it, or else the fastest."""
     return _state.forced if _state.forced and not _obstacle(_state.forced, device) else _fastest_tier(device)

@@ -5,17 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibtile.gdn.call import Batch, Rule, rule_and_batch
+from nibtile.gdn.call import Batch, Rule, rule_and_batch, rule_and_gradients
+from nibtile.gdn.hopper.backward.gradients import chunk_gradients
+from nibtile.gdn.hopper.backward.scans import hopper_scans_kernel
 from nibtile.gdn.hopper.factors import hopper_factors_kernel
 from nibtile.gdn.hopper.overlap import new_counters
 from nibtile.gdn.hopper.scan import hopper_scan_kernel
-from nibtile.gdn.kernels.chunk_factors import launch_factors
+from nibtile.gdn.hopper.scratch import ALL_KINDS
+from nibtile.gdn.kernels.backward.scans import launch_scans
+from nibtile.gdn.kernels.chunk_factors import Factors, launch_factors
 from nibtile.gdn.kernels.chunked import scan_in_segments
 from nibtile.gdn.kernels.chunks import chunk_slots
 from nibtile.gdn.kernels.sequences import index_vectors
-from nibtile.gdn.tuning import scan_config
-from nibtile.gdn.tuning_hopper import CHUNK, RESIDENT_FACTORS, Overlap, rule_plan
+from nibtile.gdn.tuning import FLOATS_A_TOKEN, scan_config
+from nibtile.gdn.tuning_hopper import CHUNK, RESIDENT_FACTORS, Overlap, backward_plan, rule_plan
 from nibtile.runtime.device import gpu_of
+
+_ALONE = Overlap(0, 1)
 
 
 def _is_in_runs(tensor: Tensor) -> bool:
@@ -31,6 +37,25 @@ def takes(rule: Rule, batch: Batch) -> bool:
     return general is not None and general.chunk == CHUNK and general.key_tile <= 128
 
 
+def _factors(
+    rule: Rule, batch: Batch, sharing: int, key_tile: int, counters: Tensor | None, overlap: Overlap, backward: bool
+) -> Factors:
+    jobs = chunk_slots(batch.out, batch.cu_seqlens, CHUNK)[0] * batch.out.shape[2] // sharing
+    return launch_factors(
+        hopper_factors_kernel,
+        *(rule, batch, CHUNK, jobs if counters is None else RESIDENT_FACTORS * gpu_of(rule.q.device).processors),
+        ALL_KINDS.value if backward else FLOATS_A_TOKEN,
+        counters=counters,
+        jobs=jobs,
+        **vars(overlap),
+        KEY_TILE=key_tile,
+        SHARING=sharing,
+        BACKWARD=backward,
+        num_warps=4,
+        maxnreg=512 // RESIDENT_FACTORS,  # the last program on a processor gains more than the few spills cost
+    )
+
+
 def chunked_rule(*arguments: Any) -> Any:
     rule, batch = rule_and_batch(arguments)
     if not takes(rule, batch):
@@ -40,19 +65,22 @@ def chunked_rule(*arguments: Any) -> Any:
     gpu, batch = gpu_of(rule.q.device), batch._replace(cu_seqlens=index_vectors(batch)[0])
     plan = rule_plan(gpu, batch.sequences, entries, tokens, key_heads, heads, key_width, value_width)
     slots = chunk_slots(batch.out, batch.cu_seqlens, CHUNK)[0]
-    jobs = slots * heads // plan.sharing
     counters = None if plan.overlap is None else new_counters(batch.out, slots)
-    factors = launch_factors(
-        hopper_factors_kernel,
-        *(rule, batch, CHUNK, jobs if counters is None else RESIDENT_FACTORS * gpu.processors),
-        counters=counters,
-        jobs=jobs,
-        **vars(plan.overlap or Overlap(0, 1)),
-        KEY_TILE=plan.scan.key_tile,
-        SHARING=plan.sharing,
-        num_warps=4,
-        maxnreg=512 // RESIDENT_FACTORS,  # the last program on a processor gains more than the few spills cost
-    )
+    factors = _factors(rule, batch, plan.sharing, plan.scan.key_tile, counters, plan.overlap or _ALONE, False)
     options = {"counters": counters, "num_warps": 4}  # the warps that move the chunks
     scan_in_segments(hopper_scan_kernel, rule, batch, factors, plan.scan, plan.may_split, **options)
+    return None
+
+
+def rule_backward(*arguments: Any) -> Any:
+    rule, batch, grads = rule_and_gradients(arguments)
+    if not takes(rule, batch):
+        return NotImplemented
+    if grads.out.data_ptr() % 16:
+        grads = grads._replace(out=grads.out.clone())
+    (heads, value_width), (key_heads, key_width) = batch.out.shape[2:], rule.k.shape[2:]
+    plan = backward_plan(gpu_of(rule.q.device), batch.sequences, key_heads, heads, key_width, value_width)
+    factors = _factors(rule, batch, plan.sharing, plan.scan.key_tile, None, _ALONE, True)
+    trace = launch_scans(hopper_scans_kernel, rule, batch, grads, factors, plan.scan, num_warps=4)
+    chunk_gradients(rule, batch, grads, factors, trace)
     return None

@@ -52,6 +52,7 @@ def hopper_factors_kernel(
     BETA_RANGE: gl.constexpr,
     KEY_TILE: gl.constexpr,
     SHARING: gl.constexpr,
+    BACKWARD: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
     TEAMS: gl.constexpr = HEADS // SHARING
@@ -84,7 +85,7 @@ def hopper_factors_kernel(
         if count > 0:
             inputs = Inputs(queries, keys, gates, own_q, own_k, q_strides[1], k_strides[1], scale)
             targets = Targets(matrices, numbers, all_tokens, batch * tokens + first, count, first_head)
-            prepare(inputs, targets, K, L2NORM, A_log is not None, BETA_RANGE, SHARING)
+            prepare(inputs, targets, K, L2NORM, A_log is not None, BETA_RANGE, SHARING, BACKWARD)
         else:  # no scan comes by these rows
             for start in range(0, SHARING * V, 64):
                 idle = out + (first * HEADS + first_head) * V + start

@@ -24,9 +24,22 @@ from nibtile.gdn.hopper.inverse import (
     product,
     times_inverse,
 )
-from nibtile.gdn.hopper.scratch import DECAY, MIXING, REACH, RECALL, WRITING, matrix_addresses, number_run
-from nibtile.gdn.hopper.tiles import CHUNK, IN_ORDER, SWIZZLED, publish, request, runs_layout
-from nibtile.gdn.kernels.gates import EPSILON, LOG2_E, log_gate, write_strength
+from nibtile.gdn.hopper.scratch import (
+    DECAY,
+    LASTING,
+    LOGS,
+    MIXING,
+    OF_KEY,
+    OF_QUERY,
+    REACH,
+    RECALL,
+    STRENGTH,
+    WRITING,
+    matrix_addresses,
+    number_run,
+)
+from nibtile.gdn.hopper.tiles import CHUNK, IN_ORDER, SWIZZLED, add, in_shared, publish, request, runs_layout
+from nibtile.gdn.kernels.gates import EPSILON, LOG2_E, log_gate, never_zero, write_strength
 from nibtile.gdn.kernels.inverse import TRUSTED_MAGNITUDE, larger_or_nan
 from nibtile.runtime.kernels.gluon import barrier, fresh_zero
 
@@ -65,11 +78,6 @@ class Vectors(NamedTuple):
 
 
 @gluon.jit
-def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b
-
-
-@gluon.jit
 def requested(
     first: gl.tensor, stride: gl.tensor, count: gl.tensor, K: gl.constexpr, KEY_TILE: gl.constexpr
 ) -> gl.shared_memory_descriptor:
@@ -77,13 +85,6 @@ def requested(
     request(tile, first, stride, count, K)
     async_copy.commit_group()
     return tile
-
-
-@gluon.jit
-def _shared(values: gl.tensor, LAYOUT: gl.constexpr) -> gl.shared_memory_descriptor:
-    memory = gl.allocate_shared_memory(values.dtype, values.shape, LAYOUT)
-    memory.store(values)
-    return memory
 
 
 @gluon.jit
@@ -99,7 +100,7 @@ def _decays(logs: gl.shared_memory_descriptor) -> gl.tensor:
 
 @gluon.jit
 def _write_matrix(block: gl.tensor, matrices: gl.tensor, row: gl.tensor, count: gl.tensor, WHICH: gl.constexpr) -> None:
-    tile = _shared(block.to(gl.bfloat16), SWIZZLED)
+    tile = in_shared(block.to(gl.bfloat16), SWIZZLED)
     addresses, kept = matrix_addresses(matrices, row, count, WHICH)
     barrier()
     gl.store(addresses, tile.load(runs_layout(CHUNK)), kept)
@@ -121,6 +122,7 @@ def prepare(
     RAW_GATE: gl.constexpr,
     BETA_RANGE: gl.constexpr,
     SHARING: gl.constexpr,
+    BACKWARD: gl.constexpr,
 ) -> None:
     queries, keys, gates, q, k, q_stride, k_stride, scale = inputs
     matrices, numbers, all_tokens, token, count, first_head = targets
@@ -130,32 +132,40 @@ def prepare(
     of_queries = gl.rsqrt(diagonal(product(queries, queries.permute((1, 0)))) + EPSILON)
     overlaps = product(keys, keys.permute((1, 0)))
     of_keys = gl.rsqrt(diagonal(overlaps) + EPSILON)
-    query_vector, key_vector = _shared(of_queries, IN_ORDER), _shared(of_keys, IN_ORDER)
+    query_vector, key_vector = in_shared(of_queries, IN_ORDER), in_shared(of_keys, IN_ORDER)
     barrier()
     rows, varying, fixed = positions()
     across = key_vector.load(COLUMNS)[None, :]
     negated = (overlaps * -of_keys[:, None] * across).to(gl.float16)
-    negated_tile, negated_squares = _shared(negated, SWIZZLED), diagonal_squares(negated)
+    negated_tile, negated_squares = in_shared(negated, SWIZZLED), diagonal_squares(negated)
     scores = product(queries, keys.permute((1, 0))) * of_queries[:, None] * across
     barrier()  # the queries' and keys' memory is used again
-    score_tile = _shared(gl.where(rows - varying >= fixed, scores, 0.0).to(gl.float16), SWIZZLED)
+    score_tile = in_shared(gl.where(rows - varying >= fixed, scores, 0.0).to(gl.float16), SWIZZLED)
 
     # Each token's numbers.
     members, offsets, live = heads_and_tokens(count, SHARING)
     heads, gate = first_head + members, log_gate(gates[0], gates[2], gates[3], live, RAW_GATE) * LOG2_E
-    logs, last = gl.associative_scan(gate, 1, _add), gl.sum(gate, 1)[:, None]
+    logs, last = gl.associative_scan(gate, 1, add), gl.sum(gate, 1)[:, None]
     key_scales, query_scales = key_vector.load(_TOKENS)[None, :], query_vector.load(_TOKENS)[None, :]
-    own, decay = numbers + token + offsets, gl.exp2(logs)
-    gl.store(number_run(own, heads, all_tokens, RECALL), decay * key_scales if L2NORM else decay, live)
-    gl.store(number_run(own, heads, all_tokens, REACH), decay * scale * query_scales if L2NORM else decay * scale, live)
-    gl.store(number_run(own, heads, all_tokens, DECAY), gl.exp2(last), live & (offsets == 0))
+    own, decay = number_run(numbers + token + offsets, heads, all_tokens, 0, BACKWARD), gl.exp2(logs)
+    run, strength = all_tokens.to(gl.int64), write_strength(gates[1], live, BETA_RANGE)
+    gl.store(own + RECALL * run, decay * key_scales if L2NORM else decay, live)
+    gl.store(own + REACH * run, decay * scale * query_scales if L2NORM else decay * scale, live)
+    gl.store(own + DECAY * run, gl.exp2(last), live if BACKWARD else live & (offsets == 0))
+    if BACKWARD:
+        strength = never_zero(strength)
+        gl.store(own + LASTING * run, gl.exp2(last - logs) * (key_scales if L2NORM else 1.0), live)
+        gl.store(own + LOGS * run, logs, live)
+        gl.store(own + STRENGTH * run, strength, live)
+        gl.store(own + OF_QUERY * run, query_scales if L2NORM else 1.0, live)
+        gl.store(own + OF_KEY * run, key_scales if L2NORM else 1.0, live)
     key_lengths = 1.0 if L2NORM else 1 / key_scales
-    strength = write_strength(gates[1], live, BETA_RANGE) * key_lengths
+    strength *= key_lengths
     vectors = Vectors(
-        _shared(logs.reshape([4 * CHUNK]), IN_ORDER),
-        _shared(strength.reshape([4 * CHUNK]), IN_ORDER),
-        _shared((strength * gl.exp2(last - logs)).reshape([4 * CHUNK]), IN_ORDER),
-        _shared((strength * key_lengths).to(gl.float16).reshape([4 * CHUNK]), IN_ORDER),
+        in_shared(logs.reshape([4 * CHUNK]), IN_ORDER),
+        in_shared(strength.reshape([4 * CHUNK]), IN_ORDER),
+        in_shared((strength * gl.exp2(last - logs)).reshape([4 * CHUNK]), IN_ORDER),
+        in_shared((strength * key_lengths).to(gl.float16).reshape([4 * CHUNK]), IN_ORDER),
     )
     query_length = scale if L2NORM else (scale / of_queries)[:, None]
     barrier()
@@ -167,12 +177,17 @@ def prepare(
         inverse_tile = gl.allocate_shared_memory(gl.float16, [CHUNK, CHUNK], SWIZZLED)
         inverse = invert_by_merges(negated_tile, negated_squares, _of_member(vectors.pulls, member), inverse_tile)
         _of_member(vectors.pulls, member).store(gl.reduce(gl.abs(inverse), 1, larger_or_nan))
-        mixing = product(score_tile, inverse_tile) * _decays(_of_member(vectors.logs, member))
-        mixing *= _of_member(vectors.strengths, member).load(COLUMNS)[None, :] * query_length
+        mixing = product(score_tile, inverse_tile)
+        decays, betas = _decays(_of_member(vectors.logs, member)), _of_member(vectors.strengths, member).load(COLUMNS)
+        mixing = mixing * decays * (betas[None, :] * query_length)
+        if BACKWARD:
+            writing = inverse.to(gl.float32) * decays * betas[None, :] * (1.0 if L2NORM else of_keys[:, None])
         barrier()  # the tile's memory is used again
         _write_matrix(mixing, matrices, row, count, MIXING)
-        writing = inverse.to(gl.float32) * _of_member(vectors.lasting, member).load(COLUMNS)[None, :]
-        _write_matrix(writing * of_keys[:, None], matrices, row, count, WRITING)
+        if not BACKWARD:
+            writing = inverse.to(gl.float32) * _of_member(vectors.lasting, member).load(COLUMNS)[None, :]
+            writing *= of_keys[:, None]
+        _write_matrix(writing, matrices, row, count, WRITING)
 
     # Forming the products again spares the common path the memory to keep their operands.
     if not gl.reduce(vectors.pulls.load(_IN_EACH_WARP), 0, larger_or_nan) < TRUSTED_MAGNITUDE:
@@ -195,7 +210,10 @@ def prepare(
             barrier()
             by_column = strengths.load(COLUMNS)[None, :]
             _write_matrix(exact * by_column * query_length, matrices, row, count + anew, MIXING)
-            to_end = gl.exp2(gl.sum(gl.where(members == member, last, 0.0)) - head_logs.load(ROWS)) * of_keys
+            if BACKWARD:
+                to_end = of_keys / (of_keys if L2NORM else 1.0)
+            else:
+                to_end = gl.exp2(gl.sum(gl.where(members == member, last, 0.0)) - head_logs.load(ROWS)) * of_keys
             exact = times_inverse(gl.where(rows ^ varying == fixed, to_end[:, None], 0.0), lower)
             _write_matrix(exact * by_column, matrices, row, count + anew, WRITING)
             barrier()

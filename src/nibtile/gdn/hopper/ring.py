@@ -24,7 +24,7 @@ class Ring(NamedTuple):
     k: gl.shared_memory_descriptor
     v: gl.tuple  # one for each scanning warpgroup
     writing: gl.shared_memory_descriptor
-    numbers: gl.shared_memory_descriptor  # a run of recalls, and one of reaches
+    numbers: gl.shared_memory_descriptor  # a run of each of the first few kinds
     decays: gl.shared_memory_descriptor
     q: gl.shared_memory_descriptor
     mixing: gl.shared_memory_descriptor
@@ -35,7 +35,7 @@ class Ring(NamedTuple):
 class Traffic(NamedTuple):
     """Each pointer is to the batch entry's first token, and to the program's head and first value."""
 
-    q: gl.tensor
+    q: "gl.tensor | None"  # with None, `mixing` stays behind too
     k: gl.tensor
     v: gl.tensor
     out: "gl.tensor | None"
@@ -53,7 +53,9 @@ def _tiles(STAGES: gl.constexpr, WIDTH: gl.constexpr) -> gl.shared_memory_descri
 
 
 @gluon.jit
-def new_ring(STAGES: gl.constexpr, KEY_TILE: gl.constexpr, GROUPS: gl.constexpr, ANSWERS: gl.constexpr) -> gl.tuple:
+def new_ring(
+    STAGES: gl.constexpr, KEY_TILE: gl.constexpr, GROUPS: gl.constexpr, ANSWERS: gl.constexpr, KINDS: gl.constexpr
+) -> gl.tuple:
     k, writing = _tiles(STAGES, KEY_TILE), _tiles(STAGES, CHUNK)
     v: gl.tuple = ()
     for _ in gl.static_range(GROUPS):
@@ -63,7 +65,7 @@ def new_ring(STAGES: gl.constexpr, KEY_TILE: gl.constexpr, GROUPS: gl.constexpr,
     for stage in gl.static_range(STAGES):
         mbarrier.init(filled.index(stage), count=128)  # every thread's copies
         mbarrier.init(emptied.index(stage), count=GROUPS)
-    numbers = gl.allocate_shared_memory(gl.float32, [STAGES, 2 * CHUNK], IN_ORDER)
+    numbers = gl.allocate_shared_memory(gl.float32, [STAGES, KINDS * CHUNK], IN_ORDER)
     decays = gl.allocate_shared_memory(gl.float32, [STAGES, 1], IN_ORDER)
     q, mixing = (_tiles(STAGES, KEY_TILE), _tiles(STAGES, CHUNK)) if ANSWERS else (k, writing)
     return Ring(k, v, writing, numbers, decays, q, mixing, filled, emptied)
@@ -86,12 +88,12 @@ def _request_chunk(
         request(ring.v[group].index(stage), v, strides[2], count, features)
     addresses, kept = matrix_addresses(traffic.matrices, token, count, WRITING)
     copy_async(ring.writing.index(stage), addresses, kept)
-    if traffic.out is not None:
+    if traffic.q is not None:
         request(ring.q.index(stage), traffic.q + token * strides[0], strides[0], count, K)
         addresses, kept = matrix_addresses(traffic.matrices, token, count, MIXING)
         copy_async(ring.mixing.index(stage), addresses, kept)
-    entries, one, numbers = gl.arange(0, 2 * CHUNK, BY_THREAD), gl.arange(0, 1, BY_THREAD), traffic.numbers + token
-    kinds, offsets = entries // CHUNK, entries % CHUNK
+    entries, one = gl.arange(0, ring.numbers.shape[1], BY_THREAD), gl.arange(0, 1, BY_THREAD)
+    kinds, offsets, numbers = entries // CHUNK, entries % CHUNK, traffic.numbers + token
     copy_async(ring.numbers.index(stage), numbers + kinds * strides[4] + offsets, offsets < count)
     copy_async(ring.decays.index(stage), numbers + DECAY * strides[4] + one, one == 0)
     async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
@@ -99,12 +101,19 @@ def _request_chunk(
 
 @gluon.jit
 def move_chunks(
-    ring: gl.tuple, traffic: gl.tuple, start: gl.tensor, stop: gl.tensor, HEADS: gl.constexpr, K: gl.constexpr
+    ring: gl.tuple,
+    traffic: gl.tuple,
+    start: gl.tensor,
+    stop: gl.tensor,
+    HEADS: gl.constexpr,
+    K: gl.constexpr,
+    BACKWARDS: gl.constexpr,
 ) -> None:
     LAG: gl.constexpr = ring.k.shape[0] * CHUNK
     stage, phase, ready = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
     for position in range(start, stop + LAG, CHUNK):
-        token = gl.cast(position, gl.int64)
+        first = start + (stop - start - 1) // CHUNK * CHUNK - (position - start) if BACKWARDS else position
+        token, spent = gl.cast(first, gl.int64), LAG if BACKWARDS else -LAG
         if traffic.counters is not None:
             if (ready == 0) & (position < stop):
                 slot = traffic.first_slot + (position - start) // CHUNK
@@ -117,11 +126,11 @@ def move_chunks(
                 results += (ring.v[group].index(stage).load(runs_layout(SHARE)),)
             barrier()
         if position < stop:
-            _request_chunk(ring, stage, traffic, token, stop - position, K)
-        count = gl.where(position - LAG < start, 0, stop - position + LAG)
+            _request_chunk(ring, stage, traffic, token, stop - first, K)
+        count = gl.where(position - LAG < start, 0, stop - first - spent)
         for group in gl.static_range(len(results)):
             out, stride = traffic.out + group * SHARE, traffic.strides[3]
             features = traffic.value_features - group * SHARE
-            addresses, wanted = row_addresses(out + (token - LAG) * stride, stride, count, features, SHARE)
+            addresses, wanted = row_addresses(out + (token + spent) * stride, stride, count, features, SHARE)
             gl.store(addresses, results[group], wanted)
         stage, phase = next_stage(ring, stage, phase)

@@ -173,24 +173,24 @@ def hopper_scan_kernel(
         return
 
     traffic = Traffic(
-        q + batch * q_strides[0] + head // GROUP * q_strides[2],
+        q + batch * q_strides[0] + head // GROUP * q_strides[2] if ANSWERS else None,
         k + batch * k_strides[0] + head // GROUP * k_strides[2],
         v + batch * v_strides[0] + head * v_strides[2] + first_value,
         out + (batch * tokens * HEADS + head) * V + first_value if ANSWERS else None,
         matrices + (head * all_tokens + batch * tokens) * (2 * CHUNK),
-        number_run(numbers, head, all_tokens, 0) + batch * tokens,
+        number_run(numbers, head, all_tokens, 0, False) + batch * tokens,
         (q_strides[1], k_strides[1], v_strides[1], HEADS * V, all_tokens.to(gl.int64)),
         gl.multiple_of(V - first_value, 16),
         counters,
         first_slot_of(cu_seqlens, tokens, sequence, start, CHUNK),
     )
-    ring = new_ring(STAGES, KEY_TILE, VALUE_TILE // SHARE, ANSWERS)
+    ring = new_ring(STAGES, KEY_TILE, VALUE_TILE // SHARE, ANSWERS, 2)
     states = States(initial, initial_strides, final, final_strides, maps)
     segment = Segment(sequence, window, start, stop, opens, closes, head, first_value)
     if VALUE_TILE == SHARE:
         gl.warp_specialize(
             [
-                (move_chunks, (ring, traffic, start, stop, HEADS, K)),
+                (move_chunks, (ring, traffic, start, stop, HEADS, K, False)),
                 (_scan, (ring, states, segment, 0, HEADS, K, V, ANSWERS)),
             ],
             [4],
@@ -199,7 +199,7 @@ def hopper_scan_kernel(
     else:
         gl.warp_specialize(
             [
-                (move_chunks, (ring, traffic, start, stop, HEADS, K)),
+                (move_chunks, (ring, traffic, start, stop, HEADS, K, False)),
                 (_scan, (ring, states, segment, 0, HEADS, K, V, ANSWERS)),
                 (_scan, (ring, states, segment, 1, HEADS, K, V, ANSWERS)),
             ],

@@ -12,6 +12,8 @@ from nibtile.gdn.kernels.chunk_factors import NUMBERS
 
 WRITING, MIXING = gl.constexpr(0), gl.constexpr(1)
 RECALL, REACH, DECAY = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)  # the last is read at a chunk's first token
+# The backward's further kinds: G to the base 2, beta, and what normalises a query and a key.
+LASTING, LOGS, STRENGTH, OF_QUERY, OF_KEY, ALL_KINDS = (gl.constexpr(kind) for kind in range(3, 9))
 
 
 @gluon.jit
@@ -27,5 +29,13 @@ def matrix_addresses(
 
 
 @gluon.jit
-def number_run(numbers: gl.tensor, head: gl.tensor, all_tokens: gl.tensor, kind: gl.tensor) -> gl.tensor:
-    return numbers + (head * NUMBERS + kind) * all_tokens
+def number_run(
+    numbers: gl.tensor, head: gl.tensor, all_tokens: gl.tensor, kind: gl.tensor, BACKWARD: gl.constexpr
+) -> gl.tensor:
+    return numbers + (head * (ALL_KINDS if BACKWARD else NUMBERS) + kind) * all_tokens
+
+
+@gluon.jit
+def state_offsets(values: gl.tensor, keys: gl.tensor, K: gl.constexpr) -> gl.tensor:
+    """The backward keeps S^T in squares of 8. One register of a warp holds one, so it is stored as it lies."""
+    return (values // 8 * (8 * K) + values % 8 * 8) + (keys // 8 * 64 + keys % 8)

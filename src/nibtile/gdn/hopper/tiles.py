@@ -22,15 +22,15 @@ def sums_layout(width: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.constexpr_function
-def runs_layout(width: int) -> gl.BlockedLayout:
+def runs_layout(width: int, warps: int = 4) -> gl.BlockedLayout:
     """A thread has 16 bytes of a row, and a warp has whole rows."""
-    return gl.BlockedLayout([1, 8], [256 // width, width // 8], [4, 1], [1, 0])
+    return gl.BlockedLayout([1, 8], [256 // width, width // 8], [warps, 1], [1, 0])
 
 
 @gluon.jit
 def tile_positions(WIDTH: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    rows = gl.arange(0, CHUNK, gl.SliceLayout(1, runs_layout(WIDTH)))
-    return rows[:, None], gl.arange(0, WIDTH, gl.SliceLayout(0, runs_layout(WIDTH)))[None, :]
+    RUNS: gl.constexpr = runs_layout(WIDTH, gl.num_warps())
+    return gl.arange(0, CHUNK, gl.SliceLayout(1, RUNS))[:, None], gl.arange(0, WIDTH, gl.SliceLayout(0, RUNS))[None, :]
 
 
 @gluon.jit
@@ -61,3 +61,15 @@ def publish() -> None:
 def as_left(block: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
     """As the left operand of a product into the layout SUMS. No value leaves its thread."""
     return gl.convert_layout(block, gl.DotOperandLayout(0, SUMS, 2), True)
+
+
+@gluon.jit
+def add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return a + b
+
+
+@gluon.jit
+def in_shared(values: gl.tensor, LAYOUT: gl.constexpr) -> gl.shared_memory_descriptor:
+    memory = gl.allocate_shared_memory(values.dtype, values.shape, LAYOUT)
+    memory.store(values)
+    return memory

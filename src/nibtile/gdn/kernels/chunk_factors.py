@@ -7,6 +7,9 @@ With them, and with q, k and v as the caller gave them, a chunk of the scan is
 So l2norm, the scale, beta and the gate all end here, and bf16 queries and keys are never rounded again. One program
 takes one chunk of one value head. It works on unit vectors even without l2norm, since a key's length can move into
 beta and v. That keeps fp16 operands in range.
+
+The backward needs the updates U themselves, which a strong gate erases from `writing R`. So there `writing` is
+diag(lasting) `solving`, and its two parts are stored apart: U = solving R.
 """
 
 from typing import Any, NamedTuple
@@ -16,23 +19,32 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibtile.gdn.call import GATE_GRID, Batch, Rule
+from nibtile.gdn.call import Batch, Rule
 from nibtile.gdn.kernels.chunks import chunk_slots, locate_chunk
-from nibtile.gdn.kernels.gates import EPSILON, GATE_STRIDES, LOG2_E, gate_arguments, load_or, log_gate, write_strength
+from nibtile.gdn.kernels.gates import (
+    EPSILON,
+    GATE_STRIDES,
+    LOG2_E,
+    gate_arguments,
+    load_gates,
+    log_gate,
+    never_zero,
+    running_sums,
+    write_strength,
+)
 from nibtile.gdn.kernels.inverse import invert_by_merges, invert_by_substitution, is_trusted, positions, refine
 from nibtile.gdn.tuning import FLOATS_A_TOKEN, chunk_config
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
 
 NUMBERS = tl.constexpr(FLOATS_A_TOKEN)
-_GRID = tl.constexpr(GATE_GRID)
 
 
 class Factors(NamedTuple):
     """The Hopper kernels fill the same memory in the order of `gdn.hopper.scratch`."""
 
-    matrices: Tensor  # [HV, B * T, 2 * chunk]: a token's rows of `writing` and of `mixing`
-    numbers: Tensor  # float32 [HV, B * T, 4]: recall, reach, decay, and what fp16 keys are scaled by for writing
+    matrices: Tensor  # [HV, B * T, 2 * chunk]: a token's rows of `writing`, or of `solving`, and of `mixing`
+    numbers: Tensor  # float32 [HV, B * T, 4]: recall, reach, decay, and `lasting` or else what scales fp16 keys
 
 
 @triton.jit
@@ -64,36 +76,6 @@ def _cosines(
 
 
 @triton.jit
-def _running_sums(gate: tl.tensor, SPLIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """G in two parts, of which the first is exact if they are SPLIT, and G_last - G."""
-    if SPLIT:
-        rounded = tl.floor(gate * _GRID + 0.5) / _GRID
-        coarse, fine = tl.cumsum(rounded, 0), tl.cumsum(gate - rounded, 0)
-        to_end = (tl.sum(rounded, 0) - coarse) + (tl.sum(gate - rounded, 0) - fine)
-    else:
-        coarse, fine = tl.cumsum(gate, 0), tl.zeros_like(gate)
-        to_end = tl.sum(gate, 0) - coarse
-    return coarse, fine, to_end
-
-
-@triton.jit
-def _load_gates(
-    g: "tl.tensor | None",
-    beta: "tl.tensor | None",
-    A_log: "tl.tensor | None",
-    dt_bias: "tl.tensor | None",
-    offsets: tl.tuple,
-    head: tl.tensor,
-    live: tl.tensor,
-) -> tl.tuple:
-    """g and beta come as two equal columns. Triton would repeat the load of a vector in every layout that uses it."""
-    twice = tl.broadcast_to(live[:, None], (live.shape[0], 2))
-    gate = load_or(g, tl.broadcast_to(offsets[0][:, None], twice.shape), twice, 0.0)
-    strength = load_or(beta, tl.broadcast_to(offsets[1][:, None], twice.shape), twice, 1.0)
-    return gate, strength, load_or(A_log, head, head >= 0, 0.0), load_or(dt_bias, head, head >= 0, 0.0)
-
-
-@triton.jit
 def _prepare(
     cosines: tl.tuple,
     given: tl.tuple,
@@ -105,6 +87,7 @@ def _prepare(
     BETA_RANGE: tl.constexpr,
     PRECISION: tl.constexpr,
     OPERANDS: tl.constexpr,
+    BACKWARD: tl.constexpr,
 ) -> tl.tensor:
     """Returns the inverse that went into the matrices. With no type for the merges' OPERANDS, it is the slow one."""
     matrices, numbers = targets
@@ -117,10 +100,12 @@ def _prepare(
     query_factor, key_factor = scale * (of_queries if L2NORM else 1.0), of_keys if L2NORM else 1.0
     query_length, key_length = scale if L2NORM else scale / of_queries, 1.0 if L2NORM else 1 / of_keys
     gate = tl.max(log_gate(given[0], given[2], given[3], live[:, None], RAW_GATE), 1)
-    strength = tl.max(write_strength(given[1], live[:, None], BETA_RANGE), 1) * key_length
-    coarse, fine, to_end = _running_sums(gate, tl.bfloat16 != DTYPE)
+    strength = tl.max(write_strength(given[1], live[:, None], BETA_RANGE), 1)
+    strength = (never_zero(strength) if BACKWARD else strength) * key_length
+    coarse, fine, to_end = running_sums(gate, tl.bfloat16 != DTYPE)
     decay = tl.exp(coarse + fine)
-    own = tl.join(tl.join(decay * key_factor, decay), tl.join(decay * query_factor, of_keys))
+    fourth = tl.exp(to_end) * key_factor if BACKWARD else of_keys
+    own = tl.join(tl.join(decay * key_factor, decay), tl.join(decay * query_factor, fourth))
     at = tl.arange(0, CHUNK)[:, None] * NUMBERS + tl.arange(0, NUMBERS)[None, :]
     tl.store(numbers + at, tl.reshape(own, (CHUNK, NUMBERS)), mask=live[:, None])
 
@@ -137,7 +122,7 @@ def _prepare(
     mixed = tl.dot(scores, inverse.to(MIXED), input_precision=PRECISION)
 
     # An update over a short key's length could pass fp16's range, so there the scan scales the keys.
-    written = tl.exp(to_end) * (1.0 if tl.float16 == DTYPE else of_keys)
+    written = of_keys / key_factor if BACKWARD else tl.exp(to_end) * (1.0 if tl.float16 == DTYPE else of_keys)
     matrices += tl.arange(0, CHUNK)[:, None] * (2 * CHUNK) + tl.arange(0, CHUNK)[None, :]
     tl.store(matrices, inverse.to(tl.float32) * strength[None, :] * written[:, None], mask=live[:, None])
     mixed *= strength[None, :] * (query_length if L2NORM else query_length[:, None])
@@ -178,6 +163,7 @@ def _factors_kernel(
     L2NORM: tl.constexpr,
     BETA_RANGE: tl.constexpr,
     PRECISION: tl.constexpr,
+    BACKWARD: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     await_inputs(DEPENDENT)
@@ -201,21 +187,25 @@ def _factors_kernel(
         batch * g_batch + token * g_token + head * g_head,
         batch * beta_batch + token * beta_token + head * beta_head,
     )
-    given = _load_gates(g, beta, A_log, dt_bias, offsets, head, live)
+    given = load_gates(g, beta, A_log, dt_bias, offsets, head, live)
     cosines = _cosines(queries, keys, strides, live, K, KEY_TILE, PRECISION)
-    inverse = _prepare(cosines, given, targets, scale, live, L2NORM, RAW_GATE, BETA_RANGE, PRECISION, OPERANDS)
+    inverse = _prepare(
+        cosines, given, targets, scale, live, L2NORM, RAW_GATE, BETA_RANGE, PRECISION, OPERANDS, BACKWARD
+    )
     if not is_trusted(inverse):
         # Forming everything again spares the common path the registers to keep it.
         exact = _cosines(queries, keys, strides, live, K, 16, PRECISION)
-        again = _load_gates(g, beta, A_log, dt_bias, offsets, head, live)
-        _prepare(exact, again, targets, scale, live, L2NORM, RAW_GATE, BETA_RANGE, PRECISION, None)
+        again = load_gates(g, beta, A_log, dt_bias, offsets, head, live)
+        _prepare(exact, again, targets, scale, live, L2NORM, RAW_GATE, BETA_RANGE, PRECISION, None, BACKWARD)
 
 
-def launch_factors(kernel: Any, rule: Rule, batch: Batch, chunk: int, programs: int, **options: Any) -> Factors:
+def launch_factors(
+    kernel: Any, rule: Rule, batch: Batch, chunk: int, programs: int, floats: int = FLOATS_A_TOKEN, **options: Any
+) -> Factors:
     """Either tier's kernel. It also writes the rows in no sequence."""
     q, k, (entries, tokens, heads, value_width) = rule.q, rule.k, batch.out.shape
     rows = heads, entries * tokens
-    factors = Factors(q.new_empty(*rows, 2 * chunk), q.new_empty(*rows, FLOATS_A_TOKEN, dtype=torch.float32))
+    factors = Factors(q.new_empty(*rows, 2 * chunk), q.new_empty(*rows, floats, dtype=torch.float32))
     (_, packing), (gates, gate_strides) = chunk_slots(batch.out, batch.cu_seqlens, chunk), gate_arguments(rule)
     launch(
         kernel,
@@ -234,10 +224,10 @@ def launch_factors(kernel: Any, rule: Rule, batch: Batch, chunk: int, programs: 
     return factors
 
 
-def chunk_factors(rule: Rule, batch: Batch, chunk: int) -> Factors:
+def chunk_factors(rule: Rule, batch: Batch, chunk: int, backward: bool = False) -> Factors:
     k, gpu = rule.k, gpu_of(rule.k.device)
     config = chunk_config(gpu, chunk, k.shape[3], k.element_size(), float32_inverse=k.dtype != torch.bfloat16)
-    constants = {"CHUNK": chunk, "KEY_TILE": config.key_tile, "PRECISION": gpu.float32_dot}
+    constants = {"CHUNK": chunk, "KEY_TILE": config.key_tile, "PRECISION": gpu.float32_dot, "BACKWARD": backward}
     # The cap is for three programs a processor: this kernel keeps more than the solve, and would spill at its cap.
     options = {"num_warps": config.warps, "num_stages": 1, "maxnreg": config.max_registers and 168}
     programs = chunk_slots(batch.out, batch.cu_seqlens, chunk)[0] * batch.out.shape[2]

@@ -12,7 +12,7 @@ _VALUES = 2048
 
 
 @triton.jit
-def _rows_of(
+def rows_of(
     source: tl.tensor, strides: tl.tuple, outer: tl.tensor, inner: tl.tensor, features: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     offsets = outer.to(tl.int64) * strides[0] + inner.to(tl.int64) * strides[1] + features.to(tl.int64) * strides[2]
@@ -39,8 +39,8 @@ def _gated_norm_kernel(
     await_inputs(DEPENDENT)
     rows, features = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, TILE)[None, :]
     mask = (rows < count) & (features < WIDTH)
-    values = _rows_of(x, x_strides, rows // inner, rows % inner, features, mask)
-    gates = _rows_of(gate, gate_strides, rows // inner, rows % inner, features, mask)
+    values = rows_of(x, x_strides, rows // inner, rows % inner, features, mask)
+    gates = rows_of(gate, gate_strides, rows // inner, rows % inner, features, mask)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
     if weight is not None:
         values *= tl.load(weight + features, mask=features < WIDTH, other=0.0).to(tl.float32)

@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibtile.gdn.call import LEAST_GATE, NORM_EPSILON, Rule
+from nibtile.gdn.call import GATE_GRID, LEAST_BETA, LEAST_GATE, NORM_EPSILON, Rule
 
 EPSILON = tl.constexpr(NORM_EPSILON)
 LOG2_E = tl.constexpr(1.4426950408889634)
-_LEAST_GATE = tl.constexpr(LEAST_GATE)
+_LEAST_GATE, _LEAST_BETA, _GRID = tl.constexpr(LEAST_GATE), tl.constexpr(LEAST_BETA), tl.constexpr(GATE_GRID)
 GATE_STRIDES = ["g_batch", "g_token", "g_head", "beta_batch", "beta_token", "beta_head"]  # not to be specialised on
 
 
@@ -56,3 +56,38 @@ def write_strength(given: tl.tensor, live: tl.tensor, RANGE: tl.constexpr) -> tl
     if RANGE:
         strength = tl.where(live, RANGE * tl.sigmoid(strength), 0.0)
     return strength
+
+
+@triton.jit
+def never_zero(strength: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(strength) < _LEAST_BETA, _LEAST_BETA, strength)
+
+
+@triton.jit
+def running_sums(gate: tl.tensor, SPLIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """G in two parts, of which the first is exact if they are SPLIT, and G_last - G."""
+    if SPLIT:
+        rounded = tl.floor(gate * _GRID + 0.5) / _GRID
+        coarse, fine = tl.cumsum(rounded, 0), tl.cumsum(gate - rounded, 0)
+        to_end = (tl.sum(rounded, 0) - coarse) + (tl.sum(gate - rounded, 0) - fine)
+    else:
+        coarse, fine = tl.cumsum(gate, 0), tl.zeros_like(gate)
+        to_end = tl.sum(gate, 0) - coarse
+    return coarse, fine, to_end
+
+
+@triton.jit
+def load_gates(
+    g: "tl.tensor | None",
+    beta: "tl.tensor | None",
+    A_log: "tl.tensor | None",
+    dt_bias: "tl.tensor | None",
+    offsets: tl.tuple,
+    head: tl.tensor,
+    live: tl.tensor,
+) -> tl.tuple:
+    """g and beta come as two equal columns. Triton would repeat the load of a vector in every layout that uses it."""
+    twice = tl.broadcast_to(live[:, None], (live.shape[0], 2))
+    gate = load_or(g, tl.broadcast_to(offsets[0][:, None], twice.shape), twice, 0.0)
+    strength = load_or(beta, tl.broadcast_to(offsets[1][:, None], twice.shape), twice, 1.0)
+    return gate, strength, load_or(A_log, head, head >= 0, 0.0), load_or(dt_bias, head, head >= 0, 0.0)

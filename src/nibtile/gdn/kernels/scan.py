@@ -23,7 +23,7 @@ from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
 
 
 @triton.jit
-def _tile(rows: tl.tensor, strides: tl.tuple, features: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def chunk_tile(rows: tl.tensor, strides: tl.tuple, features: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """`rows` points to the chunk's first."""
     offsets = tl.arange(0, mask.shape[0])[:, None].to(tl.int64) * strides[1] + features.to(tl.int64) * strides[3]
     return tl.load(rows + offsets, mask=mask, other=0.0)
@@ -93,8 +93,8 @@ def scan_kernel(
     for position in tl.range(start, stop, CHUNK, num_stages=STAGES):
         token, live = tl.cast(position, tl.int64), rows < stop - position
         has_keys, has_values = live[:, None] & (keys < K), live[:, None] & (values[None, :] < V)
-        key = _tile(k + token * k_strides[1], k_strides, keys, has_keys)
-        value = _tile(v + token * v_strides[1], v_strides, values[None, :], has_values)
+        key = chunk_tile(k + token * k_strides[1], k_strides, keys, has_keys)
+        value = chunk_tile(v + token * v_strides[1], v_strides, values[None, :], has_values)
         matrix = matrices + (row + token) * (2 * CHUNK) + (rows[:, None] * (2 * CHUNK) + rows[None, :])
         own = numbers + (row + token) * NUMBERS
         writing = tl.load(matrix, mask=live[:, None], other=0.0)
@@ -105,7 +105,7 @@ def scan_kernel(
         recalled = tl.dot(rounded, tl.trans(key), input_precision=PRECISION)
         residual = (tl.trans(value).to(tl.float32) - recalled * recall[None, :]).to(OPERANDS)
         if out is not None:
-            query = _tile(q + token * q_strides[1], q_strides, keys, has_keys)
+            query = chunk_tile(q + token * q_strides[1], q_strides, keys, has_keys)
             mixing = tl.load(matrix + CHUNK, mask=live[:, None], other=0.0)
             reach = tl.load(own + rows * NUMBERS + 1, mask=live, other=0.0)
             answer = tl.dot(rounded, tl.trans(query), input_precision=PRECISION) * reach[None, :]

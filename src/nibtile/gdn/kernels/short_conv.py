@@ -21,7 +21,7 @@ from nibtile.runtime.packing import slot_count
 
 
 @triton.jit
-def _inputs_before(
+def inputs_before(
     x: tl.tensor,
     token_stride: tl.tensor,
     state: "tl.tensor | None",
@@ -103,7 +103,7 @@ def _conv_kernel(
         factors += (tl.load(column, mask=wanted, other=0.0).to(tl.float32),)
     biases = 0.0 if bias is None else tl.load(bias + channels, mask=wanted, other=0.0).to(tl.float32)
     has_work = wanted & (offset < count)
-    inputs = _inputs_before(x, x_strides[1], initial, initial_strides[2], offset, has_work, TAPS - 1, KEPT) + inputs
+    inputs = inputs_before(x, x_strides[1], initial, initial_strides[2], offset, has_work, TAPS - 1, KEPT) + inputs
 
     out += (batch * tokens + start) * CHANNELS + channels
     for row in tl.static_range(TOKENS):
@@ -117,7 +117,7 @@ def _conv_kernel(
     if final is not None and KEPT > 0:
         if (start == first) & (slot >= 0):
             last = 0 if DRAFTS else count
-            window = _inputs_before(x, x_strides[1], initial, initial_strides[2], last, wanted, KEPT, KEPT)
+            window = inputs_before(x, x_strides[1], initial, initial_strides[2], last, wanted, KEPT, KEPT)
             tl.debug_barrier()  # every thread has read the old state
             states = final + channels * final_strides[1]
             if DRAFTS:

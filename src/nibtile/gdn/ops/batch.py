@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from nibtile.gdn.call import Batch
+from nibtile.gdn.call import Batch, Rule
+from nibtile.runtime.autograd import without_backward
 from nibtile.runtime.checks import FLOATS, INDICES, check_boundaries, check_count, check_output, check_tensor
-from nibtile.runtime.library import without_backward
 
 
 def check_tokens(name: str, value: Tensor, cu_seqlens: Tensor | None) -> int:
@@ -60,3 +60,8 @@ def results_of(
     out = without_backward(operator, batch.out, *inputs, batch.source)
     final = None if batch.final is None else without_backward(operator, batch.final, *inputs, batch.initial)
     return out, final if output_final_state else None
+
+
+def state_shape(rule: Rule, v_first: bool) -> tuple[int, ...]:
+    (heads, value_width), key_width = rule.v.shape[2:], rule.k.shape[3]
+    return (heads, value_width, key_width) if v_first else (heads, key_width, value_width)

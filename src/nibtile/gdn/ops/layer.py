@@ -4,15 +4,12 @@ import math
 
 from torch import Tensor
 
-from nibtile.gdn.call import BATCH_SCHEMA
 from nibtile.gdn.ops.batch import new_batch, results_of
+from nibtile.gdn.ops.layer_autograd import Conv, Norm, conv_op, normed
+from nibtile.runtime.autograd import distinct, wants_gradient
 from nibtile.runtime.checks import FLOATS, check_choice, check_count, check_tensor
-from nibtile.runtime.library import define_op, without_backward
 
 _LONGEST_WINDOW = 16
-
-_conv_op = define_op("gdn", "conv", f"Tensor x, Tensor weight, Tensor? bias, bool silu, {BATCH_SCHEMA}")
-_norm_op = define_op("gdn", "norm", "Tensor x, Tensor gate, Tensor? weight, float eps, bool silu, Tensor(a!) out")
 
 
 def causal_conv1d(
@@ -58,9 +55,13 @@ def causal_conv1d(
         kept = initial_state.shape[2]
         if not taps - 1 <= kept <= _LONGEST_WINDOW:
             raise ValueError(f"initial_state holds {kept} inputs, but must hold from {taps - 1} to {_LONGEST_WINDOW}")
+    if state_indices is None and num_accepted_tokens is None and wants_gradient(x, weight, bias, initial_state):
+        tensors = distinct(x, weight, bias, initial_state)
+        out, *final = Conv.apply(*tensors, cu_seqlens, activation is not None, kept, output_final_state)
+        return out, final[0] if final else None
     states = initial_state, output_final_state, state_indices, num_accepted_tokens
     batch = new_batch("x", x, (channels, kept), x.dtype, cu_seqlens, *states)
-    _conv_op(x, weight, bias, activation is not None, *batch)
+    conv_op(x, weight, bias, activation is not None, *batch)
     return results_of("gdn.causal_conv1d", batch, output_final_state, x, weight, bias)
 
 
@@ -86,6 +87,7 @@ def gated_rms_norm(
     # A gate is often a slice of a wider projection, whose tokens and heads make no single axis.
     shape = (x.shape[0], 1, x.shape[1]) if x.ndim == 2 else (math.prod(x.shape[:-2]), *(1, *x.shape)[-2:])
     check_count("the number of rows", shape[0] * shape[1])
-    out = x.new_empty(x.shape)
-    _norm_op(x.reshape(shape), gate.reshape(shape), weight, eps, activation != "sigmoid", out)
-    return without_backward("gdn.gated_rms_norm", out, x, gate, weight)
+    arguments = shape, eps, activation != "sigmoid"
+    if wants_gradient(x, gate, weight):
+        return Norm.apply(*distinct(x, gate, weight), *arguments)
+    return normed(x, gate, weight, *arguments)

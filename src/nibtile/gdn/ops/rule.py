@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 
 from nibtile.gdn import shortcut
-from nibtile.gdn.call import RULE_SCHEMA, Rule
-from nibtile.gdn.ops.batch import new_batch, results_of
+from nibtile.gdn.call import Rule
+from nibtile.gdn.ops.batch import new_batch, results_of, state_shape
+from nibtile.gdn.ops.rule_autograd import chunked_op, recurrent_op, with_backward
 from nibtile.gdn.ops.solve import CHUNK_SIZES
+from nibtile.runtime.autograd import wants_gradient
 from nibtile.runtime.checks import FLOATS, check_choice, check_count, check_tensor
-from nibtile.runtime.library import define_op
-
-_chunked_op = define_op("gdn", "chunked_rule", RULE_SCHEMA)
-_recurrent_op = define_op("gdn", "recurrent_rule", RULE_SCHEMA)
 
 
 def chunk_gated_delta_rule(
@@ -67,7 +65,8 @@ def chunk_gated_delta_rule(
     `cp_context` and `return_intermediate_states` are refused. The other arguments are hints, which change nothing.
 
     Returns:
-        The result `[B, T, HV, V]`, with zeros in rows of no sequence, and the final states or None.
+        The result `[B, T, HV, V]`, with zeros in rows of no sequence, and the final states or None. Both pass gradients
+        to every floating-point tensor.
     """
     if cp_context is not None:
         raise NotImplementedError("cp_context is not supported")
@@ -77,9 +76,11 @@ def chunk_gated_delta_rule(
     gating = use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
     rule = _checked(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, *gating)
     v_first = bool(state_v_first or transpose_state_layout)
-    batch = new_batch("v", v, _state_shape(rule, v_first), torch.float32, cu_seqlens, initial_state, output_final_state)
-    _chunked_op(*rule, v_first, *batch)
-    return results_of("gdn.chunk_gated_delta_rule", batch, output_final_state, *rule[:7])
+    if wants_gradient(*rule[:7], initial_state):
+        return with_backward(rule, v_first, cu_seqlens, initial_state, output_final_state, recurrent=False)
+    batch = new_batch("v", v, state_shape(rule, v_first), torch.float32, cu_seqlens, initial_state, output_final_state)
+    chunked_op(*rule, v_first, *batch)
+    return batch.out, batch.final
 
 
 def fused_recurrent_gated_delta_rule(
@@ -114,7 +115,7 @@ def fused_recurrent_gated_delta_rule(
         state_indices: slots in `initial_state`, which is then a pool that is updated in place, and is the state that
             comes back. With `[N]`, a sequence reads its slot and leaves its last state there. With `[N, drafts]`, the
             state after its token t goes to the slot in column t. A sequence that would read slot -1 is skipped, and
-            gives zeros. Two sequences must not name one slot.
+            gives zeros. Two sequences must not name one slot. A call with a pool has no backward.
         num_accepted_tokens: `[N]`, with drafts. A sequence reads the slot in this column less one. None is ones.
     """
     if gk is not None or gv is not None:
@@ -129,9 +130,11 @@ def fused_recurrent_gated_delta_rule(
 
     gating = use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
     rule = _checked(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, *gating)
+    if state_indices is None and num_accepted_tokens is None and wants_gradient(*rule[:7], initial_state):
+        return with_backward(rule, v_first, cu_seqlens, initial_state, output_final_state, recurrent=True)
     states = initial_state, output_final_state, state_indices, num_accepted_tokens
-    batch = new_batch("v", v, _state_shape(rule, v_first), torch.float32, cu_seqlens, *states)
-    _recurrent_op(*rule, v_first, *batch)
+    batch = new_batch("v", v, state_shape(rule, v_first), torch.float32, cu_seqlens, *states)
+    recurrent_op(*rule, v_first, *batch)
     if key is not None:
         shortcut.remember(key, tensors, rule, batch, v_first, output_final_state)
     return results_of("gdn.fused_recurrent_gated_delta_rule", batch, output_final_state, *rule[:7])
@@ -175,8 +178,3 @@ def _checked(
         raise ValueError("allow_neg_eigval is set, but needs use_beta_sigmoid_in_kernel")
     scale = 1 / math.sqrt(key_width) if scale is None else scale
     return Rule(q, k, v, g, beta, A_log, dt_bias, scale, bool(l2norm), 2 if doubled_beta else 1 if raw_beta else 0)
-
-
-def _state_shape(rule: Rule, v_first: bool) -> tuple[int, ...]:
-    (heads, value_width), key_width = rule.v.shape[2:], rule.k.shape[3]
-    return (heads, value_width, key_width) if v_first else (heads, key_width, value_width)

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from nibtile.gdn.ops.batch import check_tokens
+from nibtile.runtime.autograd import without_backward
 from nibtile.runtime.checks import FLOATS, check_choice, check_tensor
-from nibtile.runtime.library import define_op, without_backward
+from nibtile.runtime.library import define_op
 
 CHUNK_SIZES = (16, 32, 64)
 

@@ -1,9 +1,21 @@
 """The torch tier, which computes in float32."""
 
-from nibtile.gdn.portable.layer import conv, norm
+from nibtile.gdn.portable.backward import rule_backward
+from nibtile.gdn.portable.layer import conv, conv_backward, norm, norm_backward
 from nibtile.gdn.portable.rule import chunked_rule
 from nibtile.gdn.portable.solve import cumsum, kkt, solve_tril
 
 recurrent_rule = chunked_rule  # its chunks shrink to the sequences
 
-__all__ = ["chunked_rule", "conv", "cumsum", "kkt", "norm", "recurrent_rule", "solve_tril"]
+__all__ = [
+    "chunked_rule",
+    "conv",
+    "conv_backward",
+    "cumsum",
+    "kkt",
+    "norm",
+    "norm_backward",
+    "recurrent_rule",
+    "rule_backward",
+    "solve_tril",
+]

@@ -1,0 +1,1 @@
+"""The kernels of `gdn.kernels.backward`, for the calls that the Hopper forward takes."""

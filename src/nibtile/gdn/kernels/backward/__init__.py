@@ -1,0 +1,1 @@
+"""The gradients of the rule, of the convolution and of the norm."""

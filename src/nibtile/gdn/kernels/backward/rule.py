@@ -1,0 +1,34 @@
+"""The rule's backward in three launches: the factors, both scans, and each chunk's gradients."""
+
+from typing import Any
+
+import torch
+
+from nibtile.gdn.call import Batch, Gradients, Rule, rule_and_gradients
+from nibtile.gdn.kernels.backward.gradients import chunk_gradients
+from nibtile.gdn.kernels.backward.scans import launch_scans, scans_kernel
+from nibtile.gdn.kernels.chunk_factors import chunk_factors
+from nibtile.gdn.tuning import backward_config
+from nibtile.runtime.device import gpu_of
+
+
+def rule_backward(*arguments: Any) -> None:
+    rule, batch, grads = rule_and_gradients(arguments)
+    if grads.v.dtype != torch.float16:
+        _backward(rule, batch, grads)
+        return
+    # The state's gradient spans more than fp16's range.
+    q, k, v, d_out = (each.float() for each in (*rule[:3], grads.out))
+    d_q, d_k, d_v = (each.new_empty(each.shape) for each in (q, k, v))
+    _backward(rule._replace(q=q, k=k, v=v), batch._replace(out=d_v), grads._replace(out=d_out, q=d_q, k=d_k, v=d_v))
+    for narrow, wide in (grads.q, d_q), (grads.k, d_k), (grads.v, d_v):
+        narrow.copy_(wide)
+
+
+def _backward(rule: Rule, batch: Batch, grads: Gradients) -> None:
+    gpu = gpu_of(rule.k.device)
+    config = backward_config(gpu, rule.k.shape[3], rule.v.shape[3], rule.k.element_size())
+    scan, factors = config.scan, chunk_factors(rule, batch, config.scan.chunk, backward=True)
+    options = {"CHUNK": scan.chunk, "PRECISION": gpu.float32_dot, "num_warps": scan.warps}
+    trace = launch_scans(scans_kernel, rule, batch, grads, factors, scan, **options)
+    chunk_gradients(rule, batch, grads, factors, trace, config)

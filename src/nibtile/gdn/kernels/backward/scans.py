@@ -1,0 +1,187 @@
+"""The backward's two walks over a sequence's chunks, which do not depend on each other and so share a launch.
+
+    forwards:   U  = solving (V - diag(recall) K S)
+                S' = decay S + K^T diag(lasting) U
+    backwards:  dV = mixing^T dO + solving^T diag(lasting) K dS'
+                dS = decay dS' + Q^T diag(reach) dO - K^T diag(recall) dV
+
+Each leaves the state with which it enters a chunk in memory. As in `gdn.kernels.scan`, a program holds that transposed.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.gdn.call import Batch, Gradients, Rule
+from nibtile.gdn.kernels.chunk_factors import NUMBERS, Factors
+from nibtile.gdn.kernels.chunks import chunk_slots, first_slot_of
+from nibtile.gdn.kernels.scan import chunk_tile
+from nibtile.gdn.kernels.sequences import index_vectors, span_of, state_tile, strides_of
+from nibtile.gdn.tuning import ScanConfig
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
+
+
+class Trace(NamedTuple):
+    """What the scans leave, beside dV."""
+
+    updates: Tensor  # U, in v's shape
+    states: Tensor  # [chunk slots, HV, 2, V, K]: S^T and dS'^T
+
+
+@triton.jit
+def _walk(
+    state: tl.tensor,
+    sources: tl.tuple,
+    strides: tl.tuple,
+    targets: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    values: tl.tensor,
+    HEADS: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    STAGES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BACKWARDS: tl.constexpr,
+) -> tl.tensor:
+    """Backwards, `v` is dO."""
+    q, k, v, matrices, numbers = sources
+    out, states = targets
+    OPERANDS: tl.constexpr = k.dtype.element_ty
+    rows, keys, chunks = tl.arange(0, CHUNK), tl.arange(0, state.shape[1])[None, :], tl.cdiv(end - first, CHUNK)
+    for step in tl.range(chunks, num_stages=STAGES):
+        index = tl.cast(chunks - 1 - step if BACKWARDS else step, tl.int64)
+        token = first + index * CHUNK
+        live = rows < (end - token).to(tl.int32)
+        has_keys, has_values = live[:, None] & (keys < K), live[:, None] & (values[None, :] < V)
+        key = chunk_tile(k + token * strides[1][1], strides[1], keys, has_keys)
+        value = tl.trans(chunk_tile(v + token * strides[2][1], strides[2], values[None, :], has_values))
+        matrix = matrices + token * (2 * CHUNK) + (rows[:, None] * (2 * CHUNK) + rows[None, :])
+        solving, own = tl.load(matrix, mask=live[:, None], other=0.0), numbers + token * NUMBERS
+        recall = tl.load(own + rows * NUMBERS, mask=live, other=0.0)[None, :]
+        lasting = tl.load(own + rows * NUMBERS + 3, mask=live, other=0.0)[None, :]
+        decay = tl.load(own + (tl.minimum(end - token, CHUNK) - 1) * NUMBERS + 2)
+
+        rounded = state.to(OPERANDS)
+        kept = states + index * (HEADS * 2 * V * K) + (values[:, None] * K + keys)
+        tl.store(kept, rounded, mask=(values[:, None] < V) & (keys < K))
+        recalled = tl.dot(rounded, tl.trans(key), input_precision=PRECISION)
+        if BACKWARDS:
+            query = chunk_tile(q + token * strides[0][1], strides[0], keys, has_keys)
+            reach = tl.load(own + rows * NUMBERS + 1, mask=live, other=0.0)[None, :]
+            found = tl.dot(value, tl.load(matrix + CHUNK, mask=live[:, None], other=0.0), input_precision=PRECISION)
+            found = tl.dot((recalled * lasting).to(OPERANDS), solving, found, input_precision=PRECISION)
+            state = tl.dot((value * reach).to(OPERANDS), query, state * decay, input_precision=PRECISION)
+            state = tl.dot((found * -recall).to(OPERANDS), key, state, input_precision=PRECISION)
+        else:
+            found = tl.dot((value - recalled * recall).to(OPERANDS), tl.trans(solving), input_precision=PRECISION)
+            state = tl.dot((found * lasting).to(OPERANDS), key, state * decay, input_precision=PRECISION)
+        target = out + (token + rows[:, None]) * (HEADS * V) + values[None, :]
+        tl.store(target, tl.trans(found.to(OPERANDS)), mask=has_values)
+    return state
+
+
+@triton.jit(do_not_specialize=["sequences", "tokens", "all_tokens"])
+def scans_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    d_out: tl.tensor,
+    matrices: tl.tensor,
+    numbers: tl.tensor,
+    cu_seqlens: "tl.tensor | None",
+    initial: "tl.tensor | None",
+    d_final: "tl.tensor | None",
+    d_initial: "tl.tensor | None",
+    d_v: tl.tensor,
+    updates: tl.tensor,
+    states: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    all_tokens: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    initial_strides: tl.tuple,
+    d_final_strides: tl.tuple,
+    d_initial_strides: tl.tuple,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    VALUE_TILE: tl.constexpr,
+    STAGES: tl.constexpr,
+    CHUNK: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    TILES: tl.constexpr = (V + VALUE_TILE - 1) // VALUE_TILE
+    values, keys = tl.program_id(0) % TILES * VALUE_TILE + tl.arange(0, VALUE_TILE), tl.arange(0, KEY_TILE)[None, :]
+    head, job = (tl.program_id(0) // TILES % HEADS).to(tl.int64), tl.program_id(0) // (TILES * HEADS)
+    sequence, in_state = job % sequences, (values[:, None] < V) & (keys < K)
+    batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
+
+    q += batch * q_strides[0] + head // GROUP * q_strides[2]
+    k += batch * k_strides[0] + head // GROUP * k_strides[2]
+    row, entry = head * all_tokens + batch * tokens, (batch * tokens * HEADS + head) * V
+    factors = matrices + row * (2 * CHUNK), numbers + row * NUMBERS
+    states += (tl.cast(first_slot_of(cu_seqlens, tokens, sequence, first, CHUNK), tl.int64) * HEADS + head) * 2 * V * K
+    state = tl.zeros((VALUE_TILE, KEY_TILE), tl.float32)
+    if job < sequences:  # the slower walk starts first
+        if d_final is not None:
+            last = state_tile(d_final, d_final_strides, sequence, head, keys, values[:, None])
+            state += tl.load(last, mask=in_state, other=0.0)
+        state = _walk(
+            state,
+            (q, k, d_out + entry, factors[0], factors[1]),
+            (q_strides, k_strides, (0, HEADS * V, V, 1)),
+            (d_v + entry, states + V * K),
+            *(first, end, values, HEADS, K, V, CHUNK, STAGES, PRECISION, True),
+        )
+        if d_initial is not None:
+            tl.store(state_tile(d_initial, d_initial_strides, sequence, head, keys, values[:, None]), state, in_state)
+    else:
+        if initial is not None:
+            source = state_tile(initial, initial_strides, sequence, head, keys, values[:, None])
+            state += tl.load(source, mask=in_state, other=0.0)
+        _walk(
+            state,
+            (q, k, v + batch * v_strides[0] + head * v_strides[2], factors[0], factors[1]),
+            (q_strides, k_strides, v_strides),
+            (updates + entry, states),
+            *(first, end, values, HEADS, K, V, CHUNK, STAGES, PRECISION, False),
+        )
+
+
+def launch_scans(
+    kernel: Any, rule: Rule, batch: Batch, grads: Gradients, factors: Factors, config: ScanConfig, **options: Any
+) -> Trace:
+    """Either tier's kernel."""
+    (entries, tokens, heads, value_width), key_width = rule.v.shape, rule.k.shape[3]
+    slots = chunk_slots(batch.out, batch.cu_seqlens, config.chunk)[0]
+    trace = Trace(rule.v.new_empty(rule.v.shape), rule.v.new_empty(slots, heads, 2, value_width, key_width))
+    ends = batch.initial, grads.final, grads.initial
+    launch(
+        kernel,
+        (2 * batch.sequences * heads * ceil_div(value_width, config.value_tile),),
+        gpu_of(rule.q.device),
+        *(*rule[:3], grads.out, *factors, index_vectors(batch)[0], *ends, grads.v, *trace),
+        *(batch.sequences, tokens, entries * tokens, *map(token_strides, rule[:3])),
+        *(strides_of(each, 4) for each in ends),
+        HEADS=heads,
+        GROUP=heads // rule.k.shape[2],
+        K=key_width,
+        V=value_width,
+        KEY_TILE=config.key_tile,
+        VALUE_TILE=config.value_tile,
+        STAGES=config.stages,
+        **options,
+    )
+    return trace
