@@ -85,6 +85,11 @@ def expert_weights(experts: int, hidden: int, width: int) -> tuple[FP4Tensor, ..
     return tuple(fp4.quantize(normal(*shape).mul_(shape[2] ** -0.5), "mxfp4") for shape in shapes)
 
 
+def last_token(x: Tensor, gate_up: FP4Tensor, down: FP4Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    chosen = (FP4Tensor(each.codes[ids[-1]], each.scales[ids[-1]], "mxfp4") for each in (gate_up, down))
+    return reference.moe(x, *chosen, torch.arange(ids.shape[1]).cuda(), weights[-1])
+
+
 def moe_case(tokens: int, experts: int, top_k: int, hidden: int, width: int) -> Case:
     """The calls share their weights, and differ in their routing."""
 
@@ -92,13 +97,8 @@ def moe_case(tokens: int, experts: int, top_k: int, hidden: int, width: int) -> 
         ids = torch.rand(tokens, experts, device="cuda").topk(top_k).indices
         return normal(tokens, hidden), *expert_weights(experts, hidden, width), ids, normal(tokens, top_k).softmax(-1)
 
-    def error(
-        name: str, result: Tensor, x: Tensor, gate_up: FP4Tensor, down: FP4Tensor, ids: Tensor, weights: Tensor
-    ) -> float:
-        chosen = (FP4Tensor(each.codes[ids[-1]], each.scales[ids[-1]], "mxfp4") for each in (gate_up, down))
-        return harness.relative_error(
-            result[-1], reference.moe(x[-1], *chosen, torch.arange(top_k).cuda(), weights[-1])
-        )
+    def error(name: str, result: Tensor, x: Tensor, *others: Any) -> float:
+        return harness.relative_error(result[-1], last_token(x[-1], *others))
 
     return Case(
         "moe",
@@ -109,6 +109,25 @@ def moe_case(tokens: int, experts: int, top_k: int, hidden: int, width: int) -> 
         lambda x, gate_up, down, *routing: partial(fp4.moe, x, packed_once(gate_up), packed_once(down), *routing),
         {"grouped_mm_bf16": peers.grouped_mm_bf16},
     )
+
+
+def training_case(group: str, forward: Case, peer: str) -> Case:
+    """Forward and backward over frozen weights. The loss is half the result's square."""
+
+    def trained(prepare: harness.Prepare) -> harness.Prepare:
+        def prepared(x: Tensor, *others: Any) -> Call:
+            call = prepare(leaf := x.detach().requires_grad_(), *others)
+            return lambda: torch.autograd.grad(out := call(), leaf, out.detach())[0]
+
+        return prepared
+
+    def error(name: str, result: Tensor, x: Tensor, *others: Any) -> float:
+        leaf = x[-1].double().requires_grad_()
+        out = reference.linear(leaf, *others) if len(others) == 1 else last_token(leaf, *others)
+        return harness.relative_error(result[-1], torch.autograd.grad(out, leaf, out.detach())[0])
+
+    rivals = {peer: trained(forward.peers[peer])}
+    return replace(forward, group=group, error=error, ours=trained(forward.ours), peers=rivals)
 
 
 def quantize_case(rows: int, columns: int) -> Case:
@@ -148,6 +167,8 @@ if __name__ == "__main__":
             *(mxfp4_mm_case(*shape) for shape in MXFP4_MM),
             *(moe_case(tokens, *layer) for tokens in (1, 8, 64) for layer in EXPERTS),
             *(replace(moe_case(4096, *layer), group="moe_prefill") for layer in EXPERTS),
+            *(training_case("training", linear_case("", "nvfp4", 4096, *each), "cublas_bf16") for each in WEIGHTS),
+            *(training_case("training_moe", moe_case(4096, *layer), "grouped_mm_bf16") for layer in EXPERTS),
             *(quantize_case(*shape) for shape in WEIGHTS[:2]),
         ],
     )

@@ -29,7 +29,7 @@ def compiled(task, arch):
     return kernels
 
 
-@pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "gdn_rule"])
+@pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "gdn_rule", "backward"])
 @pytest.mark.parametrize("arch", GPUS)
 def test_kernels_compile_and_fit(arch, family):
     assert any(TENSOR_CORES[arch] & set(kernel["instructions"]) for kernel in compiled(family, arch))
@@ -62,7 +62,10 @@ def test_the_hopper_attention_compiles_and_keeps_its_products_in_flight():
 
 def test_the_hopper_scan_compiles_and_keeps_its_products_in_flight():
     kernels = compiled("gdn_hopper", "sm_90")
-    assert {kernel["name"] for kernel in kernels} == {"hopper_factors_kernel", "hopper_scan_kernel", "_chain_kernel"}
+    assert {kernel["name"] for kernel in kernels} == {
+        "_chain_kernel",
+        *(f"hopper_{name}_kernel" for name in ("factors", "scan", "scans", "gradients")),
+    }
     counts = [kernel["waits_and_products"] for kernel in kernels if "hopper" in kernel["name"]]
     assert all(0 < 3 * waits <= products for waits, products in counts)
     # The overlap counts on this many to fill a processor. Each also takes 1 KiB for the driver.

@@ -18,6 +18,15 @@ def test_quantize_weights():
     assert 5 < search < nearest < mxfp4 < 13
 
 
+def test_finetune_lora(tmp_path):
+    skip_without_the_hub()
+    printed = run_python("examples/finetune_lora.py", str(tmp_path / "adapter"))
+    before, after, reloaded = map(float, re.findall(r"^loss \w+ \w+: ([\d.]+)", printed, re.MULTILINE))
+    assert after < before / 2
+    assert reloaded == after
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
+
+
 def test_paged_serving(capsys):
     """Each decode step, which a GPU replays from one graph, is held against the definition."""
     example = runpy.run_path(str(ROOT / "examples" / "paged_serving.py"))

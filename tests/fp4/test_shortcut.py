@@ -75,8 +75,8 @@ def test_torch_still_has_its_say():
         assert fp4.linear(x, weight, bias).dtype == torch.float16
     with nibtile.use_tier("triton"):
         assert nibtile.tier_of(fp4.linear, x, weight, bias) == "triton"
-    with pytest.raises(NotImplementedError, match="no backward"):
-        fp4.linear(x, weight, bias.requires_grad_()).sum().backward()
+    fp4.linear(x, weight, bias.requires_grad_()).sum().backward()
+    assert bias.grad.eq(x.numel() // x.shape[-1]).all()
 
 
 def test_it_forgets_rather_than_grows(monkeypatch):

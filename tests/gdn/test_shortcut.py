@@ -97,5 +97,5 @@ def test_errors_and_gradients_are_not_skipped():
     with pytest.raises(TypeError, match="g is a float"):
         recurrent(**arguments | {"g": 0.5})
     out, _ = recurrent(**arguments | {"v": arguments["v"].requires_grad_()})
-    with pytest.raises(NotImplementedError, match="has no backward"):
-        out.sum().backward()
+    out.sum().backward()
+    assert arguments["v"].grad.any()

@@ -1,17 +1,21 @@
 """What every operator promises, whatever it computes."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nibtile
+from nibtile.runtime import tiers
 from tests.support.helpers import has_hopper, run_python, same_bits
-from tests.support.operators import DIFFERENTIABLE_IN_PRINCIPLE, OPERATORS, operator_input
+from tests.support.operators import BACKWARDS, OPERATORS, WITH_BACKWARD, WITHOUT_BACKWARD, operator_input
 from tests.support.weights import random_experts
 
 pytestmark = pytest.mark.hopper_too
 every_operator = pytest.mark.parametrize("make", OPERATORS)
+both_ways = pytest.mark.parametrize("make", OPERATORS + BACKWARDS)
 
 
 @pytest.fixture(autouse=True)
@@ -31,11 +35,11 @@ class RecordOps(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "nibtile":
-            self.calls.append((op, args))
+            self.calls.append((op, [each.detach() if torch.is_tensor(each) else each for each in args]))
         return op(*args, **(kwargs or {}))
 
 
-@every_operator
+@both_ways
 def test_opcheck(device, make):
     call = make(device)
     with RecordOps() as recorded:
@@ -84,7 +88,7 @@ def test_compiles_once_for_all_sizes():
             assert all(map(same_bits, compiled(*inputs), layer(*inputs)))
 
 
-@pytest.mark.parametrize("make", DIFFERENTIABLE_IN_PRINCIPLE)
+@pytest.mark.parametrize("make", WITHOUT_BACKWARD)
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_forward_runs_and_backward_raises(make, compiled):
     call, x = make("cpu"), operator_input("cpu")
@@ -94,6 +98,37 @@ def test_forward_runs_and_backward_raises(make, compiled):
     result += 1  # as a residual connection would
     with pytest.raises(NotImplementedError, match=r"nibtile\.(mla|fp4|gdn|compat)\.\w+ has no backward"):
         result.sum().backward()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", WITH_BACKWARD)
+def test_a_compiled_graph_has_the_same_backward(make):
+    call, x = make(device := "cuda" if torch.cuda.is_available() else "cpu"), operator_input(device).requires_grad_()
+    result, compiled = call(x), torch.compile(call, fullgraph=True)(x)
+    assert same_bits(compiled.detach(), result.detach())
+    torch.testing.assert_close(*(torch.autograd.grad(each, x, result.detach()) for each in (compiled, result)))
+
+
+@pytest.mark.parametrize("make", WITH_BACKWARD)
+def test_a_gradient_of_a_gradient_raises(make):
+    call, x = make("cpu"), operator_input("cpu").requires_grad_()
+    result = call(x)
+    assert same_bits(result.detach(), call(x.detach()))
+    result += 1  # as a residual connection would
+    (gradient,) = torch.autograd.grad(result.square().sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match=r"nibtile\.(fp4|gdn)\.\w+'s gradient has no backward"):
+        gradient.sum().backward()
+
+
+@pytest.mark.parametrize("make", WITH_BACKWARD)
+def test_a_backward_on_another_thread_takes_the_forwards_tier(device, make):
+    x = operator_input(device).requires_grad_()
+    result, forward = make(device)(x), tiers._state.last_taken
+    taken = []
+    x.register_hook(lambda _: taken.append(tiers._state.last_taken))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(result.sum().backward).result()
+    assert taken[0] in ([forward, "triton"] if forward == "hopper" else [forward])
 
 
 def test_autograd_learns_that_out_was_overwritten(device):
@@ -114,7 +149,7 @@ def test_the_same_bits_again_and_in_inference_mode(device, make):
 
 
 @pytest.mark.gpu
-@every_operator
+@both_ways
 @pytest.mark.parametrize("tier", ["hopper", "triton", "torch"] if has_hopper() else ["triton", "torch"])
 def test_graph_replay_on_new_input(make, tier):
     call, x, graph = make("cuda"), operator_input("cuda"), torch.cuda.CUDAGraph()
@@ -128,7 +163,7 @@ def test_graph_replay_on_new_input(make, tier):
 
 
 @pytest.mark.gpu
-@every_operator
+@both_ways
 def test_two_streams_share_nothing(make):
     call, inputs = make("cuda"), [operator_input("cuda") for _ in range(2)]
     expected, streams, results = [call(x) for x in inputs], [torch.cuda.Stream() for _ in inputs], []

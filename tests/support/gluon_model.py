@@ -193,6 +193,7 @@ def import_modelled(package):
     )
     ampere = _module(mma_v2=lambda left, right, sums: (tl.dot(left, right) + sums).to(sums.dtype))
     helpers = _module(barrier=_nothing, copy_async=_copy_async, fresh_zero=lambda: 0, load_acquiring=_load_acquiring)
+    helpers.prefetch = lambda addresses, mask, vector: tl.load(addresses, mask)
     helpers.in_pairs = lambda values: values
     helpers.processor_index = lambda: tl.program_id(0) % 2
     stand_ins = {

@@ -96,9 +96,11 @@ def adapt_nvfp4(rows):
     compat.nvfp4_gemm.custom_kernel((a.codes[..., None], b.codes[..., None], None, None, *scales, c))
 
 
-def route(tokens, format, dtype=BF16, **options):
+def route(tokens, format, dtype=BF16, operator=fp4.moe, **options):
     experts = fp4.pack(weight(512, 256, format, 8)), fp4.pack(weight(256, 256, format, 8))
-    fp4.moe(empty(tokens, 256, dtype=dtype), *experts, empty(tokens, 2, dtype=torch.int64), empty(tokens, 2), **options)
+    operator(
+        empty(tokens, 256, dtype=dtype), *experts, empty(tokens, 2, dtype=torch.int64), empty(tokens, 2), **options
+    )
 
 
 def cache_of(widths, dtype, page_size, fp8):
@@ -155,11 +157,11 @@ def trained(operator):
     return call
 
 
-def long_packed_rule(heads):
+def long_packed_rule(heads, operator=gdn.chunk_gated_delta_rule):
     """Every option that adds code, and a length that is split."""
     options = {"use_gate_in_kernel": True, "A_log": empty(heads[1]), "dt_bias": empty(heads[1])}
     options |= {"use_beta_sigmoid_in_kernel": True, "use_qk_l2norm_in_kernel": True, "state_v_first": True}
-    delta_rule(gdn.chunk_gated_delta_rule, 1, 8192, heads, cu_seqlens=empty(2, dtype=torch.int64), **options)
+    delta_rule(operator, 1, 8192, heads, cu_seqlens=empty(2, dtype=torch.int64), **options)
 
 
 def compile_mla(gpu):
@@ -279,12 +281,24 @@ def compile_gdn_rule(gpu):
         gdn.gated_rms_norm(empty(9, width), empty(9, width), empty(width))
 
 
+def compile_backward(gpu):
+    long_packed_rule((1, 2), trained(gdn.chunk_gated_delta_rule))
+    for widths, dtype in ((256, 256), BF16), ((256, 64), FP32):
+        delta_rule(trained(gdn.chunk_gated_delta_rule), widths=widths, dtype=dtype)
+    trained(gdn.causal_conv1d)(empty(2, 99, 512), empty(512, 4), activation="silu", initial_state=empty(2, 512, 4))
+    trained(gdn.gated_rms_norm)(empty(9, 128), empty(9, 128), empty(128))
+    packing = in_fragments if gpu.arch == "sm_90" else fp4.pack
+    for rows, dtype, format in (9, FP32, "mxfp4"), (99, BF16, "nvfp4"), (999, BF16, "nvfp4"):
+        trained(fp4.linear)(empty(rows, 1024, dtype=dtype), packing(weight(512, 1024, format)))
+    route(2000, "mxfp4", operator=trained(fp4.moe))
+
+
 def compile_gdn_hopper(gpu):
-    long_packed_rule((1, 2))
+    delta_rule(trained(gdn.chunk_gated_delta_rule), 8, 2048, (16, 32))
+    long_packed_rule((1, 2), trained(gdn.chunk_gated_delta_rule))
     delta_rule(gdn.chunk_gated_delta_rule, heads=(1, 1), widths=(64, 80), initial_state=None)
     delta_rule(gdn.chunk_gated_delta_rule, heads=(1, 4))
-    delta_rule(gdn.chunk_gated_delta_rule, 8, 2048, (16, 32))  # the last two run the scan beside the factors
-    long_packed_rule((8, 32))
+    long_packed_rule((8, 32))  # like the first, it runs the scan beside the factors
 
 
 def sweep(batches, lengths):
@@ -292,7 +306,7 @@ def sweep(batches, lengths):
     for batch, length in itertools.product(batches, lengths):
         solve(batch, length)
         solve(1, length, cu_seqlens=empty(batch + 1, dtype=torch.int32))
-        for operator in gdn.chunk_gated_delta_rule, gdn.fused_recurrent_gated_delta_rule:
+        for operator in trained(gdn.chunk_gated_delta_rule), gdn.fused_recurrent_gated_delta_rule:
             delta_rule(operator, batch, length, widths=(16, 32))
         tokens = empty(batch, length, 2, 16)
         gdn.gated_rms_norm(tokens, tokens)

@@ -203,13 +203,32 @@ def norm(device):
 
 # Quantised data is integers, so no gradient reaches `x` through these.
 THROUGH_INTEGERS = [quantize, matmul, nvfp4_gemm]
-DIFFERENTIABLE_IN_PRINCIPLE = [
+WITHOUT_BACKWARD = [
     *(attention, packed_attention_into_out, sparse_attention_on_fp8, prefill, absorbed_prefill),
-    *(append, append_to_fp8, merge, flash_mla, lane_mla),
-    *(linear, linear_with_fp4_activations, moe, modules, mxfp4_mm),
-    *(kkt_solve, kkt, solve_tril, cumsum, chunked_rule, recurrent_rule_on_a_pool, conv, norm),
+    *(append, append_to_fp8, merge, flash_mla, lane_mla, mxfp4_mm),
+    *(kkt_solve, kkt, solve_tril, cumsum, recurrent_rule_on_a_pool),
 ]
-OPERATORS = DIFFERENTIABLE_IN_PRINCIPLE + THROUGH_INTEGERS
+WITH_BACKWARD = [linear, linear_with_fp4_activations, moe, modules, chunked_rule, conv, norm]
+OPERATORS = WITHOUT_BACKWARD + WITH_BACKWARD + THROUGH_INTEGERS
+
+
+def gradient_of(make):
+    """An operator's backward, as an operator on x."""
+
+    def made(device):
+        call = make(device)
+
+        def gradient(x):
+            result = call(x := x.detach().requires_grad_())
+            return torch.autograd.grad(result, x, result.detach())[0]
+
+        return gradient
+
+    made.__name__ = f"{make.__name__}_backward"
+    return made
+
+
+BACKWARDS = [gradient_of(make) for make in WITH_BACKWARD]
 
 
 def operator_input(device):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibtile.fp4.ops import linear_op
+from nibtile.fp4.autograd import linear_op
 from nibtile.fp4.tensor import CODE_DTYPES, SCALE_DTYPES, as_bytes
 from nibtile.runtime.autograd import without_backward
 from nibtile.runtime.checks import check_count, check_tensor

@@ -1,14 +1,17 @@
 """The public FP4 operators: check, allocate, call the op."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from nibtile.fp4 import shortcut
+from nibtile.fp4.autograd import Experts, Linear, run_experts, run_linear
 from nibtile.fp4.experts import MAX_CHOICES, check_activation, check_expert_shapes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.packed import PackedFP4Tensor, Stored, stored
 from nibtile.fp4.tensor import FP4Tensor, as_rows, check_blocks, check_format, check_global_scale, flat
-from nibtile.runtime.autograd import without_backward
+from nibtile.runtime.autograd import distinct, wants_gradient, without_backward
 from nibtile.runtime.checks import FLOATS, INDICES, check_choice, check_count, check_output, check_tensor
 from nibtile.runtime.library import define_op
 
@@ -19,29 +22,12 @@ _quantize_op = define_op(
     "quantize",
     "Tensor x, str format, str rule, Tensor? given_scale, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? found_scale",
 )
-# `x [M, K]` is dense. A layout is "plain", "blocked" (cuBLAS's scales), "aiter" (its codes and its scales) or
-# "fragments" (`pack`'s on Hopper).
-linear_op = define_op(
-    "fp4",
-    "linear",
-    "Tensor x, str? activations, Tensor? input_scale, "
-    "Tensor codes, Tensor scales, str format, str layout, Tensor? global_scale, Tensor? bias, Tensor(a!) out",
-)
 # Codes, scales and `out [L, M, N]` lead with a batch axis, which the tensor scales do not have.
 matmul_op = define_op(
     "fp4",
     "matmul",
     "Tensor a_codes, Tensor a_scales, str a_format, str a_layout, Tensor? a_global_scale, "
     "Tensor b_codes, Tensor b_scales, str b_format, str b_layout, Tensor? b_global_scale, Tensor(a!) out",
-)
-# Both weights lead with the experts' axis, and so do their biases. `width` is an expert's intermediate size.
-_moe_op = define_op(
-    "fp4",
-    "moe",
-    "Tensor x, Tensor ids, Tensor weights, str activation, SymInt width, "
-    "Tensor up_codes, Tensor up_scales, str up_format, str up_layout, Tensor? up_global_scale, Tensor? up_bias, "
-    "Tensor down_codes, Tensor down_scales, str down_format, str down_layout, Tensor? down_global_scale, "
-    "Tensor? down_bias, Tensor(a!) out",
 )
 # The activation between an expert's two products, for a dense layer's. Both matrices are contiguous.
 activate_op = define_op("fp4", "activate", "Tensor both, str activation, Tensor(a!) out")
@@ -96,6 +82,8 @@ def linear(
         activations: a format to quantise x to first, by its default rule. None keeps x as it is.
         input_scale: the tensor scale of NVFP4 activations, of shape `()` or `x.shape[:-1]`. By default each row gets
             its own, so that no token affects another.
+
+    Gradients reach x and the bias. They pass straight through the quantising of x.
     """
     check_tensor("x", x, None, FLOATS)
     signature = shortcut.signature_of(x, weight, bias) if activations is None and input_scale is None else None
@@ -113,13 +101,14 @@ def linear(
         input_scale = flat(check_global_scale("input_scale", input_scale, activations, x))
     x = _follow_autocast(x)
 
-    rows = as_rows(x)
-    check_count("the number of rows of x", rows.shape[0])
-    out = x.new_empty((*shape[:-1], features))
-    linear_op(rows, activations, input_scale, *operand, bias, as_rows(out))
+    check_count("the number of rows of x", math.prod(shape[:-1]))
+    if wants_gradient(x, bias):
+        out = Linear.apply(*distinct(x, bias, input_scale, *operand), activations, features)
+    else:
+        out = run_linear(x, bias, input_scale, operand, activations, features)
     if signature is not None:
-        shortcut.remember(signature, rows, operand, bias, out)
-    return without_backward("fp4.linear", out, x, bias, input_scale, operand[-1])
+        shortcut.remember(signature, as_rows(x), operand, bias, out)
+    return without_backward("fp4.linear", out, input_scale, operand[-1])
 
 
 def matmul(
@@ -177,6 +166,8 @@ def moe(
         activation: "silu" for `silu(gate) * up`, or gpt-oss's "clamped_swiglu".
         gate_up_bias: `[E, 2 * I]`.
         down_bias: `[E, H]`.
+
+    Gradients reach x, `expert_weights` and the biases.
     """
     check_tensor("x", x, None, FLOATS)
     device = x.device
@@ -192,10 +183,12 @@ def moe(
             check_tensor(name, bias, (experts, features), FLOATS, device)
     x = _follow_autocast(x)
 
-    out = x.new_empty(x.shape)
-    routed = as_rows(x), as_rows(expert_ids), as_rows(expert_weights)
-    _moe_op(*routed, activation, down_shape[2], *first, gate_up_bias, *second, down_bias, as_rows(out))
-    return without_backward("fp4.moe", out, x, expert_weights, gate_up_bias, down_bias, first[-1], second[-1])
+    arguments = x, expert_ids, expert_weights, activation, down_shape[2], *first, gate_up_bias, *second, down_bias
+    if wants_gradient(x, expert_weights, gate_up_bias, down_bias):
+        out = Experts.apply(*distinct(*arguments))
+    else:
+        out = run_experts(*arguments)
+    return without_backward("fp4.moe", out, first[-1], second[-1])
 
 
 def _follow_autocast(x: Tensor) -> Tensor:

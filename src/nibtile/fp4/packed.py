@@ -1,6 +1,7 @@
 """Weights made ready for one device's kernels."""
 
 from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -47,6 +48,16 @@ class PackedFP4Tensor:
     @property
     def device(self) -> torch.device:
         return self._stored[0].device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the bytes that hold it."""
+        return torch.uint8
+
+    @property
+    def data(self) -> NoReturn:
+        """What code that takes this for a parameter asks for."""
+        raise AttributeError("an FP4 weight has no dense data to change, so an adapter cannot be merged into it")
 
     @property
     def nbytes(self) -> int:

@@ -107,3 +107,24 @@ def expert_rows(tokens: int, choices: int, experts: int, most: int) -> int:
 def expert_config(gpu: Gpu, tokens: int, choices: int, experts: int, terms: int) -> ProductConfig:
     """For both products of an expert layer. Its matrices together are as good as one large one."""
     return replace(product_config(gpu, 1, expert_rows(tokens, choices, experts, 128), 2**14, 2**14, terms), splits=1)
+
+
+@dataclass(frozen=True)
+class BackConfig:
+    """Of a product that runs back through a weight. Its tiles of the weight are 64 by 128."""
+
+    row_tile: int
+    warps: int
+    stages: int
+
+
+def back_config(gpu: Gpu, rows: int, one_term: bool) -> BackConfig:
+    """`rows` share a matrix. Each tile of them decodes the weight anew, so tiles are as tall as registers allow."""
+    if not one_term or rows <= 64:
+        return BackConfig(64, 4, 2)
+    return BackConfig(256 if rows > 256 and gpu.shared_bytes > 160_000 else 128, 8, 3)
+
+
+def decodes_first(rows: int, weights: int) -> bool:
+    """Whether a backward in bf16 decodes the whole weight, for cuBLAS. That copy lasts for the one product."""
+    return rows >= 256 and weights <= 2**27

@@ -10,10 +10,11 @@ from nibtile.fp4.tensor import check_format
 from nibtile.nn.module import FP4Module, zero_weight
 
 
-class FP4Linear(FP4Module):
+class FP4Linear(FP4Module, torch.nn.Linear):
     """`fp4.linear` as a layer. A new one holds zeros, ready for `load_state_dict`.
 
-    `dtype` is the bias's, which wants no gradient. `activations` names a format to quantise the input to.
+    `dtype` is the bias's, which wants no gradient at first. `activations` names a format to quantise the input to.
+    It is a `torch.nn.Linear` so that peft can adapt it, but its weight is no tensor.
     """
 
     bias: torch.nn.Parameter | None
@@ -53,6 +54,8 @@ class FP4Linear(FP4Module):
         cls, linear: torch.nn.Linear, format: str = "nvfp4", *, rule: str | None = None, activations: str | None = None
     ) -> Self:
         """A quantised copy of a dense layer. `format` and `rule` are those of `fp4.quantize`."""
+        if isinstance(linear, FP4Linear):  # it keeps its bytes
+            return cls.from_weight(linear.weight, linear.bias, activations=linear.activations)
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"linear is a {type(linear).__name__}, but must be a torch.nn.Linear")
         return cls.from_weight(
@@ -62,6 +65,9 @@ class FP4Linear(FP4Module):
     @property
     def weight(self) -> fp4.PackedFP4Tensor:
         return self._packed("weight")
+
+    def reset_parameters(self) -> None:
+        """An FP4 weight is loaded, never drawn."""
 
     def forward(self, x: Tensor) -> Tensor:
         return fp4.linear(x, self.weight, self.bias, activations=self.activations)

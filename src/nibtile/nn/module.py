@@ -19,7 +19,7 @@ class FP4Module(torch.nn.Module):
     """The packed tensors are buffers, so that `torch.compile` and memory accounting know them, but are never stored."""
 
     def __init__(self) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # and not a dense layer's
         # For each weight: its shape, format and layout, and its buffers' names.
         self._held: dict[str, tuple[torch.Size, str, str, tuple[str, ...]]] = {}
 

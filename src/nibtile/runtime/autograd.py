@@ -14,11 +14,11 @@ def wants_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any([each is not None and each.requires_grad for each in tensors])
 
 
-def distinct(*tensors: Tensor | None) -> list[Any]:
+def distinct(*arguments: Any) -> list[Any]:
     """For an autograd function. Dynamo refuses a tensor that comes twice, so it comes as a view the second time."""
     return [
-        each.view_as(each) if each is not None and any(each is other for other in tensors[:place]) else each
-        for place, each in enumerate(tensors)
+        each.view_as(each) if isinstance(each, Tensor) and any(each is other for other in arguments[:place]) else each
+        for place, each in enumerate(arguments)
     ]
 
 

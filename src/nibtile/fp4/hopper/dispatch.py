@@ -9,15 +9,16 @@ from nibtile.fp4.experts import token_passes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.hopper.product import Product, product
 from nibtile.fp4.hopper.small_product import small_product
+from nibtile.fp4.kernels.backward.dispatch import back_through_experts
 from nibtile.fp4.kernels.combine import combine
 from nibtile.fp4.kernels.dense_rows import dense_rows
 from nibtile.fp4.kernels.gating import gating
 from nibtile.fp4.kernels.global_scale import row_scales
 from nibtile.fp4.kernels.operand import Operand
 from nibtile.fp4.kernels.product import term_count
-from nibtile.fp4.kernels.routing import route
+from nibtile.fp4.kernels.routing import Routes, route
 from nibtile.fp4.packed import Stored
-from nibtile.fp4.tuning_hopper import MAX_DEPTH, expert_plans, product_plan, small_tiling, suits_rows
+from nibtile.fp4.tuning_hopper import MAX_DEPTH, Plan, expert_plans, product_plan, small_tiling, suits_rows
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import row_passes
 
@@ -124,6 +125,13 @@ def matmul(
     return None
 
 
+def _gate_and_up(x: Tensor, routes: Routes, up: Stored, bias: Tensor | None, width: int, plan: Plan) -> Tensor:
+    terms, both = term_count(x.dtype, up[2]), x.new_empty((len(routes.rows), 2 * width))
+    left = dense_rows(x, terms=terms) if terms > 1 or not _has_aligned_rows(x) else x
+    product(left, None, up, bias, both, routes.table, routes.tokens, plan=plan, depth=x.shape[1], terms=terms)
+    return both
+
+
 def moe(
     x: Tensor,
     ids: Tensor,
@@ -152,17 +160,28 @@ def moe(
     down = down_codes, down_scales, down_format, down_layout, down_global_scale
 
     for part in token_passes(ids, hidden, width, x.itemsize):
-        left, chosen = x[part], ids[part]
+        chosen, pairs = ids[part], ids[part].numel()
         row_tile, up_plan, down_plan = expert_plans(gpu, *chosen.shape, experts, hidden, width, up_terms, down_terms)
-        if up_terms > 1 or not _has_aligned_rows(left):
-            left = dense_rows(left, terms=up_terms)
-        routes, pairs = route(chosen, experts, row_tile), chosen.numel()
-        both, gated = x.new_empty((pairs, 2 * width)), x.new_empty((pairs, width))
-        product(left, None, up, up_bias, both, routes.table, routes.tokens, plan=up_plan, depth=hidden, terms=up_terms)
+        routes, gated = route(chosen, experts, row_tile), x.new_empty((pairs, width))
+        both = _gate_and_up(x[part], routes, up, up_bias, width, up_plan)
         gating(both, activation, gated)
         del both
         left, results = gated if down_terms == 1 else dense_rows(gated, terms=2), x.new_empty((pairs, hidden))
         product(left, None, down, down_bias, results, routes.table, plan=down_plan, depth=width, terms=down_terms)
         combine(results, routes, chosen, weights[part], experts, out[part])
         del left, gated, results
+    return None
+
+
+def moe_backward(x: Tensor, ids: Tensor, weights: Tensor, activation: str, width: int, *others: Any) -> Any:
+    """Only the forward's first product, which is made again, has a Hopper kernel."""
+    up, bias, experts, terms = others[:5], others[5], len(others[0]), term_count(x.dtype, others[2])
+    if up[3] != "fragments" or terms > 2 or max(x.shape[1], width) > MAX_DEPTH:
+        return NotImplemented
+
+    def gate_and_up(tokens: Tensor, chosen: Tensor) -> Tensor:
+        row_tile, plan, _ = expert_plans(gpu_of(x.device), *chosen.shape, experts, x.shape[1], width, terms, terms)
+        return _gate_and_up(tokens, route(chosen, experts, row_tile), up, bias, width, plan)
+
+    back_through_experts(gate_and_up, x, ids, weights, activation, width, *others)
     return None

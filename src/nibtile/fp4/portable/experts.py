@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nibtile.fp4.experts import SWIGLU_LIMIT, SWIGLU_SLOPE, token_passes
 from nibtile.fp4.packed import Stored
-from nibtile.fp4.portable.products import Operand, multiply
+from nibtile.fp4.portable.products import Operand, multiply, multiply_back
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.library import plain_torch
 
@@ -52,6 +53,30 @@ def moe(
         out[part] = terms.view(len(tokens), choices, hidden).sum(1)
 
 
+@plain_torch
+def moe_backward(x: Tensor, ids: Tensor, weights: Tensor, activation: str, width: int, *others: Any) -> None:
+    up, up_bias, down, (d_out, d_x, d_weights, d_up_bias) = others[:5], others[5], others[6:11], others[11:]
+    experts, hidden, choices = len(up[0]), x.shape[1], ids.shape[1]
+    if ids.numel() == 0:
+        d_x.zero_()
+        return
+    for part in token_passes(ids, hidden, width, 4):
+        chosen, strengths = ids[part].flatten().long(), weights[part].flatten()
+        routed = (chosen >= 0) & (chosen < experts)
+        d_rows, d_strengths = (x.new_zeros((len(chosen) + 1, size), dtype=torch.float32) for size in (hidden, 1))
+        for expert, pairs in (_exact_groups if x.is_cpu else _padded_groups)(chosen.where(routed, experts), experts):
+            inside = pairs.clamp(max=len(chosen) - 1)
+            both = _project(x[part][inside // choices].float(), up, up_bias, expert, 2 * width)
+            d_gated = _project_back(d_out[part][inside // choices].float(), down, expert, width)
+            d_strengths[pairs] = (d_gated * _activate(both, activation)).sum(1, keepdim=True)
+            d_both = (_slopes(both, activation) * (d_gated * strengths[inside, None])[:, None]).flatten(1)
+            d_rows[pairs] = _project_back(d_both, up, expert, hidden)
+            if d_up_bias is not None:
+                d_up_bias[expert] += d_both.where((pairs == inside)[:, None], 0).sum(0)
+        d_x[part] = d_rows[:-1].view(len(chosen) // choices, choices, hidden).sum(1)
+        d_weights[part] = d_strengths[:-1].view(-1, choices)
+
+
 def _sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """The pairs' numbers in the order of their experts, and where each expert's begin."""
     ordered, pairs = ids.sort(stable=True)
@@ -77,12 +102,21 @@ def _padded_groups(ids: Tensor, experts: int) -> Iterator[tuple[slice | Tensor, 
     return zip(owners, pairs[rows.clamp(max=len(ids) - 1)].where(rows < edges[owners + 1], len(ids)), strict=True)
 
 
-def _project(left: Tensor, weight: Stored, bias: Tensor | None, expert: slice | Tensor, features: int) -> Tensor:
+def _operand(weight: Stored, expert: slice | Tensor, depth: int) -> Operand:
     codes, scales, format, layout, scale = weight
     if scale is not None and scale.ndim:
         scale = scale[expert][0]
-    operand = Operand(codes[expert][0], scales[expert][0], format, layout, scale, left.shape[1])
-    out = left.new_empty((len(left), features))
+    return Operand(codes[expert][0], scales[expert][0], format, layout, scale, depth)
+
+
+def _project_back(left: Tensor, weight: Stored, expert: slice | Tensor, depth: int) -> Tensor:
+    out = left.new_empty((len(left), depth))
+    multiply_back(left, _operand(weight, expert, depth), out)
+    return out
+
+
+def _project(left: Tensor, weight: Stored, bias: Tensor | None, expert: slice | Tensor, features: int) -> Tensor:
+    operand, out = _operand(weight, expert, left.shape[1]), left.new_empty((len(left), features))
     multiply(lambda rows: (left[rows], None), operand, None if bias is None else bias[expert][0], out)
     return out
 
@@ -98,3 +132,13 @@ def _activate(both: Tensor, activation: str) -> Tensor:
         return torch.nn.functional.silu(gate) * up
     gate = gate.clamp(max=SWIGLU_LIMIT)
     return gate * torch.sigmoid(SWIGLU_SLOPE * gate) * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+
+
+def _slopes(both: Tensor, activation: str) -> Tensor:
+    """`[rows, 2, I]`: the activation's derivatives by its gate and by its other half."""
+    gate, up = both.unflatten(1, (2, both.shape[1] // 2)).unbind(1)
+    if activation == "silu":
+        return torch.stack([gate.sigmoid() * (1 + gate * (-gate).sigmoid()) * up, gate * gate.sigmoid()], 1)
+    steep, factor = SWIGLU_SLOPE * gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
+    by_gate = steep.sigmoid() * (1 + steep * (-steep).sigmoid()) * factor * (gate <= SWIGLU_LIMIT)
+    return torch.stack([by_gate, steep / SWIGLU_SLOPE * steep.sigmoid() * (up.abs() <= SWIGLU_LIMIT)], 1)

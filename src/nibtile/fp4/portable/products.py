@@ -83,6 +83,13 @@ def linear(
 
 
 @plain_torch
+def linear_backward(
+    d_out: Tensor, codes: Tensor, scales: Tensor, format: str, layout: str, global_scale: Tensor | None, d_x: Tensor
+) -> None:
+    multiply_back(d_out, Operand(codes, scales, format, layout, global_scale, d_x.shape[1]), d_x)
+
+
+@plain_torch
 def matmul(
     a_codes: Tensor,
     a_scales: Tensor,
@@ -130,3 +137,15 @@ def multiply(
             if right_scale is not None:
                 sums *= right_scale.view(1, -1)
             out[rows, columns] = sums if bias is None else sums.add_(bias[columns])
+
+
+def multiply_back(left: Tensor, weight: Operand, out: Tensor) -> None:
+    """`left @ weight`."""
+    decode = decoder_for(weight.format, out.device)
+    for rows in row_passes(len(left), max(weight.depth, 512), _LEFT_ELEMENTS):
+        sums = out.new_zeros(out[rows].shape, dtype=torch.float32)
+        for features in row_passes(left.shape[1], max(weight.depth, len(sums) // 8), multiple=_TILE_ROWS):
+            values, scale = weight.read(features, decode)
+            given = left[rows, features].float()
+            sums.addmm_(given if scale is None else given * scale.view(1, -1), values)
+        out[rows] = sums

@@ -47,10 +47,14 @@ class Conv(torch.autograd.Function):
             _conv_backward_op(x, weight, bias, ctx.silu, cu_seqlens, initial, given, d_x, d_parameters, d_window)
             if d_final is not None and d_final.numel():
                 _hand_back(d_final.mT, boundaries_of(cu_seqlens, x), d_x, d_window)
-            gradients = d_x, d_parameters[:-1].T.contiguous(), d_parameters[-1].clone()
-            d_initial = None if d_window is None else d_window.mT.contiguous()
+            gradients = d_x, _transposed(d_parameters[:-1]), d_parameters[-1].clone()
+            d_initial = None if d_window is None else _transposed(d_window)
         inputs = x, weight, bias, initial
         return *first_order("gdn.causal_conv1d", (*gradients, d_initial), inputs, d_out, d_final), *[None] * 4
+
+
+def _transposed(matrices: Tensor) -> Tensor:
+    return matrices.mT.clone(memory_format=torch.contiguous_format)
 
 
 def _hand_back(d_kept: Tensor, edges: Tensor, d_x: Tensor, d_window: Tensor | None) -> None:
@@ -82,9 +86,8 @@ class Norm(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         (x, gate, weight), (shape, eps, silu) = ctx.saved_tensors, ctx.settings
         with as_forward(ctx):
-            d_x, d_gate = x.new_empty(shape), gate.new_empty(shape)
+            d_x, d_gate = x.new_empty(x.shape), gate.new_empty(x.shape)
             d_weight = None if weight is None else weight.new_empty(weight.shape, dtype=torch.float32)
-            given = d_out.contiguous().view(shape)
-            _norm_backward_op(x.reshape(shape), gate.reshape(shape), weight, eps, silu, given, d_x, d_gate, d_weight)
-            gradients = d_x.view(x.shape), d_gate.view(x.shape), d_weight
-        return *first_order("gdn.gated_rms_norm", gradients, (x, gate, weight), d_out), None, None, None
+            rows = [each.view(shape) for each in (d_out.contiguous(), d_x, d_gate)]
+            _norm_backward_op(x.reshape(shape), gate.reshape(shape), weight, eps, silu, *rows, d_weight)
+        return *first_order("gdn.gated_rms_norm", (d_x, d_gate, d_weight), (x, gate, weight), d_out), None, None, None

@@ -39,7 +39,7 @@ class Request(QuantizationConfigMixin):
 @register_quantizer(_METHOD)
 class FP4Quantizer(HfQuantizer):
     quantization_config: Any
-    is_trainable = False
+    is_trainable = True
     is_compileable = True
 
     def is_serializable(self) -> bool:

@@ -86,7 +86,7 @@ def _forward(
 
     kept = cache.layers[index] if cache is not None and cache.has_previous_state(index, state_idx=0) else None
     taps = layer.conv_kernel_size
-    window = None if kept is None else _last_inputs(kept.conv_states[0], taps)
+    window = None if kept is None else _lasting(_last_inputs(kept.conv_states[0], taps))
     convolved, _ = gdn.causal_conv1d(
         mixed,
         layer.conv1d.weight[:, 0],
@@ -100,7 +100,7 @@ def _forward(
 
     q, k, v = convolved.split([layer.key_dim, layer.key_dim, layer.value_dim], 2)
     q, k, v = (each.unflatten(2, (-1, size)) for each, size in zip((q, k, v), _head_sizes(layer), strict=True))
-    state = None if kept is None else kept.recurrent_states[0]
+    state = None if kept is None else _lasting(kept.recurrent_states[0])
     arguments = {
         "g": decay,
         "beta": beta,
@@ -128,6 +128,11 @@ def _forward(
         out, gate.reshape(out.shape), norm.weight, eps=norm.variance_epsilon, activation=norm.activation
     )
     return projection(out.view(*shape[:2], -1))
+
+
+def _lasting(state: Tensor) -> Tensor:
+    """The cache overwrites its states, and a backward needs them."""
+    return state.clone() if torch.is_grad_enabled() else state
 
 
 def _head_sizes(layer: Any) -> tuple[int, int, int]:

@@ -13,6 +13,7 @@ from transformers.utils import is_tracing
 from nibtile import mla
 from nibtile.hf.layers.overrides import is_overridden, is_stock, override, remove_override
 from nibtile.hf.layers.spans import as_spans, is_spans, outer_bounds, to_dense
+from nibtile.runtime.autograd import wants_gradient
 
 KIND = "MLA attention"
 IMPLEMENTATION = "nibtile_mla"
@@ -66,22 +67,27 @@ def _mask(batch_size: int, q_length: int, kv_length: int, **options: Any) -> Ten
     is_causal = options.get("mask_function", causal_mask_function) is causal_mask_function
     if is_causal and options.get("kv_offset", 0) == 0:
         end = torch.full((batch_size,), q_length, device=device) + options.get("q_offset", 0)
+        is_square = bool(q_length == kv_length) and q_length > 1
         if padding is None:
-            return as_spans(torch.zeros_like(end), end)
+            return as_spans(None if is_square else torch.zeros_like(end), end)
         if not is_tracing(padding):
             # Padding on the right needs no bound of its own: only padded queries come after it.
             first, last = outer_bounds(padding)
             if torch.equal(last - first, padding.sum(1)):
-                return as_spans(first, end)
+                return as_spans(None if is_square and padding.all() else first, end)
     return sdpa_mask(batch_size, q_length, kv_length, **options | {"allow_is_causal_skip": False})
 
 
 def _attend(
     layer: Any, query: Tensor, latent: Tensor, rope: Tensor, mask: Any, *, scaling: float, **options: Any
 ) -> tuple[Tensor, None]:
-    """`query` is `[B, H, S, nope + R]`, and the caches `[B, 1, T, features]`. Returns `[B, S, H, v]`."""
+    """`query` is `[B, H, S, nope + R]`, and the caches `[B, 1, T, features]`. Returns `[B, S, H, v]`.
+
+    Where a gradient is needed, the keys are expanded for PyTorch's attention, as in the stock layer.
+    """
     (batch, _, queries, _), keys, boundaries = query.shape, latent.shape[2], options.get("cu_seq_lens_q")
-    seen = _keys_seen(mask, boundaries, batch, queries, keys) if is_changed(layer) else None
+    trains = wants_gradient(query, latent, rope, *layer.kv_b_proj.parameters())
+    seen = _keys_seen(mask, boundaries, batch, queries, keys) if is_changed(layer) and not trains else None
     if seen is None or options.get("dropout") or options.get("is_causal") is False:
         key, value = type(layer).expand_kv(layer, latent, rope) if is_changed(layer) else (latent, rope)
         mask = to_dense(mask, queries, keys) if is_spans(mask) else mask
@@ -113,7 +119,7 @@ def _keys_seen(mask: Any, boundaries: Tensor | None, batch: int, queries: int, k
             "cu_seqlens_q": boundaries,
         }
     if is_spans(mask):
-        return {"lengths": mask[1, 0, 0], "first_key": mask[0, 0, 0]}
+        return {"lengths": mask[-1, 0, 0], "first_key": mask[0, 0, 0] if len(mask) == 2 else None}
     if mask is not None and mask.dtype == torch.bool and mask.shape[1:] == (1, 1, keys) and queries == 1:
         slots = torch.arange(batch * keys, dtype=torch.int32, device=mask.device).view(batch, 1, keys)
         return {"lengths": None, "indices": slots.where(mask[:, 0], -1)}

@@ -7,13 +7,18 @@ it does the rest. The kernel is bound by memory, and that much overlap keeps mem
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 from triton.language import condition
 
 from nibtile.gdn.call import Batch, Gradients, Rule
-from nibtile.gdn.hopper.backward.staging import WIDTH, Sources, locate_job, new_staged, request_job, request_step
+from nibtile.gdn.hopper.backward.staging import WIDTH, Sources, load_steps, locate_job, new_staged
 from nibtile.gdn.hopper.scratch import DECAY, LASTING, LOGS, OF_KEY, OF_QUERY, REACH, RECALL, STRENGTH
-from nibtile.gdn.hopper.tiles import CHUNK, IN_ORDER, SWIZZLED, add, in_shared, publish, row_addresses, runs_layout
+from nibtile.gdn.hopper.tiles import CHUNK, SWIZZLED, add, in_shared, publish, row_addresses, runs_layout
 from nibtile.gdn.kernels.backward.scans import Trace
 from nibtile.gdn.kernels.chunk_factors import Factors
 from nibtile.gdn.kernels.chunks import chunk_slots
@@ -21,6 +26,7 @@ from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.gluon import barrier
 from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
 
+TRY = {"LINE": 64, "REGS": 40}
 _WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, WIDTH.value // 2, 16]))
 _SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, CHUNK.value // 2, 16]))
 _RUNS = gl.constexpr(runs_layout(WIDTH.value, 8))
@@ -58,8 +64,10 @@ def _total(parts: gl.shared_memory_descriptor) -> gl.tensor:
 
 
 @gluon.jit
-def _row_dots(a: gl.shared_memory_descriptor, b: gl.shared_memory_descriptor) -> gl.tensor:
-    return gl.sum(a.load(_RUNS).to(gl.float32) * b.load(_RUNS).to(gl.float32), 1)
+def _lag(count: gl.tensor) -> gl.tensor:
+    """A square's row less its column. It is negative in the rows from `count` on."""
+    rows = gl.arange(0, CHUNK, gl.SliceLayout(1, _SQUARE))[:, None]
+    return gl.where(rows < count, rows, -1) - gl.arange(0, CHUNK, gl.SliceLayout(0, _SQUARE))[None, :]
 
 
 @gluon.jit
@@ -67,13 +75,19 @@ def _through_states(
     d_query: gl.tensor, d_key: gl.tensor, staged: gl.tuple, side: gl.tensor, numbers: gl.shared_memory_descriptor
 ) -> gl.tuple:
     """All that needs the step's large tiles: the two gradients so far, dO U^T, dV U^T, and five sums for each token."""
+    # The two dot products are the diagonals of products. Taken from registers, their operands would spill.
+    valuing = _begin(staged.d_v, staged.v.permute((1, 0)), _SQUARE)
+    carrying = _begin(staged.state.slice(0, CHUNK), staged.d_state.slice(0, CHUNK).permute((1, 0)), _SQUARE)
+    lower_half = staged.d_state.slice(CHUNK, CHUNK).permute((1, 0))
+    carrying = warpgroup_mma(staged.state.slice(CHUNK, CHUNK), lower_half, carrying, is_async=True)
     asking = _begin(staged.d_out, staged.state, _WIDE)
-    by_value = in_shared(_row_dots(staged.d_v, staged.v), IN_ORDER)
-    carried = _row_dots(staged.state.slice(0, CHUNK), staged.d_state.slice(0, CHUNK))
+    by_value, carried = warpgroup_mma_wait(1, deps=[valuing, carrying])
+    by_value = _row_parts(gl.where(_lag(CHUNK) == 0, by_value, 0.0))
+    carried = _row_parts(gl.where(_lag(CHUNK) == 0, carried, 0.0))
+
     recalling = _begin(staged.d_v, staged.state, _WIDE)
     asked = warpgroup_mma_wait(1, deps=[asking]) * _by_row(numbers, REACH, _WIDE)
     d_query, by_query = d_query + asked, _row_parts(asked * staged.q.index(side).load(_WIDE))
-    carried += _row_dots(staged.state.slice(CHUNK, CHUNK), staged.d_state.slice(CHUNK, CHUNK))
     writing = _begin(staged.updates, staged.d_state, _WIDE)
     keys = staged.k.index(side).load(_WIDE)
     recalled = warpgroup_mma_wait(1, deps=[recalling]) * -_by_row(numbers, RECALL, _WIDE)
@@ -83,7 +97,7 @@ def _through_states(
     written = warpgroup_mma_wait(2, deps=[writing]) * _by_row(numbers, LASTING, _WIDE)
     d_key, writes = d_key + written, _row_parts(written * keys)
     pairs, pulls = warpgroup_mma_wait(0, deps=[pairing, pulling])
-    return d_query, d_key, pairs, pulls, (by_query, by_key, writes, by_value, in_shared(carried, IN_ORDER))
+    return d_query, d_key, pairs, pulls, (by_query, by_key, writes, by_value, carried)
 
 
 @gluon.jit
@@ -99,15 +113,15 @@ def _between_tokens(
     d_query, d_key, pairs, pulls, sums = found
     scoring = _begin(queries, keys.permute((1, 0)), _SQUARE)
     meeting = _begin(keys, keys.permute((1, 0)), _SQUARE)
+    # Any later, ptxas would run out of registers, and wait after every product of the kernel.
+    scores, overlaps = warpgroup_mma_wait(0, deps=[scoring, meeting])
     COLUMNS: gl.constexpr = gl.SliceLayout(0, _SQUARE)
-    rows = gl.arange(0, CHUNK, gl.SliceLayout(1, _SQUARE))[:, None]
-    lag = gl.where(rows < count, rows, -1) - gl.arange(0, CHUNK, COLUMNS)[None, :]
+    lag = _lag(count)
     decays = gl.exp2(_by_row(numbers, LOGS, _SQUARE) - _kind(numbers, LOGS, COLUMNS)[None, :])
     decays *= _kind(numbers, OF_KEY, COLUMNS)[None, :]
     pairs = gl.where(lag >= 0, pairs * decays * (_by_row(numbers, OF_QUERY, _SQUARE) * scale), 0.0)
     pulls = gl.where(lag > 0, pulls * decays * -_by_row(numbers, OF_KEY, _SQUARE), 0.0)
     pair_tile, pull_tile = in_shared(pairs.to(gl.bfloat16), SWIZZLED), in_shared(pulls.to(gl.bfloat16), SWIZZLED)
-    scores, overlaps = warpgroup_mma_wait(0, deps=[scoring, meeting])
     answered, corrected = gl.where(lag > 0, pairs * scores, 0.0), pulls * overlaps
     answers, corrections = _row_parts(answered), _row_parts(corrected)
     leaving = in_shared(gl.sum((answered + corrected).reshape([4, CHUNK // 4, CHUNK]), 1), _TABLE)
@@ -123,8 +137,8 @@ def _between_tokens(
     is_followed = gl.arange(0, CHUNK, _TOKENS) < gl.minimum(count, CHUNK) - 1  # by a gate of this chunk
     written = gl.where(is_followed, _total(writes), 0.0)
     d_gate = gl.associative_scan(reads, 0, add, reverse=True) + (gl.associative_scan(written, 0, add) - written)
-    d_gate += gl.sum(carried.load(_TOKENS), 0) * _kind(numbers, DECAY, _TOKENS)
-    d_beta = (through_keys + by_value.load(_TOKENS)) / _kind(numbers, STRENGTH, _TOKENS)
+    d_gate += gl.sum(_total(carried), 0) * _kind(numbers, DECAY, _TOKENS)
+    d_beta = (through_keys + _total(by_value)) / _kind(numbers, STRENGTH, _TOKENS)
     d_query, d_key, _, _ = warpgroup_mma_wait(0, deps=[asking, keying, pair_tile, pull_tile])
     return d_query, d_key, d_gate, d_beta
 
@@ -151,6 +165,50 @@ def _finish(
     gl.store(addresses, tile.load(_RUNS), wanted)
 
 
+@gluon.jit
+def _take_jobs(
+    staged: gl.tuple,
+    sources: gl.tuple,
+    targets: gl.tuple,
+    scale: gl.tensor,
+    HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+    L2NORM: gl.constexpr,
+) -> None:
+    KEY_HEADS: gl.constexpr = HEADS // GROUP
+    SLICES: gl.constexpr = (V + WIDTH - 1) // WIDTH
+    d_q, d_k, d_gate, d_beta = targets
+    index, side, turn = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
+    # Whatever LLVM moved out of these loops would spill.
+    while condition(index < sources.jobs, disable_licm=True):
+        job, queries, keys = locate_job(sources, index, KEY_HEADS), staged.q.index(side), staged.k.index(side)
+        d_query, gate_sum = gl.zeros([CHUNK, WIDTH], gl.float32, _WIDE), gl.zeros([CHUNK], gl.float32, _TOKENS)
+        d_key, beta_sum, step, row = d_query, gate_sum, gl.to_tensor(0), job.batch * sources.tokens + job.first
+        while condition(step < GROUP * SLICES, disable_licm=True):
+            mbarrier.wait(staged.filled, turn)
+            fence_async_shared()  # wgmma reads through another proxy than `cp.async` wrote
+            numbers, turn = staged.numbers.index(turn), turn ^ 1
+            found = _through_states(d_query, d_key, staged, side, numbers)
+            barrier()  # one thread arrives for all
+            mbarrier.arrive(staged.emptied)
+            d_query, d_key, of_gate, of_beta = _between_tokens(found, queries, keys, numbers, job.count, scale)
+            gate_sum = gl.where(step % SLICES == 0, of_gate, gate_sum + of_gate)
+            beta_sum = gl.where(step % SLICES == 0, of_beta, beta_sum + of_beta)
+            offsets = gl.arange(0, CHUNK, _TOKENS)
+            own = (row + offsets) * HEADS + job.key_head * GROUP + step // SLICES
+            gl.store(d_gate + own, gate_sum, offsets < job.count)
+            gl.store(d_beta + own, beta_sum, offsets < job.count)
+            barrier()  # the sums' memory is used again
+            step += 1
+
+        last, entry = staged.numbers.index(turn ^ 1), (row * KEY_HEADS + job.key_head) * K
+        _finish(d_query, queries, _by_row(last, OF_QUERY, _WIDE), d_q + entry, job.owned, KEY_HEADS, K, L2NORM)
+        _finish(d_key, keys, _by_row(last, OF_KEY, _WIDE), d_k + entry, job.owned, KEY_HEADS, K, L2NORM)
+        index, side = index + gl.num_programs(0), side ^ 1
+
+
 @gluon.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "jobs"])
 def hopper_gradients_kernel(
     tensors: gl.tuple,
@@ -170,48 +228,20 @@ def hopper_gradients_kernel(
     K: gl.constexpr,
     V: gl.constexpr,
     L2NORM: gl.constexpr,
+    LINE: gl.constexpr,
+    REGS: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
     await_inputs(DEPENDENT)
-    KEY_HEADS: gl.constexpr = HEADS // GROUP
-    SLICES: gl.constexpr = (V + WIDTH - 1) // WIDTH
-    sources, staged = Sources(*tensors, strides, cu_seqlens, sequences, tokens, all_tokens), new_staged()
-    index, side, turn = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
-    job = locate_job(sources, index, jobs, KEY_HEADS)
-    request_job(staged, side, sources, job, K)
-    request_step(staged, turn, sources, job, gl.to_tensor(0), HEADS, GROUP, K, V)
-    # Whatever LLVM moved out of this loop would spill.
-    while condition(index < jobs, disable_licm=True):
-        index += gl.num_programs(0)
-        following, row = locate_job(sources, index, jobs, KEY_HEADS), job.batch * tokens + job.first
-        queries, keys = staged.q.index(side), staged.k.index(side)
-        d_query, gate_sum = gl.zeros([CHUNK, WIDTH], gl.float32, _WIDE), gl.zeros([CHUNK], gl.float32, _TOKENS)
-        d_key, beta_sum, step = d_query, gate_sum, gl.to_tensor(0)
-        while condition(step < GROUP * SLICES, disable_licm=True):
-            async_copy.wait_group(0)
-            publish()
-            numbers, turn = staged.numbers.index(turn), turn ^ 1
-            found = _through_states(d_query, d_key, staged, side, numbers)
-            barrier()
-            if step < GROUP * SLICES - 1:
-                request_step(staged, turn, sources, job, step + 1, HEADS, GROUP, K, V)
-            else:
-                request_job(staged, side ^ 1, sources, following, K)
-                request_step(staged, turn, sources, following, gl.to_tensor(0), HEADS, GROUP, K, V)
-            d_query, d_key, of_gate, of_beta = _between_tokens(found, queries, keys, numbers, job.count, scale)
-            gate_sum = gl.where(step % SLICES == 0, of_gate, gate_sum + of_gate)
-            beta_sum = gl.where(step % SLICES == 0, of_beta, beta_sum + of_beta)
-            offsets = gl.arange(0, CHUNK, _TOKENS)
-            own = (row + offsets) * HEADS + job.key_head * GROUP + step // SLICES
-            gl.store(d_gate + own, gate_sum, offsets < job.count)
-            gl.store(d_beta + own, beta_sum, offsets < job.count)
-            step += 1
-
-        last, entry = staged.numbers.index(turn ^ 1), (row * KEY_HEADS + job.key_head) * K
-        _finish(d_query, queries, _by_row(last, OF_QUERY, _WIDE), d_q + entry, job.owned, KEY_HEADS, K, L2NORM)
-        _finish(d_key, keys, _by_row(last, OF_KEY, _WIDE), d_k + entry, job.owned, KEY_HEADS, K, L2NORM)
-        job, side = following, side ^ 1
-    async_copy.wait_group(0)
+    sources, staged = Sources(*tensors, strides, cu_seqlens, sequences, tokens, all_tokens, jobs), new_staged()
+    gl.warp_specialize(
+        [
+            (_take_jobs, (staged, sources, (d_q, d_k, d_gate, d_beta), scale, HEADS, GROUP, K, V, L2NORM)),
+            (load_steps, (staged, sources, HEADS, GROUP, K, V, LINE)),
+        ],
+        [4],
+        [REGS],
+    )
 
 
 def chunk_gradients(rule: Rule, batch: Batch, grads: Gradients, factors: Factors, trace: Trace) -> None:
@@ -230,4 +260,5 @@ def chunk_gradients(rule: Rule, batch: Batch, grads: Gradients, factors: Factors
         V=value_width,
         L2NORM=rule.l2norm,
         num_warps=8,
+        **TRY,
     )

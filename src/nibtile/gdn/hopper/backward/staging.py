@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.language import condition
 
 from nibtile.gdn.hopper.scratch import ALL_KINDS, number_run, state_offsets
-from nibtile.gdn.hopper.tiles import CHUNK, IN_ORDER, SWIZZLED, request
+from nibtile.gdn.hopper.tiles import BY_THREAD, CHUNK, IN_ORDER, SWIZZLED, request
 from nibtile.gdn.kernels.chunks import locate_chunk
-from nibtile.runtime.kernels.gluon import copy_async
+from nibtile.runtime.kernels.gluon import copy_async, prefetch
 
 WIDTH = gl.constexpr(128)  # of every tile; narrower keys and values are filled with zeros
-_IN_SQUARES = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [8, 1], [1, 0]))
-_BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [8], [0]))
+_IN_SQUARES = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
 
 
 class Sources(NamedTuple):
@@ -33,6 +33,7 @@ class Sources(NamedTuple):
     sequences: gl.tensor
     tokens: gl.tensor
     all_tokens: gl.tensor
+    jobs: gl.tensor
 
 
 class Job(NamedTuple):
@@ -56,6 +57,8 @@ class Staged(NamedTuple):
     updates: gl.shared_memory_descriptor
     state: gl.shared_memory_descriptor
     d_state: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor
+    emptied: gl.shared_memory_descriptor
 
 
 @gluon.jit
@@ -65,21 +68,24 @@ def _tile(SHAPE: gl.constexpr) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def new_staged() -> gl.tuple:
+    filled = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    emptied = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(filled, count=128)  # every loading thread's copies
+    mbarrier.init(emptied, count=1)
     return Staged(
         *(_tile([2, CHUNK, WIDTH]), _tile([2, CHUNK, WIDTH])),
         gl.allocate_shared_memory(gl.float32, [2, ALL_KINDS * CHUNK], IN_ORDER),
         *(_tile([CHUNK, WIDTH]), _tile([CHUNK, WIDTH]), _tile([CHUNK, WIDTH]), _tile([CHUNK, WIDTH])),
-        *(_tile([WIDTH, WIDTH]), _tile([WIDTH, WIDTH])),
+        *(_tile([WIDTH, WIDTH]), _tile([WIDTH, WIDTH]), filled, emptied),
     )
 
 
 @gluon.jit
-def locate_job(sources: gl.tuple, index: gl.tensor, jobs: gl.tensor, KEY_HEADS: gl.constexpr) -> gl.tuple:
-    """One past the last has no tokens."""
-    slot = gl.minimum(index, jobs - 1) // KEY_HEADS
+def locate_job(sources: gl.tuple, index: gl.tensor, KEY_HEADS: gl.constexpr) -> gl.tuple:
+    slot = index // KEY_HEADS
     batch, first, owned, count = locate_chunk(sources.cu_seqlens, sources.sequences, sources.tokens, slot, CHUNK)
     key_head = gl.cast(index % KEY_HEADS, gl.int64)
-    return Job(slot.to(gl.int64), key_head, batch, first, owned, gl.where(index < jobs, count, 0))
+    return Job(slot.to(gl.int64), key_head, batch, first, owned, count)
 
 
 @gluon.jit
@@ -88,14 +94,14 @@ def _rows(source: gl.tensor, strides: gl.tuple, job: gl.tuple, head: gl.tensor) 
 
 
 @gluon.jit
-def request_job(staged: gl.tuple, side: gl.tensor, sources: gl.tuple, job: gl.tuple, K: gl.constexpr) -> None:
+def _request_job(staged: gl.tuple, side: gl.tensor, sources: gl.tuple, job: gl.tuple, K: gl.constexpr) -> None:
     q_strides, k_strides, _ = sources.strides
     request(staged.q.index(side), _rows(sources.q, q_strides, job, job.key_head), q_strides[1], job.count, K)
     request(staged.k.index(side), _rows(sources.k, k_strides, job, job.key_head), k_strides[1], job.count, K)
 
 
 @gluon.jit
-def request_step(
+def _request_step(
     staged: gl.tuple,
     side: gl.tensor,
     sources: gl.tuple,
@@ -122,7 +128,74 @@ def request_step(
     copy_async(staged.state, states, wanted)
     copy_async(staged.d_state, states + V * K, wanted)
 
-    entries = gl.arange(0, ALL_KINDS * CHUNK, _BY_THREAD)
+    entries = gl.arange(0, ALL_KINDS * CHUNK, BY_THREAD)
     numbers = number_run(sources.numbers + row + entries % CHUNK, head, sources.all_tokens, entries // CHUNK, True)
     copy_async(staged.numbers.index(side), numbers, entries % CHUNK < job.count)
+
+
+@gluon.jit
+def _foresee_rows(
+    first: gl.tensor, stride: gl.tensor, count: gl.tensor, features: gl.tensor, LINE: gl.constexpr
+) -> None:
+    PIECES: gl.constexpr = WIDTH // LINE
+    pieces = gl.arange(0, CHUNK * PIECES, BY_THREAD)
+    rows, columns = pieces // PIECES, pieces % PIECES * LINE
+    prefetch(first + rows.to(gl.int64) * stride + columns, (rows < gl.minimum(count, CHUNK)) & (columns < features), 1)
+
+
+@gluon.jit
+def foresee_step(
+    sources: gl.tuple,
+    job: gl.tuple,
+    step: gl.tensor,
+    HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+    LINE: gl.constexpr,
+) -> None:
+    """Draw a step's tiles into L2 while shared memory has no room for them."""
+    SLICES: gl.constexpr = (V + WIDTH - 1) // WIDTH
+    head, first_value = job.key_head * GROUP + step // SLICES, step % SLICES * WIDTH if SLICES > 1 else 0
+    features = V - first_value
+    q_strides, k_strides, v_strides = sources.strides
+    entry = ((job.batch * sources.tokens + job.first) * HEADS + head) * V + first_value
+    _foresee_rows(sources.d_out + entry, HEADS * V, job.count, features, LINE)
+    _foresee_rows(sources.d_v + entry, HEADS * V, job.count, features, LINE)
+    _foresee_rows(sources.updates + entry, HEADS * V, job.count, features, LINE)
+    _foresee_rows(_rows(sources.v, v_strides, job, head) + first_value, v_strides[1], job.count, features, LINE)
+    offsets = gl.arange(0, WIDTH * WIDTH // LINE, BY_THREAD) * LINE
+    states = sources.states + (job.slot * HEADS + head) * (2 * V * K) + first_value * K + offsets
+    prefetch(states, (offsets < features * K) & (job.count > 0), 1)
+    prefetch(states + V * K, (offsets < features * K) & (job.count > 0), 1)
+    count = gl.where(step == 0, job.count, 0)
+    _foresee_rows(_rows(sources.q, q_strides, job, job.key_head), q_strides[1], count, K, LINE)
+    _foresee_rows(_rows(sources.k, k_strides, job, job.key_head), k_strides[1], count, K, LINE)
+
+
+@gluon.jit
+def load_steps(
+    staged: gl.tuple,
+    sources: gl.tuple,
+    HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+    LINE: gl.constexpr,
+) -> None:
+    STEPS: gl.constexpr = GROUP * ((V + WIDTH - 1) // WIDTH)
+    index, step, side, turn = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    while condition(index < sources.jobs, disable_licm=True):
+        job = locate_job(sources, index, HEADS // GROUP)
+        if LINE:
+            foresee_step(sources, job, step, HEADS, GROUP, K, V, LINE)
+        mbarrier.wait(staged.emptied, turn ^ 1)
+        if step == 0:
+            _request_job(staged, side, sources, job, K)
+            side ^= 1
+        _request_step(staged, turn, sources, job, step, HEADS, GROUP, K, V)
+        async_copy.mbarrier_arrive(staged.filled, increment_count=False)
+        step, turn = (step + 1) % STEPS, turn ^ 1
+        index += gl.where(step == 0, gl.num_programs(0), 0)
     async_copy.commit_group()
+    async_copy.wait_group(0)

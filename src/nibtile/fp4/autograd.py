@@ -1,0 +1,110 @@
+"""The ops of the linear layer and of the experts, and autograd's view of them.
+
+A backward multiplies by the same FP4 bytes as its forward. The linear layer keeps nothing else, and the experts keep
+their inputs.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibtile.fp4.packed import Stored
+from nibtile.fp4.tensor import as_rows
+from nibtile.runtime.autograd import as_forward, first_order, keep_for_backward, without_backward
+from nibtile.runtime.integers import row_passes
+from nibtile.runtime.library import define_op
+
+# A tensor scale has one value or one a row. A layout is "plain", "blocked" (cuBLAS's scales), "aiter" (its codes and
+# its scales) or "fragments" (`pack`'s on Hopper).
+_WEIGHT = "Tensor codes, Tensor scales, str format, str layout, Tensor? global_scale"
+# Both weights lead with the experts' axis, and so do their biases. `width` is an expert's intermediate size.
+_EXPERTS = (
+    "Tensor x, Tensor ids, Tensor weights, str activation, SymInt width, "
+    "Tensor up_codes, Tensor up_scales, str up_format, str up_layout, Tensor? up_global_scale, Tensor? up_bias, "
+    "Tensor down_codes, Tensor down_scales, str down_format, str down_layout, Tensor? down_global_scale"
+)
+linear_op = define_op(
+    "fp4", "linear", f"Tensor x, str? activations, Tensor? input_scale, {_WEIGHT}, Tensor? bias, Tensor(a!) out"
+)
+_moe_op = define_op("fp4", "moe", f"{_EXPERTS}, Tensor? down_bias, Tensor(a!) out")
+_linear_backward_op = define_op("fp4", "linear_backward", f"Tensor d_out, {_WEIGHT}, Tensor(a!) d_x")
+# It leaves out the bias of `down`. The last two are float32, and come filled with zeros.
+_moe_backward_op = define_op(
+    "fp4", "moe_backward", f"{_EXPERTS}, Tensor d_out, Tensor(a!) d_x, Tensor(b!) d_weights, Tensor(c!)? d_up_bias"
+)
+
+
+def run_linear(
+    x: Tensor, bias: Tensor | None, input_scale: Tensor | None, weight: Stored, activations: str | None, features: int
+) -> Tensor:
+    out = x.new_empty((*x.shape[:-1], features))
+    linear_op(as_rows(x), activations, input_scale, *weight, bias, as_rows(out))
+    return out
+
+
+class Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        x, bias, input_scale, codes, scales, format, layout, global_scale, activations, features = arguments
+        keep_for_backward(ctx, codes, scales, global_scale)
+        ctx.settings = format, layout, x.shape[-1], *ctx.needs_input_grad[:2]
+        return run_linear(x, bias, input_scale, (codes, scales, format, layout, global_scale), activations, features)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        (codes, scales, global_scale), (format, layout, depth, for_x, for_bias) = ctx.saved_tensors, ctx.settings
+        d_x = None
+        if for_x:
+            with as_forward(ctx):
+                d_x = d_out.new_empty((*d_out.shape[:-1], depth))
+                _linear_backward_op(as_rows(d_out), codes, scales, format, layout, global_scale, as_rows(d_x))
+            d_x = without_backward("fp4.linear's gradient", d_x, d_out)
+        return d_x, as_rows(d_out).sum(0, dtype=torch.float32) if for_bias else None, *[None] * 8
+
+
+def run_experts(x: Tensor, ids: Tensor, weights: Tensor, *others: Any) -> Tensor:
+    out = x.new_empty(x.shape)
+    _moe_op(as_rows(x), as_rows(ids), as_rows(weights), *others, as_rows(out))
+    return out
+
+
+class Experts(torch.autograd.Function):
+    """Takes the arguments of the op."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        keep_for_backward(ctx, *[each if isinstance(each, Tensor) else None for each in arguments])
+        ctx.settings = [None if isinstance(each, Tensor) else each for each in arguments]
+        return run_experts(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
+        x, ids, weights, *layer, down_bias = [setting if tensor is None else tensor for tensor, setting in pairs]
+        up_bias = layer[7]
+        with as_forward(ctx):
+            routed, given = (as_rows(x), as_rows(ids), as_rows(weights)), as_rows(d_out)
+            d_x, d_weights = x.new_empty(x.shape), x.new_zeros(ids.shape, dtype=torch.float32)
+            d_up_bias, d_down_bias = (
+                x.new_zeros(each.shape, dtype=torch.float32) if ctx.needs_input_grad[place] else None
+                for each, place in ((up_bias, 10), (down_bias, 16))
+            )
+            _moe_backward_op(*routed, *layer, given, as_rows(d_x), as_rows(d_weights), d_up_bias)
+            if down_bias is not None:
+                _through_down_bias(*routed[1:], down_bias, given, as_rows(d_weights), d_down_bias)
+        gradients, inputs = (d_x, d_weights, d_up_bias, d_down_bias), (x, weights, up_bias, down_bias)
+        d_x, d_weights, d_up_bias, d_down_bias = first_order("fp4.moe", gradients, inputs, d_out)
+        return d_x, None, d_weights, *[None] * 7, d_up_bias, *[None] * 5, d_down_bias
+
+
+def _through_down_bias(
+    ids: Tensor, weights: Tensor, bias: Tensor, d_out: Tensor, d_weights: Tensor, d_bias: Tensor | None
+) -> None:
+    """Adds to both gradients, by products, since a scatter's sums have no fixed order."""
+    experts = torch.arange(len(bias), device=ids.device)
+    for part in row_passes(len(ids), ids.shape[1] * len(bias) + bias.shape[1], 2**25):
+        chosen, given = ids[part, :, None] == experts, d_out[part].float()
+        d_weights[part] += (given @ bias.float().T)[:, None].where(chosen, 0).sum(2)
+        if d_bias is not None:
+            d_bias += weights[part, :, None].float().where(chosen, 0).sum(1).T @ given

@@ -1,0 +1,1 @@
+"""The gradients of the linear layer and of the experts."""
