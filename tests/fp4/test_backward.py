@@ -94,6 +94,15 @@ def test_moe(device, format, tokens, dtype):
     check_moe(*expert_problem(device, tokens, widths=(160, 96), format=format, dtype=dtype), in_fragments)
 
 
+@pytest.mark.parametrize("values", [2**14, 2**10])
+def test_weights_too_large_to_decode_at_once(device, monkeypatch, values):
+    pytest.importorskip("triton")
+    for module in "tuning", "kernels.backward.product":
+        monkeypatch.setattr(f"nibtile.fp4.{module}.DECODED_VALUES", values)
+    check_moe(*expert_problem(device, 130), in_fragments)
+    check_linear(random_weight(70, 160, "nvfp4", device), (130,), packing=in_fragments)
+
+
 def test_moe_with_both_clamps_at_work(device):
     weights, arguments = expert_problem(device, 9, dtype=torch.float32)
     arguments["gate_up_bias"] *= 6

@@ -109,22 +109,22 @@ def expert_config(gpu: Gpu, tokens: int, choices: int, experts: int, terms: int)
     return replace(product_config(gpu, 1, expert_rows(tokens, choices, experts, 128), 2**14, 2**14, terms), splits=1)
 
 
+DECODED_VALUES = 2**27  # that a backward holds in bf16, for the length of one product
+
+
 @dataclass(frozen=True)
 class BackConfig:
     """Of a product that runs back through a weight. Its tiles of the weight are 64 by 128."""
 
+    decodes_first: bool
     row_tile: int
     warps: int
     stages: int
 
 
-def back_config(gpu: Gpu, rows: int, one_term: bool) -> BackConfig:
-    """`rows` share a matrix. Each tile of them decodes the weight anew, so tiles are as tall as registers allow."""
-    if not one_term or rows <= 64:
-        return BackConfig(64, 4, 2)
-    return BackConfig(256 if rows > 256 and gpu.shared_bytes > 160_000 else 128, 8, 3)
-
-
-def decodes_first(rows: int, weights: int) -> bool:
-    """Whether a backward in bf16 decodes the whole weight, for cuBLAS. That copy lasts for the one product."""
-    return rows >= 256 and weights <= 2**27
+def back_config(gpu: Gpu, rows: int, matrices: int, values: int, is_bf16: bool) -> BackConfig:
+    """The `rows` are shared among `matrices`, each of that many `values`."""
+    decodes_first = is_bf16 and values <= DECODED_VALUES and (matrices == 1 or rows > 64 * matrices)
+    if not is_bf16 or rows <= 64 * matrices:
+        return BackConfig(decodes_first, 64, 4, 2)
+    return BackConfig(decodes_first, 128, 4 if decodes_first else 8, 3 if gpu.shared_bytes > 160_000 else 2)

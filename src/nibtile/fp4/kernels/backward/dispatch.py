@@ -9,12 +9,11 @@ from torch import Tensor
 from nibtile.fp4.experts import token_passes
 from nibtile.fp4.kernels.backward.gating import gating_back
 from nibtile.fp4.kernels.backward.product import product_back
-from nibtile.fp4.kernels.backward.values import dense_weight
 from nibtile.fp4.kernels.combine import combine
 from nibtile.fp4.kernels.operand import Operand
 from nibtile.fp4.kernels.product import product, term_count
 from nibtile.fp4.kernels.routing import route
-from nibtile.fp4.tuning import back_config, decodes_first, expert_config
+from nibtile.fp4.tuning import back_config, expert_config
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import row_passes
 from nibtile.runtime.library import plain_torch
@@ -26,10 +25,8 @@ def linear_backward(
 ) -> None:
     (rows, features), depth = d_out.shape, d_x.shape[1]
     weight = Operand(codes[None], scales[None], format, layout, global_scale)
-    if d_out.dtype == torch.bfloat16 and decodes_first(rows, features * depth):
-        torch.mm(d_out, dense_weight(weight, features, depth), out=d_x)
-    else:
-        product_back(d_out, weight, d_x, back_config(gpu_of(d_x.device), rows, d_out.dtype == torch.bfloat16))
+    config = back_config(gpu_of(d_x.device), rows, 1, features * depth, d_out.dtype == torch.bfloat16)
+    product_back(d_out, weight, d_x, config)
 
 
 def moe_backward(x: Tensor, ids: Tensor, weights: Tensor, activation: str, width: int, *others: Any) -> None:
@@ -61,7 +58,7 @@ def back_through_experts(
     experts, hidden = len(up.codes), x.shape[1]
     for part in token_passes(ids, hidden, width, x.itemsize):
         chosen, pairs = ids[part], ids[part].numel()
-        config = back_config(gpu_of(x.device), pairs // experts, x.dtype == torch.bfloat16)
+        config = back_config(gpu_of(x.device), pairs, experts, 2 * width * hidden, x.dtype == torch.bfloat16)
         both, d_gated = gate_and_up(x[part], chosen), x.new_empty((pairs, width), dtype=torch.float32)
         routes, d_rows = route(chosen, experts, config.row_tile), x.new_empty((pairs, hidden))
         product_back(d_out[part], down, d_gated, config, routes, gathers=True)

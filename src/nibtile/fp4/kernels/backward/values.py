@@ -81,11 +81,12 @@ def load_values(
         return decode(words, scales, FORMAT, tl.bfloat16, CAPABILITY)
 
 
-@triton.jit(do_not_specialize=["features", "depth"])
+@triton.jit(do_not_specialize=["first", "features", "depth"])
 def _dense_weight_kernel(
     operand: tl.tuple,
     scale: "tl.tuple | None",
     out: tl.tensor,
+    first: tl.tensor,
     features: tl.tensor,
     depth: tl.tensor,
     FORMAT: tl.constexpr,
@@ -96,23 +97,26 @@ def _dense_weight_kernel(
 ) -> None:
     await_inputs(DEPENDENT)
     depth = depth // ALIGN * ALIGN
-    panel, step = tl.program_id(0) // tl.cdiv(depth, SPAN), tl.program_id(0) % tl.cdiv(depth, SPAN)
-    values = load_values(operand, 0, panel, step, features, depth, FORMAT, LAYOUT, ALIGN, CAPABILITY)
+    tile, step = tl.program_id(0) // tl.cdiv(depth, SPAN), tl.program_id(0) % tl.cdiv(depth, SPAN)
+    matrix, panel = tile // tl.cdiv(features, PANEL), tile % tl.cdiv(features, PANEL)
+    batch = (first + matrix).to(tl.int64)
+    values = load_values(operand, batch, panel, step, features, depth, FORMAT, LAYOUT, ALIGN, CAPABILITY)
     rows, columns = panel * PANEL + tl.arange(0, PANEL)[:, None], step * SPAN + tl.arange(0, SPAN)[None, :]
     values = values.to(tl.float32) * shortfall(FORMAT, tl.bfloat16)
     if scale is not None:
-        values *= load_vector(scale, rows, features)
-    tl.store(out + rows * depth + columns, values, mask=(rows < features) & (columns < depth))
+        values *= load_vector(scale, rows, features, batch)
+    tl.store(out + (matrix * features + rows) * depth + columns, values, mask=(rows < features) & (columns < depth))
 
 
-def dense_weight(weight: Operand, features: int, depth: int) -> Tensor:
-    """In bf16. It has fewer than 2^31 values."""
-    gpu, out = gpu_of(weight.codes.device), weight.codes.new_empty((features, depth), dtype=torch.bfloat16)
+def dense_weight(weight: Operand, matrices: slice, features: int, depth: int) -> Tensor:
+    """Some of its matrices in bf16. They have fewer than 2^31 values."""
+    gpu, count = gpu_of(weight.codes.device), matrices.stop - matrices.start
+    out = weight.codes.new_empty((count, features, depth), dtype=torch.bfloat16)
     launch(
         _dense_weight_kernel,
-        (ceil_div(features, PANEL.value) * ceil_div(depth, SPAN.value),),
+        (count * ceil_div(features, PANEL.value) * ceil_div(depth, SPAN.value),),
         gpu,
-        *(weight.arguments(), as_vector(weight.global_scale), out, features, depth),
+        *(weight.arguments(), as_vector(weight.global_scale), out, matrices.start, features, depth),
         FORMAT=weight.format,
         LAYOUT=weight.layout,
         ALIGN=depth_alignment(depth),
