@@ -11,7 +11,7 @@ __all__ = ["compat", "fp4", "gdn", "mla", "nn", "tier_of", "use_tier"]
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`nibtile.hf` needs transformers, so it is imported at its first use."""
-    if name == "hf":
-        return importlib.import_module("nibtile.hf")
+    """`hf` needs transformers and `parallel` needs torch.distributed, so each is imported at its first use."""
+    if name in ("hf", "parallel"):
+        return importlib.import_module(f"nibtile.{name}")
     raise AttributeError(f"module 'nibtile' has no attribute {name!r}")

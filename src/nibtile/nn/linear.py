@@ -17,7 +17,7 @@ class FP4Linear(FP4Module, torch.nn.Linear):
     It is a `torch.nn.Linear` so that peft can adapt it, but its weight is no tensor.
     """
 
-    bias: torch.nn.Parameter | None
+    bias: torch.nn.Parameter | None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class FP4Linear(FP4Module, torch.nn.Linear):
         )
 
     @property
-    def weight(self) -> fp4.PackedFP4Tensor:
+    def weight(self) -> fp4.PackedFP4Tensor:  # type: ignore[override]
         return self._packed("weight")
 
     def reset_parameters(self) -> None:

@@ -78,9 +78,11 @@ class FP4Module(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         others, weights, errors = dict(state_dict), {}, []
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         for name, (shape, format, *_) in self._held.items():
             keys = [prefix + name + suffix for suffix in _SUFFIXES[: 3 if format == "nvfp4" else 2]]
-            found, absent = [others.pop(key, None) for key in keys], [key for key in keys if key not in state_dict]
+            absent, found = [key for key in keys if key not in others], [others.pop(key, None) for key in keys]
             missing_keys.extend(absent)
             if not absent:
                 try:
@@ -102,7 +104,13 @@ class FP4Module(torch.nn.Module):
                 self._hold(name, weight)
             else:
                 self._overwrite(name, pack(weight.to(self._packed(name).device)))
-        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        hooks, self._load_state_dict_pre_hooks = self._load_state_dict_pre_hooks, {}  # they have run
+        try:
+            super()._load_from_state_dict(
+                others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            )
+        finally:
+            self._load_state_dict_pre_hooks = hooks
 
     def _overwrite(self, name: str, weight: PackedFP4Tensor) -> None:
         """In place where that is possible, so that a captured graph sees the new values."""

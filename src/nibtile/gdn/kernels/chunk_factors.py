@@ -200,7 +200,7 @@ def _factors_kernel(
 
 
 def launch_factors(
-    kernel: Any, rule: Rule, batch: Batch, chunk: int, programs: int, floats: int = FLOATS_A_TOKEN, **options: Any
+    kernel: Any, rule: Rule, batch: Batch, chunk: int, programs: int, floats: int, **options: Any
 ) -> Factors:
     """Either tier's kernel. It also writes the rows in no sequence."""
     q, k, (entries, tokens, heads, value_width) = rule.q, rule.k, batch.out.shape
@@ -231,4 +231,4 @@ def chunk_factors(rule: Rule, batch: Batch, chunk: int, backward: bool = False) 
     # The cap is for three programs a processor: this kernel keeps more than the solve, and would spill at its cap.
     options = {"num_warps": config.warps, "num_stages": 1, "maxnreg": config.max_registers and 168}
     programs = chunk_slots(batch.out, batch.cu_seqlens, chunk)[0] * batch.out.shape[2]
-    return launch_factors(_factors_kernel, rule, batch, chunk, programs, **constants, **options)
+    return launch_factors(_factors_kernel, rule, batch, chunk, programs, FLOATS_A_TOKEN, **constants, **options)

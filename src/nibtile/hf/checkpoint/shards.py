@@ -6,8 +6,8 @@ The safetensors library checks each file. It reads whole tensors and writes whol
 import json
 import math
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -42,6 +42,8 @@ class Entry:
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+    runs: tuple[range, ...] = ()  # Given, it is only these bytes of every `period`.
+    period: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -50,11 +52,25 @@ class Entry:
     def read(self, index: int | None = None) -> Tensor:
         """The tensor, or with an index, that slab of its first axis."""
         out = torch.empty(self.shape if index is None else self.shape[1:], dtype=self.dtype, device="cpu")
+        target, spans = _bytes_of(out), [(self.offset + (index or 0) * out.nbytes, out.nbytes)]
+        if self.runs:
+            assert index is None
+            repeats = range(out.nbytes // sum(map(len, self.runs)))
+            spans = [(self.offset + each * self.period + run.start, len(run)) for each in repeats for run in self.runs]
         with naming(self.path, "cannot be read"), self.path.open("rb") as file:
-            file.seek(self.offset + (index or 0) * out.nbytes)
-            if file.readinto(_bytes_of(out)) != out.nbytes:
-                raise fault(self.path, f"is truncated inside {self.name}")
+            for start, size in spans:
+                file.seek(start)
+                if file.readinto(target[:size]) != size:
+                    raise fault(self.path, f"is truncated inside {self.name}")
+                target = target[size:]
         return out
+
+    def share(self, axis: int, runs: Sequence[range], size: int) -> "Entry":
+        """Some `runs` along an axis, counted as if that had `size` entries."""
+        period = size_of((self.dtype, self.shape[axis:]))
+        shape = *self.shape[:axis], sum(map(len, runs)) * self.shape[axis] // size, *self.shape[axis + 1 :]
+        in_bytes = tuple(range(run.start * period // size, run.stop * period // size) for run in runs)
+        return replace(self, shape=shape, runs=in_bytes, period=period)
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:

@@ -1,7 +1,8 @@
 """A checkpoint's tensors, gathered into the weights that they stand for."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -33,6 +34,7 @@ class Weight:
     scales: Entry | None = None
     tensor_scale: Entry | None = None
     block: tuple[int, ...] = ()  # of an FP8 weight
+    kept: tuple[int, Sequence[range]] | None = None  # an axis and the runs along it that `dense` returns
 
     @property
     def is_fp4(self) -> bool:
@@ -40,6 +42,15 @@ class Weight:
 
     def fault(self, cause: str) -> CheckpointError:
         return fault(self.data.path, f"{self.data.name} {cause}")
+
+    def share(self, axis: int, runs: Sequence[range]) -> "Weight":
+        """Only its bytes are read, unless the runs could cut through the blocks of its scales."""
+        size, block = self.shape[axis], BLOCK_SIZES.get(self.format or "", 1) if axis == len(self.shape) - 1 else 1
+        if self.format == "fp8" or any(run.start % block or run.stop % block for run in runs):
+            return replace(self, kept=(axis, runs))
+        shape = *self.shape[:axis], sum(map(len, runs)), *self.shape[axis + 1 :]
+        scales = None if self.scales is None else self.scales.share(axis, runs, size)
+        return replace(self, shape=shape, data=self.data.share(axis, runs, size), scales=scales)
 
     def fp4(self, index: int | None = None) -> FP4Tensor:
         assert self.scales is not None
@@ -58,6 +69,9 @@ class Weight:
 
     def dense(self, dtype: torch.dtype, index: int | None = None) -> Tensor:
         """`dtype` is that of decoded values. What was stored dense keeps its own."""
+        if self.kept is not None:
+            whole, (axis, runs) = replace(self, kept=None).dense(dtype), self.kept
+            return torch.cat([whole.narrow(axis, run.start, len(run)) for run in runs], axis)
         if self.is_fp4:
             return self.fp4(index).dequantize(dtype)
         values = self.data.read(index)

@@ -2,35 +2,17 @@
 
 import os
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from nibtile.fp4.tensor import check_format
-from nibtile.hf.checkpoint.errors import fault
-from nibtile.hf.checkpoint.weights import Weight
-from nibtile.hf.fp4 import saving
+from nibtile.hf.fp4.building import load
 from nibtile.hf.fp4.plan import Plan, check_recipe, make_plan
 from nibtile.hf.fp4.quantizer import Request
 from nibtile.hf.fp4.source import open_source
 from nibtile.hf.layers import switching
-from nibtile.hf.layers.overrides import override
 from nibtile.hf.report import Report
 
-_REFUSED = "quantization_config", "state_dict", "gguf_file", "variant", "tp_plan", "distributed_config"
-
-
-@dataclass(frozen=True)
-class _Lazy:
-    """transformers takes this for a safetensors slice, and reads it when its turn comes."""
-
-    weight: Weight
-    dtype: torch.dtype
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.weight.dense(self.dtype)[index]
+_REFUSED = "quantization_config", "state_dict", "gguf_file", "variant", "distributed_config"
 
 
 def from_pretrained(
@@ -40,6 +22,8 @@ def from_pretrained(
     rule: str | None = None,
     activations: str | None = None,
     accelerate: bool = True,
+    tp_plan: str | None = None,
+    device_mesh: Any = None,
     **kwargs: Any,
 ) -> Any:
     """Load a transformers model from safetensors. FP4 weights stay FP4, and FP8 ones are decoded.
@@ -50,6 +34,8 @@ def from_pretrained(
         rule: `fp4.quantize`'s.
         activations: a format for FP4 linear layers to quantise their inputs to. None is weights only.
         accelerate: whether to call `accelerate` on the model.
+        tp_plan: "auto", to split the model across all ranks. Each then reads and holds only its share.
+        device_mesh: the ranks to split it across instead: a mesh with one axis, or with one named "tp".
         **kwargs: those of transformers' `from_pretrained`, such as `device_map`, `dtype` and `trust_remote_code`.
 
     Returns:
@@ -66,35 +52,24 @@ def from_pretrained(
             raise ValueError(f"{name} is given, but nibtile.hf.from_pretrained does not support it")
     if kwargs.pop("use_safetensors", None) is False:
         raise ValueError("use_safetensors is False, but only safetensors files are read")
-    source = open_source(name_or_folder, kwargs)
-    plan = make_plan(source, format, rule)
-    if plan.surprises:
-        reasons = Report(left={name: plan.report.left[name] for name in plan.surprises})
-        warnings.warn(f"some layers are not FP4:\n{reasons}", stacklevel=2)
 
-    state = {name: _Lazy(weight, source.dtype) for name, weight in plan.others().items() if name in plan.matches.keys}
-    if plan.layers:
-        kwargs["quantization_config"] = Request(plan, activations)
-    if source.generation_config is not None:
-        kwargs.setdefault("generation_config", source.generation_config)
-    loaded = type(source.skeleton).from_pretrained(
-        None, config=source.config, state_dict=state, dtype=source.dtype, **kwargs
-    )
+    def planned() -> Plan:
+        plan = make_plan(open_source(name_or_folder, kwargs), format, rule)
+        if plan.surprises:
+            reasons = Report(left={name: plan.report.left[name] for name in plan.surprises})
+            warnings.warn(f"some layers are not FP4:\n{reasons}", stacklevel=3)
+        return plan
+
+    if tp_plan is None and device_mesh is None:
+        plan = planned()
+        loaded = load(plan, plan.dense_weights(), Request(plan, activations) if plan.layers else None, kwargs)
+    else:
+        from nibtile.hf.parallel.loading import load_share  # torch may have been built without its distributed part
+
+        plan, loaded = load_share(planned, activations, tp_plan, device_mesh, kwargs)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
-    _check_shapes(model, plan)
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
     model.fp4_report = plan.report
-    if plan.layers:
-        override(model, "save_pretrained", saving.save_pretrained)
     if accelerate:
         switching.accelerate(model)
     return loaded
-
-
-def _check_shapes(model: Any, plan: Plan) -> None:
-    """transformers checks none when it has a quantizer, and those that it joined could not be checked before."""
-    needed = dict(plan.source.skeleton.named_parameters())
-    for name, parameter in model.named_parameters():
-        if name in needed and parameter.shape != needed[name].shape:
-            sizes = f"shape {list(parameter.shape)}, but the model needs {list(needed[name].shape)}"
-            raise fault(plan.source.folder, f"the shards' parts of {name} join to {sizes}")

@@ -17,7 +17,7 @@ from nibtile.hf.fp4.source import Source
 
 PARTS = "gate_proj", "up_proj", "down_proj"
 _MIXTRAL_PARTS = "w1", "w3", "w2"
-_ONE_EXPERT = re.compile(r"(.*)\.\d+\.(gate_proj|up_proj|down_proj|gate_up_proj|w[123])\.(?:weight|bias)")
+_ONE_EXPERT = re.compile(r"(.*)\.(\d+)\.(gate_proj|up_proj|down_proj|gate_up_proj|w[123])\.(?:weight|bias)")
 _ALL_EXPERTS = re.compile(r"(.*)\.(gate_up_proj|down_proj)(?:_bias)?")
 
 
@@ -57,6 +57,11 @@ class Matrix:
 class Matches:
     layers: dict[str, list[Matrix]] = field(default_factory=dict)  # by module; an expert's gate, up and down in turn
     keys: dict[str, str] = field(default_factory=dict)  # for each weight that the model uses, its key there
+
+
+def expert_of(name: str) -> int | None:
+    """The number in the name of a weight that belongs to one expert."""
+    return int(found[2]) if (found := _ONE_EXPERT.fullmatch(name)) else None
 
 
 def match(source: Source) -> Matches:

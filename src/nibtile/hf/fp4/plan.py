@@ -45,6 +45,7 @@ class Plan:
     report: Report = field(default_factory=Report)
     surprises: list[str] = field(default_factory=list)  # the modules left dense that a user would expect in FP4
     _partners: dict[str, list[Matrix]] = field(default_factory=lambda: defaultdict(list))
+    largest: dict[str, float] = field(default_factory=dict)  # by matrix, where a rank reads only a share of it
     _scales: dict[str, Tensor] = field(default_factory=dict)
 
     def others(self) -> dict[str, Weight]:
@@ -53,6 +54,10 @@ class Plan:
         taken = {piece.weight.name for each in matrices for piece in (each.values, each.bias) if piece is not None}
         return {name: weight for name, weight in self.source.weights.items() if name not in taken}
 
+    def dense_weights(self) -> dict[str, Weight]:
+        """The others that the model uses."""
+        return {name: weight for name, weight in self.others().items() if name in self.matches.keys}
+
     def values_of(self, matrix: Matrix, device: torch.device) -> tuple[fp4.FP4Tensor, Tensor | None]:
         """A matrix in FP4, and the dense one that it was made from, if it was."""
         if matrix.values.weight.is_fp4:
@@ -60,21 +65,25 @@ class Plan:
         format, group = self.formats[matrix.name], _group_of(matrix)
         largest = []
         if format == "nvfp4" and group not in self._scales:  # one at a time, so each partner is read twice
-            largest = [self._read(each, device)[1] for each in self._partners[group] if each is not matrix]
+            largest = [self.largest_of(each, device) for each in self._partners[group] if each.name != matrix.name]
         dense, own = self._read(matrix, device)
         if format == "nvfp4" and group not in self._scales:
-            self._scales[group] = storable(global_scale_for(torch.stack([*largest, own]).max(), self.rule))
+            most = torch.tensor(max([*largest, self.largest.get(matrix.name, own)]), dtype=torch.float32, device="cpu")
+            self._scales[group] = storable(global_scale_for(most, self.rule))
         scale = self._scales[group].to(device) if format == "nvfp4" else None
         return fp4.quantize(dense, format, rule=self.rule, global_scale=scale), dense
 
-    def _read(self, matrix: Matrix, device: torch.device) -> tuple[Tensor, Tensor]:
+    def largest_of(self, matrix: Matrix, device: torch.device) -> float:
+        return self.largest[matrix.name] if matrix.name in self.largest else self._read(matrix, device)[1]
+
+    def _read(self, matrix: Matrix, device: torch.device) -> tuple[Tensor, float]:
         """The values, and their largest magnitude."""
         dense = matrix.values.dense(torch.float32)
         dense = dense.to(device, torch.float32 if dense.dtype == torch.float64 else dense.dtype)
         largest = torch.stack(dense.aminmax()).abs().max().float().cpu()
         if not largest.isfinite():
             raise matrix.values.weight.fault("holds NaN or infinite values")
-        return dense, largest
+        return dense, largest.item()
 
 
 def _group_of(matrix: Matrix) -> str:

@@ -4,6 +4,7 @@ transformers loads what stays dense. Each FP4 layer first gives up its weights f
 a `device_map` counts and places, and is then built on that buffer's device.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,11 +24,11 @@ _METHOD = "nibtile"
 
 
 class Request(QuantizationConfigMixin):
-    """Carries a plan through `from_pretrained`."""
+    """Carries a plan through `from_pretrained`. `prepare` gets the model before it has weights."""
 
-    def __init__(self, plan: Plan, activations: str | None) -> None:
+    def __init__(self, plan: Plan, activations: str | None, prepare: Callable[[Any], None] | None = None) -> None:
         self.quant_method: Any = _METHOD
-        self.plan, self.activations = plan, activations
+        self.plan, self.activations, self.prepare = plan, activations, prepare
 
     def __deepcopy__(self, memo: object) -> "Request":
         return self
@@ -52,6 +53,8 @@ class FP4Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         plan = self.quantization_config.plan
+        if self.quantization_config.prepare is not None:
+            self.quantization_config.prepare(model)
         for name in plan.layers:
             module, block = model.get_submodule(name), BLOCK_SIZES[plan.report.changed[name]]
             count = 0

@@ -10,7 +10,7 @@ from nibtile import gdn
 from nibtile.hf.layers.overrides import Mixin, is_stock
 
 KIND = "gated delta rule"
-_LAYOUTS = (
+LAYOUTS = (
     {"conv1d", "norm", "out_proj", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"},  # Qwen3.5
     {"conv1d", "norm", "out_proj", "in_proj_qkvz", "in_proj_ba"},  # Qwen3-Next
     {"conv1d", "o_norm", "o_proj", "q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "a_proj"},  # OLMo Hybrid
@@ -29,7 +29,7 @@ def is_changed(module: Module) -> bool:
 def obstacle(layer: Any) -> str | None:
     if hasattr(layer, "forget_gate"):
         return "it has a gate for each feature, and nibtile's rule has one for each head"
-    if set(layer._modules) not in _LAYOUTS or set(layer._parameters) != {"A_log", "dt_bias"}:
+    if set(layer._modules) not in LAYOUTS or set(layer._parameters) != {"A_log", "dt_bias"}:
         return "it has parts that nibtile does not know"
     norm = _output_parts(layer)[0]
     if not type(norm).__name__.endswith("RMSNormGated") or not hasattr(norm, "variance_epsilon"):

@@ -33,7 +33,8 @@ def moe_backward(x: Tensor, ids: Tensor, weights: Tensor, activation: str, width
     up, bias = Operand(*others[:5]), others[5]
 
     def gate_and_up(tokens: Tensor, chosen: Tensor) -> Tensor:
-        config = expert_config(gpu_of(x.device), *chosen.shape, len(up.codes), term_count(x.dtype, up.format))
+        count, choices = chosen.shape
+        config = expert_config(gpu_of(x.device), count, choices, len(up.codes), term_count(x.dtype, up.format))
         routes, both = route(chosen, len(up.codes), config.row_tile), x.new_empty((chosen.numel(), 2 * width))
         product(tokens[None], None, None, up, bias, both[None], config, routes, gathers=True)
         return both

@@ -1,8 +1,8 @@
 """The gradients of `gdn.kernels.backward.gradients`, from one reading of every input.
 
-A step's inputs take 128 KiB, so a processor has one program, which goes from job to job. Its two warpgroups each hold
-half of every product's columns. A step first does all that needs its large tiles, and asks for the next step's before
-it does the rest. The kernel is bound by memory, and that much overlap keeps memory busy.
+A step's inputs take 128 KiB, so a processor has one program, which goes from job to job. Two warpgroups each hold half
+of every product's columns, and a third loads. A step first does all that needs its large tiles, and hands them back
+before it does the rest. The kernel is bound by memory, and that overlap keeps memory busy.
 """
 
 from triton.experimental import gluon
@@ -26,7 +26,7 @@ from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.gluon import barrier
 from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
 
-TRY = {"LINE": 64, "REGS": 40}
+_LOADER_REGISTERS = gl.constexpr(40)
 _WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, WIDTH.value // 2, 16]))
 _SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, CHUNK.value // 2, 16]))
 _RUNS = gl.constexpr(runs_layout(WIDTH.value, 8))
@@ -228,19 +228,18 @@ def hopper_gradients_kernel(
     K: gl.constexpr,
     V: gl.constexpr,
     L2NORM: gl.constexpr,
-    LINE: gl.constexpr,
-    REGS: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
     await_inputs(DEPENDENT)
-    sources, staged = Sources(*tensors, strides, cu_seqlens, sequences, tokens, all_tokens, jobs), new_staged()
+    sources = Sources(*tensors, strides, cu_seqlens, sequences, tokens, all_tokens, jobs)  # type: ignore[call-arg]
+    staged = new_staged()
     gl.warp_specialize(
         [
             (_take_jobs, (staged, sources, (d_q, d_k, d_gate, d_beta), scale, HEADS, GROUP, K, V, L2NORM)),
-            (load_steps, (staged, sources, HEADS, GROUP, K, V, LINE)),
+            (load_steps, (staged, sources, HEADS, GROUP, K, V)),
         ],
         [4],
-        [REGS],
+        [_LOADER_REGISTERS],
     )
 
 
@@ -260,5 +259,4 @@ def chunk_gradients(rule: Rule, batch: Batch, grads: Gradients, factors: Factors
         V=value_width,
         L2NORM=rule.l2norm,
         num_warps=8,
-        **TRY,
     )

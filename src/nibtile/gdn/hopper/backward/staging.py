@@ -1,4 +1,4 @@
-"""What the gradients' kernel has in shared memory, and asking for it.
+"""What the gradients' kernel has in shared memory, and the warpgroup that loads it.
 
 A *job* is a chunk of a key head. Its *steps* are its value heads, 128 values at a time.
 """
@@ -16,6 +16,7 @@ from nibtile.gdn.kernels.chunks import locate_chunk
 from nibtile.runtime.kernels.gluon import copy_async, prefetch
 
 WIDTH = gl.constexpr(128)  # of every tile; narrower keys and values are filled with zeros
+_LINE = gl.constexpr(64)  # the values in a line of L2
 _IN_SQUARES = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
 
 
@@ -134,17 +135,15 @@ def _request_step(
 
 
 @gluon.jit
-def _foresee_rows(
-    first: gl.tensor, stride: gl.tensor, count: gl.tensor, features: gl.tensor, LINE: gl.constexpr
-) -> None:
-    PIECES: gl.constexpr = WIDTH // LINE
+def _foresee_rows(first: gl.tensor, stride: gl.tensor, count: gl.tensor, features: gl.tensor) -> None:
+    PIECES: gl.constexpr = WIDTH // _LINE
     pieces = gl.arange(0, CHUNK * PIECES, BY_THREAD)
-    rows, columns = pieces // PIECES, pieces % PIECES * LINE
+    rows, columns = pieces // PIECES, pieces % PIECES * _LINE
     prefetch(first + rows.to(gl.int64) * stride + columns, (rows < gl.minimum(count, CHUNK)) & (columns < features), 1)
 
 
 @gluon.jit
-def foresee_step(
+def _foresee_step(
     sources: gl.tuple,
     job: gl.tuple,
     step: gl.tensor,
@@ -152,7 +151,6 @@ def foresee_step(
     GROUP: gl.constexpr,
     K: gl.constexpr,
     V: gl.constexpr,
-    LINE: gl.constexpr,
 ) -> None:
     """Draw a step's tiles into L2 while shared memory has no room for them."""
     SLICES: gl.constexpr = (V + WIDTH - 1) // WIDTH
@@ -160,17 +158,17 @@ def foresee_step(
     features = V - first_value
     q_strides, k_strides, v_strides = sources.strides
     entry = ((job.batch * sources.tokens + job.first) * HEADS + head) * V + first_value
-    _foresee_rows(sources.d_out + entry, HEADS * V, job.count, features, LINE)
-    _foresee_rows(sources.d_v + entry, HEADS * V, job.count, features, LINE)
-    _foresee_rows(sources.updates + entry, HEADS * V, job.count, features, LINE)
-    _foresee_rows(_rows(sources.v, v_strides, job, head) + first_value, v_strides[1], job.count, features, LINE)
-    offsets = gl.arange(0, WIDTH * WIDTH // LINE, BY_THREAD) * LINE
+    _foresee_rows(sources.d_out + entry, HEADS * V, job.count, features)
+    _foresee_rows(sources.d_v + entry, HEADS * V, job.count, features)
+    _foresee_rows(sources.updates + entry, HEADS * V, job.count, features)
+    _foresee_rows(_rows(sources.v, v_strides, job, head) + first_value, v_strides[1], job.count, features)
+    offsets = gl.arange(0, WIDTH * WIDTH // _LINE, BY_THREAD) * _LINE
     states = sources.states + (job.slot * HEADS + head) * (2 * V * K) + first_value * K + offsets
     prefetch(states, (offsets < features * K) & (job.count > 0), 1)
     prefetch(states + V * K, (offsets < features * K) & (job.count > 0), 1)
     count = gl.where(step == 0, job.count, 0)
-    _foresee_rows(_rows(sources.q, q_strides, job, job.key_head), q_strides[1], count, K, LINE)
-    _foresee_rows(_rows(sources.k, k_strides, job, job.key_head), k_strides[1], count, K, LINE)
+    _foresee_rows(_rows(sources.q, q_strides, job, job.key_head), q_strides[1], count, K)
+    _foresee_rows(_rows(sources.k, k_strides, job, job.key_head), k_strides[1], count, K)
 
 
 @gluon.jit
@@ -181,14 +179,12 @@ def load_steps(
     GROUP: gl.constexpr,
     K: gl.constexpr,
     V: gl.constexpr,
-    LINE: gl.constexpr,
 ) -> None:
     STEPS: gl.constexpr = GROUP * ((V + WIDTH - 1) // WIDTH)
     index, step, side, turn = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     while condition(index < sources.jobs, disable_licm=True):
         job = locate_job(sources, index, HEADS // GROUP)
-        if LINE:
-            foresee_step(sources, job, step, HEADS, GROUP, K, V, LINE)
+        _foresee_step(sources, job, step, HEADS, GROUP, K, V)
         mbarrier.wait(staged.emptied, turn ^ 1)
         if step == 0:
             _request_job(staged, side, sources, job, K)

@@ -1,0 +1,1 @@
+"""Tensor parallelism for a model that is being loaded."""
