@@ -39,7 +39,7 @@ class Case:
     error: Callable[..., float]  # of (contender's name, its output, *inputs)
     ours: Prepare
     peers: dict[str, Prepare] = field(default_factory=dict)
-    before_peer: Callable[[], None] = lambda: None
+    before_peers: Callable[[], None] = lambda: None
     worst_peer_error: float = WORST_ERROR
 
 
@@ -120,9 +120,9 @@ def measure(case: Case, with_peers: bool) -> dict[str, Any]:
     row["us"], row["error"], row["host_us"] = contender("nibtile", case.ours)
     row["scratch_mib"] = scratch_mib(case.ours(*inputs[0]))
     row |= {"peers": {}, "peer_errors": {}, "peer_host_us": {}}
+    case.before_peers()
     for name, prepare in case.peers.items() if with_peers else ():
         try:
-            case.before_peer()
             row["peers"][name], row["peer_errors"][name], row["peer_host_us"][name] = contender(name, prepare)
         except Exception as failure:  # a peer that is absent or broken leaves a visible gap
             row.setdefault("peer_failures", {})[name] = f"{type(failure).__name__}: {failure}"[:200]
@@ -170,11 +170,21 @@ def compile_in_parallel(script: str, jobs: int) -> None:
         worker.wait()
 
 
+def _read_results(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+
+
+def with_recorded_peers(path: Path, installed: dict[str, str]) -> dict[str, str]:
+    """A group that needs no peer can be rerun without them. Another version of one outdates the whole file."""
+    recorded = _read_results(path).get("peers", {})
+    return recorded if installed.items() <= recorded.items() else installed
+
+
 def among_recorded(
     path: Path, facts: dict[str, Any], rows: Sequence[dict[str, Any]], by: Sequence[str] = ("group",)
 ) -> list[dict[str, Any]]:
     """Some groups' new `rows`, with the file's other groups if those came from the same card and versions."""
-    recorded = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    recorded = _read_results(path)
     groups: dict[object, list[dict[str, Any]]] = {}
     key = itemgetter(*by)
     for source in recorded["rows"] if facts.items() <= recorded.items() else [], rows:
@@ -185,8 +195,9 @@ def among_recorded(
 def record(script: str, options: argparse.Namespace, rows: Sequence[dict[str, Any]]) -> None:
     path = options.out or (None if options.group or options.no_peers else RESULTS / f"{script}.json")
     if path is not None:
-        facts = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
-        facts |= {"triton": importlib.metadata.version("triton"), "peers": _versions()}
+        peers = with_recorded_peers(path, _versions()) if options.group else _versions()
+        facts: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+        facts |= {"triton": importlib.metadata.version("triton"), "peers": peers}
         write_results(path, facts, among_recorded(path, facts, rows) if options.group else rows)
 
 

@@ -22,3 +22,9 @@ def test_a_rerun_of_some_groups_keeps_the_others_of_the_same_card(tmp_path):
     harness.write_results(path, facts, old)
     assert harness.among_recorded(path, facts, new) == [new[1], old[2], new[0]]
     assert harness.among_recorded(path, {"gpu": "H200"}, new) == new
+
+
+def test_a_rerun_may_lack_a_peer_but_not_have_another_version_of_it(tmp_path):
+    harness.write_results(path := tmp_path / "results.json", {"peers": {"a": "1", "b": "1"}}, [])
+    assert harness.with_recorded_peers(path, {"a": "1"}) == {"a": "1", "b": "1"}
+    assert harness.with_recorded_peers(path, {"a": "2"}) == {"a": "2"}
