@@ -4,7 +4,7 @@ import runpy
 import pytest
 
 from nibtile.mla import reference
-from tests.support.helpers import ROOT, relative_error, run_python, skip_without_the_hub
+from tests.support.helpers import ROOT, relative_error, run_python, run_samples, skip_without_the_hub
 
 pytestmark = pytest.mark.slow
 
@@ -50,12 +50,11 @@ def test_paged_serving(capsys):
             f"docs/{name}.md"
             for name in ("mla", "mla-adapters", "fp4", "fp4-layers", "gdn", "gdn-solve", "architecture", "models")
         ),
+        "docs/training.md",
     ],
 )
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
-    if page == "docs/models.md":
+    if page in ("docs/models.md", "docs/training.md"):
         skip_without_the_hub()
     monkeypatch.chdir(tmp_path)
-    samples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-    assert samples
-    exec("\n".join(samples), {})
+    run_samples(page)

@@ -14,7 +14,7 @@ from nibtile import mla, nn, parallel
 from nibtile.gdn import reference as gdn_reference
 from nibtile.mla import reference as mla_reference
 from tests.support import caches, rule
-from tests.support.helpers import gradients, relative_error, same_bits
+from tests.support.helpers import gradients, relative_error, run_samples, same_bits
 from tests.support.ranks import DEVICE, FOLDER, MESH, RANK, RANKS, added, several_ranks, traffic, whole
 from tests.support.weights import random_experts, random_weight
 
@@ -220,3 +220,8 @@ def test_the_bytes_that_the_docs_state():
     assert calls == [("all_reduce", 7 * 64 * 4), (gather, 2 * 16 * (16 + 24) * 4), (gather, (64 + 1) * 4 * 4)]
     with pytest.raises(NotImplementedError, match="cu_seqlens"):
         parallel.gated_delta_rule(**arguments, mesh=MESH, cu_seqlens=torch.tensor([0, 9]))
+
+
+@pytest.mark.skipif(RANKS != 2, reason="it is written for two ranks")
+def test_the_code_in_the_docs_runs():
+    run_samples("docs/parallel.md")

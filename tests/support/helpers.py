@@ -1,6 +1,7 @@
 """Making awkward tensors, comparing results, and starting a fresh Python."""
 
 import os
+import re
 import subprocess
 import sys
 import urllib.request
@@ -45,6 +46,13 @@ def run_python(*arguments, **environment):
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done.stdout
+
+
+def run_samples(page):
+    """Run a page's Python blocks as one program."""
+    samples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    assert samples
+    exec("\n".join(samples), {})
 
 
 def skip_without_the_hub():
