@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from nibtile.hf.checkpoint.errors import fault, naming
 
@@ -36,9 +36,8 @@ def locate(name_or_folder: str | os.PathLike[str], subfolder: str | None = None,
         raise fault(name, "no such folder")
 
     def fetch(*patterns: str) -> Path:
-        wanted = [str(PurePosixPath(subfolder, pattern)) for pattern in patterns]
         try:
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, **hub_options), subfolder)
+            return _download(name, subfolder, patterns, hub_options)
         except HFValidationError as error:
             raise fault(name, "no such folder, and no name of a model on the hub") from error
         except Exception as error:  # the hub's client raises its HTTP library's errors too
@@ -47,6 +46,21 @@ def locate(name_or_folder: str | os.PathLike[str], subfolder: str | None = None,
 
     folder = fetch(CONFIG, MODELOPT_CONFIG, INDEX, *_SIDE_FILES)
     return fetch(*(set(shard_of_tensors(folder).values()) if (folder / INDEX).exists() else [SINGLE]))
+
+
+def _download(name: str, subfolder: str, patterns: tuple[str, ...], options: dict[str, Any]) -> Path:
+    wanted = [str(PurePosixPath(subfolder, pattern)) for pattern in patterns]
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, **options), subfolder)
+    except HfHubHTTPError as error:
+        if error.response.status_code != 404:
+            raise
+        # A mirror may name a commit that it does not hold yet. transformers asks for each file by its branch instead.
+        files = huggingface_hub.list_repo_files(name, revision=options.get("revision"), token=options.get("token"))
+        for file in files:
+            if any(fnmatch.fnmatchcase(file, pattern) for pattern in wanted):
+                huggingface_hub.hf_hub_download(name, file, **options)
+        return Path(huggingface_hub.hf_hub_download(name, CONFIG, subfolder=subfolder, **options)).parent
 
 
 def member(folder: Path, name: str) -> Path:
