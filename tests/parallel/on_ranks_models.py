@@ -39,10 +39,13 @@ def folder_of(kind, name=None, edit=None, **changes):
     return folder
 
 
+def unsplit(folder, **options):
+    """transformers takes the name "cuda" for the local rank's own GPU, which ranks that share one do not have."""
+    return hf.from_pretrained(folder, device_map=torch.empty(0, device=DEVICE).device, **options)
+
+
 def pair(folder, **options):
-    return hf.from_pretrained(folder, device_map=DEVICE, **options), hf.from_pretrained(
-        folder, tp_plan="auto", **options
-    )
+    return unsplit(folder, **options), hf.from_pretrained(folder, tp_plan="auto", **options)
 
 
 def held_bytes(model):
@@ -117,7 +120,7 @@ def test_a_rank_reads_only_its_share(stored_in_fp4, monkeypatch):
         return data
 
     monkeypatch.setattr(Entry, "read", counted)
-    one, everything = hf.from_pretrained(folder, device_map=DEVICE), dict(counts)
+    one, everything = unsplit(folder), dict(counts)
     counts.clear()
     assert relative_error(logits_of(hf.from_pretrained(folder, device_mesh=MESH)), logits_of(one)) <= LIMIT
     for part in "q_b_proj", "kv_b_proj", "o_proj", "layers.0.mlp", "mlp.experts", "shared_experts":
@@ -136,7 +139,7 @@ def test_a_layer_takes_one_sum_for_each_block():
 def test_a_mesh_with_an_axis_for_data():
     mesh = init_device_mesh(DEVICE, (max(RANKS // 2, 1), min(RANKS, 2)), mesh_dim_names=("dp", "tp"))
     folder, ids = folder_of("llama"), tokens(2, 9, device=DEVICE)[RANK // 2, None]
-    one, split = hf.from_pretrained(folder, device_map=DEVICE), hf.from_pretrained(folder, device_mesh=mesh)
+    one, split = unsplit(folder), hf.from_pretrained(folder, device_mesh=mesh)
     assert relative_error(logits_of(split, input_ids=ids), logits_of(one, input_ids=ids)) <= LIMIT
 
 
