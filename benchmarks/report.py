@@ -6,7 +6,8 @@ A table stands between `<!-- table: NAME -->` and `<!-- end -->`, where NAME is 
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
@@ -34,6 +35,8 @@ PEER_NAMES = {
 MLA_PEERS = ["flashmla", "flash_attention_3", "flashinfer"]
 HEADLINES = [
     ("Gated delta rule, prefill", "gdn.forward", ["flashqla", "fla"]),
+    ("Gated delta rule, forward and backward", "gdn.training", ["fla"]),
+    ("Gated delta rule, forward and backward", "gdn.training", ["flashqla"]),
     ("Gated delta rule, decode", "gdn.decode", ["fla"]),
     ("Gated delta rule, fused solve", "gdn.solve", ["fla_fused"]),
     ("FP4 `linear`, 1 and 16 rows", "fp4.decode", ["cublas_bf16"]),
@@ -49,6 +52,7 @@ HEADLINES = [
 ]
 HOST_TIMES = {
     "chunked gated delta rule": "gdn.forward",
+    "the same, forward and backward": "gdn.training",
     "recurrent gated delta rule": "gdn.decode",
     "fused solve": "gdn.solve",
     "`linear`": "fp4.decode",
@@ -138,8 +142,15 @@ def large_prefill_table() -> str:
     return markdown(["case", "error", "milliseconds", "scratch, MiB"], lines)
 
 
-def rule_errors_table() -> str:
-    (row,) = rows_of("gdn.correlated")
+def peak_table(name: str) -> str:
+    rows = rows_of(name)
+    sides = list(rows[0]["peak_mib"])
+    lines = [(tuple(row["case"]), *(f"{row['peak_mib'][side]:,.0f}" for side in sides)) for row in rows]
+    return markdown(["case", *(PEER_NAMES.get(side, side) for side in sides)], lines)
+
+
+def errors_table(name: str) -> str:
+    (row,) = rows_of(name)
     errors = {"nibtile": row["error"]} | {PEER_NAMES[peer]: error for peer, error in row["peer_errors"].items()}
     return markdown(list(errors), [[f"{error:.1e}" for error in errors.values()]])
 
@@ -205,12 +216,14 @@ def small_model_table() -> str:
     return markdown(header, map(line, rows_of("models.small")))
 
 
-SPECIAL = {
+SPECIAL: dict[str, Callable[[], str]] = {
     "decode": decode_table,
     "prefill": prefill_table,
     "model_headline": model_headline_table,
     "small_model": small_model_table,
-    "rule_errors": rule_errors_table,
+    "rule_errors": partial(errors_table, "gdn.correlated"),
+    "gradient_errors": partial(errors_table, "gdn.training_correlated"),
+    "training_memory": partial(peak_table, "gdn.training"),
     "large_prefill": large_prefill_table,
     "headline": headline_table,
     "host": host_table,
