@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import nibtile
 from nibtile import fp4
 from nibtile.fp4 import layouts, reference, shortcut
-from nibtile.fp4.ops import linear_op
+from nibtile.fp4.autograd import linear_op
 from nibtile.fp4.tuning_hopper import BRIEF, PACKED, ROW_TILES, UNPACKED, Plan, SmallTiling, product_plan, tilings
 from nibtile.runtime.device import Gpu
 from tests.support.helpers import relative_error, same_bits

@@ -5,7 +5,7 @@ import torch
 
 import nibtile
 from nibtile import fp4
-from nibtile.fp4 import ops, reference, shortcut
+from nibtile.fp4 import autograd, reference, shortcut
 from tests.support.helpers import relative_error, scattered
 from tests.support.weights import random_weight
 
@@ -32,7 +32,7 @@ def _after_one_call(monkeypatch):
 @pytest.mark.parametrize(("rows", "features"), [(3, 64), (512, 4096)])
 def test_new_tensors_take_the_shortcut(monkeypatch, rows, features):
     error(*operands(rows, features))
-    monkeypatch.setattr(ops, "linear_op", None)
+    monkeypatch.setattr(autograd, "linear_op", None)
     assert error(*operands(rows, features, global_scale=0.5)) <= 2**-8
 
 

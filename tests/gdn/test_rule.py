@@ -265,7 +265,7 @@ def test_the_torch_tiers_walk_for_a_gpu(monkeypatch, lengths):
 @pytest.mark.parametrize("lengths", [(5, 1), (3, 200), [0, 70, 1, 3, 130, 64]])
 @pytest.mark.parametrize("chunks", [1, 2])
 def test_the_torch_tier_in_many_passes(monkeypatch, lengths, chunks):
-    monkeypatch.setattr(portable, "_chunks_a_pass", lambda *args: chunks)
+    monkeypatch.setattr(portable, "chunks_a_pass", lambda *args: chunks)
     check(chunked, problem("cpu", lengths, dtype=torch.float32))
 
 

@@ -27,8 +27,8 @@ def long_way(monkeypatch):
             self._kernel[(programs,)](*tensors, *numbers, False)
 
         monkeypatch.setattr(launch.Launcher, "__call__", interpret)
-    calls, op = [], ops._recurrent_op
-    monkeypatch.setattr(ops, "_recurrent_op", lambda *args: calls.append(op(*args)))
+    calls, op = [], ops.recurrent_op
+    monkeypatch.setattr(ops, "recurrent_op", lambda *args: calls.append(op(*args)))
     monkeypatch.setattr(shortcut, "known", {})
     with use_tier("hopper" if has_hopper() else "triton"):
         yield calls

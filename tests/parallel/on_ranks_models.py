@@ -21,7 +21,6 @@ CHANGES = dict.fromkeys(LATENT_MODELS, LATENT) | dict.fromkeys(DELTA_MODELS, DEL
 CHANGES |= {"qwen4_exp_text": DELTA | {"head_dim": 16}, "olmo_hybrid": DELTA | {"linear_value_head_dim": 8}}
 LEFT_WHOLE = {
     "kimi_linear": "layers.0.self_attn",
-    "longcat_flash": "layers.0.mlp.experts",
     "qwen4_exp_text": "layers.1.self_attn",
     "olmo_hybrid": "layers.1.self_attn",
 }
@@ -60,7 +59,10 @@ def test_logits_and_gradients_of_a_dense_model(kind, recwarn):
     left = [
         line for each in recwarn if "holds the whole" in str(each.message) for line in str(each.message).split("\n")[1:]
     ]
-    assert [LEFT_WHOLE[kind] in line for line in left] == [True] * (kind in LEFT_WHOLE), left
+    expected_left = [LEFT_WHOLE[kind]] if kind in LEFT_WHOLE else []
+    if kind == "longcat_flash" and not hasattr(one.model.layers[0].mlp.experts, "is_concatenated"):
+        expected_left = ["layers.0.mlp.experts"]  # they are of a kind of their own in transformers 5.17
+    assert all(name in line for name, line in zip(expected_left, left, strict=True)), left
     assert relative_error(logits_of(split), logits_of(one)) <= LIMIT
     assert RANKS == 1 or held_bytes(split) < held_bytes(one)
     assert not hasattr(split.config, "quantization_config")
