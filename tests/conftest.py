@@ -1,5 +1,6 @@
 """One suite for every tier that is present. Without a GPU, Triton's interpreter runs the kernels."""
 
+import gc
 import importlib.util
 import os
 
@@ -19,8 +20,6 @@ if HAS_TRITON and not HAS_GPU:
     from tests.support import interpreter
 
     interpreter.repair()
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
 
 settings.register_profile(
     "seeded",
@@ -77,6 +76,19 @@ def _poison_new_tensors(request, monkeypatch):
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     return min(os.cpu_count() or 1, 8)  # each worker holds a CUDA context
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    os.environ["OMP_NUM_THREADS"] = "1"  # for torch and numpy, in the workers and in the programs that they start
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or the interpreter's many small objects make the collector walk all of torch again and again
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks
 
 
 def pytest_runtest_setup(item):

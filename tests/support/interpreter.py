@@ -1,5 +1,8 @@
 """Repairs to Triton's interpreter, which holds bf16 and fp8 as raw integers and would compute on those."""
 
+import dataclasses
+import functools
+
 import numpy as np
 import torch
 import triton
@@ -40,7 +43,31 @@ def _reduce_at_once(self, inputs, slowly=interpreter.ReduceOps.generic_reduce):
     return [self.to_tensor(whole(each.handle.data, self.axis, keepdims=self.keep_dims), each.dtype) for each in inputs]
 
 
+def _skip_needless_work():
+    """It is about half of an interpreted kernel's time."""
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):  # the interpreter does it again at every call of a helper
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    # It redoes each integer operation in 64 bits, for an assertion that it makes only with `debug`.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    to_numpy = interpreter._get_np_dtype
+    of_number = functools.cache(to_numpy)
+    interpreter._get_np_dtype = lambda kind: to_numpy(kind) if kind.scalar.is_ptr() else of_number(kind.scalar)
+
+
 def repair():
+    _skip_needless_work()
     cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
 
     def cast_through_float32(self, value, target):
