@@ -1,4 +1,4 @@
-"""Repairs to Triton's interpreter, which holds bf16 and fp8 as raw integers and would compute on those."""
+"""Repairs to Triton's interpreter: it would compute on bf16 and fp8 as raw integers, and is needlessly slow."""
 
 import dataclasses
 import functools
