@@ -17,6 +17,7 @@ from tests.support.models import (
     transformers,
     with_rounded_weights,
 )
+from tests.support.rule import recurrent
 
 hf = nibtile.hf
 SOME = ["deepseek_v3", "qwen3_5_text"]
@@ -87,6 +88,22 @@ def test_gradients_pass_through_a_cache(kind):
     backward(stock, ids, torch.arange(12).expand(2, 12) >= 9)
     backward(ours, ids[:, 9:], past_key_values=ours(ids[:, :9], use_cache=True).past_key_values)
     assert_same_gradients(ours, stock)
+
+
+@pytest.mark.parametrize("trained", ["lm_head", "A_log", "conv1d", "in_proj_b", "in_proj_z"])
+def test_a_cached_step_of_a_partly_frozen_model(trained, monkeypatch):
+    """Only a state that no gradient passes through is updated in place."""
+    (stock, ours), ids, pooled = pair("qwen3_5_text"), tokens(2, 12), []
+    for name, each in *stock.named_parameters(), *ours.named_parameters():
+        each.requires_grad_(trained in name)
+    backward(stock, ids, torch.arange(12).expand(2, 12) >= 9)
+    monkeypatch.setattr(
+        "nibtile.gdn.fused_recurrent_gated_delta_rule",
+        lambda *args, **options: pooled.append("state_indices" in options) or recurrent(*args, **options),
+    )
+    backward(ours, ids[:, 9:], past_key_values=ours(ids[:, :9], use_cache=True).past_key_values)
+    assert_same_gradients(ours, stock)
+    assert pooled[0] == (trained in ("lm_head", "in_proj_z"))
 
 
 def test_unpadded_mla_needs_no_mask(monkeypatch):

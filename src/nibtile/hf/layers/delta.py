@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from nibtile import gdn
 from nibtile.hf.layers.overrides import Mixin, is_stock
+from nibtile.runtime.autograd import wants_gradient
 
 KIND = "gated delta rule"
 LAYOUTS = (
@@ -86,7 +87,13 @@ def _forward(
 
     kept = cache.layers[index] if cache is not None and cache.has_previous_state(index, state_idx=0) else None
     taps = layer.conv_kernel_size
-    window = None if kept is None else _lasting(_last_inputs(kept.conv_states[0], taps))
+    window, state = (
+        (None, None) if kept is None else (_last_inputs(kept.conv_states[0], taps), kept.recurrent_states[0])
+    )
+    sources = mixed, beta, decay, layer.conv1d.weight, layer.conv1d.bias, layer.A_log, layer.dt_bias, window, state
+    is_trained = wants_gradient(*sources)
+    if is_trained and window is not None and state is not None:  # the cache overwrites them, and a backward needs them
+        window, state = window.clone(), state.clone()
     convolved, _ = gdn.causal_conv1d(
         mixed,
         layer.conv1d.weight[:, 0],
@@ -100,7 +107,6 @@ def _forward(
 
     q, k, v = convolved.split([layer.key_dim, layer.key_dim, layer.value_dim], 2)
     q, k, v = (each.unflatten(2, (-1, size)) for each, size in zip((q, k, v), _head_sizes(layer), strict=True))
-    state = None if kept is None else _lasting(kept.recurrent_states[0])
     arguments = {
         "g": decay,
         "beta": beta,
@@ -114,7 +120,7 @@ def _forward(
         "cu_seqlens": boundaries,
     }
     is_brief = q.shape[1] <= _RECURRENT_TOKENS
-    if is_brief and kept is not None and not kept.record_past and not torch.is_grad_enabled():
+    if is_brief and kept is not None and not kept.record_past and not is_trained:
         slots = torch.arange(len(q), dtype=torch.int32, device=q.device)  # the cache is a pool, updated in place
         out, _ = gdn.fused_recurrent_gated_delta_rule(q, k, v, **arguments, state_indices=slots)
     else:
@@ -128,11 +134,6 @@ def _forward(
         out, gate.reshape(out.shape), norm.weight, eps=norm.variance_epsilon, activation=norm.activation
     )
     return projection(out.view(*shape[:2], -1))
-
-
-def _lasting(state: Tensor) -> Tensor:
-    """The cache overwrites its states, and a backward needs them."""
-    return state.clone() if torch.is_grad_enabled() else state
 
 
 def _head_sizes(layer: Any) -> tuple[int, int, int]:
