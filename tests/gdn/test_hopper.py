@@ -248,6 +248,15 @@ def test_the_backward_in_each_plan(monkeypatch, dispatch, value_tile, warps, hea
     rule.check_backward(rule.in_kernel(problem([270, 0, 1], heads, widths), 0.01))
 
 
+@pytest.mark.parametrize(("lengths", "widths"), [((1, 330), (128, 128)), ([70, 0, 260], (48, 80))])
+def test_the_backwards_split(monkeypatch, lengths, widths):
+    monkeypatch.setattr("nibtile.gdn.tuning_hopper.backward_segment_length", lambda *args: 64)
+    monkeypatch.setattr(importlib.import_module("nibtile.gdn.kernels"), "rule_backward", None)
+    arguments = problem(lengths, widths=widths, rate=0)
+    arguments["k"][..., 32:] = 0
+    rule.check_backward(arguments)
+
+
 @pytest.mark.parametrize("change", [{"g": 20}, {"beta": 1e-9}, {"k": 2}, {"k": 0.1}])
 def test_the_backward_at_its_edges(change):
     """Keys of norm 2 take the float32 inverse."""

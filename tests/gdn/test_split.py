@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from nibtile.gdn import tuning, tuning_hopper
 from nibtile.runtime.device import Gpu
-from tests.support.helpers import scattered
-from tests.support.rule import check, chunked, problem
+from tests.support.helpers import gradients, scattered
+from tests.support.rule import check, check_backward, chunked, in_kernel, problem
 
 pytestmark = pytest.mark.hopper_too
 H100 = Gpu("sm_90", 132, 232_448)
@@ -23,6 +23,18 @@ def chained(monkeypatch, request):
     chain_maps = launcher.chain_maps
     monkeypatch.setattr(launcher, "segment_length", lambda gpu, config, *sizes: config.chunk)
     monkeypatch.setattr(tuning_hopper, "OVERLAPPED_WHOLE_SEGMENTS", 0)
+    monkeypatch.setattr(launcher, "chain_maps", lambda *args: calls.append(chain_maps(*args)))
+    yield
+    assert calls or request.node.callspec.params["device"][0] == "torch"
+
+
+@pytest.fixture
+def chained_both_ways(monkeypatch, request):
+    """The same for the backward."""
+    launcher, calls = pytest.importorskip("nibtile.gdn.kernels.backward.scans"), []
+    chain_maps = launcher.chain_maps
+    for module in "kernels.backward.rule", "tuning_hopper":
+        monkeypatch.setattr(f"nibtile.gdn.{module}.backward_segment_length", lambda gpu, config, *sizes: config.chunk)
     monkeypatch.setattr(launcher, "chain_maps", lambda *args: calls.append(chain_maps(*args)))
     yield
     assert calls or request.node.callspec.params["device"][0] == "torch"
@@ -63,6 +75,53 @@ def test_strided_views(device):
 @pytest.mark.parametrize("rate", [1e-5, 1])
 def test_one_long_sequence_with_few_heads(device, rate):
     check(chunked, problem(device, (1, 16384), (1, 2), (128, 128), rate=rate) | {"use_qk_l2norm_in_kernel": True})
+
+
+@pytest.mark.usefixtures("chained_both_ways")
+@pytest.mark.parametrize(("rate", "dtype"), [(0, torch.bfloat16), (0, torch.float32), (5, torch.bfloat16)])
+def test_the_backwards_split_is_exact_whatever_the_gates(device, rate, dtype):
+    """With no gate, the features that no key or query reaches must hand the last state's gradient on unchanged."""
+    arguments = problem(device, (1, 270), (1, 1), (64, 80), dtype, rate)
+    arguments["k"][..., 32:] = arguments["q"][..., 32:] = 0
+    seeds = [torch.randn_like(arguments[name]) for name in ("v", "initial_state")]
+    found = check_backward(arguments, seeds=seeds)["initial_state"]
+    assert rate > 0 or torch.allclose(found[:, :, 32:], seeds[1][:, :, 32:], rtol=1e-5, atol=0)
+
+
+@pytest.mark.usefixtures("chained_both_ways")
+@pytest.mark.parametrize("lengths", [(2, 129), [3, 160, 0, 128, 135]])
+@pytest.mark.parametrize("state", [False, True])
+def test_gradients_of_split_and_whole_sequences(device, lengths, state):
+    check_backward(problem(device, lengths, (1, 2), (24, 12), torch.float32, state=state))
+
+
+@pytest.mark.usefixtures("chained_both_ways")
+@pytest.mark.parametrize("widths", [(96, 80), (256, 16)])
+def test_gradients_of_wide_heads_after_rows_in_no_sequence(device, widths):
+    arguments = problem(device, (1, 340), (1, 1), widths) | {"cu_seqlens": torch.tensor([70, 330], device=device)}
+    check_backward(arguments)
+
+
+@pytest.mark.usefixtures("chained_both_ways")
+@pytest.mark.parametrize("edges", [[-5, 2**30, 7, 2**40], [290, 3, 299, 0]])
+def test_hostile_boundaries_keep_the_backwards_maps_inside_their_tensor(monkeypatch, device, edges):
+    launcher, guards = pytest.importorskip("nibtile.gdn.kernels.backward.scans"), []
+
+    def guarded(*args, split_for=launcher.split_for, **options):
+        split = split_for(*args, **options)
+        before, maps, after = split.maps.new_full((3, *split.maps.shape), 7.0)
+        guards.extend([before, after])
+        return split._replace(maps=maps)
+
+    monkeypatch.setattr(launcher, "split_for", guarded)
+    gradients(chunked, problem(device, [100] * 3, (1, 1), (16, 80)) | {"cu_seqlens": torch.tensor(edges).to(device)})
+    assert all((each == 7).all() for each in guards)
+
+
+@pytest.mark.gpu(gib=20)
+@pytest.mark.parametrize(("lengths", "rate"), [((1, 8200), 1e-5), ([70, 6000, 0, 300], 0.01)])
+def test_gradients_of_a_long_sequence_with_few_heads(device, lengths, rate):
+    check_backward(in_kernel(problem(device, lengths, (1, 2), (128, 128)), rate))
 
 
 def test_one_long_sequence_fills_an_h100():

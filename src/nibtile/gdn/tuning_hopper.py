@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from nibtile.gdn.tuning import WHOLE_SEGMENTS, ScanConfig, segment_length
+from nibtile.gdn.tuning import WHOLE_SEGMENTS, ScanConfig, backward_segment_length, segment_length
 from nibtile.runtime.device import Gpu
 from nibtile.runtime.integers import ceil_div, tile_for
 
@@ -27,6 +27,13 @@ class Plan:
     overlap: Overlap | None
 
 
+@dataclass(frozen=True)
+class BackwardPlan:
+    scan: ScanConfig
+    sharing: int
+    length: int  # of a segment
+
+
 def rule_plan(
     gpu: Gpu, sequences: int, entries: int, tokens: int, key_heads: int, heads: int, key_width: int, value_width: int
 ) -> Plan:
@@ -43,12 +50,15 @@ def rule_plan(
     return Plan(scan, sharing, False, _overlap(gpu, jobs, entries, programs) if knows_lengths else None)
 
 
-def backward_plan(gpu: Gpu, sequences: int, key_heads: int, heads: int, key_width: int, value_width: int) -> Plan:
+def backward_plan(
+    gpu: Gpu, sequences: int, entries: int, tokens: int, key_heads: int, heads: int, key_width: int, value_width: int
+) -> BackwardPlan:
     """Both directions are scanned at once, so a call has twice the programs."""
     scan = _wide_scan(key_width)
-    if 2 * sequences * heads * ceil_div(value_width, 64) <= gpu.processors:
+    length = backward_segment_length(gpu, scan, entries * tokens, heads, key_width, value_width)
+    if tokens <= WHOLE_SEGMENTS * length and 2 * sequences * heads * ceil_div(value_width, 64) <= gpu.processors:
         scan = replace(_narrowed(scan), stages=3)
-    return Plan(scan, _sharing(key_heads, heads), False, None)
+    return BackwardPlan(scan, _sharing(key_heads, heads), length)
 
 
 def _sharing(key_heads: int, heads: int) -> int:

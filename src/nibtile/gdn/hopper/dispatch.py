@@ -78,9 +78,10 @@ def rule_backward(*arguments: Any) -> Any:
         return NotImplemented
     if grads.out.data_ptr() % 16:
         grads = grads._replace(out=grads.out.clone())
-    (heads, value_width), (key_heads, key_width) = batch.out.shape[2:], rule.k.shape[2:]
-    plan = backward_plan(gpu_of(rule.q.device), batch.sequences, key_heads, heads, key_width, value_width)
+    (entries, tokens, heads, value_width), (key_heads, key_width) = batch.out.shape, rule.k.shape[2:]
+    gpu = gpu_of(rule.q.device)
+    plan = backward_plan(gpu, batch.sequences, entries, tokens, key_heads, heads, key_width, value_width)
     factors = _factors(rule, batch, plan.sharing, plan.scan.key_tile, None, _ALONE, True)
-    trace = launch_scans(hopper_scans_kernel, rule, batch, grads, factors, plan.scan, num_warps=4)
+    trace = launch_scans(hopper_scans_kernel, rule, batch, grads, factors, plan.scan, plan.length, num_warps=4)
     chunk_gradients(rule, batch, grads, factors, trace)
     return None

@@ -3,6 +3,8 @@
 The first segment started from the initial state, so its S_zero is true already. The chain is a matter of latency, so
 a program takes only 16 values of one head, and keeps them in registers while the next Phi arrives. For 16-bit inputs
 Phi comes in two bf16 halves, which the tensor cores read as they lie in shared memory.
+
+The backward's maps have a second half of heads, which is chained from the last segment, by the first half's Phi^T.
 """
 
 import triton
@@ -43,6 +45,48 @@ def _add_by_halves(sums: tl.tensor, phi: tl.tensor, in_phi: tl.tensor, state: tl
     return tl.dot(phi_high, high, tl.dot(phi_high, low, tl.dot(phi_low, high, sums)))
 
 
+@triton.jit
+def _chain(
+    maps: tl.tensor,
+    opening: tl.tensor,
+    links: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    HEADS: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    HALVED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BACKWARDS: tl.constexpr,
+) -> None:
+    """Through the window `opening` and the `links` after it."""
+    PARTS: tl.constexpr = (K + DEPTH - 1) // DEPTH
+    state: tl.tuple = ()
+    for part in tl.static_range(PARTS):
+        addresses, mask = _part(maps, opening + links if BACKWARDS else opening, head, rows, part, HEADS, K, V, DEPTH)
+        state += (tl.load(addresses, mask=mask, other=0.0),)
+    for link in tl.range(links, num_stages=STAGES):
+        window = opening + links - link if BACKWARDS else opening + 1 + link
+        before, state = state, ()
+        for part in tl.static_range(PARTS):
+            own, mask = _part(maps, window - 1 if BACKWARDS else window, head, rows, part, HEADS, K, V, DEPTH)
+            sums = tl.load(own, mask=mask, other=0.0)
+            for inner in tl.static_range(PARTS):
+                made, taken = part * DEPTH + tl.arange(0, DEPTH)[:, None], inner * DEPTH + tl.arange(0, DEPTH)[None, :]
+                phi_rows, keys = made if BACKWARDS else taken, taken if BACKWARDS else made
+                phi = map_rows(maps, window, head - HEADS // 2 if BACKWARDS else head, V + phi_rows, HEADS, K, V)
+                in_phi = (phi_rows < K) & (keys < K)
+                if HALVED:
+                    sums = _add_by_halves(sums, phi.to(tl.pointer_type(tl.bfloat16)) + keys, in_phi, before[inner], K)
+                else:
+                    whole = tl.load(phi + keys, mask=in_phi, other=0.0)
+                    sums = tl.dot(whole, before[inner], sums, input_precision=PRECISION)
+            tl.store(own, sums, mask=mask)
+            state += (sums,)
+
+
 @triton.jit(do_not_specialize=["sequences", "tokens", "length", "windows"])
 def _chain_kernel(
     maps: tl.tensor,
@@ -58,6 +102,7 @@ def _chain_kernel(
     STAGES: tl.constexpr,
     HALVED: tl.constexpr,
     PRECISION: tl.constexpr,
+    BOTH_WAYS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     await_inputs(DEPENDENT)
@@ -67,28 +112,11 @@ def _chain_kernel(
     _, _, first, end, start = mapped_segment(cu_seqlens, sequences, tokens, length, windows, opening)
     if start != first:
         return
-    PARTS: tl.constexpr = (K + DEPTH - 1) // DEPTH
-    state: tl.tuple = ()
-    for part in tl.static_range(PARTS):
-        addresses, mask = _part(maps, opening, head, rows, part, HEADS, K, V, DEPTH)
-        state += (tl.load(addresses, mask=mask, other=0.0),)
-    for window in tl.range(opening + 1, opening + (end - first - 1) // length, num_stages=STAGES):
-        before, state = state, ()
-        for part in tl.static_range(PARTS):
-            own, mask = _part(maps, window, head, rows, part, HEADS, K, V, DEPTH)
-            sums = tl.load(own, mask=mask, other=0.0)
-            for inner in tl.static_range(PARTS):
-                phi_rows = V + inner * DEPTH + tl.arange(0, DEPTH)[None, :]
-                phi = map_rows(maps, window, head, phi_rows, HEADS, K, V)
-                keys = part * DEPTH + tl.arange(0, DEPTH)[:, None]
-                in_phi = (phi_rows < V + K) & (keys < K)
-                if HALVED:
-                    sums = _add_by_halves(sums, phi.to(tl.pointer_type(tl.bfloat16)) + keys, in_phi, before[inner], K)
-                else:
-                    whole = tl.load(phi + keys, mask=in_phi, other=0.0)
-                    sums = tl.dot(whole, before[inner], sums, input_precision=PRECISION)
-            tl.store(own, sums, mask=mask)
-            state += (sums,)
+    links = (end - first - 1) // length - 1
+    if BOTH_WAYS and head >= HEADS // 2:
+        _chain(maps, opening, links, head, rows, HEADS, K, V, DEPTH, STAGES, HALVED, PRECISION, True)
+    else:
+        _chain(maps, opening, links, head, rows, HEADS, K, V, DEPTH, STAGES, HALVED, PRECISION, False)
 
 
 def chain_maps(batch: Batch, split: Split) -> None:
@@ -108,6 +136,7 @@ def chain_maps(batch: Batch, split: Split) -> None:
         STAGES=config.stages,
         HALVED=batch.out.element_size() == 2,
         PRECISION=gpu.float32_dot,
+        BOTH_WAYS=heads != batch.out.shape[2],
         num_warps=config.warps,
         num_stages=1,
     )

@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import torch
-
 from nibtile.gdn.call import Batch, Rule, rule_and_batch
 from nibtile.gdn.kernels.chain_maps import chain_maps
 from nibtile.gdn.kernels.chunk_factors import Factors, chunk_factors
 from nibtile.gdn.kernels.recurrence import run_recurrence
 from nibtile.gdn.kernels.scan import launch_scan, scan_kernel
-from nibtile.gdn.kernels.segments import Split
-from nibtile.gdn.tuning import WHOLE_SEGMENTS, ScanConfig, scan_config, segment_length
+from nibtile.gdn.kernels.segments import split_for
+from nibtile.gdn.tuning import ScanConfig, scan_config, segment_length
 from nibtile.runtime.device import gpu_of
 
 
@@ -19,11 +17,8 @@ def scan_in_segments(
 ) -> None:
     (entries, tokens, heads, value_width), (key_width, size) = batch.out.shape, (rule.k.shape[3], rule.k.element_size())
     length = segment_length(gpu_of(rule.k.device), config, entries * tokens, heads, key_width, value_width, size)
-    split = Split(None, tokens, 0)
-    if may_split and tokens > WHOLE_SEGMENTS * length:
-        windows = (tokens - 1) // length
-        maps = rule.k.new_empty(entries * windows, heads, value_width + key_width, key_width, dtype=torch.float32)
-        split = Split(maps, length, windows)
+    split = split_for(rule, length if may_split else tokens)
+    if split.maps is not None:
         launch_scan(kernel, rule, batch, factors, split, config, for_maps=True, **constants)
         chain_maps(batch, split)
     launch_scan(kernel, rule, batch, factors, split, config, for_maps=False, **constants)

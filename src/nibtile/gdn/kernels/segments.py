@@ -9,10 +9,12 @@ that window's last token. So a window can find its segment, and gives the segmen
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from nibtile.gdn.call import Rule
 from nibtile.gdn.kernels.sequences import boundary, span_of
 from nibtile.gdn.tuning import WHOLE_SEGMENTS
 
@@ -25,6 +27,16 @@ class Split(NamedTuple):
     maps: Tensor | None
     length: int  # of a segment
     windows: int  # of a batch entry
+
+
+def split_for(rule: Rule, length: int, ways: int = 1) -> Split:
+    """It has no maps if no sequence can be long enough. With two `ways`, they have twice the heads."""
+    (entries, tokens, heads, value_width), key_width = rule.v.shape, rule.k.shape[3]
+    if tokens <= WHOLE_SEGMENTS * length:
+        return Split(None, tokens, 0)
+    windows = (tokens - 1) // length
+    maps = rule.k.new_empty(entries * windows, ways * heads, value_width + key_width, key_width, dtype=torch.float32)
+    return Split(maps, length, windows)
 
 
 @triton.jit

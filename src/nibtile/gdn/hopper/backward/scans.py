@@ -17,24 +17,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from nibtile.gdn.hopper.ring import SHARE, Traffic, move_chunks, new_ring, next_stage
 from nibtile.gdn.hopper.scratch import LASTING, REACH, RECALL, number_run, state_offsets
 from nibtile.gdn.hopper.tiles import CHUNK, as_left, sums_layout
-from nibtile.gdn.kernels.chunks import first_slot_of
-from nibtile.gdn.kernels.sequences import span_of, state_tile
+from nibtile.gdn.kernels.backward.walks import Ends, find_walk, first_state, store_last_state
 from nibtile.runtime.kernels.gluon import barrier
 from nibtile.runtime.kernels.launch import await_inputs
 
 _BLOCK = gl.constexpr(sums_layout(CHUNK.value))
 
 
-class Walk(NamedTuple):
-    is_backwards: gl.tensor
-    sequence: gl.tensor
-    first: gl.tensor
-    end: gl.tensor
-    head: gl.tensor
-    first_value: gl.tensor
-    states: gl.tensor  # of the sequence's first chunk
-    ends: gl.tuple  # the initial state, the final one's gradient and the initial one's
-    strides: gl.tuple
+class Task(NamedTuple):
+    walk: gl.tuple
+    ends: gl.tuple
+    states: "gl.tensor | None"  # of the walk's first chunk
 
 
 @gluon.jit
@@ -47,7 +40,7 @@ def _through_chunk(
     state: gl.tensor,
     ring: gl.tuple,
     stage: gl.tensor,
-    kept: gl.tensor,
+    kept: "gl.tensor | None",
     in_state: gl.tensor,
     GROUP: gl.constexpr,
     BACKWARDS: gl.constexpr,
@@ -62,7 +55,8 @@ def _through_chunk(
     recalling = warpgroup_mma(as_left(rounded, _BLOCK), keys.permute((1, 0)), nothing, use_acc=False, is_async=True)
     if BACKWARDS:
         finding = warpgroup_mma(as_left(given, _BLOCK), ring.mixing.index(stage), nothing, use_acc=False, is_async=True)
-    gl.store(kept, rounded, in_state)
+    if kept is not None:
+        gl.store(kept, rounded, in_state)
     recalled = warpgroup_mma_wait(0, deps=[recalling])
     recalled *= opening if HAS_ROOM else _by_token(ring, stage, LASTING)
     if BACKWARDS:
@@ -78,63 +72,63 @@ def _through_chunk(
         closing, advancing = _by_token(ring, stage, LASTING), state * decay
         found = warpgroup_mma_wait(0, deps=[finding])
     advancing = warpgroup_mma(as_left((found * closing).to(gl.bfloat16), STATE), keys, advancing, is_async=True)
-    values.store(found.to(gl.bfloat16))
+    if kept is not None:
+        values.store(found.to(gl.bfloat16))
     return warpgroup_mma_wait(0, deps=[advancing])
 
 
 @gluon.jit
 def _walk(
     ring: gl.tuple,
-    walk: gl.tuple,
+    task: gl.tuple,
     GROUP: gl.constexpr,
     HEADS: gl.constexpr,
     K: gl.constexpr,
     V: gl.constexpr,
     BACKWARDS: gl.constexpr,
 ) -> None:
+    walk, ends, states = task.walk, task.ends, task.states
     KEY_TILE: gl.constexpr = ring.k.shape[2]
     STATE: gl.constexpr = sums_layout(KEY_TILE)
-    SIDE: gl.constexpr = 1 if BACKWARDS else 0
+    WAY: gl.constexpr = 1 if BACKWARDS else 0
+    FOR_MAPS: gl.constexpr = task.states is None
     values = walk.first_value + GROUP * SHARE + gl.arange(0, SHARE, gl.SliceLayout(1, STATE))[:, None]
     keys = gl.arange(0, KEY_TILE, gl.SliceLayout(0, STATE))[None, :]
     in_state, state = (values < V) & (keys < K), gl.zeros([SHARE, KEY_TILE], gl.float32, STATE)
-    if walk.ends[SIDE] is not None:
-        source = state_tile(walk.ends[SIDE], walk.strides[SIDE], walk.sequence, walk.head, keys, values)
-        state = gl.load(source, in_state, 0.0).to(gl.float32)
+    state = first_state(state, walk, ends, values, keys, HEADS, K, V, BACKWARDS, FOR_MAPS)
 
-    stage, phase, chunks = gl.to_tensor(0), gl.to_tensor(0), gl.cdiv(walk.end - walk.first, CHUNK)
+    stage, phase, chunks = gl.to_tensor(0), gl.to_tensor(0), gl.cdiv(walk.stop - walk.start, CHUNK)
     for step in range(chunks):
         index = gl.cast(chunks - 1 - step if BACKWARDS else step, gl.int64)
-        kept = walk.states + (index * (2 * HEADS) + SIDE) * (V * K) + state_offsets(values, keys, K)
+        kept = None if FOR_MAPS else states + (index * (2 * HEADS) + WAY) * (V * K) + state_offsets(values, keys, K)
         mbarrier.wait(ring.filled.index(stage), phase)
         fence_async_shared()  # wgmma reads through another proxy than `cp.async` wrote
         state = _through_chunk(state, ring, stage, kept, in_state, GROUP, BACKWARDS)
         barrier()  # one thread arrives for all
         mbarrier.arrive(ring.emptied.index(stage))
         stage, phase = next_stage(ring, stage, phase)
-    if BACKWARDS and walk.ends[2] is not None:
-        gl.store(state_tile(walk.ends[2], walk.strides[2], walk.sequence, walk.head, keys, values), state, in_state)
+    store_last_state(state, walk, ends, values, keys, HEADS, K, V, BACKWARDS, FOR_MAPS, True)
 
 
 @gluon.jit
 def _scan(
-    ring: gl.tuple, walk: gl.tuple, GROUP: gl.constexpr, HEADS: gl.constexpr, K: gl.constexpr, V: gl.constexpr
+    ring: gl.tuple, task: gl.tuple, GROUP: gl.constexpr, HEADS: gl.constexpr, K: gl.constexpr, V: gl.constexpr
 ) -> None:
-    if walk.is_backwards:
-        _walk(ring, walk, GROUP, HEADS, K, V, True)
+    if task.walk.is_backwards:
+        _walk(ring, task, GROUP, HEADS, K, V, True)
     else:
-        _walk(ring, walk, GROUP, HEADS, K, V, False)
+        _walk(ring, task, GROUP, HEADS, K, V, False)
 
 
 @gluon.jit
 def _move(ring: gl.tuple, walk: gl.tuple, ways: gl.tuple, HEADS: gl.constexpr, K: gl.constexpr) -> None:
     if walk.is_backwards:
-        move_chunks(ring, ways[1], walk.first, walk.end, HEADS, K, True)
+        move_chunks(ring, ways[1], walk.start, walk.stop, HEADS, K, True)
     else:
-        move_chunks(ring, ways[0], walk.first, walk.end, HEADS, K, False)
+        move_chunks(ring, ways[0], walk.start, walk.stop, HEADS, K, False)
 
 
-@gluon.jit(do_not_specialize=["sequences", "tokens", "all_tokens"])
+@gluon.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "length", "windows"])
 def hopper_scans_kernel(
     q: gl.tensor,
     k: gl.tensor,
@@ -148,7 +142,10 @@ def hopper_scans_kernel(
     d_initial: "gl.tensor | None",
     d_v: gl.tensor,
     updates: gl.tensor,
-    states: gl.tensor,
+    states: "gl.tensor | None",
+    maps: "gl.tensor | None",
+    length: gl.tensor,
+    windows: gl.tensor,
     sequences: gl.tensor,
     tokens: gl.tensor,
     all_tokens: gl.tensor,
@@ -168,13 +165,14 @@ def hopper_scans_kernel(
     DEPENDENT: gl.constexpr,
 ) -> None:
     await_inputs(DEPENDENT)
-    TILES: gl.constexpr = (V + VALUE_TILE - 1) // VALUE_TILE
-    first_value, head = gl.program_id(0) % TILES * VALUE_TILE, (gl.program_id(0) // TILES % HEADS).to(gl.int64)
-    job = gl.program_id(0) // (TILES * HEADS)
-    sequence = job % sequences
-    batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
-    slot = gl.cast(first_slot_of(cu_seqlens, tokens, sequence, first, CHUNK), gl.int64)
+    FOR_MAPS: gl.constexpr = states is None
+    walk = find_walk(
+        cu_seqlens, sequences, tokens, length, windows, HEADS, K, V, VALUE_TILE, CHUNK, maps is not None, FOR_MAPS
+    )
+    if walk.is_idle:
+        return
 
+    batch, head, first_value, slot = walk.batch, walk.head, walk.first_value, walk.slot
     q += batch * q_strides[0] + head // GROUP * q_strides[2]
     k += batch * k_strides[0] + head // GROUP * k_strides[2]
     v += batch * v_strides[0] + head * v_strides[2] + first_value
@@ -184,24 +182,20 @@ def hopper_scans_kernel(
     given = q_strides[1], k_strides[1], v_strides[1], HEADS * V, all_tokens.to(gl.int64)
     dense = q_strides[1], k_strides[1], HEADS * V, HEADS * V, all_tokens.to(gl.int64)
     ways = (
-        Traffic(None, k, v, updates + entry, matrices, numbers, given, features, None, slot),
-        Traffic(q, k, d_out + entry, d_v + entry, matrices, numbers, dense, features, None, slot),
+        Traffic(None, k, v, None if FOR_MAPS else updates + entry, matrices, numbers, given, features, None, slot),
+        Traffic(q, k, d_out + entry, None if FOR_MAPS else d_v + entry, matrices, numbers, dense, features, None, slot),
     )
-    walk = Walk(
-        *(job < sequences, sequence, first, end, head, first_value),  # the slower walk starts first
-        states + (slot * HEADS + head) * (2 * V * K),
-        (initial, d_final, d_initial),
-        (initial_strides, d_final_strides, d_initial_strides),
-    )
+    ends = Ends(initial, d_final, d_initial, maps, (initial_strides, d_final_strides, d_initial_strides))
+    task = Task(walk, ends, None if FOR_MAPS else states + (slot * HEADS + head) * (2 * V * K))
     ring = new_ring(STAGES, KEY_TILE, VALUE_TILE // SHARE, True, 4)
     if VALUE_TILE == SHARE:
-        gl.warp_specialize([(_move, (ring, walk, ways, HEADS, K)), (_scan, (ring, walk, 0, HEADS, K, V))], [4], [248])
+        gl.warp_specialize([(_move, (ring, walk, ways, HEADS, K)), (_scan, (ring, task, 0, HEADS, K, V))], [4], [248])
     else:
         gl.warp_specialize(
             [
                 (_move, (ring, walk, ways, HEADS, K)),
-                (_scan, (ring, walk, 0, HEADS, K, V)),
-                (_scan, (ring, walk, 1, HEADS, K, V)),
+                (_scan, (ring, task, 0, HEADS, K, V)),
+                (_scan, (ring, task, 1, HEADS, K, V)),
             ],
             [4, 4],
             [208, 208],

@@ -1,4 +1,4 @@
-"""The rule's backward in three launches: the factors, both scans, and each chunk's gradients."""
+"""The rule's backward: the factors, both scans, and each chunk's gradients."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from nibtile.gdn.call import Batch, Gradients, Rule, rule_and_gradients
 from nibtile.gdn.kernels.backward.gradients import chunk_gradients
 from nibtile.gdn.kernels.backward.scans import launch_scans, scans_kernel
 from nibtile.gdn.kernels.chunk_factors import chunk_factors
-from nibtile.gdn.tuning import backward_config
+from nibtile.gdn.tuning import backward_config, backward_segment_length
 from nibtile.runtime.device import gpu_of
 
 
@@ -30,5 +30,7 @@ def _backward(rule: Rule, batch: Batch, grads: Gradients) -> None:
     config = backward_config(gpu, rule.k.shape[3], rule.v.shape[3], rule.k.element_size())
     scan, factors = config.scan, chunk_factors(rule, batch, config.scan.chunk, backward=True)
     options = {"CHUNK": scan.chunk, "PRECISION": gpu.float32_dot, "num_warps": scan.warps}
-    trace = launch_scans(scans_kernel, rule, batch, grads, factors, scan, **options)
+    (entries, tokens, heads, value_width), key_width = rule.v.shape, rule.k.shape[3]
+    length = backward_segment_length(gpu, scan, entries * tokens, heads, key_width, value_width)
+    trace = launch_scans(scans_kernel, rule, batch, grads, factors, scan, length, **options)
     chunk_gradients(rule, batch, grads, factors, trace, config)

@@ -6,6 +6,7 @@
                 dS = decay dS' + Q^T diag(reach) dO - K^T diag(recall) dV
 
 Each leaves the state with which it enters a chunk in memory. As in `gdn.kernels.scan`, a program holds that transposed.
+Without `states`, the walks find maps instead: see `gdn.kernels.backward.walks`.
 """
 
 from typing import Any, NamedTuple
@@ -15,10 +16,13 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.gdn.call import Batch, Gradients, Rule
+from nibtile.gdn.kernels.backward.walks import Ends, find_walk, first_state, store_last_state
+from nibtile.gdn.kernels.chain_maps import chain_maps
 from nibtile.gdn.kernels.chunk_factors import NUMBERS, Factors
-from nibtile.gdn.kernels.chunks import chunk_slots, first_slot_of
+from nibtile.gdn.kernels.chunks import chunk_slots
 from nibtile.gdn.kernels.scan import chunk_tile
-from nibtile.gdn.kernels.sequences import index_vectors, span_of, state_tile, strides_of
+from nibtile.gdn.kernels.segments import split_for
+from nibtile.gdn.kernels.sequences import index_vectors, strides_of
 from nibtile.gdn.tuning import ScanConfig
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
@@ -34,26 +38,30 @@ class Trace(NamedTuple):
 
 @triton.jit
 def _walk(
-    state: tl.tensor,
+    walk: tl.tuple,
+    ends: tl.tuple,
     sources: tl.tuple,
     strides: tl.tuple,
-    targets: tl.tuple,
-    first: tl.tensor,
-    end: tl.tensor,
-    values: tl.tensor,
+    out: tl.tensor,
+    states: "tl.tensor | None",
     HEADS: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
+    VALUE_TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
     CHUNK: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     BACKWARDS: tl.constexpr,
-) -> tl.tensor:
+) -> None:
     """Backwards, `v` is dO."""
     q, k, v, matrices, numbers = sources
-    out, states = targets
     OPERANDS: tl.constexpr = k.dtype.element_ty
-    rows, keys, chunks = tl.arange(0, CHUNK), tl.arange(0, state.shape[1])[None, :], tl.cdiv(end - first, CHUNK)
+    FOR_MAPS: tl.constexpr = states is None
+    values, keys = walk.first_value + tl.arange(0, VALUE_TILE), tl.arange(0, KEY_TILE)[None, :]
+    rows, first, end, chunks = tl.arange(0, CHUNK), walk.start, walk.stop, tl.cdiv(walk.stop - walk.start, CHUNK)
+    state = tl.zeros((VALUE_TILE, KEY_TILE), tl.float32)
+    state = first_state(state, walk, ends, values[:, None], keys, HEADS, K, V, BACKWARDS, FOR_MAPS)
     for step in tl.range(chunks, num_stages=STAGES):
         index = tl.cast(chunks - 1 - step if BACKWARDS else step, tl.int64)
         token = first + index * CHUNK
@@ -68,8 +76,9 @@ def _walk(
         decay = tl.load(own + (tl.minimum(end - token, CHUNK) - 1) * NUMBERS + 2)
 
         rounded = state.to(OPERANDS)
-        kept = states + index * (HEADS * 2 * V * K) + (values[:, None] * K + keys)
-        tl.store(kept, rounded, mask=(values[:, None] < V) & (keys < K))
+        if not FOR_MAPS:
+            kept = states + (((walk.slot + index) * HEADS + walk.head) * 2 + (1 if BACKWARDS else 0)) * (V * K)
+            tl.store(kept + (values[:, None] * K + keys), rounded, mask=(values[:, None] < V) & (keys < K))
         recalled = tl.dot(rounded, tl.trans(key), input_precision=PRECISION)
         if BACKWARDS:
             query = chunk_tile(q + token * strides[0][1], strides[0], keys, has_keys)
@@ -81,12 +90,13 @@ def _walk(
         else:
             found = tl.dot((value - recalled * recall).to(OPERANDS), tl.trans(solving), input_precision=PRECISION)
             state = tl.dot((found * lasting).to(OPERANDS), key, state * decay, input_precision=PRECISION)
-        target = out + (token + rows[:, None]) * (HEADS * V) + values[None, :]
-        tl.store(target, tl.trans(found.to(OPERANDS)), mask=has_values)
-    return state
+        if not FOR_MAPS:
+            target = out + (token + rows[:, None]) * (HEADS * V) + values[None, :]
+            tl.store(target, tl.trans(found.to(OPERANDS)), mask=has_values)
+    store_last_state(state, walk, ends, values[:, None], keys, HEADS, K, V, BACKWARDS, FOR_MAPS, tl.float32 != OPERANDS)
 
 
-@triton.jit(do_not_specialize=["sequences", "tokens", "all_tokens"])
+@triton.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "length", "windows"])
 def scans_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -100,7 +110,10 @@ def scans_kernel(
     d_initial: "tl.tensor | None",
     d_v: tl.tensor,
     updates: tl.tensor,
-    states: tl.tensor,
+    states: "tl.tensor | None",
+    maps: "tl.tensor | None",
+    length: tl.tensor,
+    windows: tl.tensor,
     sequences: tl.tensor,
     tokens: tl.tensor,
     all_tokens: tl.tensor,
@@ -122,66 +135,66 @@ def scans_kernel(
     DEPENDENT: tl.constexpr,
 ) -> None:
     await_inputs(DEPENDENT)
-    TILES: tl.constexpr = (V + VALUE_TILE - 1) // VALUE_TILE
-    values, keys = tl.program_id(0) % TILES * VALUE_TILE + tl.arange(0, VALUE_TILE), tl.arange(0, KEY_TILE)[None, :]
-    head, job = (tl.program_id(0) // TILES % HEADS).to(tl.int64), tl.program_id(0) // (TILES * HEADS)
-    sequence, in_state = job % sequences, (values[:, None] < V) & (keys < K)
-    batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
-
+    walk = find_walk(
+        cu_seqlens, sequences, tokens, length, windows, HEADS, K, V, VALUE_TILE, CHUNK, maps is not None, states is None
+    )
+    if walk.is_idle:
+        return
+    ends = Ends(initial, d_final, d_initial, maps, (initial_strides, d_final_strides, d_initial_strides))
+    batch, head = walk.batch, walk.head
     q += batch * q_strides[0] + head // GROUP * q_strides[2]
     k += batch * k_strides[0] + head // GROUP * k_strides[2]
+    v += batch * v_strides[0] + head * v_strides[2]
     row, entry = head * all_tokens + batch * tokens, (batch * tokens * HEADS + head) * V
-    factors = matrices + row * (2 * CHUNK), numbers + row * NUMBERS
-    states += (tl.cast(first_slot_of(cu_seqlens, tokens, sequence, first, CHUNK), tl.int64) * HEADS + head) * 2 * V * K
-    state = tl.zeros((VALUE_TILE, KEY_TILE), tl.float32)
-    if job < sequences:  # the slower walk starts first
-        if d_final is not None:
-            last = state_tile(d_final, d_final_strides, sequence, head, keys, values[:, None])
-            state += tl.load(last, mask=in_state, other=0.0)
-        state = _walk(
-            state,
-            (q, k, d_out + entry, factors[0], factors[1]),
-            (q_strides, k_strides, (0, HEADS * V, V, 1)),
-            (d_v + entry, states + V * K),
-            *(first, end, values, HEADS, K, V, CHUNK, STAGES, PRECISION, True),
-        )
-        if d_initial is not None:
-            tl.store(state_tile(d_initial, d_initial_strides, sequence, head, keys, values[:, None]), state, in_state)
-    else:
-        if initial is not None:
-            source = state_tile(initial, initial_strides, sequence, head, keys, values[:, None])
-            state += tl.load(source, mask=in_state, other=0.0)
+    matrices, numbers = matrices + row * (2 * CHUNK), numbers + row * NUMBERS
+    if walk.is_backwards:
         _walk(
-            state,
-            (q, k, v + batch * v_strides[0] + head * v_strides[2], factors[0], factors[1]),
-            (q_strides, k_strides, v_strides),
-            (updates + entry, states),
-            *(first, end, values, HEADS, K, V, CHUNK, STAGES, PRECISION, False),
+            *(walk, ends, (q, k, d_out + entry, matrices, numbers), (q_strides, k_strides, (0, HEADS * V, V, 1))),
+            *(d_v + entry, states, HEADS, K, V, VALUE_TILE, KEY_TILE, CHUNK, STAGES, PRECISION, True),
+        )
+    else:
+        _walk(
+            *(walk, ends, (q, k, v, matrices, numbers), (q_strides, k_strides, v_strides)),
+            *(updates + entry, states, HEADS, K, V, VALUE_TILE, KEY_TILE, CHUNK, STAGES, PRECISION, False),
         )
 
 
 def launch_scans(
-    kernel: Any, rule: Rule, batch: Batch, grads: Gradients, factors: Factors, config: ScanConfig, **options: Any
+    kernel: Any,
+    rule: Rule,
+    batch: Batch,
+    grads: Gradients,
+    factors: Factors,
+    config: ScanConfig,
+    length: int,
+    **options: Any,
 ) -> Trace:
-    """Either tier's kernel."""
+    """Either tier's kernel. `length` is a segment's."""
     (entries, tokens, heads, value_width), key_width = rule.v.shape, rule.k.shape[3]
     slots = chunk_slots(batch.out, batch.cu_seqlens, config.chunk)[0]
     trace = Trace(rule.v.new_empty(rule.v.shape), rule.v.new_empty(slots, heads, 2, value_width, key_width))
-    ends = batch.initial, grads.final, grads.initial
-    launch(
-        kernel,
-        (2 * batch.sequences * heads * ceil_div(value_width, config.value_tile),),
-        gpu_of(rule.q.device),
-        *(*rule[:3], grads.out, *factors, index_vectors(batch)[0], *ends, grads.v, *trace),
-        *(batch.sequences, tokens, entries * tokens, *map(token_strides, rule[:3])),
-        *(strides_of(each, 4) for each in ends),
-        HEADS=heads,
-        GROUP=heads // rule.k.shape[2],
-        K=key_width,
-        V=value_width,
-        KEY_TILE=config.key_tile,
-        VALUE_TILE=config.value_tile,
-        STAGES=config.stages,
-        **options,
-    )
+    ends, split = (batch.initial, grads.final, grads.initial), split_for(rule, length, ways=2)
+
+    def walk(jobs: int, rows: int, states: Tensor | None) -> None:
+        launch(
+            kernel,
+            (2 * jobs * heads * ceil_div(rows, config.value_tile),),
+            gpu_of(rule.q.device),
+            *(*rule[:3], grads.out, *factors, index_vectors(batch)[0], *ends, grads.v, trace.updates, states, *split),
+            *(batch.sequences, tokens, entries * tokens, *map(token_strides, rule[:3])),
+            *(strides_of(each, 4) for each in ends),
+            HEADS=heads,
+            GROUP=heads // rule.k.shape[2],
+            K=key_width,
+            V=value_width,
+            KEY_TILE=config.key_tile,
+            VALUE_TILE=config.value_tile,
+            STAGES=config.stages,
+            **options,
+        )
+
+    if split.maps is not None:
+        walk(entries * split.windows, value_width + key_width, None)
+        chain_maps(batch, split)
+    walk(batch.sequences + entries * split.windows, value_width, trace.states)
     return trace
