@@ -251,6 +251,7 @@ def test_the_backward_in_each_plan(monkeypatch, dispatch, value_tile, warps, hea
 @pytest.mark.parametrize(("lengths", "widths"), [((1, 330), (128, 128)), ([70, 0, 260], (48, 80))])
 def test_the_backwards_split(monkeypatch, lengths, widths):
     monkeypatch.setattr("nibtile.gdn.tuning_hopper.backward_segment_length", lambda *args: 64)
+    monkeypatch.setattr("nibtile.gdn.tuning_hopper.NARROW_WHOLE_SEGMENTS", 0)
     monkeypatch.setattr(importlib.import_module("nibtile.gdn.kernels"), "rule_backward", None)
     arguments = problem(lengths, widths=widths, rate=0)
     arguments["k"][..., 32:] = 0

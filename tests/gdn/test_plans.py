@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nibtile.gdn.tuning_hopper import Overlap, rule_plan
+from nibtile.gdn.tuning import WHOLE_SEGMENTS
+from nibtile.gdn.tuning_hopper import Overlap, backward_plan, rule_plan
 from nibtile.runtime.device import Gpu
 
 H100 = Gpu("sm_90", 132, 232_448)
@@ -27,6 +28,22 @@ def test_on_an_h100(sizes, tile, may_split, overlap):
     """The sizes are the sequences, B, T, H and HV."""
     plan = rule_plan(H100, *sizes, 128, 128)
     assert (plan.scan.value_tile, plan.may_split, plan.overlap) == (tile, may_split, overlap)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tile", "may_split"),
+    [
+        ((1, 1, 4096, 4, 8), 64, False),
+        ((1, 1, 32768, 4, 8), 128, True),
+        ((3, 3, 16384, 2, 4), 64, False),
+        ((1, 1, 32768, 16, 32), 64, False),
+        ((8, 8, 2048, 16, 32), 128, False),
+        ((17, 1, 32768, 8, 16), 128, True),
+    ],
+)
+def test_the_backward_on_an_h100(sizes, tile, may_split):
+    plan = backward_plan(H100, *sizes, 128, 128)
+    assert (plan.scan.value_tile, sizes[2] > WHOLE_SEGMENTS * plan.length) == (tile, may_split)
 
 
 @settings(max_examples=300)

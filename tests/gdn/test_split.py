@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import nibtile
 from nibtile.gdn import tuning, tuning_hopper
 from nibtile.runtime.device import Gpu
 from tests.support.helpers import gradients, scattered
@@ -35,6 +36,7 @@ def chained_both_ways(monkeypatch, request):
     chain_maps = launcher.chain_maps
     for module in "kernels.backward.rule", "tuning_hopper":
         monkeypatch.setattr(f"nibtile.gdn.{module}.backward_segment_length", lambda gpu, config, *sizes: config.chunk)
+    monkeypatch.setattr(tuning_hopper, "NARROW_WHOLE_SEGMENTS", 0)
     monkeypatch.setattr(launcher, "chain_maps", lambda *args: calls.append(chain_maps(*args)))
     yield
     assert calls or request.node.callspec.params["device"][0] == "torch"
@@ -118,10 +120,12 @@ def test_hostile_boundaries_keep_the_backwards_maps_inside_their_tensor(monkeypa
     assert all((each == 7).all() for each in guards)
 
 
-@pytest.mark.gpu(gib=20)
-@pytest.mark.parametrize(("lengths", "rate"), [((1, 8200), 1e-5), ([70, 6000, 0, 300], 0.01)])
-def test_gradients_of_a_long_sequence_with_few_heads(device, lengths, rate):
-    check_backward(in_kernel(problem(device, lengths, (1, 2), (128, 128)), rate))
+@pytest.mark.gpu(gib=12)
+@pytest.mark.parametrize("tier", ["triton", pytest.param("hopper", marks=pytest.mark.gpu(gib=12, hopper=True))])
+@pytest.mark.parametrize(("lengths", "rate"), [((1, 4200), 1e-5), ([70, 2300, 0, 1800], 0.01)])
+def test_gradients_of_a_long_sequence_with_few_heads(tier, lengths, rate):
+    with nibtile.use_tier(tier):
+        check_backward(in_kernel(problem("cuda", lengths, (1, 2), (128, 128)), rate))
 
 
 def test_one_long_sequence_fills_an_h100():

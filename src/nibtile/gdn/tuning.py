@@ -29,7 +29,7 @@ def chunk_config(gpu: Gpu, chunk_size: int, key_width: int, key_bytes: int, floa
 
 FLOATS_A_TOKEN = 4  # of scratch, beside its rows of the two matrices
 WHOLE_SEGMENTS = 4  # A split does about 2.3 times the work, so a sequence of this many segments stays whole.
-_LEAST_BACKWARD_CHUNKS = 16  # in a segment, or the split's two further launches would cost more than it saves
+_LEAST_BACKWARD_CHUNKS = 8  # in a segment, or the split's two further launches would cost more than it saves
 
 
 @dataclass(frozen=True)
@@ -117,9 +117,9 @@ def backward_config(gpu: Gpu, key_width: int, value_width: int, element_bytes: i
 def backward_segment_length(
     gpu: Gpu, config: ScanConfig, tokens: int, heads: int, key_width: int, value_width: int
 ) -> int:
-    """The tokens of one program, if the maps of both ways were to fill the GPU once."""
+    """The tokens of one program, if the maps of both ways were to fill the GPU twice."""
     tiles = ceil_div(value_width + key_width, config.value_tile) + ceil_div(value_width, config.value_tile)
-    even = ceil_div(tokens * heads * tiles, 8 // config.warps * gpu.processors)
+    even = ceil_div(tokens * heads * tiles, 2 * 8 // config.warps * gpu.processors)
     return round_up(min(max(even, _LEAST_BACKWARD_CHUNKS * config.chunk), tokens), config.chunk)
 
 

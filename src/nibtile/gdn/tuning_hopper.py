@@ -9,6 +9,7 @@ from nibtile.runtime.integers import ceil_div, tile_for
 CHUNK = 64
 RESIDENT_FACTORS = 4  # programs on a processor
 OVERLAPPED_WHOLE_SEGMENTS = 9  # A scan that runs beside its factors beats the split up to this many segments.
+NARROW_WHOLE_SEGMENTS = 8  # So do the backward's narrow scans.
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ def backward_plan(
     """Both directions are scanned at once, so a call has twice the programs."""
     scan = _wide_scan(key_width)
     length = backward_segment_length(gpu, scan, entries * tokens, heads, key_width, value_width)
-    if tokens <= WHOLE_SEGMENTS * length and 2 * sequences * heads * ceil_div(value_width, 64) <= gpu.processors:
-        scan = replace(_narrowed(scan), stages=3)
+    if tokens <= NARROW_WHOLE_SEGMENTS * length and 2 * sequences * heads * ceil_div(value_width, 64) <= gpu.processors:
+        scan, length = replace(_narrowed(scan), stages=3), tokens
     return BackwardPlan(scan, _sharing(key_heads, heads), length)
 
 
