@@ -87,13 +87,13 @@ def _forward(
 
     kept = cache.layers[index] if cache is not None and cache.has_previous_state(index, state_idx=0) else None
     taps = layer.conv_kernel_size
-    window, state = (
-        (None, None) if kept is None else (_last_inputs(kept.conv_states[0], taps), kept.recurrent_states[0])
-    )
-    sources = mixed, beta, decay, layer.conv1d.weight, layer.conv1d.bias, layer.A_log, layer.dt_bias, window, state
-    is_trained = wants_gradient(*sources)
-    if is_trained and window is not None and state is not None:  # the cache overwrites them, and a backward needs them
-        window, state = window.clone(), state.clone()
+    window, state, is_pool = None, None, False
+    if kept is not None:
+        window, state = _last_inputs(kept.conv_states[0], taps), kept.recurrent_states[0]
+        if torch.is_grad_enabled() and _is_trained(layer, mixed, beta, decay, window, state):
+            window, state = window.clone(), state.clone()  # the cache overwrites them, and a backward needs them
+        else:
+            is_pool = not kept.record_past
     convolved, _ = gdn.causal_conv1d(
         mixed,
         layer.conv1d.weight[:, 0],
@@ -120,7 +120,7 @@ def _forward(
         "cu_seqlens": boundaries,
     }
     is_brief = q.shape[1] <= _RECURRENT_TOKENS
-    if is_brief and kept is not None and not kept.record_past and not is_trained:
+    if is_brief and is_pool:
         slots = torch.arange(len(q), dtype=torch.int32, device=q.device)  # the cache is a pool, updated in place
         out, _ = gdn.fused_recurrent_gated_delta_rule(q, k, v, **arguments, state_indices=slots)
     else:
@@ -134,6 +134,11 @@ def _forward(
         out, gate.reshape(out.shape), norm.weight, eps=norm.variance_epsilon, activation=norm.activation
     )
     return projection(out.view(*shape[:2], -1))
+
+
+def _is_trained(layer: Any, *inputs: Tensor) -> bool:
+    """Whether a gradient will pass through the convolution or the rule."""
+    return wants_gradient(*inputs, layer.conv1d.weight, layer.conv1d.bias, layer.A_log, layer.dt_bias)
 
 
 def _head_sizes(layer: Any) -> tuple[int, int, int]:
