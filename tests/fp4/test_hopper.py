@@ -36,7 +36,7 @@ def force(monkeypatch):
 
     def use(plan):
         monkeypatch.setattr(dispatch, "product_plan", lambda *args: plan)
-        monkeypatch.setattr(shortcut, "known", {})
+        shortcut.known.clear()
 
     return use
 

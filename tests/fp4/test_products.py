@@ -19,7 +19,7 @@ both_formats = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 def check(x, weight, bias=None, **options):
     """Where packing changes the layout, both are checked."""
     expected = reference.linear(x, weight, bias, **options)
-    for each in (weight, fp4.pack(weight)) if best_tier(x.device) == "hopper" else (weight,):
+    for each in (weight, fp4.pack(weight)) if best_tier(x.device, "fp4") == "hopper" else (weight,):
         result = fp4.linear(x, each, bias, **options)
         assert result.dtype == x.dtype
         assert relative_error(result, expected) <= LIMITS[x.dtype]

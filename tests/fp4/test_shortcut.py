@@ -6,6 +6,7 @@ import torch
 import nibtile
 from nibtile import fp4
 from nibtile.fp4 import autograd, reference, shortcut
+from nibtile.runtime import shortcuts
 from tests.support.helpers import relative_error, scattered
 from tests.support.weights import random_weight
 
@@ -24,8 +25,8 @@ def error(x, weight, bias, **options):
 
 
 @pytest.fixture(autouse=True)
-def _after_one_call(monkeypatch):
-    monkeypatch.setattr(shortcut, "known", {})
+def _after_one_call():
+    shortcut.known.clear()
     assert error(*operands()) <= 2**-8
 
 
@@ -80,7 +81,7 @@ def test_torch_still_has_its_say():
 
 
 def test_it_forgets_rather_than_grows(monkeypatch):
-    monkeypatch.setattr(shortcut, "_MOST_KNOWN", 2)
+    monkeypatch.setattr(shortcuts, "_MOST_KNOWN", 2)
     for rows in (1, 2, 4):
         assert error(*operands(rows)) <= 2**-8
         assert 1 <= len(shortcut.known) <= 2

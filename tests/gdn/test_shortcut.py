@@ -21,7 +21,7 @@ def long_way(monkeypatch):
     if not has_hopper():
         if torch.cuda.is_available():
             pytest.skip("needs an sm_90 GPU, or none")
-        monkeypatch.setattr(shortcut, "best_tier", lambda device: "hopper")
+        monkeypatch.setattr(shortcut.known, "serve", lambda device: True)
 
         def interpret(self, programs, tensors, numbers):
             self._kernel[(programs,)](*tensors, *numbers, False)
@@ -29,7 +29,7 @@ def long_way(monkeypatch):
         monkeypatch.setattr(launch.Launcher, "__call__", interpret)
     calls, op = [], ops.recurrent_op
     monkeypatch.setattr(ops, "recurrent_op", lambda *args: calls.append(op(*args)))
-    monkeypatch.setattr(shortcut, "known", {})
+    shortcut.known.clear()
     with use_tier("hopper" if has_hopper() else "triton"):
         yield calls
 

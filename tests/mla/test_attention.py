@@ -269,7 +269,7 @@ def test_serving_sizes(heads, lengths):
 
 
 def skip_if_interpreted(device):
-    if best_tier(device) == "triton" and device.type == "cpu":
+    if best_tier(device, "mla") == "triton" and device.type == "cpu":
         pytest.skip("too large for Triton's interpreter")
 
 

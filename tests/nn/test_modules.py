@@ -45,7 +45,7 @@ class Experts:
 )
 def case(request, monkeypatch):
     if BEST == "cpu":  # so that the layout in memory is not the stored one
-        monkeypatch.setattr(packed, "best_tier", lambda device: "hopper" if device.type == "cpu" else "torch")
+        monkeypatch.setattr(packed, "best_tier", lambda device, family: "hopper" if device.type == "cpu" else "torch")
     kind, format = request.param
     return kind(format, BEST)
 

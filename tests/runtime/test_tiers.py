@@ -63,7 +63,7 @@ def test_each_gpus_fastest_tier(monkeypatch, arch, tier):
 def test_a_gpu_never_falls_back_in_silence(monkeypatch):
     monkeypatch.setattr(tiers, "gpu_of", lambda device: Gpu("sm_75", 40, 65536))
     with pytest.warns(RuntimeWarning, match="slow torch tier on cuda:99"):
-        assert tiers.choose_tier(torch.device("cuda", 99)) == "torch"
+        assert tiers.choose_tier(torch.device("cuda", 99), "mla") == "torch"
 
 
 def test_bad_arguments():

@@ -3,7 +3,6 @@
 The public operators run as usual on uninitialised CPU tensors, but each launch only compiles.
 """
 
-import contextlib
 import itertools
 import json
 import re
@@ -18,11 +17,12 @@ from triton.backends.compiler import GPUTarget
 
 import nibtile
 from nibtile import compat, fp4, gdn, mla
-from nibtile.fp4 import shortcut, tuning_hopper
+from nibtile.fp4 import tuning_hopper
 from nibtile.fp4.tuning import has_fp4_units, product_config, scaled_config
 from nibtile.mla.tuning import attention_config
 from nibtile.runtime import device, tiers
 from nibtile.runtime.device import Gpu
+from nibtile.runtime.rehearsal import instead_of_launching
 from tests.support.caches import fp8_views
 from tests.support.weights import in_fragments
 
@@ -53,24 +53,11 @@ class AbsentDriver:
         return 0
 
 
-def compile_instead_of_launching(gpu):
-    """Returns the dictionary, by hash, into which compiled kernels go."""
-    kernels = {}
-
-    def bind_grid(kernel, grid):
-        def compile_only(*args, **options):
-            built = kernel.warmup(*args, grid=grid, **options)
-            kernels[built.hash] = built
-
-        return compile_only
-
+def pretend(gpu):
+    """From now on, CPU tensors count as being on `gpu`."""
     triton.runtime.driver.set_active(AbsentDriver(gpu))
-    triton.runtime.JITFunction.__getitem__ = bind_grid
     device._INTERPRETER = gpu
     tiers._obstacle = lambda tier, device: None
-    torch.cuda.device = contextlib.nullcontext
-    shortcut.signature_of = mla.shortcut.key_of = gdn.shortcut.key_of = lambda *args: None
-    return kernels
 
 
 def empty(*shape, dtype=BF16):
@@ -346,8 +333,15 @@ def describe(kernel):
 
 
 def main(task, arch):
-    kernels = compile_instead_of_launching(GPUS[arch])
-    with nibtile.use_tier("hopper" if task.endswith("hopper") else "triton"):
+    pretend(GPUS[arch])
+    kernels = {}
+
+    def build(launch):
+        assert all(size <= 65_535 for size in launch.grid[1:])
+        built = launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
+        kernels[built.hash] = built
+
+    with nibtile.use_tier("hopper" if task.endswith("hopper") else "triton"), instead_of_launching(build):
         if task == "sweep":
             sweep([1, 2, 5, 20, 200], [1, 3, 12, 50, 256, 5000])
             known = set(kernels)

@@ -9,30 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibtile.fp4.packed import Stored
+from nibtile.fp4.call import LINEAR_BACKWARD_SCHEMA, LINEAR_SCHEMA, MOE_BACKWARD_SCHEMA, MOE_SCHEMA, Stored
 from nibtile.fp4.tensor import as_rows
 from nibtile.runtime.autograd import as_forward, first_order, keep_for_backward, without_backward
 from nibtile.runtime.integers import row_passes
 from nibtile.runtime.library import define_op
 
-# A tensor scale has one value or one a row. A layout is "plain", "blocked" (cuBLAS's scales), "aiter" (its codes and
-# its scales) or "fragments" (`pack`'s on Hopper).
-_WEIGHT = "Tensor codes, Tensor scales, str format, str layout, Tensor? global_scale"
-# Both weights lead with the experts' axis, and so do their biases. `width` is an expert's intermediate size.
-_EXPERTS = (
-    "Tensor x, Tensor ids, Tensor weights, str activation, SymInt width, "
-    "Tensor up_codes, Tensor up_scales, str up_format, str up_layout, Tensor? up_global_scale, Tensor? up_bias, "
-    "Tensor down_codes, Tensor down_scales, str down_format, str down_layout, Tensor? down_global_scale"
-)
-linear_op = define_op(
-    "fp4", "linear", f"Tensor x, str? activations, Tensor? input_scale, {_WEIGHT}, Tensor? bias, Tensor(a!) out"
-)
-_moe_op = define_op("fp4", "moe", f"{_EXPERTS}, Tensor? down_bias, Tensor(a!) out")
-_linear_backward_op = define_op("fp4", "linear_backward", f"Tensor d_out, {_WEIGHT}, Tensor(a!) d_x")
-# It leaves out the bias of `down`. The last two are float32, and come filled with zeros.
-_moe_backward_op = define_op(
-    "fp4", "moe_backward", f"{_EXPERTS}, Tensor d_out, Tensor(a!) d_x, Tensor(b!) d_weights, Tensor(c!)? d_up_bias"
-)
+linear_op = define_op("fp4", "linear", LINEAR_SCHEMA)
+_linear_backward_op = define_op("fp4", "linear_backward", LINEAR_BACKWARD_SCHEMA)
+_moe_op = define_op("fp4", "moe", MOE_SCHEMA)
+_moe_backward_op = define_op("fp4", "moe_backward", MOE_BACKWARD_SCHEMA)
 
 
 def run_linear(

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from nibtile.fp4 import shortcut
 from nibtile.fp4.autograd import Experts, Linear, run_experts, run_linear
+from nibtile.fp4.call import MATMUL_SCHEMA, Stored
 from nibtile.fp4.experts import MAX_CHOICES, check_activation, check_expert_shapes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
-from nibtile.fp4.packed import PackedFP4Tensor, Stored, stored
+from nibtile.fp4.packed import PackedFP4Tensor, stored
 from nibtile.fp4.tensor import FP4Tensor, as_rows, check_blocks, check_format, check_global_scale, flat
 from nibtile.runtime.autograd import distinct, wants_gradient, without_backward
 from nibtile.runtime.checks import FLOATS, INDICES, check_choice, check_count, check_output, check_tensor
@@ -22,13 +23,7 @@ _quantize_op = define_op(
     "quantize",
     "Tensor x, str format, str rule, Tensor? given_scale, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? found_scale",
 )
-# Codes, scales and `out [L, M, N]` lead with a batch axis, which the tensor scales do not have.
-matmul_op = define_op(
-    "fp4",
-    "matmul",
-    "Tensor a_codes, Tensor a_scales, str a_format, str a_layout, Tensor? a_global_scale, "
-    "Tensor b_codes, Tensor b_scales, str b_format, str b_layout, Tensor? b_global_scale, Tensor(a!) out",
-)
+matmul_op = define_op("fp4", "matmul", MATMUL_SCHEMA)
 # The activation between an expert's two products, for a dense layer's. Both matrices are contiguous.
 activate_op = define_op("fp4", "activate", "Tensor both, str activation, Tensor(a!) out")
 
@@ -86,9 +81,9 @@ def linear(
     Gradients reach x and the bias. They pass straight through the quantising of x.
     """
     check_tensor("x", x, None, FLOATS)
-    signature = shortcut.signature_of(x, weight, bias) if activations is None and input_scale is None else None
-    if signature is not None and (repeat := shortcut.known.get(signature)):
-        return repeat(x, stored(weight), bias)
+    key = shortcut.key_of(x, weight, bias) if activations is None and input_scale is None else None
+    if key is not None and (result := shortcut.known.take(key, x, stored(weight), bias)) is not None:
+        return result
 
     shape, device = x.shape, x.device
     operand, (features, _) = _check_weight("weight", weight, "N, K", "x", shape, device)
@@ -106,8 +101,8 @@ def linear(
         out = Linear.apply(*distinct(x, bias, input_scale, *operand), activations, features)
     else:
         out = run_linear(x, bias, input_scale, operand, activations, features)
-    if signature is not None:
-        shortcut.remember(signature, as_rows(x), operand, bias, out)
+    if key is not None:
+        shortcut.known.learn(key, shortcut.repeater, out, as_rows(x), operand, bias)
     return without_backward("fp4.linear", out, input_scale, operand[-1])
 
 

@@ -6,12 +6,10 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from nibtile.fp4.call import Stored
 from nibtile.fp4.fragments import from_fragments, to_fragments
 from nibtile.fp4.tensor import FP4Tensor
 from nibtile.runtime.tiers import best_tier
-
-# Codes, scales, format, layout and tensor scale, as the ops take them.
-Stored = tuple[Tensor, Tensor, str, str, Tensor | None]
 
 
 class PackedFP4Tensor:
@@ -26,7 +24,7 @@ class PackedFP4Tensor:
         if len(weight.shape) not in (2, 3):
             raise ValueError(f"weight has shape {list(weight.shape)}, but must have [N, K] or [E, N, K]")
         # A compiled graph could put the copies right in front of a product: see `settle`.
-        if not torch.compiler.is_compiling() and best_tier(weight.device) == "hopper" and weight.codes.numel():
+        if not torch.compiler.is_compiling() and best_tier(weight.device, "fp4") == "hopper" and weight.codes.numel():
             layout, (codes, scales) = "fragments", to_fragments(weight.codes, weight.scales, weight.format)
         else:  # a view with other strides would be copied at every call, and one at an odd address read byte by byte
             layout = "plain"

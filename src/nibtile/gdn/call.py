@@ -1,6 +1,6 @@
 """The ops' arguments, as every tier takes them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -97,3 +97,10 @@ def rule_and_gradients(arguments: tuple) -> tuple[Rule, Batch, Gradients]:
     )
     batch = Batch(cu_seqlens, initial, None, None, grads.v, None)
     return Rule(*arguments[:count]), batch, grads._replace(final=d_final, initial=d_initial)
+
+
+def kind_of(*arguments: Any) -> tuple[object, ...]:
+    """Calls of either schema with the same kind are likely to share their kernels."""
+    q, v = arguments[0], arguments[2]
+    sizes = q.shape[2:], v.shape[2:], v.shape[0].bit_length(), v.shape[1].bit_length()
+    return q.device, q.dtype, sizes, *[each is None for each in arguments]

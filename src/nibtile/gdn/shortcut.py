@@ -1,4 +1,4 @@
-"""Eager decode calls that are like an earlier one go straight to their kernel, as in `mla.shortcut`."""
+"""Repeated eager calls of the recurrent rule. See `runtime.shortcuts`."""
 
 from collections.abc import Callable
 
@@ -9,41 +9,36 @@ from nibtile.gdn.call import Batch, Rule, with_keys_first
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.library import is_unobserved
 from nibtile.runtime.memory import likeness_test, quick_empty
-from nibtile.runtime.tiers import best_tier, note_taken
+from nibtile.runtime.shortcuts import Key, Shortcuts
+from nibtile.runtime.tiers import note_taken
 
-Key = tuple[object, ...]
 Tensors = tuple[Tensor | None, ...]  # the kernel's, up to the initial state
 Result = tuple[Tensor, Tensor | None]
-_MOST_KNOWN = 4096
-# Each gives None if the tensors are not like those that it was made for.
-known: dict[Key, Callable[[Tensors], Result | None]] = {}
+known = Shortcuts("gdn")
 
 
 def key_of(tensors: Tensors, scale: float | None, *flags: bool) -> Key | None:
-    """What tells most calls apart, or None for one that needs more than its kernel."""
     v = tensors[2]
     if torch.compiler.is_compiling() or type(v) is not Tensor or not is_unobserved():
         return None
-    if (scale is not None and type(scale) not in (float, int)) or best_tier(v.device) != "hopper":
+    if (scale is not None and type(scale) not in (float, int)) or not known.serve(v.device):
         return None
     return v.shape, getattr(tensors[10], "shape", None), tuple([each is None for each in tensors]), scale, flags
 
 
-def remember(key: Key, tensors: Tensors, rule: Rule, batch: Batch, v_first: bool, returns_state: bool) -> None:
-    """Follows a call that passed its checks."""
+def repeater(
+    out: Tensor, tensors: Tensors, rule: Rule, batch: Batch, v_first: bool, returns_state: bool
+) -> Callable[[Tensors], Result | None] | None:
     from nibtile.gdn.kernels.recurrence import plan_recurrence, recurrent_kernel
     from nibtile.runtime.kernels.launch import Launcher
 
-    given, out, final = [each for each in tensors if each is not None], batch.out, batch.final
+    given, final = [each for each in tensors if each is not None], batch.final
     if not is_unobserved(*given) or any(each.requires_grad for each in given) or out.numel() == 0:
-        return
+        return None
     programs, used, numbers, options = plan_recurrence(rule, with_keys_first(batch, v_first))
-    if any(
-        ours is not theirs for ours, theirs in zip(used[:10], tensors, strict=False)
-    ):  # a copy, or one that is unused
-        return
-    if not _is_aligned(batch.source):
-        return
+    is_as_given = all(ours is theirs for ours, theirs in zip(used[:10], tensors, strict=False))  # and none a copy
+    if not is_as_given or not _is_aligned(batch.source):
+        return None
     are_alike, in_place = likeness_test(given), batch.slots is not None
     launcher = Launcher(recurrent_kernel, gpu_of(out.device).index, True, **options)
     shape, strides = tuple(out.shape), out.stride()
@@ -66,9 +61,7 @@ def remember(key: Key, tensors: Tensors, rule: Rule, batch: Batch, v_first: bool
         note_taken("triton")
         return out, final if returns_state else None
 
-    if len(known) >= _MOST_KNOWN:
-        known.clear()
-    known[key] = repeat
+    return repeat
 
 
 def _is_aligned(states: Tensor | None) -> bool:

@@ -156,7 +156,7 @@ def attention(
     inputs = q_latent, q_rope, latent_cache, rope_cache, latent_scales, lengths, block_table, first_key, cu_seqlens_q
     tensors = (*inputs, out) if indices is None else (*inputs[:5], None, indices, first_key, None, out)
     key = shortcut.key_of(tensors, scale, causal, return_lse, indices is None, cu_seqlens_q is None)
-    if key is not None and (repeat := shortcut.known.get(key)) and (result := repeat(tensors)) is not None:
+    if key is not None and (result := shortcut.known.take(key, tensors)) is not None:
         return result
 
     check_queries("q_latent", q_latent, q_rope, "L", cu_seqlens_q is not None)
@@ -166,7 +166,7 @@ def attention(
     out = _output(out, q_latent.shape, q_latent)
     call, result = _run("mla.attention", attention_op, inputs, indices, scale, causal, out, return_lse)
     if key is not None:
-        shortcut.remember(key, tensors, call, out)
+        shortcut.known.learn(key, shortcut.repeater, out, tensors, call)
     return result
 
 

@@ -12,7 +12,8 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 
-from nibtile.runtime.tiers import choose_tier, note_taken
+from nibtile.runtime import rehearsal
+from nibtile.runtime.tiers import DEVICE_ERRORS, choose_tier, forced_tier, give_up_hopper, note_taken
 
 _P = ParamSpec("_P")
 _LIBRARY = torch.library.Library("nibtile", "DEF")
@@ -29,9 +30,13 @@ def define_op(family: str, name: str, parameters: str) -> Callable[..., None]:
     """
 
     def run(first: Tensor, *others: Any) -> None:
-        tier = choose_tier(first.device)
-        if _implementation(family, tier, name)(first, *others) is NotImplemented:
-            _implementation(family, tier := "triton", name)(first, *others)
+        tier = choose_tier(first.device, family)
+        if tier == "hopper":
+            tier = _try_hopper(family, name, first, *others)
+        else:
+            _implementation(family, tier, name)(first, *others)
+        if rehearsal.state.with_results and tier != "torch":
+            _implementation(family, "torch", name)(first, *others)
         note_taken(tier)
         # Autograd cannot see a kernel's writes, and must know if it had saved one of these tensors.
         torch.autograd.graph.increment_version([each for each in others[-written:] if each is not None])
@@ -42,6 +47,21 @@ def define_op(family: str, name: str, parameters: str) -> Callable[..., None]:
     _LIBRARY.impl(op_name, torch.library.fallthrough_kernel, "Autograd")  # see `without_backward`
     torch.library.register_fake(f"nibtile::{op_name}", lambda *args: None, lib=_LIBRARY)
     return getattr(torch.ops.nibtile, op_name).default
+
+
+def _try_hopper(family: str, name: str, *arguments: Any) -> str:
+    """Returns the tier that served. Hopper's functions only fill their results, so a failed one can be made good."""
+    try:
+        if _implementation(family, "hopper", name)(*arguments) is not NotImplemented:
+            return "hopper"
+    except Exception as error:
+        if isinstance(error, DEVICE_ERRORS) or forced_tier() is not None:
+            raise
+        _implementation(family, "triton", name)(*arguments)  # if this fails too, the fault is not the tier's
+        give_up_hopper(family, error)
+    else:
+        _implementation(family, "triton", name)(*arguments)
+    return "triton"
 
 
 def is_unobserved(*tensors: Tensor | None) -> bool:

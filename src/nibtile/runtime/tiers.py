@@ -15,6 +15,8 @@ from nibtile.runtime.checks import check_choice
 from nibtile.runtime.device import gpu_of
 
 TIERS = ("hopper", "triton", "torch")
+DEVICE_ERRORS = (torch.OutOfMemoryError, torch.AcceleratorError)  # no other way of making the call would avoid them
+_without_hopper: set[str] = set()  # families whose Hopper kernels could not be built
 
 
 class _ThreadState(threading.local):
@@ -29,7 +31,8 @@ _state = _ThreadState()
 def use_tier(name: str) -> Iterator[None]:
     """Run this thread's operators on the tier `name`: "hopper", "triton" or "torch".
 
-    A call on a device that cannot run the tier raises. Under "hopper", one that has no Hopper kernel takes "triton".
+    A call on a device that cannot run the tier raises, and so does one whose kernel cannot be built. Under "hopper",
+    one that has no Hopper kernel takes "triton".
     """
     check_choice("name", name, TIERS)
     before, _state.forced = _state.forced, name
@@ -52,16 +55,16 @@ def forced_tier() -> str | None:
     return _state.forced
 
 
-def best_tier(device: torch.device) -> str:
+def best_tier(device: torch.device, family: str) -> str:
     """The forced tier if `device` can run it, or else the fastest."""
-    return _state.forced if _state.forced and not _obstacle(_state.forced, device) else _fastest_tier(device)
+    return _state.forced if _state.forced and not _obstacle(_state.forced, device) else _free_choice(device, family)
 
 
-def choose_tier(device: torch.device) -> str:
+def choose_tier(device: torch.device, family: str) -> str:
     """The tier to try first for a call on `device`: the forced one, or else the fastest."""
     forced = _state.forced
     if forced is None:
-        return _fastest_tier(device)
+        return _free_choice(device, family)
     if obstacle := _obstacle(forced, device):
         raise RuntimeError(f"the {forced} tier cannot run on {device}: {obstacle}")
     return forced
@@ -69,6 +72,26 @@ def choose_tier(device: torch.device) -> str:
 
 def note_taken(tier: str) -> None:
     _state.last_taken = tier
+
+
+def give_up_hopper(family: str, error: Exception) -> None:
+    """Gluon is experimental, so a later Triton may not build what this one does."""
+    if family not in _without_hopper:
+        _without_hopper.add(family)
+        message = f"nibtile.{family} cannot build its hopper tier, and takes the slower triton tier"
+        warnings.warn(f"{message}: {summary_of(error)}", RuntimeWarning, stacklevel=2)
+
+
+def summary_of(error: BaseException) -> str:
+    """Triton wraps a compiler's error in one for each function on the way, and puts the source before its cause."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+
+
+def _free_choice(device: torch.device, family: str) -> str:
+    tier = _fastest_tier(device)
+    return "triton" if tier == "hopper" and family in _without_hopper else tier
 
 
 @functools.cache

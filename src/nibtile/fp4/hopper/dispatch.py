@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nibtile.fp4.call import Stored, layer_call, linear_call, matmul_call
 from nibtile.fp4.experts import token_passes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.hopper.product import Product, product
@@ -17,10 +18,10 @@ from nibtile.fp4.kernels.global_scale import row_scales
 from nibtile.fp4.kernels.operand import Operand
 from nibtile.fp4.kernels.product import term_count
 from nibtile.fp4.kernels.routing import Routes, route
-from nibtile.fp4.packed import Stored
 from nibtile.fp4.tuning_hopper import MAX_DEPTH, Plan, expert_plans, product_plan, small_tiling, suits_rows
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import row_passes
+from nibtile.runtime.kernels.gluon import is_describable
 
 _COPY_ELEMENTS = 96 * 2**20  # of the left operand at a time. With the partial sums, scratch stays under 256 MiB.
 
@@ -37,11 +38,6 @@ def _reads_weight(codes: Tensor, scales: Tensor, format: str, layout: str, depth
     )
 
 
-def _has_aligned_rows(x: Tensor) -> bool:
-    row_stride, stride = x.stride()
-    return stride == 1 and row_stride > 0 and (2 * row_stride | x.data_ptr()) % 16 == 0
-
-
 def _of_rows(scale: Tensor | None, rows: slice) -> Tensor | None:
     return scale if scale is None or scale.ndim == 0 else scale[rows]
 
@@ -49,7 +45,7 @@ def _of_rows(scale: Tensor | None, rows: slice) -> Tensor | None:
 def single_launch(x: Tensor, weight: Stored, bias: Tensor | None, out: Tensor) -> Product | None:
     """All of `linear` on rows that are not quantised, if they need no copy."""
     (rows, features), depth, (_, _, format, layout, _) = out.shape, x.shape[1], weight
-    if layout != "fragments" or term_count(x.dtype, format) > 1 or not _has_aligned_rows(x):
+    if layout != "fragments" or term_count(x.dtype, format) > 1 or not is_describable(x):
         return None
     if rows * features == 0 or depth > MAX_DEPTH:
         return None
@@ -57,19 +53,9 @@ def single_launch(x: Tensor, weight: Stored, bias: Tensor | None, out: Tensor) -
     return Product(x, None, weight, bias, out, plan=plan, depth=depth)
 
 
-def linear(
-    x: Tensor,
-    activations: str | None,
-    input_scale: Tensor | None,
-    codes: Tensor,
-    scales: Tensor,
-    format: str,
-    layout: str,
-    global_scale: Tensor | None,
-    bias: Tensor | None,
-    out: Tensor,
-) -> Any:
-    weight = codes, scales, format, layout, global_scale
+def linear(*arguments: Any) -> Any:
+    x, activations, input_scale, weight, bias, out = linear_call(arguments)
+    codes, scales, format, layout, _ = weight
     if activations is None and (whole := single_launch(x, weight, bias, out)):
         return whole(x, None, weight, bias, out)
     (rows, features), depth, packed = out.shape, x.shape[1], layout == "fragments"
@@ -77,7 +63,7 @@ def linear(
     if terms > 2 or rows * features == 0 or not _reads_weight(codes, scales, format, layout, depth):
         return NotImplemented
     gpu = gpu_of(x.device)
-    if activations == format == "mxfp4" and not packed and x.dtype == torch.bfloat16 and _has_aligned_rows(x):
+    if activations == format == "mxfp4" and not packed and x.dtype == torch.bfloat16 and is_describable(x):
         if tiling := small_tiling(gpu, rows, features, depth):
             return small_product(x, codes, scales, layout, bias, out, tiling)
     if not packed and not suits_rows(rows, layout):
@@ -95,69 +81,39 @@ def linear(
     return None
 
 
-def matmul(
-    a_codes: Tensor,
-    a_scales: Tensor,
-    a_format: str,
-    a_layout: str,
-    a_global_scale: Tensor | None,
-    b_codes: Tensor,
-    b_scales: Tensor,
-    b_format: str,
-    b_layout: str,
-    b_global_scale: Tensor | None,
-    out: Tensor,
-) -> Any:
-    (batch, rows, _), depth, packed = out.shape, 2 * a_codes.shape[2], b_layout == "fragments"
+def matmul(*arguments: Any) -> Any:
+    a, (b_codes, b_scales, b_format, b_layout, b_global_scale), out = matmul_call(arguments)
+    (batch, rows, _), depth, packed = out.shape, 2 * a[0].shape[2], b_layout == "fragments"
     if out.numel() == 0 or out.stride(2) != 1 or not _reads_weight(b_codes, b_scales, b_format, b_layout, depth):
         return NotImplemented
     if not packed and not suits_rows(rows, b_layout):
         return NotImplemented
-    gpu, a = gpu_of(out.device), Operand(a_codes, a_scales, a_format, a_layout, None)
+    gpu, rows_of_a = gpu_of(out.device), Operand(*a[:4], None)
     for matrices in row_passes(batch, rows * depth, _COPY_ELEMENTS):
         weight = b_codes[matrices], b_scales[matrices], b_format, b_layout, b_global_scale
-        for part in row_passes(rows, depth, _COPY_ELEMENTS, 1 if a_layout == "plain" else 128):
+        for part in row_passes(rows, depth, _COPY_ELEMENTS, 1 if rows_of_a.layout == "plain" else 128):
             target = out[matrices, part]
             plan = product_plan(gpu, *target.shape, depth, 1, packed)
-            left = dense_rows(a.part(matrices, part), reorders=not packed)
-            product(left, _of_rows(a_global_scale, part), weight, None, target, plan=plan, depth=depth)
+            left = dense_rows(rows_of_a.part(matrices, part), reorders=not packed)
+            product(left, _of_rows(a[4], part), weight, None, target, plan=plan, depth=depth)
             del left
     return None
 
 
 def _gate_and_up(x: Tensor, routes: Routes, up: Stored, bias: Tensor | None, width: int, plan: Plan) -> Tensor:
     terms, both = term_count(x.dtype, up[2]), x.new_empty((len(routes.rows), 2 * width))
-    left = dense_rows(x, terms=terms) if terms > 1 or not _has_aligned_rows(x) else x
+    left = dense_rows(x, terms=terms) if terms > 1 or not is_describable(x) else x
     product(left, None, up, bias, both, routes.table, routes.tokens, plan=plan, depth=x.shape[1], terms=terms)
     return both
 
 
-def moe(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    activation: str,
-    width: int,
-    up_codes: Tensor,
-    up_scales: Tensor,
-    up_format: str,
-    up_layout: str,
-    up_global_scale: Tensor | None,
-    up_bias: Tensor | None,
-    down_codes: Tensor,
-    down_scales: Tensor,
-    down_format: str,
-    down_layout: str,
-    down_global_scale: Tensor | None,
-    down_bias: Tensor | None,
-    out: Tensor,
-) -> Any:
-    gpu, experts, hidden = gpu_of(x.device), up_codes.shape[0], x.shape[1]
-    up_terms, down_terms = term_count(x.dtype, up_format), term_count(x.dtype, down_format)
-    if not up_layout == down_layout == "fragments" or up_terms > 2 or max(hidden, width) > MAX_DEPTH or not ids.numel():
+def moe(*arguments: Any) -> Any:
+    layer, (down_bias, out) = layer_call(arguments)
+    x, ids, weights, activation, width, up, up_bias, down = layer
+    gpu, experts, hidden = gpu_of(x.device), layer.experts, x.shape[1]
+    up_terms, down_terms = term_count(x.dtype, up[2]), term_count(x.dtype, down[2])
+    if not up[3] == down[3] == "fragments" or up_terms > 2 or max(hidden, width) > MAX_DEPTH or not ids.numel():
         return NotImplemented
-    up = up_codes, up_scales, up_format, up_layout, up_global_scale
-    down = down_codes, down_scales, down_format, down_layout, down_global_scale
 
     for part in token_passes(ids, hidden, width, x.itemsize):
         chosen, pairs = ids[part], ids[part].numel()
@@ -173,15 +129,17 @@ def moe(
     return None
 
 
-def moe_backward(x: Tensor, ids: Tensor, weights: Tensor, activation: str, width: int, *others: Any) -> Any:
+def moe_backward(*arguments: Any) -> Any:
     """Only the forward's first product, which is made again, has a Hopper kernel."""
-    up, bias, experts, terms = others[:5], others[5], len(others[0]), term_count(x.dtype, others[2])
+    layer, gradients = layer_call(arguments)
+    x, up, width, experts = layer.x, layer.up, layer.width, layer.experts
+    terms = term_count(x.dtype, up[2])
     if up[3] != "fragments" or terms > 2 or max(x.shape[1], width) > MAX_DEPTH:
         return NotImplemented
 
     def gate_and_up(tokens: Tensor, chosen: Tensor) -> Tensor:
         row_tile, plan, _ = expert_plans(gpu_of(x.device), *chosen.shape, experts, x.shape[1], width, terms, terms)
-        return _gate_and_up(tokens, route(chosen, experts, row_tile), up, bias, width, plan)
+        return _gate_and_up(tokens, route(chosen, experts, row_tile), up, layer.up_bias, width, plan)
 
-    back_through_experts(gate_and_up, x, ids, weights, activation, width, *others)
+    back_through_experts(gate_and_up, layer, *gradients)
     return None

@@ -16,6 +16,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from nibtile.fp4.hopper.schedule import first_read_row, locate, part_start, plan_share, segment_steps
 from nibtile.fp4.kernels.operand import block_size, scale_offsets, word_offsets
+from nibtile.runtime.kernels.counting import next_stage
 from nibtile.runtime.kernels.gluon import copy_async, copy_tile
 
 # Two hide the wait for the kernel before. More only take bandwidth from that kernel, and delay the first stage.
@@ -205,14 +206,8 @@ def load(sources: gl.tuple, problem: gl.tuple, ring: gl.tuple, KIND: gl.constexp
             if step >= first + early:
                 _copy_weights(codes, scales, step, ring, slot, KIND)
             async_copy.mbarrier_arrive(filled, increment_count=False)
-            slot, phase = advance(slot, phase, KIND.stages)
+            slot, phase = next_stage(slot, phase, KIND.stages)
 
     gdc_wait()  # also without work: the next kernel takes this one's end for the end of all before it
     async_copy.commit_group()
     async_copy.wait_group(0)
-
-
-@gluon.jit
-def advance(slot: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    wraps = slot == STAGES - 1
-    return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)

@@ -13,9 +13,9 @@ from triton.language.extra.cuda import gdc_wait
 
 from nibtile.fp4.hopper.decoding import decode_fragments, decode_rows, read_fragments, read_rows, scale_bytes_in_words
 from nibtile.fp4.hopper.ending import load_for_features, store
-from nibtile.fp4.hopper.loader import advance
 from nibtile.fp4.hopper.partials import collect, in_register_order, publish
 from nibtile.fp4.hopper.schedule import locate, plan_share, segment_steps
+from nibtile.runtime.kernels.counting import next_stage
 
 
 @gluon.constexpr_function
@@ -88,7 +88,7 @@ def _multiply_steps(
     if KIND.units == 1:
         units = _read_stage(ring, slot, phase, True, panel, first, GROUP, KIND)
     for step in range(first, end):
-        next_slot, next_phase = advance(slot, phase, KIND.stages)
+        next_slot, next_phase = next_stage(slot, phase, KIND.stages)
         if KIND.units > 1:
             units = _read_stage(ring, slot, phase, True, panel, step, GROUP, KIND)
         pending = [warpgroup_mma_init(each) for each in sums]

@@ -18,18 +18,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
+from nibtile.fp4.call import Stored
 from nibtile.fp4.hopper.ending import Ending
 from nibtile.fp4.hopper.loader import Ring, Sources, load
 from nibtile.fp4.hopper.multiplier import multiply
 from nibtile.fp4.hopper.partials import slot_floats
 from nibtile.fp4.hopper.schedule import Problem
 from nibtile.fp4.kernels.operand import block_size
-from nibtile.fp4.packed import Stored
 from nibtile.fp4.tuning_hopper import GROUPS, Plan, Tiling
-from nibtile.runtime.kernels.gluon import TOKEN, Constants, describer
+from nibtile.runtime.kernels.gluon import Constants, describer, flag_token
 from nibtile.runtime.kernels.launch import Launcher
 from nibtile.runtime.memory import quick_empty
 
+_TOKEN = flag_token()
 _ROWS_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 _IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
@@ -174,7 +175,7 @@ class Product:
         self._numbers = (
             *(left.stride(0) // 8, codes.stride(0), scales.stride(0), matrix_stride, row_stride),
             *(_last_strides(left_scale)[1], *_last_strides(weight_scale), *_last_strides(bias)),
-            *(TOKEN, matrices, rows * terms, features, depth, splits),
+            *(_TOKEN, matrices, rows * terms, features, depth, splits),
         )
         self._scratch_bytes = self._programs * GROUPS * slot_floats(tiling.width) * 4 if splits > 1 else 0
         self._describe = describer(left, [tiling.parts[0], tiling.depth_tile], _ROWS_LAYOUT.value) if tma else None

@@ -12,6 +12,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_wait
 
+from nibtile.runtime.kernels.counting import divide
+
 # Neighbouring programs walk this many row tiles before the next feature tile, so that both operands stay in L2.
 _BAND = gl.constexpr(4)
 
@@ -41,12 +43,6 @@ class Share(NamedTuple):
 
 
 @gluon.jit
-def _quotient(count: gl.tensor, size: gl.tensor) -> gl.tensor:
-    """Unsigned division takes a third fewer instructions."""
-    return (count.to(gl.uint32) // size.to(gl.uint32)).to(gl.int32)
-
-
-@gluon.jit
 def plan_share(problem: gl.tuple, KIND: gl.constexpr) -> gl.tuple:
     program, programs = gl.program_id(0), gl.num_programs(0)
     if KIND.grouped:
@@ -56,12 +52,12 @@ def plan_share(problem: gl.tuple, KIND: gl.constexpr) -> gl.tuple:
     else:
         row_tiles = problem.matrices * gl.cdiv(problem.rows, KIND.row_tile)
     tiles, steps = row_tiles * gl.cdiv(problem.features, KIND.feature_tile), gl.cdiv(problem.depth, KIND.depth_tile)
-    rounds = _quotient(tiles, programs)
+    rounds = divide(tiles, programs)
     remaining = tiles - rounds * programs
     shared_steps, sharers = remaining * steps, gl.maximum(gl.minimum(remaining * problem.splits, programs), 1)
-    start = _quotient(gl.minimum(program, sharers) * shared_steps, sharers)
-    end = _quotient(gl.minimum(program + 1, sharers) * shared_steps, sharers)
-    touched = gl.where(end > start, 1 + (_quotient(end - 1, steps) * steps > start).to(gl.int32), 0)
+    start = divide(gl.minimum(program, sharers) * shared_steps, sharers)
+    end = divide(gl.minimum(program + 1, sharers) * shared_steps, sharers)
+    touched = gl.where(end > start, 1 + (divide(end - 1, steps) * steps > start).to(gl.int32), 0)
     return Share(row_tiles, steps, rounds, rounds + touched, start, end, shared_steps, sharers)
 
 
@@ -71,11 +67,11 @@ def segment_steps(share: gl.tuple, segment: gl.tensor) -> tuple[gl.tensor, gl.te
     program = gl.program_id(0)
     tile, first, end, first_program = segment * gl.num_programs(0) + program, 0, share.steps, program
     if segment >= share.rounds:
-        shared_tile = _quotient(share.end - 1, share.steps) - (segment - share.rounds)
+        shared_tile = divide(share.end - 1, share.steps) - (segment - share.rounds)
         origin = shared_tile * share.steps
         tile = share.rounds * gl.num_programs(0) + shared_tile
         first, end = gl.maximum(share.start - origin, 0), gl.minimum(share.end - origin, share.steps)
-        first_program = _quotient((origin + 1) * share.sharers - 1, share.shared_steps)
+        first_program = divide((origin + 1) * share.sharers - 1, share.shared_steps)
     return tile, first, end, first_program
 
 
@@ -85,9 +81,9 @@ def locate(
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
     """A tile's matrix, its first row and the matrix's end row among all rows, and its first panel of 16 features."""
     band_tiles = _BAND * gl.cdiv(problem.features, KIND.feature_tile)
-    band = _quotient(tile, band_tiles)
+    band = divide(tile, band_tiles)
     within, height = tile - band * band_tiles, gl.minimum(share.row_tiles - band * _BAND, _BAND)
-    feature_tile = _quotient(within, height)
+    feature_tile = divide(within, height)
     row_tile = band * _BAND + within - feature_tile * height
     if KIND.grouped:
         entry = problem.table + 1 + 3 * row_tile
@@ -96,7 +92,7 @@ def locate(
         end_row = gl.load(entry + 2, cache_modifier=".cg") * KIND.terms
     else:
         per_matrix = gl.cdiv(problem.rows, KIND.row_tile)
-        matrix = _quotient(row_tile, per_matrix)
+        matrix = divide(row_tile, per_matrix)
         first_row = matrix * problem.rows + (row_tile - matrix * per_matrix) * KIND.row_tile
         end_row = (matrix + 1) * problem.rows
     return matrix, first_row, end_row, feature_tile * (KIND.feature_tile // 16)

@@ -1,8 +1,11 @@
 """Which kernels each op launches."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from nibtile.fp4.call import layer_call, linear_call, matmul_call
 from nibtile.fp4.experts import token_passes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.kernels.combine import combine
@@ -45,18 +48,8 @@ def dequantize(codes: Tensor, scales: Tensor, format: str, global_scale: Tensor 
     dequantize_blocks(Operand(codes[None], scales[None], format, "plain", global_scale), out[None])
 
 
-def linear(
-    x: Tensor,
-    activations: str | None,
-    input_scale: Tensor | None,
-    codes: Tensor,
-    scales: Tensor,
-    format: str,
-    layout: str,
-    global_scale: Tensor | None,
-    bias: Tensor | None,
-    out: Tensor,
-) -> None:
+def linear(*arguments: Any) -> None:
+    x, activations, input_scale, (codes, scales, format, layout, global_scale), bias, out = linear_call(arguments)
     if out.numel() == 0:
         return
     gpu, (rows, features), depth = gpu_of(x.device), out.shape, x.shape[1]
@@ -77,60 +70,30 @@ def linear(
     product(x[None], activations, input_scale, weight, bias, out[None], config)
 
 
-def matmul(
-    a_codes: Tensor,
-    a_scales: Tensor,
-    a_format: str,
-    a_layout: str,
-    a_global_scale: Tensor | None,
-    b_codes: Tensor,
-    b_scales: Tensor,
-    b_format: str,
-    b_layout: str,
-    b_global_scale: Tensor | None,
-    out: Tensor,
-) -> None:
+def matmul(*arguments: Any) -> None:
+    first, second, out = matmul_call(arguments)
     if out.numel() == 0:
         return
-    gpu, (batch, rows, features), depth = gpu_of(out.device), out.shape, 2 * a_codes.shape[2]
-    a = Operand(a_codes, a_scales, a_format, a_layout, a_global_scale)
-    b = Operand(b_codes, b_scales, b_format, b_layout, b_global_scale)
-    if a_format == b_format and b_layout != "fragments" and has_fp4_units(gpu, a_format):
+    a, b = Operand(*first), Operand(*second)
+    gpu, (batch, rows, features), depth = gpu_of(out.device), out.shape, 2 * a.codes.shape[2]
+    if a.format == b.format and b.layout != "fragments" and has_fp4_units(gpu, a.format):
         if suits_cublas(a, b, out):
             return cublas_product(a, b, out)
         return scaled_product(a, b, None, out, scaled_config(gpu, batch, rows, features, depth))
 
     left = a if fuses_decoding(rows, features * depth) else dense_rows(a).view(batch, rows, depth)
-    product(left, None, a_global_scale, b, None, out, product_config(gpu, batch, rows, features, depth, terms=1))
+    product(left, None, a.global_scale, b, None, out, product_config(gpu, batch, rows, features, depth, terms=1))
 
 
-def moe(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    activation: str,
-    width: int,
-    up_codes: Tensor,
-    up_scales: Tensor,
-    up_format: str,
-    up_layout: str,
-    up_global_scale: Tensor | None,
-    up_bias: Tensor | None,
-    down_codes: Tensor,
-    down_scales: Tensor,
-    down_format: str,
-    down_layout: str,
-    down_global_scale: Tensor | None,
-    down_bias: Tensor | None,
-    out: Tensor,
-) -> None:
+def moe(*arguments: Any) -> None:
+    layer, (down_bias, out) = layer_call(arguments)
+    x, ids, weights, activation, width, _, up_bias, _ = layer
     if ids.numel() == 0 or out.numel() == 0:
         out.zero_()
         return
-    gpu, experts, hidden = gpu_of(x.device), up_codes.shape[0], x.shape[1]
-    up = Operand(up_codes, up_scales, up_format, up_layout, up_global_scale)
-    down = Operand(down_codes, down_scales, down_format, down_layout, down_global_scale)
-    terms = max(term_count(x.dtype, up_format), term_count(x.dtype, down_format))
+    gpu, experts, hidden = gpu_of(x.device), layer.experts, x.shape[1]
+    up, down = Operand(*layer.up), Operand(*layer.down)
+    terms = max(term_count(x.dtype, up.format), term_count(x.dtype, down.format))
     for part in token_passes(ids, hidden, width, x.itemsize):
         chosen = ids[part]
         config, pairs = expert_config(gpu, len(chosen), ids.shape[1], experts, terms), chosen.numel()

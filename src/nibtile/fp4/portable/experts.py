@@ -7,40 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nibtile.fp4.call import Stored, layer_call
 from nibtile.fp4.experts import SWIGLU_LIMIT, SWIGLU_SLOPE, token_passes
-from nibtile.fp4.packed import Stored
 from nibtile.fp4.portable.products import Operand, multiply, multiply_back
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.library import plain_torch
 
 
 @plain_torch
-def moe(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    activation: str,
-    width: int,
-    up_codes: Tensor,
-    up_scales: Tensor,
-    up_format: str,
-    up_layout: str,
-    up_global_scale: Tensor | None,
-    up_bias: Tensor | None,
-    down_codes: Tensor,
-    down_scales: Tensor,
-    down_format: str,
-    down_layout: str,
-    down_global_scale: Tensor | None,
-    down_bias: Tensor | None,
-    out: Tensor,
-) -> None:
-    experts, hidden, choices = len(up_codes), x.shape[1], ids.shape[1]
+def moe(*arguments: Any) -> None:
+    layer, (down_bias, out) = layer_call(arguments)
+    x, ids, weights, activation, width, up, up_bias, down = layer
+    experts, hidden, choices = layer.experts, x.shape[1], ids.shape[1]
     if ids.numel() == 0:
         out.zero_()
         return
-    up = up_codes, up_scales, up_format, up_layout, up_global_scale
-    down = down_codes, down_scales, down_format, down_layout, down_global_scale
     for part in token_passes(ids, hidden, width, 4):
         tokens, chosen = x[part], ids[part].flatten().long()
         routed = (chosen >= 0) & (chosen < experts)
@@ -54,9 +35,12 @@ def moe(
 
 
 @plain_torch
-def moe_backward(x: Tensor, ids: Tensor, weights: Tensor, activation: str, width: int, *others: Any) -> None:
-    up, up_bias, down, (d_out, d_x, d_weights, d_up_bias) = others[:5], others[5], others[6:11], others[11:]
-    experts, hidden, choices = len(up[0]), x.shape[1], ids.shape[1]
+def moe_backward(*arguments: Any) -> None:
+    layer, (d_out, d_x, d_weights, d_up_bias) = layer_call(arguments)
+    x, ids, weights, activation, width, up, up_bias, down = layer
+    experts, hidden, choices = layer.experts, x.shape[1], ids.shape[1]
+    if d_up_bias is not None:
+        d_up_bias.zero_()
     if ids.numel() == 0:
         d_x.zero_()
         return

@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nibtile.fp4 import layouts
+from nibtile.fp4.call import linear_call, matmul_call
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.fragments import UNIT, from_fragments
 from nibtile.fp4.portable.numbers import Decoder, decoder_for, scale_of_rows
@@ -61,25 +63,16 @@ def dequantize(codes: Tensor, scales: Tensor, format: str, global_scale: Tensor 
 
 
 @plain_torch
-def linear(
-    x: Tensor,
-    activations: str | None,
-    input_scale: Tensor | None,
-    codes: Tensor,
-    scales: Tensor,
-    format: str,
-    layout: str,
-    global_scale: Tensor | None,
-    bias: Tensor | None,
-    out: Tensor,
-) -> None:
+def linear(*arguments: Any) -> None:
+    x, activations, input_scale, weight, bias, out = linear_call(arguments)
+
     def read_left(rows: slice) -> tuple[Tensor, Tensor | None]:
         if activations is None:
             return x[rows].float(), None
         given = input_scale if input_scale is None or input_scale.ndim == 0 else input_scale[rows]
         return _round_rows(x[rows], activations, given)
 
-    multiply(read_left, Operand(codes, scales, format, layout, global_scale, x.shape[1]), bias, out)
+    multiply(read_left, Operand(*weight, x.shape[1]), bias, out)
 
 
 @plain_torch
@@ -90,23 +83,11 @@ def linear_backward(
 
 
 @plain_torch
-def matmul(
-    a_codes: Tensor,
-    a_scales: Tensor,
-    a_format: str,
-    a_layout: str,
-    a_global_scale: Tensor | None,
-    b_codes: Tensor,
-    b_scales: Tensor,
-    b_format: str,
-    b_layout: str,
-    b_global_scale: Tensor | None,
-    out: Tensor,
-) -> None:
-    decode = decoder_for(a_format, out.device)
+def matmul(*arguments: Any) -> None:
+    left, right, out = matmul_call(arguments)
+    decode, depth = decoder_for(left[2], out.device), 2 * left[0].shape[2]
     for batch in range(len(out)):
-        a = Operand(a_codes[batch], a_scales[batch], a_format, a_layout, a_global_scale, 2 * a_codes.shape[2])
-        b = Operand(b_codes[batch], b_scales[batch], b_format, b_layout, b_global_scale, a.depth)
+        a, b = (Operand(each[0][batch], each[1][batch], *each[2:], depth) for each in (left, right))
         multiply(functools.partial(a.read, decode=decode), b, None, out[batch])
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibtile.gdn.call import Batch, Rule, rule_and_batch, rule_and_gradients
+from nibtile.gdn.call import Batch, Rule, kind_of, rule_and_batch, rule_and_gradients
 from nibtile.gdn.hopper.backward.gradients import chunk_gradients
 from nibtile.gdn.hopper.backward.scans import hopper_scans_kernel
 from nibtile.gdn.hopper.factors import hopper_factors_kernel
@@ -20,6 +20,7 @@ from nibtile.gdn.kernels.sequences import index_vectors
 from nibtile.gdn.tuning import FLOATS_A_TOKEN, scan_config
 from nibtile.gdn.tuning_hopper import CHUNK, RESIDENT_FACTORS, Overlap, backward_plan, rule_plan
 from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.compiling import rehearsed
 
 _ALONE = Overlap(0, 1)
 
@@ -56,6 +57,7 @@ def _factors(
     )
 
 
+@rehearsed(kind_of)
 def chunked_rule(*arguments: Any) -> Any:
     rule, batch = rule_and_batch(arguments)
     if not takes(rule, batch):
@@ -72,6 +74,7 @@ def chunked_rule(*arguments: Any) -> Any:
     return None
 
 
+@rehearsed(kind_of)
 def rule_backward(*arguments: Any) -> Any:
     rule, batch, grads = rule_and_gradients(arguments)
     if not takes(rule, batch):

@@ -38,9 +38,10 @@ from nibtile.gdn.hopper.scratch import (
     matrix_addresses,
     number_run,
 )
-from nibtile.gdn.hopper.tiles import CHUNK, IN_ORDER, SWIZZLED, add, in_shared, publish, request, runs_layout
+from nibtile.gdn.hopper.tiles import CHUNK, IN_ORDER, SWIZZLED, in_shared, publish, request, runs_layout
 from nibtile.gdn.kernels.gates import EPSILON, LOG2_E, log_gate, never_zero, write_strength
 from nibtile.gdn.kernels.inverse import TRUSTED_MAGNITUDE, larger_or_nan
+from nibtile.runtime.kernels.counting import add
 from nibtile.runtime.kernels.gluon import barrier, fresh_zero
 
 _BY_HEAD = gl.constexpr(gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
@@ -93,9 +94,20 @@ def _of_member(vectors: gl.shared_memory_descriptor, MEMBER: gl.constexpr) -> gl
 
 
 @gluon.jit
-def _decays(logs: gl.shared_memory_descriptor) -> gl.tensor:
+def _picked(
+    vectors: gl.shared_memory_descriptor, member: gl.tensor, SHARING: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.tensor:
+    """The numbers of a head that is known only at run time."""
+    picked = _of_member(vectors, 0).load(LAYOUT)
+    for other in gl.static_range(1, SHARING):
+        picked = gl.where(member == other, _of_member(vectors, other).load(LAYOUT), picked)
+    return picked
+
+
+@gluon.jit
+def _decays(by_row: gl.tensor, by_column: gl.tensor) -> gl.tensor:
     """exp(G_i - G_j). It is finite above the diagonal too, where it meets zeros."""
-    return gl.exp2(gl.minimum(logs.load(ROWS)[:, None] - logs.load(COLUMNS)[None, :], 126.0))
+    return gl.exp2(gl.minimum(by_row[:, None] - by_column[None, :], 126.0))
 
 
 @gluon.jit
@@ -178,7 +190,9 @@ def prepare(
         inverse = invert_by_merges(negated_tile, negated_squares, _of_member(vectors.pulls, member), inverse_tile)
         _of_member(vectors.pulls, member).store(gl.reduce(gl.abs(inverse), 1, larger_or_nan))
         mixing = product(score_tile, inverse_tile)
-        decays, betas = _decays(_of_member(vectors.logs, member)), _of_member(vectors.strengths, member).load(COLUMNS)
+        head_logs = _of_member(vectors.logs, member)
+        decays = _decays(head_logs.load(ROWS), head_logs.load(COLUMNS))
+        betas = _of_member(vectors.strengths, member).load(COLUMNS)
         mixing = mixing * decays * (betas[None, :] * query_length)
         if BACKWARD:
             writing = inverse.to(gl.float32) * decays * betas[None, :] * (1.0 if L2NORM else of_keys[:, None])
@@ -191,29 +205,30 @@ def prepare(
 
     # Forming the products again spares the common path the memory to keep their operands.
     if not gl.reduce(vectors.pulls.load(_IN_EACH_WARP), 0, larger_or_nan) < TRUSTED_MAGNITUDE:
-        for member in gl.static_range(SHARING):
+        for turn in range(SHARING):  # unrolled, this rare path would take most of the time to compile
             # Or the common path would keep its addresses and masks for this one. 16 leaves them aligned.
             anew = 16 * fresh_zero()
             keys = requested(k + anew, k_stride + anew, count + anew, K, KEY_TILE)
             queries = requested(q + anew, q_stride + anew, count + anew, K, KEY_TILE)
             async_copy.wait_group(0)
             publish()
-            head_logs, strengths = _of_member(vectors.logs, member), _of_member(vectors.strengths, member)
             rows, varying, fixed = positions()
-            rows, row = rows + anew, first_row + member * all_tokens.to(gl.int64) + anew
-            weights = _decays(head_logs) * key_vector.load(COLUMNS)[None, :]
-            pulls = strengths.load(ROWS) * of_keys if L2NORM else strengths.load(ROWS)
+            rows, row = rows + anew, first_row + turn * all_tokens.to(gl.int64) + anew
+            weights = _decays(_picked(vectors.logs, turn, SHARING, ROWS), _picked(vectors.logs, turn, SHARING, COLUMNS))
+            weights *= key_vector.load(COLUMNS)[None, :]
+            pulls = _picked(vectors.strengths, turn, SHARING, ROWS) * (of_keys if L2NORM else 1.0)
             lower = product(keys, keys.permute((1, 0))) * weights * pulls[:, None]
             lower = gl.where(rows - varying > fixed, lower, 0.0)
             exact = product(queries, keys.permute((1, 0))) * weights * query_vector.load(ROWS)[:, None]
             exact = times_inverse(gl.where(rows - varying >= fixed, exact, 0.0), lower)
             barrier()
-            by_column = strengths.load(COLUMNS)[None, :]
+            by_column = _picked(vectors.strengths, turn, SHARING, COLUMNS)[None, :]
             _write_matrix(exact * by_column * query_length, matrices, row, count + anew, MIXING)
             if BACKWARD:
                 to_end = of_keys / (of_keys if L2NORM else 1.0)
             else:
-                to_end = gl.exp2(gl.sum(gl.where(members == member, last, 0.0)) - head_logs.load(ROWS)) * of_keys
+                own_last = gl.sum(gl.where(members == turn, last, 0.0))
+                to_end = gl.exp2(own_last - _picked(vectors.logs, turn, SHARING, ROWS)) * of_keys
             exact = times_inverse(gl.where(rows ^ varying == fixed, to_end[:, None], 0.0), lower)
             _write_matrix(exact * by_column, matrices, row, count + anew, WRITING)
             barrier()

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from nibtile.gdn.hopper.overlap import await_slots
 from nibtile.gdn.hopper.scratch import DECAY, MIXING, WRITING, matrix_addresses
 from nibtile.gdn.hopper.tiles import BY_THREAD, CHUNK, IN_ORDER, SWIZZLED, request, row_addresses, runs_layout
+from nibtile.runtime.kernels.counting import next_stage
 from nibtile.runtime.kernels.gluon import barrier, copy_async
 
 SHARE = gl.constexpr(64)  # the values of one scanning warpgroup
@@ -72,12 +73,6 @@ def new_ring(
 
 
 @gluon.jit
-def next_stage(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    wraps = stage == ring.k.shape[0] - 1
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
-
-
-@gluon.jit
 def _request_chunk(
     ring: gl.tuple, stage: gl.tensor, traffic: gl.tuple, token: gl.tensor, count: gl.tensor, K: gl.constexpr
 ) -> None:
@@ -133,4 +128,4 @@ def move_chunks(
             features = traffic.value_features - group * SHARE
             addresses, wanted = row_addresses(out + (token + spent) * stride, stride, count, features, SHARE)
             gl.store(addresses, results[group], wanted)
-        stage, phase = next_stage(ring, stage, phase)
+        stage, phase = next_stage(stage, phase, ring.k.shape[0])

@@ -16,12 +16,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from nibtile.gdn.hopper.ring import SHARE, Traffic, move_chunks, new_ring, next_stage
+from nibtile.gdn.hopper.ring import SHARE, Traffic, move_chunks, new_ring
 from nibtile.gdn.hopper.scratch import REACH, RECALL, number_run
 from nibtile.gdn.hopper.tiles import CHUNK, as_left, sums_layout
 from nibtile.gdn.kernels.chunks import first_slot_of
 from nibtile.gdn.kernels.segments import find_job, map_rows, store_map
 from nibtile.gdn.kernels.sequences import state_tile
+from nibtile.runtime.kernels.counting import next_stage
 from nibtile.runtime.kernels.gluon import barrier
 from nibtile.runtime.kernels.launch import await_inputs, begin_beside, end_beside
 
@@ -117,7 +118,7 @@ def _scan(
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
     for _ in range(segment.start, segment.stop, CHUNK):
         state = _through_chunk(state, ring, stage, phase, GROUP, ANSWERS)
-        stage, phase = next_stage(ring, stage, phase)
+        stage, phase = next_stage(stage, phase, ring.k.shape[0])
 
     if not ANSWERS:
         store_map(mapped, state, values, keys, K, V, True)

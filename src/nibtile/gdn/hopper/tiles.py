@@ -64,11 +64,6 @@ def as_left(block: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b
-
-
-@gluon.jit
 def in_shared(values: gl.tensor, LAYOUT: gl.constexpr) -> gl.shared_memory_descriptor:
     memory = gl.allocate_shared_memory(values.dtype, values.shape, LAYOUT)
     memory.store(values)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nibtile.gdn.call import Batch, Rule, rule_and_batch
+from nibtile.gdn.call import Batch, Rule, kind_of, rule_and_batch
 from nibtile.gdn.kernels.chain_maps import chain_maps
 from nibtile.gdn.kernels.chunk_factors import Factors, chunk_factors
 from nibtile.gdn.kernels.recurrence import run_recurrence
@@ -10,6 +10,7 @@ from nibtile.gdn.kernels.scan import launch_scan, scan_kernel
 from nibtile.gdn.kernels.segments import split_for
 from nibtile.gdn.tuning import ScanConfig, scan_config, segment_length
 from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.compiling import rehearsed
 
 
 def scan_in_segments(
@@ -24,6 +25,7 @@ def scan_in_segments(
     launch_scan(kernel, rule, batch, factors, split, config, for_maps=False, **constants)
 
 
+@rehearsed(kind_of)
 def chunked_rule(*arguments: Any) -> None:
     rule, batch = rule_and_batch(arguments)
     gpu = gpu_of(rule.k.device)

@@ -125,7 +125,7 @@ def fused_recurrent_gated_delta_rule(
     tensors = q, k, v, g, beta, A_log, dt_bias, cu_seqlens, state_indices, num_accepted_tokens, initial_state
     flags = use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval
     key = shortcut.key_of(tensors, scale, v_first, output_final_state, *flags)
-    if key is not None and (repeat := shortcut.known.get(key)) and (result := repeat(tensors)):
+    if key is not None and (result := shortcut.known.take(key, tensors)) is not None:
         return result
 
     gating = use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
@@ -136,7 +136,7 @@ def fused_recurrent_gated_delta_rule(
     batch = new_batch("v", v, state_shape(rule, v_first), torch.float32, cu_seqlens, *states)
     recurrent_op(*rule, v_first, *batch)
     if key is not None:
-        shortcut.remember(key, tensors, rule, batch, v_first, output_final_state)
+        shortcut.known.learn(key, shortcut.repeater, batch.out, tensors, rule, batch, v_first, output_final_state)
     return results_of("gdn.fused_recurrent_gated_delta_rule", batch, output_final_state, *rule[:7])
 
 

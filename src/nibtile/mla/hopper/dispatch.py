@@ -12,7 +12,7 @@ from nibtile.mla.hopper.launcher import Attention
 from nibtile.mla.hopper.schedule import FIXED_COST, KEYS, LONGEST_LINE
 from nibtile.mla.kernels import forms
 from nibtile.mla.kernels.features import lanes_of
-from nibtile.mla.tuning import hopper_tiles
+from nibtile.mla.tuning_hopper import hopper_tiles
 from nibtile.runtime.integers import ceil_div
 
 

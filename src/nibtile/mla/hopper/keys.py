@@ -11,8 +11,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from nibtile.mla.hopper.board import ABSENT, signal, stage_of
-from nibtile.mla.hopper.schedule import KEYS, divide
+from nibtile.mla.hopper.schedule import KEYS
 from nibtile.mla.kernels.paging import place_keys
+from nibtile.runtime.kernels.counting import divide
 from nibtile.runtime.kernels.gluon import barrier, copy_async, copy_tile, fresh_zero, prefetch
 
 ROWWISE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))

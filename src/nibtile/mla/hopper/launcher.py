@@ -17,13 +17,14 @@ from nibtile.mla.hopper.merge_partials import BAND, WARPS, merge_partials_kernel
 from nibtile.mla.hopper.partials import MOST_PROGRAMS, scratch_size
 from nibtile.mla.hopper.schedule import KEYS
 from nibtile.mla.kernels.features import lanes_of
-from nibtile.mla.tuning import hopper_tiles, scanned_requests, team_size
+from nibtile.mla.tuning_hopper import hopper_tiles, scanned_requests, team_size
 from nibtile.runtime.checks import MAX_COUNT
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.gluon import TOKEN, Constants, describer
+from nibtile.runtime.kernels.gluon import Constants, describer, flag_token, is_describable
 from nibtile.runtime.kernels.launch import Launcher
 from nibtile.runtime.memory import quick_empty
 
+_TOKEN = flag_token()
 _MOST_ENCODED = 1024  # one for each layer of a model
 _layout = functools.cache(tile_layout.fn)
 
@@ -45,14 +46,10 @@ def _extent(table: Tensor) -> int:
 
 def _suits_tma(call: Call) -> bool:
     """Whether each cache is one matrix of rows, in which a tile's 64 are adjacent."""
-    (pages, tokens), mode = call.latent_cache.shape[:2], call.paging.mode
-    return (
-        (mode == "contiguous" or (mode == "pages" and tokens % KEYS.value == 0))
-        and 0 < pages * tokens < 2**31
-        and all(
-            each.stride(0) == tokens * each.stride(1) and 0 < each.shape[2] <= each.stride(1)
-            for each in (call.latent_cache, call.rope_cache)
-        )
+    tokens, mode = call.latent_cache.shape[1], call.paging.mode
+    return (mode == "contiguous" or (mode == "pages" and tokens % KEYS.value == 0)) and all(
+        each.stride(0) == tokens * each.stride(1) and is_describable(each.flatten(0, 1))
+        for each in (call.latent_cache, call.rope_cache)
     )
 
 
@@ -111,11 +108,11 @@ class Attention:
             *(*latent_strides[::2], *rope_strides[::2], *out_strides),
             *((0, 0, 0) if scales is None else scales.stride()),
             *((0, 0, 0) if table is None else (*table.stride(), _extent(table))),
-            *(TOKEN, paging.pool_size, latent.shape[1], call.requests, queries, paging.capacity),
+            *(_TOKEN, paging.pool_size, latent.shape[1], call.requests, queries, paging.capacity),
             *(int(call.causal), 0 if call.right_padded else -MAX_COUNT, team, self._programs // team),
             call.scale / math.log(2),
         )
-        self._merge_numbers = *out_strides, TOKEN, queries, team
+        self._merge_numbers = *out_strides, _TOKEN, queries, team
         self._encoded: dict[tuple[int, int], list[object]] = {}  # descriptors, by the caches' addresses
         self._describers = [
             tile_describer(each.flatten(0, 1), KEYS.value, width)

@@ -11,7 +11,8 @@ from nibtile.mla.hopper.board import Job, as_vector
 from nibtile.mla.hopper.ending import row_addresses
 from nibtile.mla.hopper.keys import ROWWISE, Span, announce, fill_stage, gather, look_up, prefetch_indices
 from nibtile.mla.hopper.partials import Record, publish_records, write_record
-from nibtile.mla.hopper.schedule import FIXED_COST, KEYS, cost_of, describe, divide, find_stretch, group_at, team_of
+from nibtile.mla.hopper.schedule import FIXED_COST, KEYS, cost_of, describe, find_stretch, group_at, team_of
+from nibtile.runtime.kernels.counting import divide
 from nibtile.runtime.kernels.gluon import fresh_zero
 
 

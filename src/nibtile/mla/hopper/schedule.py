@@ -15,6 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibtile.mla.kernels.paging import key_range, read_count
+from nibtile.runtime.kernels.counting import add, divide
 
 KEYS = gl.constexpr(64)  # in a tile
 FIXED_COST = gl.constexpr(1)  # of a job, in tiles
@@ -55,12 +56,6 @@ class Stretch(NamedTuple):
 
 
 @gluon.jit
-def divide(count: gl.tensor, size: gl.tensor) -> gl.tensor:
-    """For numbers that are not negative, in half the instructions. Nothing is loaded until the schedule is made."""
-    return (count.to(gl.uint32) // gl.to_tensor(size).to(gl.uint32)).to(gl.int32)
-
-
-@gluon.jit
 def _divide_up(count: gl.tensor, size: gl.tensor) -> gl.tensor:
     return divide(count + size - 1, size)
 
@@ -96,11 +91,6 @@ def _groups_and_tiles(problem: gl.tuple, first: gl.tensor, KIND: gl.constexpr) -
 
 
 @gluon.jit
-def _add(left: gl.tensor, right: gl.tensor) -> gl.tensor:
-    return left + right
-
-
-@gluon.jit
 def find_stretch(problem: gl.tuple, own_team: gl.tensor, KIND: gl.constexpr) -> gl.tuple:
     FIRST: gl.constexpr = -1 if KIND.packed else 0
     last, teams = problem.requests + KIND.packed, problem.teams
@@ -124,7 +114,7 @@ def find_stretch(problem: gl.tuple, own_team: gl.tensor, KIND: gl.constexpr) -> 
     begin = own_team * share
     request, start, first = gl.to_tensor(FIRST), gl.to_tensor(0), gl.to_tensor(FIRST)
     while (request == first) & (first < last):
-        passed = start + gl.associative_scan(costs, 0, _add) <= begin
+        passed = start + gl.associative_scan(costs, 0, add) <= begin
         request += gl.sum(passed.to(gl.int32), 0)
         start += gl.sum(gl.where(passed, costs, 0), 0)
         first += KIND.scanned

@@ -15,8 +15,12 @@ copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
-# A flag in uncleared scratch is raised when it equals this. Its reader lowers it, so no memory holds it between calls.
-TOKEN = secrets.randbits(62) | 1 << 62
+
+def flag_token() -> int:
+    """A flag in uncleared scratch is raised when it equals a token. Its reader lowers it, so no memory holds it between
+    calls. Each family has its own, so that one whose call fails half-way leaves none of another's behind.
+    """
+    return secrets.randbits(62) | 1 << 62
 
 
 class Constants:
@@ -33,6 +37,14 @@ class Constants:
 
     def mangle(self) -> str:
         return repr(self)
+
+
+def is_describable(matrix: Tensor) -> bool:
+    """TMA's limits: aligned rows that do not overlap, less than 2^40 bytes apart, and 32-bit coordinates."""
+    (rows, width), (row_stride, stride) = matrix.shape, matrix.stride()
+    row_bytes = row_stride * matrix.element_size()
+    is_aligned = stride == 1 and (row_bytes | matrix.data_ptr()) % 16 == 0
+    return is_aligned and 0 < width <= row_stride and row_bytes < 2**40 and 0 < rows < 2**31
 
 
 def describer(like: Tensor, tile: list[int], layout: gl.NVMMASharedLayout) -> Callable[[Tensor], TensorDescriptor]:

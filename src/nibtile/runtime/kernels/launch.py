@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from nibtile.runtime import rehearsal
 from nibtile.runtime.device import Gpu
 
 
@@ -24,7 +25,9 @@ def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: 
         options["launch_pdl"] = True
     if gpu.is_amd:
         options.pop("maxnreg", None)
-    if gpu.index < 0 or gpu.index == torch.cuda.current_device():
+    if (listener := rehearsal.state.listener) is not None:
+        listener(rehearsal.Launch(kernel, grid, gpu.index, args, options))
+    elif gpu.index < 0 or gpu.index == torch.cuda.current_device():
         kernel[grid](*args, **options)
     else:
         with torch.cuda.device(gpu.index):
@@ -45,6 +48,10 @@ class Launcher:
         self._compiled: Any = None
 
     def __call__(self, programs: int, tensors: tuple[Any, ...], numbers: tuple[float, ...]) -> None:
+        if (listener := rehearsal.state.listener) is not None:
+            arguments = *tensors, *numbers, self._constants
+            listener(rehearsal.Launch(self._kernel, (programs,), self._index, arguments, self._options))
+            return
         compiled, stream = self._compiled, self.stream()
         if stream is None:
             with torch.cuda.device(self._index):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nibtile.fp4.call import Layer, layer_call
 from nibtile.fp4.experts import token_passes
 from nibtile.fp4.kernels.backward.gating import gating_back
 from nibtile.fp4.kernels.backward.product import product_back
@@ -29,8 +30,9 @@ def linear_backward(
     product_back(d_out, weight, d_x, config)
 
 
-def moe_backward(x: Tensor, ids: Tensor, weights: Tensor, activation: str, width: int, *others: Any) -> None:
-    up, bias = Operand(*others[:5]), others[5]
+def moe_backward(*arguments: Any) -> None:
+    layer, gradients = layer_call(arguments)
+    x, up, bias, width = layer.x, Operand(*layer.up), layer.up_bias, layer.width
 
     def gate_and_up(tokens: Tensor, chosen: Tensor) -> Tensor:
         count, choices = chosen.shape
@@ -39,20 +41,21 @@ def moe_backward(x: Tensor, ids: Tensor, weights: Tensor, activation: str, width
         product(tokens[None], None, None, up, bias, both[None], config, routes, gathers=True)
         return both
 
-    back_through_experts(gate_and_up, x, ids, weights, activation, width, *others)
+    back_through_experts(gate_and_up, layer, *gradients)
 
 
 def back_through_experts(
     gate_and_up: Callable[[Tensor, Tensor], Tensor],
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    activation: str,
-    width: int,
-    *others: Any,
+    layer: Layer,
+    d_out: Tensor,
+    d_x: Tensor,
+    d_weights: Tensor,
+    d_up_bias: Tensor | None,
 ) -> None:
     """`gate_and_up` makes the first product of some tokens again. Routes give a pair one row, whatever their tiles."""
-    up, down, (d_out, d_x, d_weights, d_up_bias) = Operand(*others[:5]), Operand(*others[6:11]), others[11:]
+    (x, ids, weights, activation, width), up, down = layer[:5], Operand(*layer.up), Operand(*layer.down)
+    if d_up_bias is not None:
+        d_up_bias.zero_()
     if ids.numel() == 0 or x.numel() == 0:
         d_x.zero_()
         return

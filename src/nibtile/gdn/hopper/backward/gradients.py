@@ -18,11 +18,12 @@ from triton.language import condition
 from nibtile.gdn.call import Batch, Gradients, Rule
 from nibtile.gdn.hopper.backward.staging import WIDTH, Sources, load_steps, locate_job, new_staged
 from nibtile.gdn.hopper.scratch import DECAY, LASTING, LOGS, OF_KEY, OF_QUERY, REACH, RECALL, STRENGTH
-from nibtile.gdn.hopper.tiles import CHUNK, SWIZZLED, add, in_shared, publish, row_addresses, runs_layout
+from nibtile.gdn.hopper.tiles import CHUNK, SWIZZLED, in_shared, publish, row_addresses, runs_layout
 from nibtile.gdn.kernels.backward.scans import Trace
 from nibtile.gdn.kernels.chunk_factors import Factors
 from nibtile.gdn.kernels.chunks import chunk_slots
 from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.counting import add
 from nibtile.runtime.kernels.gluon import barrier
 from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
 

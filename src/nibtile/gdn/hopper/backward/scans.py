@@ -14,10 +14,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from nibtile.gdn.hopper.ring import SHARE, Traffic, move_chunks, new_ring, next_stage
+from nibtile.gdn.hopper.ring import SHARE, Traffic, move_chunks, new_ring
 from nibtile.gdn.hopper.scratch import LASTING, REACH, RECALL, number_run, state_offsets
 from nibtile.gdn.hopper.tiles import CHUNK, as_left, sums_layout
 from nibtile.gdn.kernels.backward.walks import Ends, find_walk, first_state, store_last_state
+from nibtile.runtime.kernels.counting import next_stage
 from nibtile.runtime.kernels.gluon import barrier
 from nibtile.runtime.kernels.launch import await_inputs
 
@@ -106,7 +107,7 @@ def _walk(
         state = _through_chunk(state, ring, stage, kept, in_state, GROUP, BACKWARDS)
         barrier()  # one thread arrives for all
         mbarrier.arrive(ring.emptied.index(stage))
-        stage, phase = next_stage(ring, stage, phase)
+        stage, phase = next_stage(stage, phase, ring.k.shape[0])
     store_last_state(state, walk, ends, values, keys, HEADS, K, V, BACKWARDS, FOR_MAPS, True)
 
 

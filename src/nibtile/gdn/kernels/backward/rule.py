@@ -4,14 +4,16 @@ from typing import Any
 
 import torch
 
-from nibtile.gdn.call import Batch, Gradients, Rule, rule_and_gradients
+from nibtile.gdn.call import Batch, Gradients, Rule, kind_of, rule_and_gradients
 from nibtile.gdn.kernels.backward.gradients import chunk_gradients
 from nibtile.gdn.kernels.backward.scans import launch_scans, scans_kernel
 from nibtile.gdn.kernels.chunk_factors import chunk_factors
 from nibtile.gdn.tuning import backward_config, backward_segment_length
 from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.compiling import rehearsed
 
 
+@rehearsed(kind_of)
 def rule_backward(*arguments: Any) -> None:
     rule, batch, grads = rule_and_gradients(arguments)
     if grads.v.dtype != torch.float16:
