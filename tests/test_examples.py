@@ -3,8 +3,9 @@ import runpy
 
 import pytest
 
+from nibtile.audit.comparing import relative_error
 from nibtile.mla import reference
-from tests.support.helpers import ROOT, relative_error, run_python, run_samples, skip_without_the_hub
+from tests.support.helpers import ROOT, run_python, run_samples, skip_without_the_hub
 
 pytestmark = pytest.mark.slow
 

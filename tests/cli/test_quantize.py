@@ -11,10 +11,10 @@ from safetensors.torch import load_file as read_shard
 
 import nibtile
 from nibtile import fp4
+from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.cli import main
 from nibtile.hf.checkpoint.shards import Entry, ShardWriter
 from tests.hf.test_loading import CHECKPOINTS, assert_same_state, published_gpt_oss
-from tests.support.helpers import relative_error, same_bits
 from tests.support.models import add_tokenizer, edit_tensors, logits_of, saved, tensors_in, tiny, transformers
 
 hf = nibtile.hf

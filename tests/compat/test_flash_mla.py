@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from benchmarks.peers import mla as peers
+from nibtile.audit.comparing import relative_error
+from nibtile.audit.inputs.caches import FULL, in_fp8, problem, with_indices
 from nibtile.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from nibtile.mla import reference
-from tests.support.caches import FULL, in_fp8, problem, with_indices
-from tests.support.helpers import relative_error
 
 pytestmark = pytest.mark.hopper_too
 

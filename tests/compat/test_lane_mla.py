@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from nibtile.audit.comparing import relative_error
+from nibtile.audit.inputs.views import scattered
 from nibtile.compat.lane_mla import create_mla_kernel
-from tests.support.helpers import relative_error, scattered
 
 
 def problem(device, lengths, tokens, heads, nope, pe, queries):

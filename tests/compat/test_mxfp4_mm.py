@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from nibtile import fp4
+from nibtile.audit.comparing import relative_error
+from nibtile.audit.inputs.views import scattered
 from nibtile.compat.mxfp4_mm import custom_kernel
 from nibtile.fp4 import layouts, reference
-from tests.support.helpers import relative_error, scattered
 
 pytestmark = pytest.mark.hopper_too
 

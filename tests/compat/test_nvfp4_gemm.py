@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from nibtile import fp4
+from nibtile.audit.inputs.views import scattered
 from nibtile.compat.nvfp4_gemm import custom_kernel
 from nibtile.fp4 import layouts, reference
-from tests.support.helpers import scattered
 
 pytestmark = pytest.mark.hopper_too
 

@@ -8,11 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nibtile import fp4, nn
+from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs.views import scattered
+from nibtile.audit.inputs.weights import random_experts, random_weight
 from nibtile.fp4 import experts as limits
 from nibtile.fp4 import reference
 from nibtile.fp4.portable import experts as portable
-from tests.support.helpers import FLOATS, check_gradients, gradients, relative_error, same_bits, scattered
-from tests.support.weights import in_fragments, random_experts, random_weight
+from tests.support.helpers import FLOATS, check_gradients, gradients
+from tests.support.weights import in_fragments
 
 pytestmark = pytest.mark.hopper_too
 LIMITS = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 5e-6}

@@ -7,9 +7,10 @@ import torch
 
 import nibtile
 from nibtile import compat, fp4
+from nibtile.audit.comparing import relative_error
+from nibtile.audit.inputs.views import scattered
+from nibtile.audit.inputs.weights import random_weight
 from nibtile.fp4 import layouts, reference
-from tests.support.helpers import relative_error, scattered
-from tests.support.weights import random_weight
 
 triton = pytest.importorskip("triton")
 from nibtile.fp4.kernels import dispatch  # noqa: E402

@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 import nibtile
 from nibtile import fp4
+from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs.weights import random_weight
 from nibtile.fp4 import layouts, reference, shortcut
 from nibtile.fp4.autograd import linear_op
 from nibtile.fp4.tuning_hopper import BRIEF, PACKED, ROW_TILES, UNPACKED, Plan, SmallTiling, product_plan, tilings
 from nibtile.runtime.device import Gpu
-from tests.support.helpers import relative_error, same_bits
-from tests.support.weights import in_fragments, random_weight
+from tests.support.weights import in_fragments
 
 on_hopper = pytest.mark.gpu(hopper=True)
 H100 = Gpu("sm_90", 132, 232_448)

@@ -3,8 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nibtile.audit.comparing import same_bits
+from nibtile.audit.inputs.views import scattered
 from nibtile.fp4 import layouts
-from tests.support.helpers import same_bits, scattered
 
 
 def filled(*shape):

@@ -5,11 +5,14 @@ from hypothesis import strategies as st
 
 import nibtile
 from nibtile import fp4
+from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs.views import scattered
+from nibtile.audit.inputs.weights import random_experts
 from nibtile.fp4 import experts as limits
 from nibtile.fp4 import reference
 from nibtile.fp4.portable import experts as portable
-from tests.support.helpers import FLOATS, relative_error, same_bits, scattered
-from tests.support.weights import in_fragments, random_experts
+from tests.support.helpers import FLOATS
+from tests.support.weights import in_fragments
 
 pytestmark = pytest.mark.hopper_too
 # Kernels round to x's type after each of the layer's four steps, as a dense layer does.

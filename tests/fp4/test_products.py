@@ -4,11 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nibtile import fp4
+from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs.views import scattered
+from nibtile.audit.inputs.weights import random_weight
 from nibtile.fp4 import reference
 from nibtile.fp4.portable import products
 from nibtile.runtime.tiers import best_tier
-from tests.support.helpers import FLOATS, relative_error, same_bits, scattered
-from tests.support.weights import every_code_and_scale, in_fragments, random_weight
+from tests.support.helpers import FLOATS
+from tests.support.weights import every_code_and_scale, in_fragments
 
 pytestmark = pytest.mark.hopper_too
 # One rounding of the result, and no other error to speak of.

@@ -4,8 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nibtile import fp4
+from nibtile.audit.comparing import same_bits
+from nibtile.audit.inputs.views import scattered
 from nibtile.fp4 import reference
-from tests.support.helpers import FLOATS, same_bits, scattered
+from tests.support.helpers import FLOATS
 
 RULES = [("nvfp4", "nearest"), ("nvfp4", "search"), *[("mxfp4", rule) for rule in ("even", "floor", "rceil", "ceil")]]
 every_rule = pytest.mark.parametrize(("format", "rule"), RULES)

@@ -5,10 +5,11 @@ import torch
 
 import nibtile
 from nibtile import fp4
+from nibtile.audit.comparing import relative_error
+from nibtile.audit.inputs.views import scattered
+from nibtile.audit.inputs.weights import random_weight
 from nibtile.fp4 import autograd, reference, shortcut
 from nibtile.runtime import shortcuts
-from tests.support.helpers import relative_error, scattered
-from tests.support.weights import random_weight
 
 pytestmark = pytest.mark.gpu(hopper=True)
 

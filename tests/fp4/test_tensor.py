@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from nibtile import fp4
+from nibtile.audit.comparing import same_bits
+from nibtile.audit.inputs.views import scattered
+from nibtile.audit.inputs.weights import random_weight
 from nibtile.fp4 import reference
-from tests.support.helpers import FLOATS, same_bits, scattered
-from tests.support.weights import every_code_and_scale, random_weight
+from tests.support.helpers import FLOATS
+from tests.support.weights import every_code_and_scale
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])

@@ -7,8 +7,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.helpers import FLOATS, check_gradients, gradients, relative_error, same_bits, scattered
-from tests.support.rule import GRADIENT_LIMITS, check_backward, chunked, definition, in_kernel, problem, recurrent
+from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs.rule import in_kernel, problem
+from nibtile.audit.inputs.views import scattered
+from nibtile.audit.trials.gdn import GRADIENTS, rule_definition
+from tests.support.helpers import FLOATS, check_gradients, gradients
+from tests.support.rule import check_backward, chunked, recurrent
 
 pytestmark = pytest.mark.hopper_too
 with_state = partial(chunked, output_final_state=True)
@@ -48,7 +52,7 @@ def test_widths(device, widths, dtype):
 
 def test_keys_of_one_feature_which_are_all_one_key(device):
     """Each write all but erases the one before, so the gate's gradient is a small sum of large terms."""
-    check_gradients(with_state, definition, problem(device, (2, 67), (1, 1), (1, 1), torch.float32), 1e-4)
+    check_gradients(with_state, rule_definition, problem(device, (2, 67), (1, 1), (1, 1), torch.float32), 1e-4)
     check_backward(problem(device, (1, 1), (1, 1), (1, 1), torch.float32))
 
 
@@ -63,8 +67,8 @@ def test_a_beta_of_zero_still_has_its_gradient(device, dtype):
     for beta in 0, 1e-20, -1e-7:
         closed = arguments | {"beta": arguments["beta"].where(torch.arange(90, device=device)[:, None] % 3 > 0, beta)}
         found, seeds = gradients(with_state, closed)
-        expected, _ = gradients(definition, closed, seeds, wide=True)
-        assert relative_error(found["beta"][:, ::3], expected["beta"][:, ::3]) <= GRADIENT_LIMITS[dtype]
+        expected, _ = gradients(rule_definition, closed, seeds, wide=True)
+        assert relative_error(found["beta"][:, ::3], expected["beta"][:, ::3]) <= GRADIENTS[dtype]
 
 
 def test_keys_that_are_not_unit_vectors_and_beta_up_to_two(device):
@@ -121,9 +125,9 @@ def test_the_same_bits_twice_and_with_one_tensor_for_q_and_k(device):
     del arguments["q"]
     first, seeds = gradients(shared := lambda k, **others: with_state(k, k, **others), arguments)
     again, _ = gradients(shared, arguments, seeds)
-    expected, _ = gradients(lambda k, **others: definition(q=k, k=k, **others), arguments, seeds, wide=True)
+    expected, _ = gradients(lambda k, **others: rule_definition(q=k, k=k, **others), arguments, seeds, wide=True)
     assert all(same_bits(first[name], again[name]) for name in first)
-    assert relative_error(first["k"], expected["k"]) <= GRADIENT_LIMITS[torch.bfloat16]
+    assert relative_error(first["k"], expected["k"]) <= GRADIENTS[torch.bfloat16]
 
 
 def test_hostile_boundaries_stay_inside_the_tensors(device):

@@ -2,8 +2,10 @@ import pytest
 import torch
 
 from nibtile import gdn
+from nibtile.audit.comparing import relative_error
+from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import reference
-from tests.support.helpers import FLOATS, relative_error, scattered
+from tests.support.helpers import FLOATS
 
 
 def test_a_worked_example(device):

@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 from torch.nn.functional import softplus
 
 import nibtile
+from nibtile.audit.comparing import same_bits
+from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import reference
 from nibtile.gdn.tuning_hopper import Overlap
 from nibtile.runtime import tiers
 from nibtile.runtime.device import gpu_of
 from tests.support import rule
-from tests.support.helpers import has_hopper, same_bits, scattered
+from tests.support.helpers import has_hopper
 from tests.support.rule import chunked
 
 pytest.importorskip("triton")

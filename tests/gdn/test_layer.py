@@ -8,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nibtile import gdn
+from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import reference
-from tests.support.helpers import FLOATS, relative_error, same_bits, scattered
+from tests.support.helpers import FLOATS
 
 LIMITS = {torch.bfloat16: 2.5e-3, torch.float16: 3e-4, torch.float32: 1e-6}  # one rounding
 

@@ -9,8 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nibtile import gdn
+from nibtile.audit.comparing import same_bits
+from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import reference
-from tests.support.helpers import FLOATS, check_gradients, gradients, same_bits, scattered
+from tests.support.helpers import FLOATS, check_gradients, gradients
 
 LIMITS = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 2e-6}
 conv = partial(gdn.causal_conv1d, output_final_state=True)

@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nibtile import gdn
+from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs.rule import problem
+from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import reference
 from nibtile.gdn.portable import rule as portable
-from tests.support.helpers import relative_error, same_bits, scattered
-from tests.support.rule import problem, recurrent
+from tests.support.rule import recurrent
 
 
 class Rule:

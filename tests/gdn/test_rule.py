@@ -6,10 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import softplus
 
+from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs.rule import problem
+from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import reference
 from nibtile.gdn.portable import rule as portable
-from tests.support.helpers import FLOATS, relative_error, same_bits, scattered
-from tests.support.rule import LIMITS, check, chunked, problem, recurrent
+from tests.support.helpers import FLOATS
+from tests.support.rule import LIMITS, check, chunked, recurrent
 
 pytestmark = pytest.mark.hopper_too
 both = pytest.mark.parametrize("operator", [chunked, recurrent], ids=["chunked", "recurrent"])

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from nibtile import use_tier
+from nibtile.audit.comparing import relative_error
+from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import reference, shortcut
 from nibtile.gdn.ops import rule as ops
 from tests.support import rule
-from tests.support.helpers import has_hopper, relative_error, scattered
+from tests.support.helpers import has_hopper
 from tests.support.rule import check, recurrent
 
 launch = pytest.importorskip("nibtile.runtime.kernels.launch")

@@ -6,8 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nibtile import gdn
+from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import reference
-from tests.support.helpers import FLOATS, relative_error, same_bits, scattered
+from tests.support.helpers import FLOATS
 
 fused = gdn.chunk_gated_delta_rule_fwd_kkt_solve
 LIMITS = {torch.float32: 1e-5, torch.bfloat16: 3e-3, torch.float16: 2e-3}

@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nibtile
+from nibtile.audit.inputs.rule import in_kernel, problem
+from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import tuning, tuning_hopper
 from nibtile.runtime.device import Gpu
-from tests.support.helpers import gradients, scattered
-from tests.support.rule import check, check_backward, chunked, in_kernel, problem
+from tests.support.helpers import gradients
+from tests.support.rule import check, check_backward, chunked
 
 pytestmark = pytest.mark.hopper_too
 H100 = Gpu("sm_90", 132, 232_448)

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nibtile
+from nibtile.audit.comparing import relative_error
 from nibtile.nn import FP4Linear
-from tests.support.helpers import relative_error
 from tests.support.models import DELTA_MODELS, LATENT_MODELS, logits_of, tiny, tokens, transformers
 
 hf = nibtile.hf

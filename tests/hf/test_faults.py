@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import nibtile
+from nibtile.audit.comparing import same_bits
 from nibtile.cli import main
 from nibtile.hf.checkpoint.shards import ShardWriter, read_entries
-from tests.support.helpers import same_bits
 from tests.support.models import add_tokenizer, edit_json, edit_tensors, logits_of, saved, tiny
 
 hf = nibtile.hf

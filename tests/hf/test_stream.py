@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nibtile
+from nibtile.audit.comparing import relative_error
 from nibtile.hf.generation import rewrites, text
 from nibtile.hf.generation import stream as streams
 from nibtile.hf.generation.stream import Sampling, Stream
 from nibtile.nn import FP4Linear
-from tests.support.helpers import relative_error
 from tests.support.models import logits_of, saved, tiny, tokens, transformers
 
 KINDS = ["llama", "mistral", "gemma2", "gpt_oss", "mixtral", "deepseek_v3", "qwen3_5_text", "olmo_hybrid"]

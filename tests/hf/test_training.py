@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nibtile
-from tests.support.helpers import relative_error
+from nibtile.audit.comparing import relative_error
 from tests.support.models import (
     DELTA_MODELS,
     LATENT_MODELS,

@@ -4,9 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nibtile import mla
+from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs.caches import fp8_views
+from nibtile.audit.inputs.views import scattered
 from nibtile.mla import reference
-from tests.support.caches import fp8_views
-from tests.support.helpers import FLOATS, relative_error, same_bits, scattered
+from tests.support.helpers import FLOATS
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -4,11 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nibtile import mla
+from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs.caches import in_fp8, problem, with_indices
+from nibtile.audit.inputs.views import scattered
 from nibtile.mla import reference
 from nibtile.mla.portable import attend
 from nibtile.runtime.tiers import best_tier
-from tests.support.caches import check, in_fp8, problem, with_indices
-from tests.support.helpers import FLOATS, relative_error, same_bits, scattered
+from tests.support.caches import check
+from tests.support.helpers import FLOATS
 
 pytestmark = pytest.mark.hopper_too
 

@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 import nibtile
 from nibtile import mla
+from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs.caches import FULL, in_fp8, problem, with_indices
 from nibtile.mla import reference, tuning_hopper
 from nibtile.mla.call import Call
-from tests.support.caches import FULL, check, in_fp8, problem, with_indices
-from tests.support.helpers import relative_error, same_bits
+from tests.support.caches import check
 
 on_hopper = pytest.mark.gpu(hopper=True)
 

@@ -4,9 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nibtile import mla
+from nibtile.audit.comparing import relative_error
+from nibtile.audit.inputs.caches import LIMITS, problem
+from nibtile.audit.inputs.views import scattered
 from nibtile.mla import reference
-from tests.support.caches import LIMITS, problem
-from tests.support.helpers import FLOATS, relative_error, scattered
+from tests.support.helpers import FLOATS
 
 
 @pytest.mark.hopper_too

@@ -5,11 +5,12 @@ from hypothesis import strategies as st
 
 import nibtile
 from nibtile import mla
+from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs.caches import FULL, LIMITS, SMALL, in_fp8, problem, with_indices
+from nibtile.audit.inputs.views import scattered
 from nibtile.mla import reference, tuning
 from nibtile.mla.call import Call
 from nibtile.mla.portable import attend
-from tests.support.caches import FULL, LIMITS, SMALL, in_fp8, problem, with_indices
-from tests.support.helpers import relative_error, same_bits, scattered
 
 pytestmark = pytest.mark.hopper_too
 

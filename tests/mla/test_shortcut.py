@@ -8,10 +8,12 @@ import torch
 
 import nibtile
 from nibtile import mla
+from nibtile.audit.comparing import same_bits
+from nibtile.audit.inputs.caches import FULL, in_fp8, problem, with_indices
+from nibtile.audit.inputs.views import scattered
 from nibtile.mla import ops, reference, shortcut
 from nibtile.runtime.memory import likeness_test
-from tests.support.caches import FULL, check, in_fp8, problem, with_indices
-from tests.support.helpers import same_bits, scattered
+from tests.support.caches import check
 
 on_hopper = pytest.mark.gpu(hopper=True)
 KINDS = {

@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 
 from nibtile import fp4, nn
+from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs.weights import random_experts, random_weight
 from nibtile.fp4 import packed, reference
-from tests.support.helpers import relative_error, same_bits
-from tests.support.weights import random_experts, random_weight
 
 BEST = "cuda" if torch.cuda.is_available() else "cpu"
 

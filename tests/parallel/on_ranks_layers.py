@@ -11,12 +11,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
 from nibtile import mla, nn, parallel
+from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs.weights import random_experts, random_weight
 from nibtile.gdn import reference as gdn_reference
 from nibtile.mla import reference as mla_reference
 from tests.support import caches, rule
-from tests.support.helpers import gradients, relative_error, run_samples, same_bits
+from tests.support.helpers import gradients, run_samples
 from tests.support.ranks import DEVICE, FOLDER, MESH, RANK, RANKS, added, several_ranks, traffic, whole
-from tests.support.weights import random_experts, random_weight
 
 LIMIT = 1e-5
 

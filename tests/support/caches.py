@@ -1,77 +1,11 @@
-"""MLA problems whose unused memory is poisoned."""
+"""Holding MLA attention against its definition."""
 
 import torch
 
 from nibtile import mla
+from nibtile.audit.comparing import relative_error
+from nibtile.audit.inputs.caches import LIMITS
 from nibtile.mla import reference
-from tests.support.helpers import relative_error
-
-LIMITS = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 1e-5}
-FULL = (512, 64)
-SMALL = (128, 32)  # the narrowest that every tier has a kernel for
-
-
-def problem(
-    device, lengths, queries=1, heads=4, widths=SMALL, page_size=16, dtype=torch.bfloat16, capacity=None, first_key=None
-):
-    """Arguments with NaN in every unused slot and garbage in every unused table entry.
-
-    `queries` is S, or a list of counts to pack. A `page_size` of None is a contiguous cache.
-    """
-    batch, width, capacity = len(lengths), sum(widths), capacity or max(lengths, default=0) + 3
-    arguments = {"lengths": torch.tensor(lengths, dtype=torch.int32), "scale": 2.5 * width**-0.5}
-    size = page_size or capacity
-    per_request = -(-capacity // size)
-    pages = torch.randperm(batch * per_request) if page_size else torch.arange(batch)
-    filled = torch.arange(per_request * size) < arguments["lengths"][:, None]
-    if first_key is not None:
-        arguments["first_key"] = torch.tensor(first_key, dtype=torch.int32)
-        filled &= torch.arange(per_request * size) >= arguments["first_key"][:, None]
-    filled = filled.view(batch * per_request, size)
-    cache = torch.empty(batch * per_request, size, width)
-    cache[pages] = torch.randn_like(cache).masked_fill(~filled[..., None], torch.nan)
-    if page_size:
-        garbage = torch.randint(-(2**31), 2**31, pages.shape)
-        arguments["block_table"] = pages.where(filled.any(1), garbage).view(batch, per_request).int()
-    if isinstance(queries, list):
-        arguments["cu_seqlens_q"] = torch.tensor([0, *queries]).cumsum(0).int()
-    q = torch.randn(*([sum(queries)] if isinstance(queries, list) else [batch, queries]), heads, width)
-
-    arguments = {name: value.to(device) if torch.is_tensor(value) else value for name, value in arguments.items()}
-    arguments["q_latent"], arguments["q_rope"] = q.to(device, dtype).split(widths, -1)
-    arguments["latent_cache"], arguments["rope_cache"] = cache.to(device, dtype).split(widths, -1)
-    return arguments
-
-
-def fp8_views(buffer, latent_width, dtype):
-    """The three tensors of an FP8 cache in one buffer of bytes, in FlashMLA's order."""
-    scales_end = latent_width + latent_width // 32
-    return {
-        "latent_cache": buffer[..., :latent_width].view(torch.float8_e4m3fn),
-        "latent_scales": buffer[..., latent_width:scales_end].view(torch.float32),
-        "rope_cache": buffer[..., scales_end:].view(dtype),
-    }
-
-
-def in_fp8(arguments, one_buffer=True):
-    """The same problem on an FP8 cache, whose groups have unlike scales. Unused codes and scales are NaN."""
-    latent, rope = arguments["latent_cache"].cpu(), arguments["rope_cache"].cpu()
-    groups = latent.float().unflatten(2, (-1, 128))
-    scales = (0.01 + 0.03 * torch.rand(groups.shape[:3])).where(groups[..., 0].isfinite(), torch.nan)
-    codes = (groups * 40).flatten(2).to(torch.float8_e4m3fn)
-    parts, device = {"latent_cache": codes, "latent_scales": scales, "rope_cache": rope}, arguments["q_rope"].device
-    if not one_buffer:
-        return arguments | {name: each.contiguous().to(device) for name, each in parts.items()}
-    buffer = torch.cat([each.contiguous().view(torch.uint8) for each in parts.values()], 2).to(device)
-    return arguments | fp8_views(buffer, latent.shape[2], rope.dtype)
-
-
-def with_indices(arguments, topk):
-    """Each query sees its own random slots, of which some are -1 and some repeat. The first query sees none."""
-    filled = arguments["rope_cache"].isfinite().all(2).flatten().nonzero().flatten().cpu()
-    indices = filled[torch.randint(len(filled), (*arguments["q_rope"].shape[:-2], topk))]
-    indices.masked_fill_(torch.rand(indices.shape) < 0.2, -1).view(-1, topk)[0] = -1
-    return arguments | {"indices": indices.int().to(arguments["q_rope"].device)}
 
 
 def check(arguments, expected=None, **options):

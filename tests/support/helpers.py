@@ -1,4 +1,4 @@
-"""Making awkward tensors, comparing results, and starting a fresh Python."""
+"""Checking gradients, running samples, and starting a fresh Python."""
 
 import os
 import re
@@ -10,31 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from nibtile.audit.comparing import relative_error
+
 ROOT = Path(__file__).parents[2]
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 
 
 def has_hopper():
     return torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
-
-
-def relative_error(result, expected):
-    """The relative L2 error. NaN anywhere makes it NaN, which fails every comparison."""
-    assert result.shape == expected.shape
-    difference = (result.to(expected.device).double() - expected).norm()
-    return 0.0 if difference == 0 else (difference / expected.norm()).item()
-
-
-def same_bits(left, right):
-    left, right = (each.cpu().contiguous().flatten().view(torch.uint8) for each in (left, right))
-    return torch.equal(left, right)
-
-
-def scattered(tensor):
-    """The same values at an odd address, with the axes' order in memory reversed and poison in the gaps."""
-    poison = torch.nan if tensor.is_floating_point() else 0xFF if tensor.dtype == torch.uint8 else 2**30
-    room = torch.full([2 * size + 1 for size in reversed(tensor.shape)], poison, dtype=tensor.dtype).to(tensor.device)
-    return room[(slice(1, None, 2),) * tensor.ndim].permute(*reversed(range(tensor.ndim))).copy_(tensor)
 
 
 def run_python(*arguments, **environment):

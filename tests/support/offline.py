@@ -17,13 +17,13 @@ from triton.backends.compiler import GPUTarget
 
 import nibtile
 from nibtile import compat, fp4, gdn, mla
+from nibtile.audit.inputs.caches import fp8_views
 from nibtile.fp4 import tuning_hopper
 from nibtile.fp4.tuning import has_fp4_units, product_config, scaled_config
 from nibtile.mla.tuning import attention_config
 from nibtile.runtime import device, tiers
 from nibtile.runtime.device import Gpu
 from nibtile.runtime.rehearsal import instead_of_launching
-from tests.support.caches import fp8_views
 from tests.support.weights import in_fragments
 
 GPUS = {

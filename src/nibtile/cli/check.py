@@ -7,7 +7,8 @@ from collections.abc import Callable
 import torch
 
 import nibtile
-from nibtile.cli.trials import Trial, trials
+from nibtile.audit.table import PLAIN
+from nibtile.audit.trial import Maker, seeded, worst_error
 
 SUMMARY = "run each operator on the best device present, and compare it with its float64 definition"
 _ROW = "{:<42} {:<7} {:>8} {:>8} {:>12}  {}"
@@ -25,7 +26,7 @@ def run() -> int:
         print(f"No CUDA or ROCm GPU was found, so this checks the torch tier on {device.type}.\n")
 
     print(_ROW.format("operator", "tier", "error", "limit", "eager time", "result"))
-    verdicts = [_report(trial, device) for trial in trials(device)]
+    verdicts = [_report(name, make, device) for name, make in PLAIN.items()]
     if all(verdicts):
         print(f"\nAll {len(verdicts)} results are right. The error is the relative L2 error against float64.")
         return 0
@@ -33,18 +34,19 @@ def run() -> int:
     return 1
 
 
-def _report(trial: Trial, device: torch.device) -> bool:
+def _report(name: str, make: Maker, device: torch.device) -> bool:
+    """Inputs and answers are made on the CPU, since not every device has float64."""
     try:
-        tier = nibtile.tier_of(trial.call)
-        result, expected = trial.call().cpu().double(), trial.expected()
-        error = ((result - expected).norm() / expected.norm()).item()
-        seconds = statistics.median(_seconds(trial.call, device) for _ in range(5))
+        trial = seeded(make, torch.device("cpu"))
+        call = trial.mapped(lambda tensor: tensor.to(device)).runner()
+        tier, error = nibtile.tier_of(call), worst_error(call(), trial.expected())
+        seconds = statistics.median(_seconds(call, device) for _ in range(5))
     except Exception as failure:  # the other operators are still worth a look
-        print(_ROW.format(trial.name, "-", "-", "-", "-", f"FAILED: {type(failure).__name__}: {failure}"), flush=True)
+        print(_ROW.format(name, "-", "-", "-", "-", f"FAILED: {type(failure).__name__}: {failure}"), flush=True)
         return False
     right = error <= trial.limit
     cells = f"{error:.1e}", f"{trial.limit:.0e}", f"{seconds * 1e6:,.0f} us", "ok" if right else "WRONG"
-    print(_ROW.format(trial.name, tier, *cells), flush=True)
+    print(_ROW.format(name, tier, *cells), flush=True)
     return right
 
 

@@ -13,7 +13,7 @@ from nibtile.fp4.call import LINEAR_BACKWARD_SCHEMA, LINEAR_SCHEMA, MOE_BACKWARD
 from nibtile.fp4.tensor import as_rows
 from nibtile.runtime.autograd import as_forward, first_order, keep_for_backward, without_backward
 from nibtile.runtime.integers import row_passes
-from nibtile.runtime.library import define_op
+from nibtile.runtime.library import define_op, plain_torch
 
 linear_op = define_op("fp4", "linear", LINEAR_SCHEMA)
 _linear_backward_op = define_op("fp4", "linear_backward", LINEAR_BACKWARD_SCHEMA)
@@ -84,6 +84,7 @@ class Experts(torch.autograd.Function):
         return d_x, None, d_weights, *[None] * 7, d_up_bias, *[None] * 5, d_down_bias
 
 
+@plain_torch
 def _through_down_bias(
     ids: Tensor, weights: Tensor, bias: Tensor, d_out: Tensor, d_weights: Tensor, d_bias: Tensor | None
 ) -> None:

@@ -88,13 +88,13 @@ def _implementation(family: str, tier: str, name: str) -> Callable[..., Any]:
 
 
 def plain_torch(function: Callable[_P, None]) -> Callable[_P, None]:
-    """Shield a torch-tier function from the caller's autograd and autocast, which a kernel would not see either."""
+    """Shield torch's operations from the caller's autograd and autocast, which a kernel would not see either."""
 
     @functools.wraps(function)
     def shielded(*args: _P.args, **kwargs: _P.kwargs) -> None:
         first = args[0]
         assert isinstance(first, Tensor)
-        with torch.no_grad(), torch.autocast(first.device.type, enabled=False):
+        with torch.no_grad(), torch.autocast("cpu" if first.is_meta else first.device.type, enabled=False):
             function(*args, **kwargs)
 
     return shielded

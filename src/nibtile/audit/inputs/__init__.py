@@ -1,0 +1,1 @@
+"""Inputs that expose errors, for the audit and the tests."""

@@ -1,0 +1,44 @@
+"""Arguments of the gated delta rule on which an error does not decay."""
+
+import itertools
+from typing import Any
+
+import torch
+
+
+def problem(
+    device: torch.device | str,
+    lengths: tuple[int, int] | list[int] = (1, 70),
+    heads: tuple[int, int] = (1, 2),
+    widths: tuple[int, int] = (32, 40),
+    dtype: torch.dtype = torch.bfloat16,
+    rate: float = 0.002,
+    state: bool = True,
+) -> dict[str, Any]:
+    """Keys and queries of cosine 0.9, beta near 0.835 and little decay. `lengths` is (B, T), or a list to pack."""
+    packed = isinstance(lengths, list)
+    shape, sequences = ((1, sum(lengths)), len(lengths)) if packed else (lengths, lengths[0])
+    common = 3 * torch.randn(heads[0], widths[0])
+    q, k = (torch.nn.functional.normalize(common + torch.randn(*shape, *common.shape), dim=-1) for _ in "qk")
+    made = {
+        "q": q.to(dtype),
+        "k": k.to(dtype),
+        "v": torch.randn(*shape, heads[1], widths[1]).to(dtype),
+        "g": -rate * torch.rand(*shape, heads[1]),
+        "beta": 0.825 + 0.02 * torch.rand(*shape, heads[1]),
+    }
+    if state:
+        made["initial_state"] = torch.randn(sequences, heads[1], *widths)
+    if packed:
+        made["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(lengths)])
+    return {name: each.to(device) for name, each in made.items()}
+
+
+def in_kernel(arguments: dict[str, Any], rate: float = 1.0) -> dict[str, Any]:
+    """With every option that moves a layer's arithmetic into the kernel. Gates are about -`rate`."""
+    like = arguments["g"]
+    made = {name: torch.randn(like.shape).to(like) for name in ("g", "beta")}
+    made |= {"A_log": (rate * (0.5 + torch.rand(like.shape[2]))).log().to(like), "dt_bias": like[0, 0] + 0.5}
+    made |= {name: arguments[name] * (0.2 + 3 * torch.rand_like(arguments[name][..., :1])) for name in "qk"}
+    flags = "use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "use_qk_l2norm_in_kernel"
+    return arguments | made | dict.fromkeys(flags, True)

@@ -1,0 +1,24 @@
+"""Which kernels a trial launches, and with what constants."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nibtile.runtime.rehearsal import Launch, instead_of_launching
+
+
+def launches_of(run: Callable[[], object]) -> list[Launch]:
+    """None of them is made."""
+    heard: list[Launch] = []
+    with torch.autograd.set_multithreading_enabled(False), instead_of_launching(heard.append):
+        run()
+    return heard
+
+
+def constants_of(launch: Launch) -> dict[str, Any]:
+    """The kernel's name as `kernel`, its options, and its arguments, with those in a `Constants` by their own names."""
+    given = dict(zip(launch.kernel.arg_names, launch.arguments, strict=False)) | launch.options
+    if type(last := launch.arguments[-1]).__name__ == "Constants":
+        given |= {name: each.value for name, each in vars(last).items() if type(each).__name__ == "constexpr"}
+    return given | {"kernel": launch.kernel.__name__}

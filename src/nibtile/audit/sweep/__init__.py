@@ -1,0 +1,1 @@
+"""Random shapes, strides and dtypes, drawn so that they reach every configuration of the tuning rules."""

@@ -1,0 +1,155 @@
+"""The sweep's layers of FP4."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+import torch
+
+from nibtile.audit.sweep.layers import HALVES, Layer, Sizes, among, by_config, coins, within
+from nibtile.audit.trials import fp4
+from nibtile.fp4 import tuning, tuning_hopper
+from nibtile.fp4.formats import RULES
+from nibtile.runtime.checks import FLOATS
+from nibtile.runtime.device import Gpu
+
+_FORMATS = tuple(RULES)
+_ROWS = (1, 2, 3, 4, 5, 7, 8, 11, 16, 19, 32, 45, 64, 77, 96, 100, 128, 150, 160, 181, 192, 250, 256, 333, 515, 1000)
+_GRID = {
+    "rows": _ROWS,
+    "features": (72, 200, 1000, 2104, 3072, 4200, 8400, 16800),
+    "depth": (256, 1280, 2048, 4352, 8448),
+}
+# A dtype and format, by the terms that a row needs.
+_KINDS = {
+    1: [(torch.bfloat16, "nvfp4"), (torch.bfloat16, "mxfp4"), (torch.float16, "nvfp4")],
+    2: [(torch.float16, "mxfp4")],
+    3: [(torch.float32, "nvfp4"), (torch.float32, "mxfp4")],
+}
+
+
+def _kind(random: Random, terms: int) -> Sizes:
+    return dict(zip(("dtype", "format"), random.choice(_KINDS[terms]), strict=True))
+
+
+def _is_small(features: int, depth: int) -> bool:
+    """The definition holds several copies of a weight in 64 bits."""
+    return features * depth <= 5 * 2**23
+
+
+def _tiles(config: tuning.ProductConfig) -> dict[str, Any]:
+    tiles = {name.upper(): getattr(config, name) for name in ("row_tile", "feature_tile", "depth_tile", "transposed")}
+    return tiles | {"num_warps": config.warps}
+
+
+def _products(gpu: Gpu, random: Random) -> Iterator[Layer]:
+    for terms in _KINDS:
+
+        def rule(rows: int, features: int, depth: int, terms: int = terms) -> tuning.ProductConfig | None:
+            config = tuning.product_config(gpu, 1, rows, features, depth, terms)
+            return replace(config, splits=0) if features * depth <= 2**23 else None
+
+        for config, points in by_config(rule, **_GRID).items():
+            fixed = _kind(random, terms) | coins(random, "packed", "bias")
+            yield Layer("triton", fp4.linear, fixed, among(points), [_tiles(config)])
+    for format in _FORMATS:
+
+        def scaled(rows: int, features: int, depth: int) -> tuning.ProductConfig | None:
+            config = tuning.scaled_config(gpu, 1, rows, features, depth)
+            return replace(config, splits=0) if _is_small(features, depth) else None
+
+        for config, points in by_config(scaled, **_GRID).items() if tuning.has_fp4_units(gpu, format) else ():
+            yield Layer(
+                "triton", fp4.linear, {"format": format, "activations": format}, among(points), [_tiles(config)]
+            )
+        for depth in 96, 448, 2048:
+            fixed = {
+                "format": format,
+                "depth": depth,
+                "features": random.randint(64, 300),
+                "dtype": random.choice(FLOATS),
+            }
+            yield Layer("triton", fp4.matmul, fixed, within(rows=(1, 200)))
+            yield Layer("triton", fp4.linear, fixed | {"activations": random.choice(_FORMATS)}, within(rows=(1, 60)))
+
+
+def _conversions(random: Random) -> Iterator[Layer]:
+    for format, rules in RULES.items():
+        for depth in 64, 416, 2048:
+            reached = [dict(zip(("ROW_TILE", "DEPTH_TILE"), tuning.elementwise_tiles(depth), strict=True))]
+            fixed = {"format": format, "depth": depth, "dtype": random.choice(FLOATS)}
+            yield Layer("triton", fp4.dequantize, fixed, within(rows=(1, 300)), reached)
+            for rule in rules:
+                yield Layer("triton", fp4.quantize, fixed | {"rule": rule}, within(rows=(1, 200)), reached)
+
+
+def _backwards(gpu: Gpu, random: Random) -> Iterator[Layer]:
+    def rule(tokens: int, dtype: torch.dtype) -> tuning.BackConfig:
+        return tuning.back_config(gpu, 2 * tokens, 3, 2 * 32 * 256, dtype == torch.bfloat16)
+
+    for config, points in by_config(rule, tokens=range(9, 400, 7), dtype=(torch.bfloat16, torch.float32)).items():
+        reached = [{"kernel": "_back_kernel", "ROW_TILE": config.row_tile, "num_warps": config.warps}]
+        yield Layer("triton", fp4.moe, {"backward": True, **coins(random, "bias")}, among(points), reached)
+    for dtype in FLOATS:
+        fixed = {
+            "dtype": dtype,
+            "format": random.choice(_FORMATS),
+            "features": random.randint(9, 300),
+            "backward": True,
+        }
+        yield Layer("triton", fp4.linear, fixed, within(rows=(1, 400)))
+    # A matrix that is too large to decode first.
+    fixed = {"experts": 1, "hidden": 2**14, "width": 2**12 + 32, "choices": 1, "format": "mxfp4", "backward": True}
+    yield Layer(
+        "triton", fp4.moe, fixed, within(tokens=(65, 99)), [{"kernel": "_back_kernel", "ROW_TILE": 128, "num_warps": 8}]
+    )
+
+
+def _experts(tier: str, random: Random) -> Iterator[Layer]:
+    for terms in 1, 1, 1, 2, 3:
+        fixed = {"experts": random.randint(1, 40), "choices": random.randint(1, 4), **_kind(random, terms)}
+        fixed |= {"hidden": 32 * random.randint(2, 20), "width": 32 * random.randint(1, 9), **coins(random, "bias")}
+        fixed["activation"] = random.choice(("silu", "clamped_swiglu"))
+        yield Layer(tier, fp4.moe, fixed, within(tokens=(4, 600)))
+
+
+def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
+    for packed in True, False:
+
+        def rule(rows: int, features: int, depth: int, packed: bool = packed) -> tuning_hopper.Tiling | None:
+            tiling = tuning_hopper.product_plan(gpu, 1, rows, features, depth, 1, packed).tiling
+            return tiling if _is_small(features, depth) else None
+
+        for tiling, points in by_config(rule, **_GRID).items():
+            reached = [tiling._asdict() | {"packed": packed}]
+            if packed:
+                yield Layer("hopper", fp4.linear, _kind(random, 1) | coins(random, "bias"), among(points), reached)
+            else:
+                yield Layer("hopper", fp4.nvfp4_gemm, {"batch": 1}, among(points), reached)
+
+    def small(rows: int, features: int, depth: int) -> tuning_hopper.SmallTiling | None:
+        return tuning_hopper.small_tiling(gpu, rows, features, depth)
+
+    for sizes, points in by_config(small, rows=_ROWS[:14], features=(64, 2112, 4096), depth=(256, 512, 1536)).items():
+        reached = [{"ROW_TILE": sizes.row_tile, "FEATURE_TILE": sizes.feature_tile, "num_warps": sizes.warps}]
+        yield Layer("hopper", fp4.mxfp4_mm, {}, among(points), reached)
+    for dtype in HALVES:
+        fixed = {
+            "dtype": dtype,
+            "format": "mxfp4",
+            "features": random.randint(64, 999),
+            "depth": 32 * random.randint(1, 99),
+        }
+        yield Layer("hopper", fp4.linear, fixed, within(rows=(1, 300)))
+        yield Layer("hopper", fp4.matmul, fixed | {"packed": True}, within(rows=(1, 300)))
+    yield from _experts("hopper", random)
+
+
+def layers(gpu: Gpu, random: Random) -> Iterator[Layer]:
+    yield from _products(gpu, random)
+    yield from _conversions(random)
+    yield from _backwards(gpu, random)
+    yield from _experts("triton", random)
+    if gpu.capability == 90:
+        yield from _hopper(gpu, random)

@@ -1,0 +1,121 @@
+"""The sweep's layers of the gated delta rule."""
+
+from collections.abc import Iterator
+from random import Random
+from typing import Any
+
+import torch
+
+from nibtile.audit.sweep.layers import Layer, Sizes, among, by_config, coins, within
+from nibtile.audit.trials import gdn
+from nibtile.gdn import tuning, tuning_hopper
+from nibtile.runtime.checks import FLOATS
+from nibtile.runtime.device import Gpu
+
+_KEYS, _VALUES = (16, 24, 32, 48, 64, 96, 128, 160, 256), (16, 24, 32, 48, 64, 80, 128, 200)
+_WIDTHS = [(key, value) for key in _KEYS for value in _VALUES]
+_SHORT = within(batch=(2, 4), tokens=(20, 150))
+
+
+def _options(random: Random) -> Sizes:
+    return {"heads": random.choice(((1, 1), (1, 2), (2, 6))), **coins(random, "packed", "raw", "v_first")}
+
+
+def _scan(config: tuning.ScanConfig, kernel: str) -> dict[str, Any]:
+    return {"kernel": kernel, "KEY_TILE": config.key_tile, "VALUE_TILE": config.value_tile, "STAGES": config.stages}
+
+
+def _rules(gpu: Gpu, random: Random) -> Iterator[Layer]:
+    def forward(widths: tuple[int, int], dtype: torch.dtype) -> tuning.ScanConfig | None:
+        return tuning.scan_config(gpu, *widths, dtype.itemsize)
+
+    for scan, points in by_config(forward, widths=_WIDTHS, dtype=FLOATS).items():
+        reached = [_scan(scan, "scan_kernel") | {"CHUNK": scan.chunk}]
+        yield Layer("triton", gdn.chunked, random.choice(points) | _options(random), _SHORT, reached)
+
+    def backward(widths: tuple[int, int], dtype: torch.dtype) -> tuning.BackwardConfig:
+        return tuning.backward_config(gpu, *widths, 2 if dtype == torch.bfloat16 else 4)
+
+    for config, points in by_config(backward, widths=_WIDTHS, dtype=FLOATS).items():
+        fixed = random.choice(points) | _options(random) | {"backward": True}
+        yield Layer("triton", gdn.chunked, fixed, _SHORT, [_scan(config.scan, "scans_kernel")])
+
+    for chain, points in by_config(lambda key: tuning.chain_config(gpu, key), key=_KEYS).items():
+        fixed = {"widths": (random.choice(points)["key"], 256), "batch": 1, "heads": (1, 1), **coins(random, "raw")}
+        reached = [{"kernel": "_chain_kernel", "DEPTH": chain.depth, "STAGES": chain.stages}]
+        yield Layer("triton", gdn.chunked, fixed, within(tokens=(2900, 3500)), reached)
+
+    for step, points in by_config(lambda widths: tuning.recurrent_config(*widths), widths=_WIDTHS).items():
+        fixed = random.choice(points) | _options(random) | {"dtype": random.choice(FLOATS)}
+        fixed["pool"] = not fixed["packed"] and random.random() < 0.5
+        reached = [{"KEY_TILE": step.key_tile, "VALUE_TILE": step.value_tile, "num_warps": step.warps}]
+        yield Layer("triton", gdn.recurrent, fixed, within(batch=(4, 30), tokens=(1, 5)), reached)
+
+
+def _solves(gpu: Gpu, random: Random) -> Iterator[Layer]:
+    def rule(chunk: int, width: int, dtype: torch.dtype, output_dtype: torch.dtype) -> tuning.ChunkConfig:
+        return tuning.chunk_config(gpu, chunk, width, dtype.itemsize, output_dtype == torch.float32)
+
+    grid = by_config(rule, chunk=(16, 32, 64), width=_KEYS, dtype=FLOATS, output_dtype=(torch.bfloat16, torch.float32))
+    for config, points in grid.items():
+        reached = [{"KEY_TILE": config.key_tile, "num_warps": config.warps, "maxnreg": config.max_registers}]
+        yield Layer("triton", gdn.kkt_solve, random.choice(points) | coins(random, "packed"), _SHORT, reached)
+    for chunk in 16, 32, 64:
+        yield Layer(
+            "triton", gdn.kkt, {"chunk": chunk, "dtype": random.choice(FLOATS), **coins(random, "packed")}, _SHORT
+        )
+        yield Layer("triton", gdn.solve_tril, {"chunk": chunk, **coins(random, "packed")}, _SHORT)
+        yield Layer(
+            "triton",
+            gdn.cumsum,
+            {"chunk": chunk, "heads": random.randint(1, 70), **coins(random, "packed", "reverse")},
+            _SHORT,
+        )
+
+
+def _surroundings(random: Random) -> Iterator[Layer]:
+    for dtype in FLOATS:
+        for backward in False, True:
+            fixed = {"dtype": dtype, "backward": backward}
+            window = {"channels": random.randint(64, 700), "taps": random.randint(2, 8), **coins(random, "packed")}
+            yield Layer("triton", gdn.conv, fixed | window, _SHORT)
+            yield Layer(
+                "triton", gdn.norm, fixed | {"width": random.choice((72, 128, 1000, 5000))}, within(rows=(1, 300))
+            )
+
+
+def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
+    heads = ((1, 1), (1, 2), (1, 3), (2, 8), (16, 32))
+    for key in 64, 128:
+
+        def forward(batch: int, tokens: int, heads: tuple[int, int], key: int = key) -> tuple[Any, ...] | None:
+            plan = tuning_hopper.rule_plan(gpu, batch, batch, tokens, *heads, key, 128)
+            return None if batch * tokens > 6000 else (plan.scan, heads, plan.may_split, plan.overlap is not None)
+
+        grid = by_config(forward, batch=(1, 2, 3, 5), tokens=(1, 21, 64, 130, 333, 500, 1111, 5500, 5900), heads=heads)
+        for (scan, (key_heads, value_heads), may_split, _), points in grid.items():
+            if may_split and value_heads > 2:
+                continue
+            fixed = {"widths": (key - random.choice((0, 16)), 128), **coins(random, "raw", "v_first")}
+            reached = [_scan(scan, "hopper_scan_kernel"), {"SHARING": min(value_heads // key_heads, 4)}]
+            yield Layer("hopper", gdn.chunked, fixed, among(points), reached)
+
+        def backward(batch: int, tokens: int, heads: tuple[int, int], key: int = key) -> tuple[Any, ...]:
+            return tuning_hopper.backward_plan(gpu, batch, batch, tokens, *heads, key, 128).scan, heads
+
+        for (scan, _), points in by_config(
+            backward, batch=(2, 3, 5), tokens=(20, 31, 65), heads=((1, 3), (8, 16))
+        ).items():
+            fixed = {"widths": (key, 128), "backward": True, **coins(random, "raw", "v_first")}
+            yield Layer("hopper", gdn.chunked, fixed, among(points), [_scan(scan, "hopper_scans_kernel")])
+        for trained in False, True:
+            fixed = _options(random) | {"widths": (key, random.choice((80, 208))), "packed": True, "backward": trained}
+            yield Layer("hopper", gdn.chunked, fixed, _SHORT)
+
+
+def layers(gpu: Gpu, random: Random) -> Iterator[Layer]:
+    yield from _rules(gpu, random)
+    yield from _solves(gpu, random)
+    yield from _surroundings(random)
+    if gpu.capability == 90:
+        yield from _hopper(gpu, random)

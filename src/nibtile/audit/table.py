@@ -1,0 +1,90 @@
+"""Every public operator, as trials. A name is the operator's, and after a comma what sets that trial apart."""
+
+from functools import partial
+
+import torch
+
+from nibtile.audit.inputs.caches import FULL
+from nibtile.audit.trial import Maker
+from nibtile.audit.trials import fp4, gdn, mla
+
+# What `nibtile check` runs, on any device.
+PLAIN: dict[str, Maker] = {
+    "mla.attention": mla.attention,
+    "mla.prefill": partial(mla.prefill, queries=70, length=70, heads=2),
+    "mla.append": mla.append,
+    "mla.merge": mla.merge,
+    "fp4.quantize": fp4.quantize,
+    "fp4.quantize, mxfp4": partial(fp4.quantize, format="mxfp4"),
+    "fp4.FP4Tensor.dequantize": fp4.dequantize,
+    "fp4.linear": partial(fp4.linear, bias=True),
+    "fp4.linear, mxfp4": partial(fp4.linear, format="mxfp4", packed=False),
+    "fp4.matmul": fp4.matmul,
+    "fp4.moe": fp4.moe,
+    "gdn.chunk_gated_delta_rule": gdn.chunked,
+    "gdn.fused_recurrent_gated_delta_rule": gdn.recurrent,
+    "gdn.chunk_gated_delta_rule_fwd_kkt_solve": gdn.kkt_solve,
+    "gdn.chunk_scaled_dot_kkt_fwd": gdn.kkt,
+    "gdn.solve_tril": partial(gdn.solve_tril, chunk=16),
+    "gdn.chunk_local_cumsum": gdn.cumsum,
+    "gdn.causal_conv1d": gdn.conv,
+    "gdn.gated_rms_norm": gdn.norm,
+    "nn.FP4Linear": fp4.linear_module,
+    "nn.FP4Experts": fp4.experts_module,
+    "compat.flash_mla": mla.flash_mla,
+    "compat.lane_mla": mla.lane_mla,
+    "compat.nvfp4_gemm": fp4.nvfp4_gemm,
+    "compat.mxfp4_mm": fp4.mxfp4_mm,
+}
+
+# The other ways to address memory, and the backwards.
+VARIANTS: dict[str, Maker] = {
+    "mla.attention, packed into out": partial(
+        mla.attention, queries=3, page_size=None, packed=True, left_padded=True, into_out=True, return_lse=True
+    ),
+    "mla.attention, sparse on FP8": partial(mla.attention, widths=(256, 32), fp8=True, topk=70),
+    "mla.prefill, absorbed": partial(mla.prefill, page_size=16),
+    "mla.append, FP8": partial(mla.append, widths=(384, 32), fp8=True),
+    "fp4.linear, FP4 activations": partial(fp4.linear, format="mxfp4", activations="nvfp4"),
+    "fp4.linear, backward": partial(fp4.linear, backward=True),
+    "fp4.moe, backward": partial(fp4.moe, bias=True, backward=True),
+    "gdn.chunk_gated_delta_rule, packed": partial(gdn.chunked, packed=True, raw=True, v_first=True),
+    "gdn.chunk_gated_delta_rule, backward": partial(gdn.chunked, backward=True),
+    "gdn.fused_recurrent_gated_delta_rule, pool": partial(gdn.recurrent, pool=True),
+    "gdn.chunk_gated_delta_rule_fwd_kkt_solve, packed": partial(gdn.kkt_solve, packed=True),
+    "gdn.causal_conv1d, pool": partial(gdn.conv, tokens=3, pool=True),
+    "gdn.causal_conv1d, backward": partial(gdn.conv, packed=True, backward=True),
+    "gdn.gated_rms_norm, backward": partial(gdn.norm, backward=True),
+}
+
+# Only for a GPU. At these sizes a call splits its work, and its programs or kernels hand results to each other.
+_LONG = partial(gdn.chunked, tokens=1500, heads=(1, 2), widths=(64, 128), packed=True)
+FULL_SIZE: dict[str, Maker] = {
+    "mla.attention, 16 heads": partial(mla.attention, length=5000, heads=16, widths=FULL),
+    "mla.attention, 128 heads": partial(mla.attention, length=3000, heads=128, widths=FULL),
+    "mla.attention, 32 heads on FP8": partial(mla.attention, length=3000, heads=32, widths=FULL, fp8=True),
+    "mla.attention, 128 heads, sparse on FP8": partial(mla.attention, heads=128, widths=FULL, fp8=True, topk=2048),
+    "mla.prefill, packed": partial(
+        mla.prefill, nope=128, value=128, queries=500, length=1500, widths=FULL, packed=True
+    ),
+    "fp4.linear, deep": partial(fp4.linear, rows=16, features=1024, depth=8192),
+    "fp4.linear, 300 rows": partial(fp4.linear, rows=300, features=1000, depth=4096),
+    "fp4.moe, 64 experts": partial(fp4.moe, tokens=200, experts=64, choices=4, hidden=1024, width=256, format="mxfp4"),
+    "fp4.moe, float32 backward": partial(fp4.moe, tokens=300, dtype=torch.float32, backward=True),
+    "fp4.moe, long backward": partial(fp4.moe, tokens=300, backward=True),
+    "compat.nvfp4_gemm, 128 rows": partial(fp4.nvfp4_gemm, rows=128, features=512, depth=4096),
+    "compat.lane_mla, 128 heads": partial(mla.lane_mla, heads=128),
+    "gdn.chunk_gated_delta_rule, overlapped": partial(
+        gdn.chunked, batch=1, tokens=1200, heads=(32, 32), widths=(128, 128)
+    ),
+    "gdn.chunk_gated_delta_rule, split": _LONG,
+    "gdn.chunk_gated_delta_rule, split backward": partial(_LONG, backward=True),
+    "gdn.fused_recurrent_gated_delta_rule, packed": partial(
+        gdn.recurrent, heads=(2, 4), widths=(128, 128), packed=True
+    ),
+    "gdn.solve_tril, packed": partial(gdn.solve_tril, tokens=200, packed=True),
+    "gdn.chunk_local_cumsum, packed": partial(gdn.cumsum, tokens=200, packed=True),
+}
+
+SMALL = PLAIN | VARIANTS
+TABLE = SMALL | FULL_SIZE

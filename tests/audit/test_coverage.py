@@ -1,0 +1,65 @@
+"""The audit reaches every kernel and configuration of an H100. No GPU is needed to see that."""
+
+import itertools
+import json
+import re
+
+import pytest
+
+from nibtile.fp4 import tuning_hopper
+from nibtile.gdn.tuning import backward_config, scan_config
+from nibtile.mla.tuning import attention_config
+from tests.support.helpers import ROOT, run_python
+
+pytest.importorskip("triton")
+from nibtile.audit.sweep.drawing import layers_of
+from tests.support.offline import GPUS
+
+H100 = GPUS["sm_90"]
+
+
+@pytest.mark.slow
+def test_the_table_launches_every_kernel():
+    sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
+    kernels = set(re.findall(r"\.jit.*\n(?:(?!def ).*\n)*def (\w+_kernel)\(", sources))
+    launched = json.loads(run_python("-m", "tests.support.rehearsed", "kernels").splitlines()[-1])
+    assert kernels ^ set(launched) == {"_scaled_product_kernel"}  # which is for FP4 units
+
+
+@pytest.mark.slow
+def test_each_layer_of_the_sweep_launches_its_configuration():
+    assert int(run_python("-m", "tests.support.rehearsed", "sweep").splitlines()[-1]) > 300
+
+
+def test_finer_grids_find_no_configuration_that_the_sweep_lacks():
+    wanted = []
+    for rows, latent, rope, (size, fp8) in itertools.product(
+        (16, 32, 64), range(8, 700, 8), range(0, 160, 8), [(2, False), (4, False), (2, True)]
+    ):
+        if not fp8 or latent % 128 == 0:
+            *tiles, warps, stages = vars(attention_config(H100, rows, latent, rope, size, fp8)).items()
+            wanted.append(
+                {name.upper(): value for name, value in tiles} | {"num_warps": warps[1], "num_stages": stages[1]}
+            )
+    for sizes in itertools.product(range(8, 257, 8), range(4, 300, 4), (2, 4)):
+        for kernel, scan in (
+            ("scan_kernel", scan_config(H100, *sizes)),
+            ("scans_kernel", backward_config(H100, *sizes).scan),
+        ):
+            if scan is not None:
+                wanted.append({"kernel": kernel, "KEY_TILE": scan.key_tile, "VALUE_TILE": scan.value_tile})
+    for *sizes, packed in itertools.product(
+        [*range(1, 34), *range(40, 600, 23), 4096],
+        (64, 1024, 3072, 4096, 14336, 65536),
+        (512, 2048, 7168),
+        (True, False),
+    ):
+        wanted.append(tuning_hopper.product_plan(H100, 1, *sizes, 1, packed).tiling._asdict() | {"packed": packed})
+    for sizes in itertools.product((1, 4, 12, 64, 999), (1, 8), (1, 8, 128), (512, 4096, 7168), (256, 2048), (1, 2)):
+        plans = tuning_hopper.expert_plans(H100, *sizes, sizes[-1])[1:]
+        wanted += [each.tiling._asdict() | {"packed": True} for each in plans]
+
+    reached = [each.items() for layer in layers_of(H100, 0) for each in layer.reaches]
+    assert [
+        each for each in {frozenset(each.items()) for each in wanted} if not any(each <= some for some in reached)
+    ] == []
