@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks import harness
 from benchmarks.fp4 import BYTES_A_WEIGHT, product_error, quantized
-from benchmarks.harness import Call, normal
+from benchmarks.harness import Call, normal, scratch_mib
 from benchmarks.peers.fp4 import humming_layer
 from nibtile import fp4
 
@@ -36,13 +36,6 @@ def ours(weight: fp4.FP4Tensor) -> Layer:
 def cublas_bf16(weight: fp4.FP4Tensor) -> Layer:
     dense = weight.dequantize(torch.bfloat16)
     return lambda x: partial(torch.nn.functional.linear, x, dense)
-
-
-def scratch_mib(call: Call) -> float:
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    result = call()
-    return round((torch.cuda.max_memory_allocated() - before - result.nbytes) / 2**20, 1)
 
 
 def sweep(model: str, n: int, k: int, contenders: dict[str, Callable[..., Layer]]) -> Iterator[dict[str, Any]]:

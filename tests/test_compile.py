@@ -19,6 +19,13 @@ TENSOR_CORES = {
     "gfx950": {"v_mfma"},
 }
 FP4_UNITS = {"sm_100": "tcgen05.mma, FP4", "sm_120": "mma.sync, FP4", "gfx950": "v_mfma, FP4"}
+# The kernels that docs/architecture.md allows to touch memory before they wait, and how.
+EARLY = {
+    "recurrent_kernel": "ld.volatile",
+    "_hopper_product_kernel": ("cp.async", "ld.global.cg"),
+    "merge_partials_kernel": "ld.relaxed",
+    "hopper_scan_kernel": "",
+}
 
 
 def compiled(task, arch):
@@ -26,6 +33,9 @@ def compiled(task, arch):
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > gpu.shared_bytes] == []
     assert [kernel for kernel in kernels if kernel["tensor_memory_columns"] > 512] == []
     assert all(("griddepcontrol.wait" in kernel["instructions"]) == gpu.has_dependent_launch for kernel in kernels)
+    for kernel in kernels:
+        assert all(each.startswith(EARLY.get(kernel["name"], ())) for each in kernel["early_accesses"]), kernel
+        assert not (gpu.has_dependent_launch and kernel["caches_inputs"]), kernel  # ptxas moves those past the wait
     return kernels
 
 
@@ -46,6 +56,7 @@ def test_the_hopper_tier_compiles_and_keeps_its_products_in_flight():
     """Where ptxas cannot prove that safe, it silently waits after every wgmma."""
     kernels = compiled("fp4_hopper", "sm_90")
     assert "_small_product_kernel" in [kernel["name"] for kernel in kernels]
+    assert any(kernel["early_accesses"] for kernel in kernels)
     counts = [kernel["waits_and_products"] for kernel in kernels if kernel["name"] == "_hopper_product_kernel"]
     assert counts
     assert all(0 < 4 * waits <= products for waits, products in counts)

@@ -84,6 +84,23 @@ def test_the_sanitizers_verdict(printed, is_clean):
             sanitizer.judge(printed)
 
 
+def test_only_the_explained_reads_may_race():
+    board = (ROOT / "src/nibtile/mla/hopper/board.py").read_text(encoding="utf-8")
+    line = board[: board.index("desk.job.load(")].count("\n") + 1
+    known, other, write = f"Read board.py:{line}", f"Read board.py:{line + 1}", f"Write board.py:{line}"
+
+    def judged(first, *others):
+        lines = [f"Error: Race reported between {first}", *(f"    and {each} [9 hazards]" for each in others)]
+        lines += ["calls under the sanitizer: 7", "RACECHECK SUMMARY: 1 hazard displayed"]
+        report = "\n".join(f"========= {each}" for each in lines)
+        return sanitizer.judge(report.replace(" board", " access at hopper_attention_kernel+0x1b0 in board"))
+
+    assert judged(known, write, write) == judged(write, known) == 7
+    for accesses in (other, write), (write, write), (write, known, other), (write, known, write):
+        with pytest.raises(Fault, match="reports 1 errors"):
+            judged(*accesses)
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.skipif(sanitizer.find_sanitizer() is None, reason="needs compute-sanitizer")

@@ -173,25 +173,6 @@ def test_one_compilation_serves_other_strides_and_alignments():
 
 
 @on_hopper
-def test_copies_of_the_rows_go_in_passes(monkeypatch):
-    from nibtile.fp4.hopper import dispatch
-
-    monkeypatch.setattr(dispatch, "_COPY_ELEMENTS", 128 * 256)
-    x, weight = rows_of(300, 256), random_weight(64, 256, "nvfp4", "cuda")
-    expected = reference.linear(x, weight, activations="nvfp4")
-    assert relative_error(fp4.linear(x, fp4.pack(weight), activations="nvfp4"), expected) <= 2**-8
-    a = random_weight(300, 256, "nvfp4", "cuda", torch.rand(300, device="cuda"))
-    assert relative_error(fp4.matmul(a, weight), reference.matmul(a, weight)) <= 2**-8
-
-    a, b = ([random_weight(rows, 256, "nvfp4", "cuda", None) for _ in range(2)] for rows in (300, 64))
-    codes = (torch.stack([each.codes for each in side]).permute(1, 2, 0) for side in (a, b))
-    scales = (layouts.to_permuted(torch.stack([each.scales for each in side], -1)) for side in (a, b))
-    c = x.new_empty((2, 300, 64)).permute(1, 2, 0)
-    nibtile.compat.nvfp4_gemm.custom_kernel((*codes, None, None, *scales, c))
-    assert relative_error(c, torch.stack(list(map(reference.matmul, a, b)), -1)) <= 2**-8
-
-
-@on_hopper
 @pytest.mark.unpoisoned
 def test_scratch_that_is_used_again_uncleared(force):
     """A flag left raised would let the next call add the last call's partial sums."""

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nibtile import fp4
+from nibtile import compat, fp4
 from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.audit.inputs.views import scattered
 from nibtile.audit.inputs.weights import random_weight
@@ -185,6 +185,24 @@ def test_matmul_results(device):
         out = scattered(torch.full_like(expected, torch.nan, dtype=torch.float16))
         assert fp4.matmul(left, b, out=out) is out
         assert same_bits(out, expected.half())
+
+
+@pytest.mark.hopper_too
+def test_copies_of_the_rows_go_in_passes(device, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("nibtile.fp4.kernels.dense_rows._COPY_ELEMENTS", 128 * 256)
+    x, weight = normal(device, 300, 256), random_weight(64, 256, "nvfp4", device)
+    expected = reference.linear(x, weight, activations="nvfp4")
+    assert relative_error(fp4.linear(x, fp4.pack(weight), activations="nvfp4"), expected) <= 2**-8
+    a = random_weight(300, 256, "nvfp4", device, torch.rand(300, device=device))
+    assert relative_error(fp4.matmul(a, weight), reference.matmul(a, weight)) <= 2**-8
+
+    a, b = ([random_weight(rows, 256, "nvfp4", device, None) for _ in range(2)] for rows in (300, 64))
+    codes = (torch.stack([each.codes for each in side]).permute(1, 2, 0) for side in (a, b))
+    scales = (fp4.layouts.to_permuted(torch.stack([each.scales for each in side], -1)) for side in (a, b))
+    c = x.new_empty((2, 300, 64)).permute(1, 2, 0)
+    compat.nvfp4_gemm.custom_kernel((*codes, None, None, *scales, c))
+    assert relative_error(c, torch.stack(list(map(reference.matmul, a, b)), -1)) <= 2**-8
 
 
 def test_the_torch_tier_in_many_passes(monkeypatch):

@@ -24,6 +24,7 @@ from nibtile.mla.tuning import attention_config
 from nibtile.runtime import device, tiers
 from nibtile.runtime.device import Gpu
 from nibtile.runtime.rehearsal import instead_of_launching
+from tests.support.ptx import early_accesses
 from tests.support.weights import in_fragments
 
 GPUS = {
@@ -328,6 +329,8 @@ def describe(kernel):
         "shared_bytes": kernel.metadata.shared,
         "tensor_memory_columns": getattr(kernel.metadata, "tmem_size", None) or 0,
         "instructions": [name for name, pattern in INSTRUCTIONS.items() if re.search(pattern, assembly)],
+        "early_accesses": early_accesses(assembly) if "griddepcontrol.wait" in assembly else [],
+        "caches_inputs": "ld.global.nc" in assembly,
         "waits_and_products": waits_and_products(kernel) if "hopper" in kernel.name else None,
     }
 

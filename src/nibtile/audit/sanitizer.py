@@ -1,11 +1,11 @@
 """Running trials under NVIDIA's compute-sanitizer. As a program, this module is what it watches."""
 
+import linecache
 import os
 import re
 import shutil
 import subprocess
 import sys
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,8 +18,8 @@ from nibtile.audit.trial import seeded
 from nibtile.runtime.checks import INDICES
 from nibtile.runtime.tiers import forced_tier, use_tier
 
-# Kernels whose racecheck reports are no races. docs/audit.md has the reasons.
-EXPLAINED: frozenset[str] = frozenset()
+# Lines of Hopper kernels whose reads racecheck reports, though a barrier orders them. docs/audit.md has the reasons.
+_EXPLAINED = re.compile(r"def _?hopper_\w+_kernel\(|(desk\.job|relay\.shrinks|scored\.scores\.index\(0\))\.load\(")
 _OTHERS_KERNELS = ("_Z", "nvjet", "xmma", "cutlass")
 _DONE = "calls under the sanitizer:"
 
@@ -51,10 +51,23 @@ def judge(printed: str) -> int:
     calls, summary = re.search(rf"{_DONE} (\d+)", printed), re.search(r"(?:ERROR|RACECHECK) SUMMARY: (\d+)", printed)
     if calls is None or summary is None:
         raise Fault(f"the sanitizer did not finish:\n{printed[:2000]}\n...\n{printed[-2000:]}")
-    races = Counter(re.findall(r"Race reported between \w+ access at (\w+)", printed))
-    if int(summary[1]) > sum(count for kernel, count in races.items() if kernel in EXPLAINED):
-        raise Fault(f"the sanitizer reports {summary[1]} errors {dict(races) or ''}:\n{printed[:4000]}")
+    races = re.findall(r"Race reported.*(?:\n=+ +and .*)+", printed)
+    unexplained = [each for each in races if not _is_explained(each)]
+    if (count := int(summary[1]) - len(races) + len(unexplained)) > 0:
+        raise Fault(f"the sanitizer reports {count} errors:\n" + ("\n".join(unexplained) or printed)[:4000])
     return int(calls[1])
+
+
+def _is_explained(report: str) -> bool:
+    """A report pairs its first access with each of the others. Every pair must have an explained read."""
+    accesses = re.findall(r"(\w+) access at \S+(?: in (\S+):(\d+))?", report)
+    first, *others = (kind == "Read" and _is_explained_line(name, int(line or 0)) for kind, name, line in accesses)
+    return first or all(others)
+
+
+def _is_explained_line(name: str, line: int) -> bool:
+    paths = Path(__file__).parents[1].glob("*/hopper/**/*.py")
+    return any(_EXPLAINED.search(linecache.getline(str(path), line)) for path in paths if path.name == name)
 
 
 def _watched(tool: str, tier: str, device: str, *names: str) -> None:

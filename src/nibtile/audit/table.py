@@ -50,9 +50,11 @@ VARIANTS: dict[str, Maker] = {
     "fp4.moe, backward": partial(fp4.moe, bias=True, backward=True),
     "gdn.chunk_gated_delta_rule, packed": partial(gdn.chunked, packed=True, raw=True, v_first=True),
     "gdn.chunk_gated_delta_rule, backward": partial(gdn.chunked, backward=True),
-    "gdn.fused_recurrent_gated_delta_rule, pool": partial(gdn.recurrent, pool=True),
+    "gdn.fused_recurrent_gated_delta_rule, pool": partial(gdn.recurrent, tokens=1, pool="sequences"),
+    "gdn.fused_recurrent_gated_delta_rule, pool of drafts": partial(gdn.recurrent, pool="tokens"),
     "gdn.chunk_gated_delta_rule_fwd_kkt_solve, packed": partial(gdn.kkt_solve, packed=True),
-    "gdn.causal_conv1d, pool": partial(gdn.conv, tokens=3, pool=True),
+    "gdn.causal_conv1d, pool": partial(gdn.conv, tokens=1, pool="sequences"),
+    "gdn.causal_conv1d, pool of drafts": partial(gdn.conv, tokens=3, pool="tokens"),
     "gdn.causal_conv1d, backward": partial(gdn.conv, packed=True, backward=True),
     "gdn.gated_rms_norm, backward": partial(gdn.norm, backward=True),
 }

@@ -47,7 +47,7 @@ def _rules(gpu: Gpu, random: Random) -> Iterator[Layer]:
 
     for step, points in by_config(lambda widths: tuning.recurrent_config(*widths), widths=_WIDTHS).items():
         fixed = random.choice(points) | _options(random) | {"dtype": random.choice(FLOATS)}
-        fixed["pool"] = not fixed["packed"] and random.random() < 0.5
+        fixed["pool"] = None if fixed["packed"] else random.choice((None, "sequences", "tokens"))
         reached = [{"KEY_TILE": step.key_tile, "VALUE_TILE": step.value_tile, "num_warps": step.warps}]
         yield Layer("triton", gdn.recurrent, fixed, within(batch=(4, 30), tokens=(1, 5)), reached)
 

@@ -53,28 +53,29 @@ def rule_definition(
     return out, state.mT if state_v_first else state
 
 
-def _on_a_pool(trial: Trial) -> Trial:
-    """Each token of a sequence leaves its state in a slot of its own."""
+def _on_a_pool(trial: Trial, owners: str) -> Trial:
+    """`owners` is "sequences" or "tokens": each of them leaves its state in a slot of its own."""
     state, like = trial.arguments["initial_state"], trial.tensors()[0]
-    batch, drafts = like.shape[:2]
+    batch, tokens = like.shape[:2]
+    drafts = tokens if owners == "tokens" else 1
 
-    def definition(initial_state: Tensor, state_indices: Tensor, num_accepted_tokens: Tensor, **others: Any) -> Any:
-        first = initial_state[state_indices.gather(1, num_accepted_tokens.long()[:, None] - 1)[:, 0]]
-        pool = initial_state.to(torch.float64, copy=True)
-        for token in range(drafts):
-            so_far = {name: each[:, : token + 1] for name, each in others.items() if name in _BY_TOKEN}
-            out, pool[state_indices[:, token]] = trial.definition(initial_state=first, **others | so_far)
+    def definition(initial_state: Tensor, state_indices: Tensor, **others: Any) -> Any:
+        slots, pool = state_indices.view(batch, drafts), initial_state.to(torch.float64, copy=True)
+        accepted = others.pop("num_accepted_tokens", torch.ones_like(slots[:, 0]))
+        first = initial_state[slots.gather(1, accepted.long()[:, None] - 1)[:, 0]]
+        for column, end in enumerate(range(tokens - drafts + 1, tokens + 1)):
+            so_far = {name: each[:, :end] for name, each in others.items() if name in _BY_TOKEN}
+            out, pool[slots[:, column]] = trial.definition(initial_state=first, **others | so_far)
         return out, pool
 
-    slots = batch * drafts + 2
-    pool = {
-        "initial_state": state.new_empty((slots, *state.shape[1:])).normal_(),
-        "state_indices": torch.randperm(slots)[:-2].view(batch, drafts).int().to(like.device),
-        "num_accepted_tokens": torch.randint(1, drafts + 1, (batch,)).int().to(like.device),
-    }
-    return replace(
-        trial, definition=definition, arguments=trial.arguments | pool, batched={}, written=("initial_state",)
-    )
+    size = batch * drafts + 2
+    pool = {"initial_state": state.new_empty((size, *state.shape[1:])).normal_()}
+    pool["state_indices"] = torch.randperm(size)[:-2].int().to(like.device)
+    if owners == "tokens":
+        pool["state_indices"] = pool["state_indices"].view(batch, drafts)
+        pool["num_accepted_tokens"] = torch.randint(1, drafts + 1, (batch,)).int().to(like.device)
+    arguments = trial.arguments | pool
+    return replace(trial, definition=definition, arguments=arguments, batched={}, written=("initial_state",))
 
 
 def chunked(
@@ -101,11 +102,11 @@ def chunked(
     return trial.backward((*_BY_TOKEN, "initial_state"), GRADIENTS[dtype], **seeds)
 
 
-def recurrent(device: torch.device, tokens: int = 3, pool: bool = False, **options: Any) -> Trial:
+def recurrent(device: torch.device, tokens: int = 3, pool: str | None = None, **options: Any) -> Trial:
     trial = chunked(device, tokens=tokens, **options)
     limit = ROUNDED_ONCE[trial.arguments["v"].dtype]
     trial = replace(trial, operator=gdn.fused_recurrent_gated_delta_rule, limit=limit)
-    return _on_a_pool(trial) if pool else trial
+    return _on_a_pool(trial, pool) if pool else trial
 
 
 def _solve(function: Callable[..., Tensor], definition: Callable[..., Tensor]) -> Callable[..., Trial]:
@@ -162,7 +163,7 @@ def conv(
     taps: int = 4,
     dtype: torch.dtype = torch.bfloat16,
     packed: bool = False,
-    pool: bool = False,
+    pool: str | None = None,
     backward: bool = False,
 ) -> Trial:
     shapes = {"x": (1, batch * tokens, channels) if packed else (batch, tokens, channels), "weight": (channels, taps)}
@@ -179,7 +180,7 @@ def conv(
     trial = Trial(gdn.causal_conv1d, definition, arguments, ROUNDED_ONCE[dtype], _batched(arguments))
     if backward:
         return trial.backward(list(shapes), trial.limit, d_out=torch.randn_like(arguments["x"]))
-    return _on_a_pool(trial) if pool else trial
+    return _on_a_pool(trial, pool) if pool else trial
 
 
 def norm(

@@ -12,7 +12,7 @@ from nibtile.fp4.hopper.product import Product, product
 from nibtile.fp4.hopper.small_product import small_product
 from nibtile.fp4.kernels.backward.dispatch import back_through_experts
 from nibtile.fp4.kernels.combine import combine
-from nibtile.fp4.kernels.dense_rows import dense_rows
+from nibtile.fp4.kernels.dense_rows import copy_passes, dense_rows, of_rows
 from nibtile.fp4.kernels.gating import gating
 from nibtile.fp4.kernels.global_scale import row_scales
 from nibtile.fp4.kernels.operand import Operand
@@ -20,10 +20,7 @@ from nibtile.fp4.kernels.product import term_count
 from nibtile.fp4.kernels.routing import Routes, route
 from nibtile.fp4.tuning_hopper import MAX_DEPTH, Plan, expert_plans, product_plan, small_tiling, suits_rows
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.integers import row_passes
 from nibtile.runtime.kernels.gluon import is_describable
-
-_COPY_ELEMENTS = 96 * 2**20  # of the left operand at a time. With the partial sums, scratch stays under 256 MiB.
 
 
 def _reads_weight(codes: Tensor, scales: Tensor, format: str, layout: str, depth: int) -> bool:
@@ -36,10 +33,6 @@ def _reads_weight(codes: Tensor, scales: Tensor, format: str, layout: str, depth
         and scales.is_contiguous()
         and (codes.data_ptr() | scales.data_ptr()) % 16 == 0
     )
-
-
-def _of_rows(scale: Tensor | None, rows: slice) -> Tensor | None:
-    return scale if scale is None or scale.ndim == 0 else scale[rows]
 
 
 def single_launch(x: Tensor, weight: Stored, bias: Tensor | None, out: Tensor) -> Product | None:
@@ -72,9 +65,9 @@ def linear(*arguments: Any) -> Any:
     if activations == "nvfp4" and input_scale is None:
         input_scale = x.new_empty((rows,), dtype=torch.float32)
         row_scales(x, RULES[activations][0], input_scale)
-    for part in row_passes(rows, depth * terms, _COPY_ELEMENTS):
+    for _, part in copy_passes(1, rows, depth * terms):
         plan = product_plan(gpu, 1, part.stop - part.start, features, depth, terms, packed)
-        scale = _of_rows(input_scale, part)
+        scale = of_rows(input_scale, part)
         left = dense_rows(x[part], activations, scale, terms=terms, reorders=not packed)
         product(left, scale, weight, bias, out[part], plan=plan, depth=depth, terms=terms)
         del left
@@ -89,14 +82,13 @@ def matmul(*arguments: Any) -> Any:
     if not packed and not suits_rows(rows, b_layout):
         return NotImplemented
     gpu, rows_of_a = gpu_of(out.device), Operand(*a[:4], None)
-    for matrices in row_passes(batch, rows * depth, _COPY_ELEMENTS):
+    for matrices, part in copy_passes(batch, rows, depth, rows_of_a.layout):
         weight = b_codes[matrices], b_scales[matrices], b_format, b_layout, b_global_scale
-        for part in row_passes(rows, depth, _COPY_ELEMENTS, 1 if rows_of_a.layout == "plain" else 128):
-            target = out[matrices, part]
-            plan = product_plan(gpu, *target.shape, depth, 1, packed)
-            left = dense_rows(rows_of_a.part(matrices, part), reorders=not packed)
-            product(left, _of_rows(a[4], part), weight, None, target, plan=plan, depth=depth)
-            del left
+        target = out[matrices, part]
+        plan = product_plan(gpu, *target.shape, depth, 1, packed)
+        left = dense_rows(rows_of_a.part(matrices, part), reorders=not packed)
+        product(left, of_rows(a[4], part), weight, None, target, plan=plan, depth=depth)
+        del left
     return None
 
 

@@ -9,6 +9,8 @@ Two options serve the hopper tier:
   `32 * lane + 8 * word + 4 * half + i` moves to `32 * word + 8 * i + 2 * lane + half`.
 """
 
+from collections.abc import Iterator
+
 import torch
 import triton
 import triton.language as tl
@@ -20,10 +22,11 @@ from nibtile.fp4.kernels.operand import Operand, as_vector, load_tile, load_vect
 from nibtile.fp4.kernels.rounding import quantize_tile
 from nibtile.fp4.tuning import depth_alignment
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.integers import ceil_div, round_up
+from nibtile.runtime.integers import ceil_div, round_up, row_passes
 from nibtile.runtime.kernels.launch import await_inputs, launch
 
 _ROW_TILE, _DEPTH_TILE = 4, 256
+_COPY_ELEMENTS = 96 * 2**20  # at a time. With the partial sums, scratch stays under 256 MiB.
 
 
 @triton.jit(do_not_specialize=["row_count", "depth"])
@@ -117,3 +120,14 @@ def dense_rows(
         CAPABILITY=gpu.capability,
     )
     return out
+
+
+def copy_passes(batch: int, rows: int, width: int, layout: str = "plain") -> Iterator[tuple[slice, slice]]:
+    """The matrices and rows that `dense_rows` takes at a time."""
+    for matrices in row_passes(batch, rows * width, _COPY_ELEMENTS):
+        for part in row_passes(rows, width, _COPY_ELEMENTS, 1 if layout == "plain" else 128):
+            yield matrices, part
+
+
+def of_rows(scale: Tensor | None, rows: slice) -> Tensor | None:
+    return scale if scale is None or scale.ndim == 0 else scale[rows]

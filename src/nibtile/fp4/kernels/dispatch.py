@@ -10,7 +10,7 @@ from nibtile.fp4.experts import token_passes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.kernels.combine import combine
 from nibtile.fp4.kernels.cublas import cublas_product, suits_cublas
-from nibtile.fp4.kernels.dense_rows import dense_rows
+from nibtile.fp4.kernels.dense_rows import copy_passes, dense_rows, of_rows
 from nibtile.fp4.kernels.dequantize_blocks import dequantize_blocks
 from nibtile.fp4.kernels.gating import gating
 from nibtile.fp4.kernels.global_scale import row_scales, tensor_scale
@@ -63,11 +63,14 @@ def linear(*arguments: Any) -> None:
         left = Operand(left_codes, left_scales, format, "plain", input_scale)
         return scaled_product(left, weight, bias, out[None], scaled_config(gpu, 1, rows, features, depth))
 
-    if activations is not None and not fuses_quantizing(rows, features * depth, activations):
-        x, activations = dense_rows(x, activations, input_scale), None
-    terms = term_count(x.dtype, format) if activations is None else 1
-    config = product_config(gpu, 1, rows, features, depth, terms)
-    product(x[None], activations, input_scale, weight, bias, out[None], config)
+    if activations is None or fuses_quantizing(rows, features * depth, activations):
+        terms = term_count(x.dtype, format) if activations is None else 1
+        config = product_config(gpu, 1, rows, features, depth, terms)
+        return product(x[None], activations, input_scale, weight, bias, out[None], config)
+
+    for _, part in copy_passes(1, rows, depth):
+        scale, config = of_rows(input_scale, part), product_config(gpu, 1, part.stop - part.start, features, depth, 1)
+        product(dense_rows(x[part], activations, scale)[None], None, scale, weight, bias, out[None, part], config)
 
 
 def matmul(*arguments: Any) -> None:
@@ -81,8 +84,15 @@ def matmul(*arguments: Any) -> None:
             return cublas_product(a, b, out)
         return scaled_product(a, b, None, out, scaled_config(gpu, batch, rows, features, depth))
 
-    left = a if fuses_decoding(rows, features * depth) else dense_rows(a).view(batch, rows, depth)
-    product(left, None, a.global_scale, b, None, out, product_config(gpu, batch, rows, features, depth, terms=1))
+    if fuses_decoding(rows, features * depth):
+        return product(a, None, a.global_scale, b, None, out, product_config(gpu, batch, rows, features, depth, 1))
+
+    for matrices, part in copy_passes(batch, rows, depth, a.layout):
+        target, weight = out[matrices, part], b._replace(codes=b.codes[matrices], scales=b.scales[matrices])
+        left = dense_rows(a.part(matrices, part)).view(*target.shape[:2], depth)
+        config = product_config(gpu, *target.shape, depth, 1)
+        product(left, None, of_rows(a.global_scale, part), weight, None, target, config)
+        del left
 
 
 def moe(*arguments: Any) -> None:

@@ -1,0 +1,34 @@
+"""What a kernel's PTX can do before it has waited for the kernel in front of it."""
+
+import re
+
+_ACCESS = re.compile(r"\b(?:ld|st|atom|red|cp\.async)\.\S*global\S*")
+
+
+def early_accesses(ptx):
+    """The kinds of access to global memory that some path reaches before it waits.
+
+    A worker warpgroup may wait at an mbarrier instead. It starts only when the first warpgroup reaches barrier 1 too.
+    """
+    lines = [" ".join(line.partition("//")[0].split()) for line in ptx.splitlines()]
+    waits = r"griddepcontrol\.wait|mbarrier\.try_wait"
+    early = _reached(lines, waits + r"|barrier\.sync 1;")
+    if early.count("barrier.sync 1;") > 1:
+        early = _reached(lines, waits)
+    return sorted({access for line in early for access in _ACCESS.findall(line)})
+
+
+def _reached(lines, stop):
+    labels = {line[:-1]: number for number, line in enumerate(lines) if re.fullmatch(r"\$L__\w+:", line)}
+    starts, seen = [next(number for number, line in enumerate(lines) if ".entry" in line)], set()
+    while starts:
+        for number in range(starts.pop(), len(lines)):
+            if number in seen:
+                break
+            seen.add(number)
+            line = lines[number]
+            if not line.endswith(":") and not line.startswith("."):  # a branch, or an entry of a table of them
+                starts += [labels[each] for each in re.findall(r"\$L__BB\w+", line)]
+            if re.match(rf"{stop}|bra\b|brx\.idx|ret;", line):
+                break
+    return [lines[number] for number in seen]
