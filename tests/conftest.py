@@ -101,6 +101,7 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {marker.kwargs['gib']} GiB of free GPU memory")
 
 
+@pytest.hookimpl(trylast=True)  # after the test's patches are undone
 def pytest_runtest_teardown(item):
     if HAS_GPU and torch.cuda.memory_reserved() > 2**30:
         torch.cuda.empty_cache()  # parallel workers share the card

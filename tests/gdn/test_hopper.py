@@ -12,6 +12,7 @@ from torch.nn.functional import softplus
 
 import nibtile
 from nibtile.audit.comparing import same_bits
+from nibtile.audit.inputs import rule as inputs
 from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import reference
 from nibtile.gdn.tuning_hopper import Overlap
@@ -57,7 +58,7 @@ def _each_tile(request, force):
 
 
 def problem(lengths=(1, 70), heads=(1, 1), widths=(64, 80), **options):
-    return rule.problem(DEVICE, lengths, heads, widths, **options)
+    return inputs.problem(DEVICE, lengths, heads, widths, **options)
 
 
 def check(arguments, expected=None, limit=None, **options):
@@ -247,7 +248,7 @@ def test_the_backward_in_each_plan(monkeypatch, dispatch, value_tile, warps, hea
 
     monkeypatch.setattr(dispatch, "backward_plan", plan)
     monkeypatch.setattr(importlib.import_module("nibtile.gdn.kernels"), "rule_backward", None)
-    rule.check_backward(rule.in_kernel(problem([270, 0, 1], heads, widths), 0.01))
+    rule.check_backward(inputs.in_kernel(problem([270, 0, 1], heads, widths), 0.01))
 
 
 @pytest.mark.parametrize(("lengths", "widths"), [((1, 330), (128, 128)), ([70, 0, 260], (48, 80))])

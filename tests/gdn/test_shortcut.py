@@ -5,10 +5,10 @@ import torch
 
 from nibtile import use_tier
 from nibtile.audit.comparing import relative_error
+from nibtile.audit.inputs import rule as inputs
 from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import reference, shortcut
 from nibtile.gdn.ops import rule as ops
-from tests.support import rule
 from tests.support.helpers import has_hopper
 from tests.support.rule import check, recurrent
 
@@ -37,7 +37,7 @@ def long_way(monkeypatch):
 
 
 def problem(lengths=(2, 1), **options):
-    return rule.problem(DEVICE, lengths, widths=(16, 32), dtype=torch.float32, **options)
+    return inputs.problem(DEVICE, lengths, widths=(16, 32), dtype=torch.float32, **options)
 
 
 @pytest.mark.parametrize("options", [{}, {"state": False}, {"lengths": [1, 2]}])

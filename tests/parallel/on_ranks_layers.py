@@ -12,10 +12,11 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 from nibtile import mla, nn, parallel
 from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.inputs import caches, rule
 from nibtile.audit.inputs.weights import random_experts, random_weight
+from nibtile.audit.trials.gdn import CHUNKED, GRADIENTS, rule_definition
 from nibtile.gdn import reference as gdn_reference
 from nibtile.mla import reference as mla_reference
-from tests.support import caches, rule
 from tests.support.helpers import gradients, run_samples
 from tests.support.ranks import DEVICE, FOLDER, MESH, RANK, RANKS, added, several_ranks, traffic, whole
 
@@ -197,8 +198,8 @@ def test_a_gated_delta_sequence(dtype, rate):
     arguments = rule.in_kernel(rule.problem(DEVICE, (2, 150), (2, 6), (64, 80), dtype), rate)
     if rate > 1:
         arguments |= {"initial_state": arguments["initial_state"].mT, "state_v_first": True}
-    limits = rule.LIMITS[rule.chunked][dtype], rule.GRADIENT_LIMITS[dtype]
-    check_segments(parallel.gated_delta_rule, rule.definition, arguments, ["q", "k", "v", "g", "beta"], limits)
+    limits = CHUNKED[dtype], GRADIENTS[dtype]
+    check_segments(parallel.gated_delta_rule, rule_definition, arguments, ["q", "k", "v", "g", "beta"], limits)
 
 
 @pytest.mark.parametrize("kept", [None, 3, 6])

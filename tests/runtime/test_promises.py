@@ -203,7 +203,7 @@ def test_an_empty_batch(device, name):
 
 SPOILERS = {
     "dtype": lambda tensor: tensor.to(torch.int16),
-    "shape": lambda tensor: tensor[..., None].expand(*tensor.shape, 7),
+    "shape": lambda tensor: tensor[..., None, None].expand(*tensor.shape, 7, 7),
     "device": lambda tensor: tensor.to("meta"),
 }
 

@@ -20,7 +20,6 @@ from nibtile.runtime.tiers import forced_tier, use_tier
 
 # Lines of Hopper kernels whose reads racecheck reports, though a barrier orders them. docs/audit.md has the reasons.
 _EXPLAINED = re.compile(r"def _?hopper_\w+_kernel\(|(desk\.job|relay\.shrinks|scored\.scores\.index\(0\))\.load\(")
-_OTHERS_KERNELS = ("_Z", "nvjet", "xmma", "cutlass")
 _DONE = "calls under the sanitizer:"
 
 
@@ -39,7 +38,7 @@ def sanitize(tool: str, names: Sequence[str], device: torch.device) -> int:
 def watch(tool: str, module: str, *arguments: str) -> str:
     """What a Python program and the tool print. Each tensor gets an allocation of its own, with a gap after it."""
     command = [str(find_sanitizer()), "--tool", tool, "--print-limit", "0" if tool == "racecheck" else "20"]
-    command += [part for name in _OTHERS_KERNELS for part in ("--kernel-name-exclude", f"kns={name}")]
+    command += ["--kernel-name-exclude", "kns=_Z"]  # torch's kernels. Racecheck crashes if cuBLAS's are left out too.
     command += ["--padding", "4096"] if tool == "memcheck" else []
     command += [sys.executable, "-m", module, *arguments]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

@@ -12,6 +12,7 @@ import nibtile
 from nibtile.audit.jobs import jobs_of
 from nibtile.audit.sanitizer import find_sanitizer
 from nibtile.audit.workers import Outcome, outcomes_of
+from nibtile.cli.models import positive
 from nibtile.runtime.tiers import best_tier
 
 SUMMARY = "stress every kernel on this GPU: random shapes, bad indices, repeats, graphs, large tensors and sanitizers"
@@ -28,16 +29,10 @@ _PROCESS_GIB = 0.75  # a CUDA context, and the kernels that it has loaded
 _ROW = "{:<10} {:>8} {:>7} {:>8}  {}"
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", nargs="+", choices=CHECKS, metavar="CHECK", help=f"any of {', '.join(CHECKS)}")
     parser.add_argument("--seed", type=int, default=0, help="of the sweep (default: 0)")
-    parser.add_argument("--jobs", type=_count, help="processes that share the GPU (default: one a core, up to 16)")
+    parser.add_argument("--jobs", type=positive, help="processes that share the GPU (default: one a core, up to 16)")
 
 
 def run(options: argparse.Namespace) -> int:

@@ -60,7 +60,9 @@ def _through_chunk(
     mbarrier.wait(ring.filled.index(stage), phase)
     fence_async_shared()  # wgmma reads through another proxy than `cp.async` wrote
     # Issued after the first two products, these loads would outlast both.
-    given, recall = values.load(BLOCK), own.slice(RECALL * CHUNK, CHUNK).load(gl.SliceLayout(0, BLOCK))
+    given, recalls = values.load(BLOCK), own.slice(RECALL * CHUNK, CHUNK)
+    if HAS_ROOM:
+        recall = recalls.load(gl.SliceLayout(0, BLOCK))
     decay = ring.decays.index(stage).load(gl.SliceLayout(1, STATE))
     if ANSWERS and HAS_ROOM:
         reach = own.slice(REACH * CHUNK, CHUNK).load(gl.SliceLayout(0, BLOCK))
@@ -70,6 +72,8 @@ def _through_chunk(
         answering = warpgroup_mma(rounded, ring.q.index(stage).permute((1, 0)), nothing, use_acc=False, is_async=True)
 
     recalled = warpgroup_mma_wait(1 if ANSWERS else 0, deps=[recalling])
+    if not HAS_ROOM:  # Triton 3.9 gives each of the two products its own copy of `rounded`
+        recall = recalls.load(gl.SliceLayout(0, BLOCK))
     residual = as_left((given.to(gl.float32) - recalled * recall[None, :]).to(gl.bfloat16), BLOCK)
     updating = warpgroup_mma(residual, ring.writing.index(stage).permute((1, 0)), nothing, use_acc=False, is_async=True)
     if ANSWERS:

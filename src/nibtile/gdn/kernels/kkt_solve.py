@@ -16,6 +16,7 @@ from nibtile.gdn.kernels.inverse import invert_by_merges, invert_by_substitution
 from nibtile.gdn.tuning import chunk_config
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
+from nibtile.runtime.kernels.minifloats import fp16_as_bf16
 
 
 @triton.jit
@@ -82,6 +83,7 @@ def _kkt_kernel(
     KEY_TILE: tl.constexpr,
     SOLVE: tl.constexpr,
     PRECISION: tl.constexpr,
+    CAPABILITY: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     await_inputs(DEPENDENT)
@@ -103,7 +105,8 @@ def _kkt_kernel(
     if SOLVE:
         OPERANDS: tl.constexpr = tl.float32 if out.dtype.element_ty == tl.float32 else tl.float16
         inverse = invert_by_merges(lower, OPERANDS, PRECISION)
-        store_block(out, inverse, owned, HEADS)
+        IN_BF16: tl.constexpr = out.dtype.element_ty == tl.bfloat16
+        store_block(out, fp16_as_bf16(inverse, CAPABILITY) if IN_BF16 else inverse, owned, HEADS)
         if not is_trusted(inverse):
             # Forming A again spares the common path the registers to keep it.
             # A large inverse magnifies a bias in A a hundredfold, which a float32 result would show.
@@ -135,6 +138,7 @@ def kkt(k: Tensor, g: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | N
         KEY_TILE=config.key_tile,
         SOLVE=solve,
         PRECISION=gpu.float32_dot,
+        CAPABILITY=gpu.capability,
         num_warps=config.warps,
         num_stages=1,
         maxnreg=config.max_registers,

@@ -36,3 +36,14 @@ def e4m3_values(codes: tl.tensor, CAPABILITY: tl.constexpr) -> tl.tensor:
         byte = codes.to(tl.int32)
         bits = tl.where((byte & 127) == 127, 0x7E00, ((byte & 128) << 8) | ((byte & 127) << 7))
         return bits.to(tl.int16).to(tl.float16, bitcast=True) * tl.full((), 256.0, tl.float16)
+
+
+@triton.jit
+def fp16_as_bf16(values: tl.tensor, CAPABILITY: tl.constexpr) -> tl.tensor:
+    """In pairs through float32. Triton 3.9 would take the direct instruction, which is several times slower."""
+    if CAPABILITY >= 80:
+        PTX: tl.constexpr = """{.reg .f16 a, b; .reg .f32 x, y;
+            mov.b32 {a, b}, $1; cvt.f32.f16 x, a; cvt.f32.f16 y, b; cvt.rn.bf16x2.f32 $0, y, x;}"""
+        return tl.inline_asm_elementwise(PTX, "=r,r", [values], tl.bfloat16, True, 2)
+    else:
+        return values.to(tl.float32).to(tl.bfloat16)
