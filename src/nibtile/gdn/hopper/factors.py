@@ -9,11 +9,10 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from triton.language import condition
 
 from nibtile.gdn.hopper.overlap import announce, draw, first_job, slot_in_turn
-from nibtile.gdn.hopper.preparation import Inputs, Targets, heads_and_tokens, new_vectors, prepare, redo, requested
+from nibtile.gdn.hopper.preparation import Inputs, Targets, heads_and_tokens, prepare, requested
 from nibtile.gdn.hopper.tiles import CHUNK, publish, row_addresses
 from nibtile.gdn.kernels.chunks import locate_chunk
 from nibtile.gdn.kernels.gates import GATE_STRIDES, load_or
-from nibtile.runtime.kernels.gluon import fresh_zero
 from nibtile.runtime.kernels.launch import await_inputs
 
 
@@ -59,10 +58,8 @@ def hopper_factors_kernel(
     TEAMS: gl.constexpr = HEADS // SHARING
     await_inputs(DEPENDENT)
     job = gl.program_id(0) if counters is None else first_job(counters, jobs, vacated)
-    vectors, following, again = new_vectors(), job, gl.to_tensor(0)
-    # Whatever LLVM moved out of this loop would spill. So would what `redo` shared with a `prepare` before it.
+    # Whatever LLVM moved out of this loop would spill.
     while condition(job < jobs, disable_licm=True):
-        is_redone = again != 0
         slot, first_head = job // TEAMS, (job % TEAMS * SHARING).to(gl.int64)
         if counters is not None and cu_seqlens is None:
             slot = slot_in_turn(slot, sequences, tokens, abreast)
@@ -81,24 +78,18 @@ def hopper_factors_kernel(
             load_or(A_log, heads, members < SHARING, 0.0),
             load_or(dt_bias, heads, members < SHARING, 0.0),
         )
-        if not is_redone:
-            following = jobs if counters is None else draw(counters)
+        job = jobs if counters is None else draw(counters)
         async_copy.wait_group(0)
         publish()
 
-        inputs, again = Inputs(queries, keys, gates, scale), gl.to_tensor(0)
-        targets = Targets(matrices, numbers, all_tokens, batch * tokens + first, count, first_head)
-        if is_redone:
-            redo(inputs, vectors, targets, L2NORM, SHARING, BACKWARD)
-        elif count > 0:
-            is_trusted = prepare(inputs, vectors, targets, L2NORM, A_log is not None, BETA_RANGE, SHARING, BACKWARD)
-            again = gl.where(is_trusted, 0, 1)
+        if count > 0:
+            inputs = Inputs(queries, keys, gates, own_q, own_k, q_strides[1], k_strides[1], scale)
+            targets = Targets(matrices, numbers, all_tokens, batch * tokens + first, count, first_head)
+            prepare(inputs, targets, K, L2NORM, A_log is not None, BETA_RANGE, SHARING, BACKWARD)
         else:  # no scan comes by these rows
             for start in range(0, SHARING * V, 64):
                 idle = out + (first * HEADS + first_head) * V + start
                 addresses, wanted = row_addresses(idle, HEADS * V, owned, SHARING * V - start, 64)
                 gl.store(addresses, 0.0, wanted)
-        again += fresh_zero()
-        job = gl.where(again == 0, following, job)
         if counters is not None:
-            announce(counters, slot, SHARING * (1 - again))
+            announce(counters, slot, SHARING)

@@ -119,14 +119,11 @@ def invert_by_merges(
 
 
 @gluon.jit
-def times_inverse(block: gl.tensor, upper: gl.tensor) -> gl.tensor:
-    """`block @ (I + upper^T)^-1` by substitution, from the last column to the first.
-
-    A column lies within each warp, so it takes far fewer shuffles and registers to pick than a row.
-    """
-    columns = gl.arange(0, CHUNK, COLUMNS)[None, :]
+def times_inverse(block: gl.tensor, lower: gl.tensor) -> gl.tensor:
+    """`block @ (I + lower)^-1` by substitution, from the last column to the first."""
+    rows, columns = gl.arange(0, CHUNK, ROWS)[:, None], gl.arange(0, CHUNK, COLUMNS)[None, :]
     for step in range(1, CHUNK):
         finished = gl.sum(gl.where(columns == CHUNK - step, block, 0.0), 1)
-        factors = gl.convert_layout(gl.sum(gl.where(columns == CHUNK - step, upper, 0.0), 1), COLUMNS)
+        factors = gl.sum(gl.where(rows == CHUNK - step, lower, 0.0), 0)
         block = gl.where(columns < CHUNK - step, block - finished[:, None] * factors[None, :], block)
     return block

@@ -52,9 +52,9 @@ def slot_in_turn(turn: gl.tensor, entries: gl.tensor, tokens: gl.tensor, abreast
 
 
 @gluon.jit
-def announce(counters: gl.tensor, slot: gl.tensor, heads: gl.tensor) -> None:
+def announce(counters: gl.tensor, slot: gl.tensor, HEADS: gl.constexpr) -> None:
     barrier()  # one thread releases what all wrote
-    gl.atomic_add(counters + _READY + slot, heads, sem="release")
+    gl.atomic_add(counters + _READY + slot, HEADS, sem="release")
 
 
 @gluon.jit

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
-from triton.language import condition
 
 from nibtile.gdn.hopper.inverse import (
     COLUMNS,
@@ -39,7 +38,7 @@ from nibtile.gdn.hopper.scratch import (
     matrix_addresses,
     number_run,
 )
-from nibtile.gdn.hopper.tiles import CHUNK, IN_ORDER, SWIZZLED, in_shared, request, runs_layout
+from nibtile.gdn.hopper.tiles import CHUNK, IN_ORDER, SWIZZLED, in_shared, publish, request, runs_layout
 from nibtile.gdn.kernels.gates import EPSILON, LOG2_E, log_gate, never_zero, write_strength
 from nibtile.gdn.kernels.inverse import TRUSTED_MAGNITUDE, larger_or_nan
 from nibtile.runtime.kernels.counting import add
@@ -54,6 +53,10 @@ class Inputs(NamedTuple):
     queries: gl.shared_memory_descriptor
     keys: gl.shared_memory_descriptor
     gates: gl.tuple  # g, beta, A_log and dt_bias, laid out as `heads_and_tokens`
+    q: gl.tensor  # where the two tiles came from
+    k: gl.tensor
+    q_stride: gl.tensor
+    k_stride: gl.tensor
     scale: gl.tensor
 
 
@@ -73,20 +76,6 @@ class Vectors(NamedTuple):
     strengths: gl.shared_memory_descriptor  # beta
     lasting: gl.shared_memory_descriptor  # beta e^(G_last - G)
     pulls: gl.shared_memory_descriptor  # beta again, in fp16, for the inverse; afterwards its rows' largest entries
-    of_queries: gl.shared_memory_descriptor  # what normalises each token's, for all the heads
-    of_keys: gl.shared_memory_descriptor
-
-
-@gluon.jit
-def _vector(DTYPE: gl.constexpr, HEADS: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(DTYPE, [HEADS * CHUNK], IN_ORDER)
-
-
-@gluon.jit
-def new_vectors() -> gl.tuple:
-    WIDE: gl.constexpr = gl.float32
-    by_head = _vector(WIDE, 4), _vector(WIDE, 4), _vector(WIDE, 4), _vector(gl.float16, 4)
-    return Vectors(*by_head, _vector(WIDE, 1), _vector(WIDE, 1))
 
 
 @gluon.jit
@@ -139,25 +128,23 @@ def heads_and_tokens(count: gl.tensor, SHARING: gl.constexpr) -> tuple[gl.tensor
 @gluon.jit
 def prepare(
     inputs: gl.tuple,
-    vectors: gl.tuple,
     targets: gl.tuple,
+    K: gl.constexpr,
     L2NORM: gl.constexpr,
     RAW_GATE: gl.constexpr,
     BETA_RANGE: gl.constexpr,
     SHARING: gl.constexpr,
     BACKWARD: gl.constexpr,
-) -> gl.tensor:
-    """Returns whether the matrices can be trusted."""
-    queries, keys, gates, scale = inputs
+) -> None:
+    queries, keys, gates, q, k, q_stride, k_stride, scale = inputs
     matrices, numbers, all_tokens, token, count, first_head = targets
+    KEY_TILE: gl.constexpr = keys.shape[1]
 
     # Cosines.
     of_queries = gl.rsqrt(diagonal(product(queries, queries.permute((1, 0)))) + EPSILON)
     overlaps = product(keys, keys.permute((1, 0)))
     of_keys = gl.rsqrt(diagonal(overlaps) + EPSILON)
-    query_vector, key_vector = vectors.of_queries, vectors.of_keys
-    query_vector.store(of_queries)
-    key_vector.store(of_keys)
+    query_vector, key_vector = in_shared(of_queries, IN_ORDER), in_shared(of_keys, IN_ORDER)
     barrier()
     rows, varying, fixed = positions()
     across = key_vector.load(COLUMNS)[None, :]
@@ -186,10 +173,12 @@ def prepare(
         gl.store(own + OF_KEY * run, key_scales if L2NORM else 1.0, live)
     key_lengths = 1.0 if L2NORM else 1 / key_scales
     strength *= key_lengths
-    vectors.logs.store(logs.reshape([4 * CHUNK]))
-    vectors.strengths.store(strength.reshape([4 * CHUNK]))
-    vectors.lasting.store((strength * gl.exp2(last - logs)).reshape([4 * CHUNK]))
-    vectors.pulls.store((strength * key_lengths).to(gl.float16).reshape([4 * CHUNK]))
+    vectors = Vectors(
+        in_shared(logs.reshape([4 * CHUNK]), IN_ORDER),
+        in_shared(strength.reshape([4 * CHUNK]), IN_ORDER),
+        in_shared((strength * gl.exp2(last - logs)).reshape([4 * CHUNK]), IN_ORDER),
+        in_shared((strength * key_lengths).to(gl.float16).reshape([4 * CHUNK]), IN_ORDER),
+    )
     query_length = scale if L2NORM else (scale / of_queries)[:, None]
     barrier()
 
@@ -214,54 +203,32 @@ def prepare(
             writing *= of_keys[:, None]
         _write_matrix(writing, matrices, row, count, WRITING)
 
-    return gl.reduce(vectors.pulls.load(_IN_EACH_WARP), 0, larger_or_nan) < TRUSTED_MAGNITUDE
-
-
-@gluon.jit
-def _decayed(
-    block: gl.tensor, logs: gl.shared_memory_descriptor, member: gl.tensor, SHARING: gl.constexpr, SIGN: gl.constexpr
-) -> gl.tensor:
-    """-1 gives the transposed decays. Without the barriers ptxas would start all steps at once, and spill."""
-    barrier()
-    block *= _decays(SIGN * _picked(logs, member, SHARING, ROWS), SIGN * _picked(logs, member, SHARING, COLUMNS))
-    barrier()
-    return block
-
-
-@gluon.jit
-def redo(
-    inputs: gl.tuple,
-    vectors: gl.tuple,
-    targets: gl.tuple,
-    L2NORM: gl.constexpr,
-    SHARING: gl.constexpr,
-    BACKWARD: gl.constexpr,
-) -> None:
-    """The matrices again, by substitution, from the `vectors` that `prepare` left."""
-    queries, keys, _, scale = inputs
-    matrices, _, all_tokens, token, count, first_head = targets
-    turn = gl.to_tensor(0)
-    while condition(turn < SHARING, disable_licm=True):  # unrolled, it would take most of the time to compile
-        rows, varying, fixed = positions()
-        rows, row = rows + fresh_zero(), (first_head + turn) * all_tokens + token
-        upper = _decayed(product(keys, keys.permute((1, 0))), vectors.logs, turn, SHARING, -1.0)
-        pulls = _picked(vectors.strengths, turn, SHARING, COLUMNS) * (vectors.of_keys.load(COLUMNS) if L2NORM else 1.0)
-        upper = gl.where(rows - varying < fixed, upper * vectors.of_keys.load(ROWS)[:, None] * pulls[None, :], 0.0)
-        barrier()
-        exact = _decayed(product(queries, keys.permute((1, 0))), vectors.logs, turn, SHARING, 1.0)
-        query_scales = scale * vectors.of_queries.load(ROWS)[:, None] if L2NORM else scale
-        exact = exact * vectors.of_keys.load(COLUMNS)[None, :] * query_scales
-        exact = times_inverse(gl.where(rows - varying >= fixed, exact, 0.0), upper)
-        _write_matrix(exact * _picked(vectors.strengths, turn, SHARING, COLUMNS)[None, :], matrices, row, count, MIXING)
-        to_end = vectors.of_keys.load(ROWS)
-        if BACKWARD:
-            to_end /= to_end if L2NORM else 1.0
-        else:
-            logs = _picked(vectors.logs, turn, SHARING, ROWS)
-            to_end *= gl.exp2(gl.sum(gl.where(gl.arange(0, CHUNK, ROWS) == CHUNK - 1, logs, 0.0), 0) - logs)
-        exact = times_inverse(gl.where(rows ^ varying == fixed, to_end[:, None], 0.0), upper)
-        _write_matrix(
-            exact * _picked(vectors.strengths, turn, SHARING, COLUMNS)[None, :], matrices, row, count, WRITING
-        )
-        barrier()
-        turn += 1
+    # Forming the products again spares the common path the memory to keep their operands.
+    if not gl.reduce(vectors.pulls.load(_IN_EACH_WARP), 0, larger_or_nan) < TRUSTED_MAGNITUDE:
+        for turn in range(SHARING):  # unrolled, this rare path would take most of the time to compile
+            # Or the common path would keep its addresses and masks for this one. 16 leaves them aligned.
+            anew = 16 * fresh_zero()
+            keys = requested(k + anew, k_stride + anew, count + anew, K, KEY_TILE)
+            queries = requested(q + anew, q_stride + anew, count + anew, K, KEY_TILE)
+            async_copy.wait_group(0)
+            publish()
+            rows, varying, fixed = positions()
+            rows, row = rows + anew, first_row + turn * all_tokens.to(gl.int64) + anew
+            weights = _decays(_picked(vectors.logs, turn, SHARING, ROWS), _picked(vectors.logs, turn, SHARING, COLUMNS))
+            weights *= key_vector.load(COLUMNS)[None, :]
+            pulls = _picked(vectors.strengths, turn, SHARING, ROWS) * (of_keys if L2NORM else 1.0)
+            lower = product(keys, keys.permute((1, 0))) * weights * pulls[:, None]
+            lower = gl.where(rows - varying > fixed, lower, 0.0)
+            exact = product(queries, keys.permute((1, 0))) * weights * query_vector.load(ROWS)[:, None]
+            exact = times_inverse(gl.where(rows - varying >= fixed, exact, 0.0), lower)
+            barrier()
+            by_column = _picked(vectors.strengths, turn, SHARING, COLUMNS)[None, :]
+            _write_matrix(exact * by_column * query_length, matrices, row, count + anew, MIXING)
+            if BACKWARD:
+                to_end = of_keys / (of_keys if L2NORM else 1.0)
+            else:
+                own_last = gl.sum(gl.where(members == turn, last, 0.0))
+                to_end = gl.exp2(own_last - _picked(vectors.logs, turn, SHARING, ROWS)) * of_keys
+            exact = times_inverse(gl.where(rows ^ varying == fixed, to_end[:, None], 0.0), lower)
+            _write_matrix(exact * by_column, matrices, row, count + anew, WRITING)
+            barrier()
