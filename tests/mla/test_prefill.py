@@ -133,7 +133,6 @@ def test_many_passes(device, form, monkeypatch, scratch, packed):
     """Over heads, and over requests too. Some packed queries are in no request."""
     pytest.importorskip("triton")
     monkeypatch.setattr("nibtile.mla.kernels.forms._SCRATCH_BYTES", scratch)
-    monkeypatch.setattr("nibtile.mla.kernels.forms._MOST_ROWS", 50)
     monkeypatch.setattr(attend, "_PASS_ROWS", 64)
     arguments = unabsorbed(device, [200, 40, 129], [40, 40, 40] if packed else 40, 5)
     if packed:

@@ -32,7 +32,7 @@ def _graphs(names: Sequence[str], device: torch.device) -> int:
 
 
 def jobs_of(device: torch.device, seed: int) -> Iterator[Job]:
-    """Those that need the most memory come first, and those that need many compiled kernels last."""
+    """Those that need the most memory come first, and then the longest, whose kernels the first have compiled."""
     gpu, names = gpu_of(device), list(TABLE)
     tiers = ("hopper", "triton") if gpu.capability == 90 else ("triton",)
     by_trial: list[tuple[str, Callable[..., Any], Sequence[str], int]] = [
@@ -46,11 +46,11 @@ def jobs_of(device: torch.device, seed: int) -> Iterator[Job]:
             for name in some:
                 keeps_more = function is large.large_results and "backward" in name
                 yield Job(check, name, tier, partial(_of_trial, function, name), 3 * gib if keeps_more else gib)
-    for number, layer in enumerate(layers_of(gpu, seed)):
-        gib = 12 if layer.fixed.get("hidden", 0) > 2**13 else 2
-        yield Job("sweep", f"layer {number}", layer.tier, partial(sweep_layer, seed, number), gib)
     for tier in tiers:
         for group in (names[first::_GROUPS] for first in range(_GROUPS)):
             for tool in "memcheck", "racecheck":
                 yield Job(tool, "; ".join(group), tier, partial(sanitize, tool, group), 2)
             yield Job("graphs", "; ".join(group), tier, partial(_graphs, group), 2)
+    for number, layer in enumerate(layers_of(gpu, seed)):
+        gib = 12 if layer.fixed.get("hidden", 0) > 2**13 else 2
+        yield Job("sweep", f"layer {number}", layer.tier, partial(sweep_layer, seed, number), gib)

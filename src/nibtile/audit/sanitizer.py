@@ -1,6 +1,6 @@
 """Running trials under NVIDIA's compute-sanitizer. As a program, this module is what it watches."""
 
-import linecache
+import ast
 import os
 import re
 import shutil
@@ -18,8 +18,14 @@ from nibtile.audit.trial import seeded
 from nibtile.runtime.checks import INDICES
 from nibtile.runtime.tiers import forced_tier, use_tier
 
-# Lines of Hopper kernels whose reads racecheck reports, though a barrier orders them. docs/audit.md has the reasons.
-_EXPLAINED = re.compile(r"def _?hopper_\w+_kernel\(|(desk\.job|relay\.shrinks|scored\.scores\.index\(0\))\.load\(")
+# Where racecheck reports reads that an mbarrier orders. docs/audit.md has the reasons.
+_EXPLAINED = {
+    "board.py": {"read_job"},
+    "wide.py": {"follow"},
+    "scorer.py": {"take_scores"},
+    "decoder.py": {"_read_half", "_decode_tile"},
+    "multiplier.py": {"_start_scoring"},
+}
 _DONE = "calls under the sanitizer:"
 
 
@@ -53,8 +59,14 @@ def judge(printed: str) -> int:
     races = re.findall(r"Race reported.*(?:\n=+ +and .*)+", printed)
     unexplained = [each for each in races if not _is_explained(each)]
     if (count := int(summary[1]) - len(races) + len(unexplained)) > 0:
-        raise Fault(f"the sanitizer reports {count} errors:\n" + ("\n".join(unexplained) or printed)[:4000])
+        raise Fault(f"the sanitizer reports {count} errors:\n" + (_by_line(unexplained) or printed[:4000]))
     return int(calls[1])
+
+
+def _by_line(reports: Sequence[str]) -> str:
+    """Each once, without the instructions' addresses."""
+    lines = (re.findall(r"\w+ access at \S+(?: in \S+)?", re.sub(r"\+0x\w+", "", each)) for each in reports)
+    return "\n".join(dict.fromkeys(", and ".join(dict.fromkeys(each)) for each in lines))
 
 
 def _is_explained(report: str) -> bool:
@@ -65,8 +77,14 @@ def _is_explained(report: str) -> bool:
 
 
 def _is_explained_line(name: str, line: int) -> bool:
-    paths = Path(__file__).parents[1].glob("*/hopper/**/*.py")
-    return any(_EXPLAINED.search(linecache.getline(str(path), line)) for path in paths if path.name == name)
+    """Triton's own code for starting warpgroups counts as the first line of a kernel."""
+    paths = [each for each in Path(__file__).parents[1].glob("*/hopper/**/*.py") if each.name == name]
+    functions = [each for path in paths for each in ast.parse(path.read_bytes()).body if type(each) is ast.FunctionDef]
+    return any(
+        each.name in _EXPLAINED.get(name, ()) or (each.name.endswith("_kernel") and line == each.lineno)
+        for each in functions
+        if each.lineno <= line <= (each.end_lineno or 0)
+    )
 
 
 def _watched(tool: str, tier: str, device: str, *names: str) -> None:

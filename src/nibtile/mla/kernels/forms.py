@@ -13,9 +13,9 @@ from nibtile.mla.kernels.split_attention import attention
 from nibtile.mla.tuning import EXPANDED_KEYS, expanding_is_cheaper
 from nibtile.runtime.integers import round_up, row_passes
 from nibtile.runtime.library import plain_torch
+from nibtile.runtime.memory import for_cublas, is_far
 
 _SCRATCH_BYTES = 3 * 2**28  # of a pass; split keys add at most 64 MiB
-_MOST_ROWS = 2**19  # of one product: cuBLAS fails on 2^24
 
 
 def _head_passes(call: Call, weight: Tensor, most: int) -> Iterator[tuple[Call, Tensor]]:
@@ -36,26 +36,17 @@ def _by_head(rows: Tensor) -> Tensor:
     return rows.flatten(0, 1).transpose(0, 1)
 
 
-def _project(rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    """Each head's rows times its matrix."""
-    out = rows.new_empty((*rows.shape[:2], weight.shape[2])) if out is None else out
-    if rows.shape[1] <= _MOST_ROWS:
-        return torch.bmm(rows, weight, out=out)
-    for some in row_passes(rows.shape[1], 1, _MOST_ROWS):
-        torch.bmm(rows[:, some], weight, out=out[:, some])
-    return out
-
-
 def _absorbed_pass(call: Call, weight: Tensor, attend: Callable[..., None]) -> None:
     (batch, queries, heads, nope), out = call.q_latent.shape, call.out
-    absorbed = _project(_by_head(call.q_latent), weight[:, :nope])
+    weight = for_cublas(weight)
+    absorbed = _by_head(for_cublas(call.q_latent)).bmm(weight[:, :nope])
     sums = absorbed.new_empty(absorbed.shape)
     q_latent, latent_out = (each.view(heads, batch, queries, -1).permute(1, 2, 0, 3) for each in (absorbed, sums))
     attend(*call._replace(q_latent=q_latent, out=latent_out))
-    if has_flat_queries(out):
-        _project(sums, weight[:, nope:].mT, _by_head(out))
+    if has_flat_queries(out) and not is_far(out):
+        torch.bmm(sums, weight[:, nope:].mT, out=_by_head(out))
     else:
-        out.copy_(_project(sums, weight[:, nope:].mT).view(heads, batch, queries, -1).permute(1, 2, 0, 3))
+        out.copy_(sums.bmm(weight[:, nope:].mT).view(heads, batch, queries, -1).permute(1, 2, 0, 3))
 
 
 @plain_torch
