@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
 from benchmarks.mla import paged_case
-from benchmarks.report import PEER_NAMES, ROOT, results, rows_of
+from benchmarks.report import PEER_NAMES, ROOT, headlines, results, rows_of
 
 # An H100 SXM's data sheet, in a microsecond: bytes from memory, and dense 16-bit operations.
 BYTES, OPERATIONS = 3.35e6, 989e6
@@ -68,6 +68,20 @@ def draw_peers(family: str, panels: dict[str, str], floor_of: Callable[..., floa
     save(figure, f"{family}-peers")
 
 
+def draw_headlines() -> None:
+    titles, peers, speeds = zip(*headlines(), strict=True)
+    figure, axes = plt.subplots(figsize=(10, 3.9), layout="constrained")
+    bars = axes.barh(range(len(titles)), [float(each[:-1]) for each in speeds], 0.7, color=OURS)
+    axes.bar_label(bars, [f"{speed}  {peer}" for speed, peer in zip(speeds, peers, strict=True)], padding=4)
+    axes.axvline(1, color="#e69f00", linewidth=1.5)
+    axes.set_yticks(range(len(titles)), [each.replace("`", "") for each in titles])
+    axes.set_xticks(range(4), ["0", "1x: the peer", "2x", "3x"])
+    axes.set(xlim=(0, 4.8), ylim=(len(titles) - 0.4, -0.6))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_title("nibtile's speed against its peers, on an H100", loc="left", fontsize=10)
+    save(figure, "headlines")
+
+
 def draw_sweep() -> None:
     figure, grid = plt.subplots(3, 4, figsize=(12, 8.5), sharex=True, layout="constrained")
     layers = groupby(results("fp4_sweep")["rows"], lambda row: (row["group"], *row["case"][1:]))
@@ -91,6 +105,7 @@ def draw_sweep() -> None:
 
 if __name__ == "__main__":
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "nibtile", "font.size": 9})
+    draw_headlines()
     draw_sweep()
     draw_peers("mla", MLA_PANELS, attention_floor, "heads, S, B, length")
     draw_peers("gdn", GDN_PANELS, rule_floor, "B, T, H, HV")

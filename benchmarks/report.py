@@ -91,12 +91,15 @@ def group_table(name: str) -> str:
     return markdown(["case", "error", "nibtile", *map(PEER_NAMES.__getitem__, peers)], lines)
 
 
-def headline_table() -> str:
+def headlines() -> list[tuple[str, str, str]]:
     def against(peers: Sequence[str]) -> str:
         return ("the fastest of " if len(peers) > 1 else "") + ", ".join(map(PEER_NAMES.__getitem__, peers))
 
-    lines = [(title, against(peers), speedup(rows_of(name), peers)) for title, name, peers in HEADLINES]
-    return markdown(["operator", "against", "nibtile's speed"], lines)
+    return [(title, against(peers), speedup(rows_of(name), peers)) for title, name, peers in HEADLINES]
+
+
+def first_call_table() -> str:
+    return markdown(["first call", "seconds"], [(row["case"], row["seconds"]) for row in results("first_call")["rows"]])
 
 
 def host_table() -> str:
@@ -111,7 +114,7 @@ def host_table() -> str:
 
 
 def machine_table() -> str:
-    on_gpu = "gdn", "mla", "fp4", "fp4_sweep", "models"
+    on_gpu = "gdn", "mla", "fp4", "fp4_sweep", "models", "first_call"
     lines = [(f"`{name}`", *map(results(name).get, ["gpu", "torch", "triton"])) for name in on_gpu]
     cpu = results("cpu")
     lines.append(("`cpu`", f"{cpu['cpu']}, {cpu['threads']} threads", cpu["torch"], ""))
@@ -225,7 +228,8 @@ SPECIAL: dict[str, Callable[[], str]] = {
     "gradient_errors": partial(errors_table, "gdn.training_correlated"),
     "training_memory": partial(peak_table, "gdn.training"),
     "large_prefill": large_prefill_table,
-    "headline": headline_table,
+    "headline": lambda: markdown(["operator", "against", "nibtile's speed"], headlines()),
+    "first_call": first_call_table,
     "host": host_table,
     "machines": machine_table,
     "cpu": cpu_table,

@@ -8,6 +8,10 @@ from nibtile.mla import reference
 from tests.support.helpers import ROOT, run_python, run_samples, skip_without_the_hub
 
 pytestmark = pytest.mark.slow
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+}
 
 
 def test_quantize_weights():
@@ -43,19 +47,22 @@ def test_paged_serving(capsys):
     assert all(error <= 8e-3 for error in errors)
 
 
+# Its samples need ranks, so `tests/parallel` runs them.
 @pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        *(
-            f"docs/{name}.md"
-            for name in ("mla", "mla-adapters", "fp4", "fp4-layers", "gdn", "gdn-solve", "architecture", "models")
-        ),
-        "docs/training.md",
-    ],
+    "page", [page for page, text in PAGES.items() if "```python" in text and page != "docs/parallel.md"]
 )
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     if page in ("docs/models.md", "docs/training.md"):
         skip_without_the_hub()
     monkeypatch.chdir(tmp_path)
     run_samples(page)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_docs_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", PAGES[page]):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]

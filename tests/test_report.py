@@ -1,3 +1,5 @@
+import html
+
 import pytest
 
 from benchmarks import harness, report
@@ -8,6 +10,12 @@ def test_the_tables_match_the_results(page):
     text = page.read_text(encoding="utf-8")
     assert "<!-- table: " in text
     assert report.with_current_tables(text) == text, "run `python -m benchmarks.report`"
+
+
+def test_the_chart_matches_the_results():
+    chart = html.unescape((report.ROOT / "docs" / "headlines.svg").read_text(encoding="utf-8"))
+    missing = [each for each in report.headlines() if f">{each[2]}  {each[1]}<" not in chart]
+    assert missing == [], "run `python -m benchmarks.plot`"
 
 
 def test_speed_is_the_geometric_mean_against_each_cases_fastest_peer():
