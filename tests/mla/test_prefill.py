@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,6 +10,9 @@ from nibtile import mla
 from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.audit.inputs.caches import FULL, LIMITS, SMALL, in_fp8, problem, with_indices
 from nibtile.audit.inputs.views import scattered
+from nibtile.audit.large import far_trials
+from nibtile.audit.table import VARIANTS
+from nibtile.audit.trial import seeded
 from nibtile.mla import reference, tuning
 from nibtile.mla.call import Call
 from nibtile.mla.portable import attend
@@ -222,3 +227,24 @@ def test_bad_arguments(name, change, message):
     arguments = unabsorbed("cpu", [9], 2)
     with pytest.raises((TypeError, ValueError), match=message):
         mla.prefill(**arguments | {name: change(arguments.get(name))})
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="`nibtile audit` tries cuBLAS itself")
+def test_no_view_past_32_bits_reaches_a_batched_product(monkeypatch):
+    pytest.importorskip("triton")
+    trial, spans = seeded(VARIANTS["mla.prefill, absorbed"], torch.device("cpu")), []
+    trial = replace(trial, arguments=trial.arguments | {"out": torch.zeros_like(trial.arguments["q_nope"])})
+    expected = trial.expected()
+
+    def bmm(left, right, out=None, real=torch.bmm):
+        views = [each for each in (left, right, out) if each is not None]
+        spans.extend((size - 1) * step for each in views for size, step in zip(each.shape, each.stride(), strict=True))
+        return real(left, right, out=out)
+
+    monkeypatch.setattr(torch, "bmm", bmm)
+    monkeypatch.setattr(torch.Tensor, "bmm", bmm)
+    with nibtile.use_tier("triton"):
+        for far in far_trials(trial, torch.device("cpu")):
+            trial.hold(far.runner()(), expected)
+    assert 0 < max(spans) < 2**24

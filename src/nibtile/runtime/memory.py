@@ -1,4 +1,4 @@
-"""Allocating tensors, and judging how they lie in memory."""
+"""Allocating and comparing tensors, for calls whose host time counts."""
 
 from collections.abc import Callable, Sequence
 
@@ -16,15 +16,6 @@ def quick_empty(
     if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
         return _empty_on_current_device(shape, strides, dtype or like.dtype)
     return like.new_empty(shape, dtype=dtype)
-
-
-def is_far(tensor: Tensor) -> bool:
-    """Whether its elements lie 2^31 or more apart. cuBLAS fails on some such views."""
-    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) >= 2**31
-
-
-def for_cublas(tensor: Tensor) -> Tensor:
-    return tensor.contiguous() if is_far(tensor) else tensor
 
 
 def likeness_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:

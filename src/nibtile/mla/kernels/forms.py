@@ -13,7 +13,6 @@ from nibtile.mla.kernels.split_attention import attention
 from nibtile.mla.tuning import EXPANDED_KEYS, expanding_is_cheaper
 from nibtile.runtime.integers import round_up, row_passes
 from nibtile.runtime.library import plain_torch
-from nibtile.runtime.memory import for_cublas, is_far
 
 _SCRATCH_BYTES = 3 * 2**28  # of a pass; split keys add at most 64 MiB
 
@@ -36,14 +35,19 @@ def _by_head(rows: Tensor) -> Tensor:
     return rows.flatten(0, 1).transpose(0, 1)
 
 
+def _is_far(tensor: Tensor) -> bool:
+    """Whether its elements lie 2^31 or more apart. cuBLAS's batched product fails on some such views."""
+    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) >= 2**31
+
+
 def _absorbed_pass(call: Call, weight: Tensor, attend: Callable[..., None]) -> None:
     (batch, queries, heads, nope), out = call.q_latent.shape, call.out
-    weight = for_cublas(weight)
-    absorbed = _by_head(for_cublas(call.q_latent)).bmm(weight[:, :nope])
+    q_nope, weight = (each.contiguous() if _is_far(each) else each for each in (call.q_latent, weight))
+    absorbed = _by_head(q_nope).bmm(weight[:, :nope])
     sums = absorbed.new_empty(absorbed.shape)
     q_latent, latent_out = (each.view(heads, batch, queries, -1).permute(1, 2, 0, 3) for each in (absorbed, sums))
     attend(*call._replace(q_latent=q_latent, out=latent_out))
-    if has_flat_queries(out) and not is_far(out):
+    if has_flat_queries(out) and not _is_far(out):
         torch.bmm(sums, weight[:, nope:].mT, out=_by_head(out))
     else:
         out.copy_(sums.bmm(weight[:, nope:].mT).view(heads, batch, queries, -1).permute(1, 2, 0, 3))

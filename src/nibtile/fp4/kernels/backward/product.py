@@ -19,7 +19,6 @@ from nibtile.fp4.tuning import DECODED_VALUES, BackConfig, depth_alignment
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, row_passes
 from nibtile.runtime.kernels.launch import await_inputs, launch
-from nibtile.runtime.memory import for_cublas
 
 _TERMS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 
@@ -119,7 +118,7 @@ def product_back(
     if not config.decodes_first:
         multiply(slice(0, len(weight.codes)), weight.arguments(), weight.global_scale, weight.format)
     elif routes is None:
-        torch.mm(for_cublas(left), dense_weight(weight, slice(0, 1), features, depth)[0], out=out)
+        torch.mm(left, dense_weight(weight, slice(0, 1), features, depth)[0], out=out)
     else:
         for matrices in row_passes(len(weight.codes), features * depth, DECODED_VALUES):
             multiply(matrices, dense_weight(weight, matrices, features, depth), None, None)
