@@ -6,7 +6,6 @@ import os
 import queue
 import signal
 import threading
-import time
 import traceback
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -26,7 +25,6 @@ class Outcome(NamedTuple):
     state: str  # "passed", "failed", or "skipped" for want of memory
     calls: int = 0
     reason: str = ""
-    seconds: float = 0
 
 
 def _attempt(job: Job, device: torch.device) -> Outcome:
@@ -71,7 +69,7 @@ class _Worker:
             self._process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, self._device))
             self._process.start()
             theirs.close()
-        start, reason = time.monotonic(), f"it did not end in {_MOST_SECONDS} seconds"
+        reason = f"it did not end in {_MOST_SECONDS} seconds"
         try:
             self._line.send(job)
             outcome = self._line.recv() if self._line.poll(_MOST_SECONDS) else Outcome(job, "failed", reason=reason)
@@ -79,7 +77,7 @@ class _Worker:
             outcome = Outcome(job, "failed", reason="its process died")
         if outcome.state == "failed" and Fault.__name__ not in outcome.reason.partition("\n")[0]:
             self.stop()
-        return outcome._replace(seconds=time.monotonic() - start)
+        return outcome
 
     def stop(self) -> None:
         process, self._process = self._process, None
