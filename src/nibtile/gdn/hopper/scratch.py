@@ -21,11 +21,10 @@ def matrix_addresses(
     matrices: gl.tensor, row: gl.tensor, count: gl.tensor, WHICH: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """Of the chunk of `count` tokens that starts at `row`, and which of them are kept."""
-    rows, columns = tile_positions(CHUNK)
-    kept = (rows // 16 + 1) * 16
-    return matrices + row * (2 * CHUNK) + (rows * (2 * CHUNK) + WHICH * kept + columns), (rows < count) & (
-        columns < kept
-    )
+    varying, fixed, columns = tile_positions(CHUNK)
+    kept = ((varying + fixed) // 16 + 1) * 16
+    addresses = matrices + row * (2 * CHUNK) + (varying * (2 * CHUNK) + columns) + (fixed * (2 * CHUNK) + WHICH * kept)
+    return addresses, (fixed < count - varying) & (columns < kept)
 
 
 @gluon.jit

@@ -28,9 +28,16 @@ def runs_layout(width: int, warps: int = 4) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def tile_positions(WIDTH: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def tile_positions(WIDTH: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Rows as the sum of two parts, and columns.
+
+    The first part is the same for all of a thread's rows, and the second is known at compile time. Kept apart, they let
+    its addresses and masks differ by immediates. Otherwise a loop would hold three registers for each row.
+    """
     RUNS: gl.constexpr = runs_layout(WIDTH, gl.num_warps())
-    return gl.arange(0, CHUNK, gl.SliceLayout(1, RUNS))[:, None], gl.arange(0, WIDTH, gl.SliceLayout(0, RUNS))[None, :]
+    AT_ONCE: gl.constexpr = 256 // WIDTH * gl.num_warps()
+    rows = gl.arange(0, CHUNK, gl.SliceLayout(1, RUNS))[:, None]
+    return rows & (AT_ONCE - 1), rows & -AT_ONCE, gl.arange(0, WIDTH, gl.SliceLayout(0, RUNS))[None, :]
 
 
 @gluon.jit
@@ -38,8 +45,9 @@ def row_addresses(
     first: gl.tensor, stride: gl.tensor, count: gl.tensor, features: gl.tensor, WIDTH: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """A tile's addresses, and which lie within `count` rows and `features` columns."""
-    rows, columns = tile_positions(WIDTH)
-    return first + (rows.to(gl.int64) * stride + columns), (rows < count) & (columns < features)
+    varying, fixed, columns = tile_positions(WIDTH)
+    addresses = first + (varying.to(gl.int64) * stride + columns) + fixed.to(gl.int64) * stride
+    return addresses, (fixed < count - varying) & (columns < features)
 
 
 @gluon.jit
