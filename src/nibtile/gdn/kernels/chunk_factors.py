@@ -116,7 +116,10 @@ def _prepare(
     decays = tl.exp2(logs * LOG2_E)
     lower = tl.where(rows - varying > fixed, overlaps * decays * (strength * key_length)[:, None], 0.0)
     scores = tl.where(rows - varying >= fixed, scores * decays, 0.0).to(MIXED)
-    inverse = invert_by_substitution(lower) if OPERANDS is None else invert_by_merges(lower, OPERANDS, PRECISION)
+    if OPERANDS is None:
+        inverse = invert_by_substitution(lower, GATHER=False)
+    else:
+        inverse = invert_by_merges(lower, OPERANDS, PRECISION)
     if tl.float16 == DTYPE and OPERANDS is not None:  # the merges' errors would be several of its roundings
         inverse = refine(inverse, lower)
     mixed = tl.dot(scores, inverse.to(MIXED), input_precision=PRECISION)

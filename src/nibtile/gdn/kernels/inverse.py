@@ -80,13 +80,22 @@ def larger_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def invert_by_substitution(lower: tl.tensor) -> tl.tensor:
+def _gathered_row(block: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """A flat gather goes through shared memory. In strips of 8 columns, a warp's stores meet in no bank."""
+    SIZE: tl.constexpr = block.shape[0]
+    strips, columns = tl.permute(tl.reshape(block, (SIZE, SIZE // 8, 8)), (1, 0, 2)), tl.arange(0, SIZE)
+    return tl.gather(tl.reshape(strips, (SIZE * SIZE,)), (columns // 8 * SIZE + row) * 8 + columns % 8, 0)
+
+
+@triton.jit
+def invert_by_substitution(lower: tl.tensor, GATHER: tl.constexpr) -> tl.tensor:
+    """GATHER is twice as fast. But if the result is wanted in two layouts, Triton then runs the loop in both."""
     SIZE: tl.constexpr = lower.shape[0]
     rows, columns = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
     inverse = tl.where(rows == columns, 1.0, 0.0)
     for pivot in range(SIZE - 1):
         factors = tl.sum(tl.where(columns == pivot, lower, 0.0), 1)
-        finished = tl.sum(tl.where(rows == pivot, inverse, 0.0), 0)
+        finished = _gathered_row(inverse, pivot) if GATHER else tl.sum(tl.where(rows == pivot, inverse, 0.0), 0)
         inverse = tl.where((rows > pivot) & (columns <= pivot), inverse - factors[:, None] * finished[None, :], inverse)
     return inverse
 

@@ -37,9 +37,9 @@ def _lower_block(
     if gates is not None:
         # Triton repeats a load of few values in every layout that uses them, here 18 times a thread. As two equal
         # columns the gates are read once and handed round in shared memory.
-        gate = tl.load(tl.broadcast_to(gates[:, None], (CHUNK, 2)), mask=(rows < live)[:, None], other=0.0)
+        gate = tl.load(tl.broadcast_to(gates[:, None], (CHUNK, 2)))
     if betas is not None:
-        beta = tl.load(betas, mask=rows < live, other=0.0).to(tl.float32)
+        beta = tl.load(betas).to(tl.float32)
 
     lower = tl.zeros((CHUNK, CHUNK), tl.float32)
     for start in range(0, WIDTH, KEY_TILE):
@@ -59,7 +59,7 @@ def _lower_block(
     if betas is not None:
         lower *= beta[:, None]
     rows, varying, fixed = positions(CHUNK)
-    return tl.where(rows - varying > fixed, lower, 0.0)
+    return tl.where(tl.where(rows < live, rows, 0) - varying > fixed, lower, 0.0)
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "g_batch_stride", "beta_batch_stride"])
@@ -96,6 +96,8 @@ def _kkt_kernel(
 
     token = first + tl.arange(0, CHUNK)
     keys = k + batch * k_strides[0] + head // GROUP * k_strides[2] + token * k_strides[1]
+    # The gates need no mask this way. Short of predicates, ptxas would load them only once the keys had come.
+    token = first + tl.minimum(tl.arange(0, CHUNK), live - 1)
     if g is not None:
         g += batch * g_batch_stride + head * g_strides[1] + token * g_strides[0]
     if beta is not None:
@@ -112,7 +114,7 @@ def _kkt_kernel(
             # A large inverse magnifies a bias in A a hundredfold, which a float32 result would show.
             EXACT: tl.constexpr = out.dtype.element_ty == tl.float32
             lower = _lower_block(keys, g, beta, k_strides[3], live, WIDTH, 16 if EXACT else KEY_TILE, PRECISION, EXACT)
-            store_block(out, invert_by_substitution(lower), owned, HEADS)
+            store_block(out, invert_by_substitution(lower, GATHER=True), owned, HEADS)
     else:
         store_block(out, lower, owned, HEADS)
 

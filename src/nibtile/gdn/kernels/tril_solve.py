@@ -47,7 +47,7 @@ def _solve_tril_kernel(
     inverse = invert_by_merges(lower, OPERANDS, PRECISION)
     store_block(out, inverse, owned, HEADS)
     if not is_trusted(inverse):
-        store_block(out, invert_by_substitution(_load_lower(a, strides, live, CHUNK)), owned, HEADS)
+        store_block(out, invert_by_substitution(_load_lower(a, strides, live, CHUNK), GATHER=True), owned, HEADS)
 
 
 def solve_tril(A: Tensor, cu_seqlens: Tensor | None, out: Tensor) -> None:
