@@ -83,6 +83,11 @@ def pytest_xdist_setupnodes():
     os.environ["OMP_NUM_THREADS"] = "1"  # for torch and numpy, in the workers and in the programs that they start
 
 
+def pytest_collection_modifyitems(items):
+    """Compiling takes half of a run. Left to the end, it would keep one worker busy while the others wait."""
+    items.sort(key=lambda item: item.path.name != "test_compile.py")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or the interpreter's many small objects make the collector walk all of torch again and again
 

@@ -39,19 +39,6 @@ def compiled(task, arch):
     return kernels
 
 
-@pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "gdn_rule", "backward"])
-@pytest.mark.parametrize("arch", GPUS)
-def test_kernels_compile_and_fit(arch, family):
-    assert any(TENSOR_CORES[arch] & set(kernel["instructions"]) for kernel in compiled(family, arch))
-
-
-@pytest.mark.parametrize("arch", FP4_UNITS)
-def test_every_tile_takes_the_fp4_units(arch):
-    products = [kernel for kernel in compiled("fp4_units", arch) if "product" in kernel["name"]]
-    assert products
-    assert [kernel for kernel in products if FP4_UNITS[arch] not in kernel["instructions"]] == []
-
-
 def test_the_hopper_tier_compiles_and_keeps_its_products_in_flight():
     """Where ptxas cannot prove that safe, it silently waits after every wgmma."""
     kernels = compiled("fp4_hopper", "sm_90")
@@ -86,3 +73,16 @@ def test_the_hopper_scan_compiles_and_keeps_its_products_in_flight():
 
 def test_new_lengths_and_batch_sizes_compile_nothing():
     assert compiled("sweep", "sm_90") == []
+
+
+@pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "gdn_rule", "backward"])
+@pytest.mark.parametrize("arch", GPUS)
+def test_kernels_compile_and_fit(arch, family):
+    assert any(TENSOR_CORES[arch] & set(kernel["instructions"]) for kernel in compiled(family, arch))
+
+
+@pytest.mark.parametrize("arch", FP4_UNITS)
+def test_every_tile_takes_the_fp4_units(arch):
+    products = [kernel for kernel in compiled("fp4_units", arch) if "product" in kernel["name"]]
+    assert products
+    assert [kernel for kernel in products if FP4_UNITS[arch] not in kernel["instructions"]] == []

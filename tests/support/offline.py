@@ -318,7 +318,7 @@ def waits_and_products(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "--no-dataflow", file.name], text=True)
     return code.count("WARPGROUP.DEPBAR"), code.count("HGMMA")
 
 
