@@ -66,8 +66,29 @@ def _skip_needless_work():
     interpreter._get_np_dtype = lambda kind: to_numpy(kind) if kind.scalar.is_ptr() else of_number(kind.scalar)
 
 
+def _remember_types():
+    """A third of the remaining time goes into working out the same few shapes, for each value and for its type."""
+    new_type, new_tensor, types, tensors = tl.block_type.__init__, tl.tensor.__init__, {}, {}
+
+    def type_again(self, element_ty, shape):
+        key = element_ty.name, *[getattr(size, "value", size) for size in shape]
+        if key not in types:
+            new_type(self, element_ty, shape)
+            types[key] = dict(vars(self))
+        vars(self).update(types[key])
+
+    def tensor_again(self, handle, type):
+        if type.name not in tensors:
+            new_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle, type=type)
+
+    tl.block_type.__init__, tl.tensor.__init__ = type_again, tensor_again
+
+
 def repair():
     _skip_needless_work()
+    _remember_types()
     cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
 
     def cast_through_float32(self, value, target):
