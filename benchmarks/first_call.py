@@ -1,4 +1,4 @@
-"""How long each operator's first call takes, in a fresh process with an empty Triton cache, at a model's sizes."""
+"""How long each operator's first call and first backward take, in a fresh process with an empty Triton cache."""
 
 import argparse
 import importlib.metadata
@@ -14,13 +14,14 @@ import torch
 
 from benchmarks.harness import RESULTS, write_results
 from nibtile.audit.inputs.caches import FULL
+from nibtile.audit.trial import Trial
 from nibtile.audit.trials import fp4, gdn, mla
 
 _ATTENTION = partial(mla.attention, batch=8, length=4096, widths=FULL)
 _LINEAR = partial(fp4.linear, features=4096, depth=4096)
 _MOE = partial(fp4.moe, tokens=64, experts=32, choices=4, hidden=2048, width=768)
 _RULE = partial(gdn.chunked, batch=1, tokens=2048, heads=(16, 32), widths=(128, 128), raw=True)
-CASES = {
+CASES = {  # at a model's sizes
     "`mla.attention`, 16 heads": partial(_ATTENTION, heads=16),
     "`mla.attention`, 128 heads, sparse on FP8": partial(_ATTENTION, heads=128, fp8=True, topk=2048),
     "`mla.prefill`": partial(mla.prefill, nope=128, value=128, queries=2048, length=2048, heads=16, widths=FULL),
@@ -28,34 +29,38 @@ CASES = {
     "`mla.merge`": partial(mla.merge, width=512),
     "`fp4.quantize`": partial(fp4.quantize, rows=4096, depth=4096),
     "`fp4.linear`, 16 rows": partial(_LINEAR, rows=16),
-    "`fp4.linear`, 4,096 rows, with its backward": partial(_LINEAR, rows=4096, backward=True),
+    "`fp4.linear`, 4,096 rows": partial(_LINEAR, rows=4096, backward=True),
     "`fp4.matmul`": partial(fp4.matmul, rows=128, features=4096, depth=4096),
-    "`fp4.moe`": _MOE,
-    "`fp4.moe`, with its backward": partial(_MOE, backward=True),
-    "`gdn.chunk_gated_delta_rule`": _RULE,
+    "`fp4.moe`": partial(_MOE, backward=True),
+    "`gdn.chunk_gated_delta_rule`": partial(_RULE, backward=True),
     "`gdn.chunk_gated_delta_rule`, a long sequence on few heads": partial(_RULE, tokens=16384, heads=(2, 4)),
-    "`gdn.chunk_gated_delta_rule`, with its backward": partial(_RULE, backward=True),
     "`gdn.fused_recurrent_gated_delta_rule`": partial(gdn.recurrent, tokens=1, heads=(16, 32), widths=(128, 128)),
     "`gdn.chunk_gated_delta_rule_fwd_kkt_solve`": partial(gdn.kkt_solve, tokens=2048, heads=(16, 32), width=128),
-    "`gdn.causal_conv1d`, with its backward": partial(gdn.conv, tokens=2048, channels=8192, backward=True),
-    "`gdn.gated_rms_norm`, with its backward": partial(gdn.norm, rows=2048, backward=True),
+    "`gdn.causal_conv1d`": partial(gdn.conv, tokens=2048, channels=8192, backward=True),
+    "`gdn.gated_rms_norm`": partial(gdn.norm, rows=2048, backward=True),
 }
+
+
+def seconds_of(trial: Trial) -> float:
+    run = trial.runner()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    run()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
 def measure(case: str) -> dict[str, Any]:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
-        trial, seconds = CASES[case](torch.device("cuda")), []
+        make, device = CASES[case], torch.device("cuda")
+        trial = make(device)
+        forward = make(device, backward=False) if trial.is_backward else trial
+        row = {"case": case, "seconds": round(seconds_of(forward), 1)}
         if trial.is_backward:  # torch's own first backward imports and loads much
-            (leaf := torch.ones(8, 8, device="cuda", requires_grad=True)).mm(leaf).backward(leaf)
-        run = trial.runner()
-        for _ in range(2):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            run()
-            torch.cuda.synchronize()
-            seconds.append(time.perf_counter() - start)
-    return {"case": case, "seconds": round(seconds[0], 1), "second_call_seconds": round(seconds[1], 4)}
+            (leaf := torch.ones(8, 8, device=device, requires_grad=True)).mm(leaf).backward(leaf)
+            row["backward_seconds"] = round(seconds_of(trial), 1)
+        return row | {"second_call_seconds": round(seconds_of(trial), 4)}
 
 
 def main() -> None:
@@ -67,7 +72,7 @@ def main() -> None:
         parser.error("no GPU was found")
     with multiprocessing.get_context("spawn").Pool(options.jobs, maxtasksperchild=1) as pool:
         rows = pool.map(measure, CASES, chunksize=1)
-    print("\n".join(f"{row['seconds']:5.1f} s  {row['case']}" for row in rows))
+    print(*rows, sep="\n")
     facts = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cores": os.cpu_count()}
     write_results(options.out, facts | {"triton": importlib.metadata.version("triton"), "jobs": options.jobs}, rows)
 

@@ -99,7 +99,11 @@ def headlines() -> list[tuple[str, str, str]]:
 
 
 def first_call_table() -> str:
-    return markdown(["first call", "seconds"], [(row["case"], row["seconds"]) for row in results("first_call")["rows"]])
+    def line(row: dict[str, Any]) -> list[object]:
+        forward, backward = row["seconds"], row.get("backward_seconds")
+        return [row["case"], forward, *(["", ""] if backward is None else [backward, f"{forward + backward:.1f}"])]
+
+    return markdown(["operator", "first call", "first backward", "both"], map(line, results("first_call")["rows"]))
 
 
 def host_table() -> str:
