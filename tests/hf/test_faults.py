@@ -5,7 +5,6 @@ import errno
 import os
 import shutil
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -202,25 +201,6 @@ def test_a_models_code_runs_only_when_asked(tmp_path, monkeypatch):
     model = hf.from_pretrained(folder, fp4="nvfp4", trust_remote_code=True)
     assert (mark.exists(), type(model).__name__) == (True, "Own")
     assert torch.equal(logits_of(model), expected)
-
-
-@pytest.mark.parametrize("subfolder", ["", "small"])
-def test_a_mirror_that_names_a_commit_which_it_lacks(subfolder, tmp_path, monkeypatch):
-    import huggingface_hub as hub
-
-    stored = {str(Path(subfolder, each.name)): each for each in (CHECKPOINTS / "modelopt").iterdir()}
-
-    def snapshot_download(*args, **options):
-        raise hub.errors.HfHubHTTPError("not found", response=Mock(headers={}, status_code=404))
-
-    def hf_hub_download(name, file, *, revision, subfolder=""):
-        (target := tmp_path / revision / subfolder / file).parent.mkdir(parents=True, exist_ok=True)
-        return shutil.copy(stored[str(Path(subfolder, file))], target)
-
-    monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(hub, "hf_hub_download", hf_hub_download)
-    monkeypatch.setattr(hub, "list_repo_files", lambda *args, **options: [*stored, "onnx/model.onnx"])
-    assert len(hf.from_pretrained("some/model", revision="v2", subfolder=subfolder).fp4_report.changed) == 7
 
 
 def test_the_links_of_the_hubs_cache_are_followed(tmp_path):

@@ -1,66 +1,24 @@
-"""Finding a model's folder, and reading the small files in it."""
+"""The small files in a model's folder."""
 
 import codecs
 import fnmatch
 import json
 import os
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
-
-import huggingface_hub
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from nibtile.hf.checkpoint.errors import fault, naming
 
 CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token"
 _LARGEST_SIDE_FILE = 2**28
 # What a model needs beside its config and its weights.
 SETTINGS_FILES = (
     *("generation_config.json", "*processor_config.json", "chat_template.j*", "additional_chat_templates"),
     *("tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
 )
-_SIDE_FILES = *SETTINGS_FILES, "additional_chat_templates/*.jinja", "*.py", "LICENSE*", "NOTICE*"
+SIDE_FILES = *SETTINGS_FILES, "additional_chat_templates/*.jinja", "*.py", "LICENSE*", "NOTICE*"
 _TEXT_SUFFIXES = ".json", ".txt", ".jinja"
-
-
-def locate(name_or_folder: str | os.PathLike[str], subfolder: str | None = None, **hub_options: Any) -> Path:
-    """A local folder, or the hub's copy of a model, of which only the files that are read here are fetched."""
-    folder, name, subfolder = Path(name_or_folder).expanduser(), os.fspath(name_or_folder), subfolder or ""
-    if folder.is_dir():
-        return folder / subfolder
-    if folder.exists():
-        raise fault(name, "is a file, but must be a model's folder")
-    if folder.is_absolute() or name.startswith("."):
-        raise fault(name, "no such folder")
-
-    def fetch(*patterns: str) -> Path:
-        try:
-            return _download(name, subfolder, patterns, hub_options)
-        except HFValidationError as error:
-            raise fault(name, "no such folder, and no name of a model on the hub") from error
-        except Exception as error:  # the hub's client raises its HTTP library's errors too
-            cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
-            raise fault(name, f"no such folder, and it could not be fetched from the hub: {cause}") from error
-
-    folder = fetch(CONFIG, MODELOPT_CONFIG, INDEX, *_SIDE_FILES)
-    return fetch(*(set(shard_of_tensors(folder).values()) if (folder / INDEX).exists() else [SINGLE]))
-
-
-def _download(name: str, subfolder: str, patterns: tuple[str, ...], options: dict[str, Any]) -> Path:
-    wanted = [str(PurePosixPath(subfolder, pattern)) for pattern in patterns]
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, **options), subfolder)
-    except HfHubHTTPError as error:
-        if error.response.status_code != 404:
-            raise
-        # A mirror may name a commit that it does not hold yet. transformers asks for each file by its branch instead.
-        files = huggingface_hub.list_repo_files(name, revision=options.get("revision"), token=options.get("token"))
-        for file in files:
-            if any(fnmatch.fnmatchcase(file, pattern) for pattern in wanted):
-                huggingface_hub.hf_hub_download(name, file, **options)
-        return Path(huggingface_hub.hf_hub_download(name, CONFIG, subfolder=subfolder, **options)).parent
 
 
 def member(folder: Path, name: str) -> Path:
@@ -129,7 +87,7 @@ def copy_side_files(folder: Path, target: Path) -> None:
     """The tokenizer, chat templates, generation settings, licence and any code."""
     for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")]):
         name = path.relative_to(folder).as_posix()
-        if not path.is_dir() and any(fnmatch.fnmatchcase(name, pattern) for pattern in _SIDE_FILES):
+        if not path.is_dir() and any(fnmatch.fnmatchcase(name, pattern) for pattern in SIDE_FILES):
             if path.suffix == ".json" and name != "tokenizer.json":  # that one is large, and its reader checks it
                 read_json(folder, name)
             write_file(target / name, _read(folder, name))

@@ -14,7 +14,8 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from nibtile.hf.checkpoint.errors import fault, naming
-from nibtile.hf.checkpoint.folder import CONFIG, HUB_OPTIONS, copy_side_files, locate, read_json, write_json
+from nibtile.hf.checkpoint.folder import CONFIG, copy_side_files, read_json, write_json
+from nibtile.hf.checkpoint.hub import HUB_OPTIONS, locate
 from nibtile.hf.checkpoint.schemes import take_scheme
 from nibtile.hf.checkpoint.shards import read_entries
 from nibtile.hf.checkpoint.weights import Weight, gather_weights
