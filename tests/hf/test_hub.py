@@ -32,7 +32,7 @@ class Mirror(BaseHTTPRequestHandler):
             if file not in files:
                 return 404, commit | {"X-Error-Code": "EntryNotFound"}, b""
             return 200, commit | {"ETag": hashlib.sha256(files[file]).hexdigest()}, files[file]
-        facts = {"id": NAME, "sha": NAMED, "siblings": [{"rfilename": file} for file in files]}
+        facts = {"id": NAME, "sha": NAMED, "siblings": [{"rfilename": file} for file in [*files, *self.server.newer]]}
         return (404, {}, b"") if NAMED in path else (200, {}, json.dumps(facts).encode())
 
     def do_GET(self):
@@ -53,7 +53,7 @@ class Mirror(BaseHTTPRequestHandler):
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
-        server.files, server.refused, server.asked = dict(MODEL), [], []
+        server.files, server.newer, server.refused, server.asked = dict(MODEL), [], [], []
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(hub, "hf_hub_download", functools.partial(hub.hf_hub_download, endpoint=url))
         monkeypatch.setattr(hub, "model_info", hub.HfApi(url).model_info)
@@ -80,6 +80,11 @@ def test_just_the_needed_files_are_fetched(mirror, subfolder):
 @pytest.mark.parametrize("cached", ["config.json", "model.safetensors.index.json"])
 def test_a_part_that_another_program_cached_is_completed(mirror, commit, cached):
     hub.hf_hub_download(NAME, cached, revision=commit)
+    assert contents(locate(NAME)).keys() == NEEDED
+
+
+def test_files_that_only_the_named_commit_has_are_passed_over(mirror):
+    mirror.newer += ["LICENSE", "chat_template.jinja"]
     assert contents(locate(NAME)).keys() == NEEDED
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import fnmatch
 import os
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -65,12 +64,15 @@ def _fetch(name: str, subfolder: PurePosixPath, listed: list[str], options: dict
         except RemoteEntryNotFoundError as error:
             raise fault(f"{name}/{subfolder / file}", "the file is missing") from error
 
-    def download_all(files: Iterable[str]) -> None:
-        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-            list(pool.map(lambda file: download(file, revision=commit), files))
+    def download_if_there(file: str) -> None:
+        with contextlib.suppress(CheckpointError):  # the list may be of a later commit
+            download(file, revision=commit)
 
     folder = download(CONFIG).parent
     commit, patterns = folder.parts[-1 - len(subfolder.parts)], (MODELOPT_CONFIG, INDEX, *SIDE_FILES)
-    download_all(file for file in listed if any(fnmatch.fnmatchcase(file, each) for each in patterns))
-    download_all(sorted(set(shard_of_tensors(folder).values())) if (folder / INDEX).exists() else [SINGLE])
+    small = [file for file in listed if any(fnmatch.fnmatchcase(file, each) for each in patterns)]
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        list(pool.map(download_if_there, small))
+        shards = sorted(set(shard_of_tensors(folder).values())) if (folder / INDEX).exists() else [SINGLE]
+        list(pool.map(lambda file: download(file, revision=commit), shards))
     return folder
