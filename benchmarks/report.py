@@ -1,7 +1,6 @@
 """Rewrite the tables of the README and the docs from `results/*.json`.
 
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`, where NAME is a key of `SPECIAL` or `family.group`.
-`family.group-peer` leaves a peer out.
 """
 
 import json
@@ -79,9 +78,8 @@ def markdown(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
 
 
 def group_table(name: str) -> str:
-    group, _, left_out = name.partition("-")
-    rows = rows_of(group)
-    peers = [peer for peer in rows[0]["peers"] if peer != left_out and all(peer in row["peers"] for row in rows)]
+    rows = rows_of(name)
+    peers = [peer for peer in rows[0]["peers"] if all(peer in row["peers"] for row in rows)]
     lines = [
         [tuple(row["case"]), f"{row['error']:.0e}", *(f"{us:.1f}" for us in [row["us"], *map(row["peers"].get, peers)])]
         for row in rows
