@@ -33,7 +33,9 @@ CASES = {  # at a model's sizes
     "`fp4.matmul`": partial(fp4.matmul, rows=128, features=4096, depth=4096),
     "`fp4.moe`": partial(_MOE, backward=True),
     "`gdn.chunk_gated_delta_rule`": partial(_RULE, backward=True),
-    "`gdn.chunk_gated_delta_rule`, a long sequence on few heads": partial(_RULE, tokens=16384, heads=(2, 4)),
+    "`gdn.chunk_gated_delta_rule`, a long sequence on few heads": partial(
+        _RULE, tokens=16384, heads=(2, 4), backward=True
+    ),
     "`gdn.fused_recurrent_gated_delta_rule`": partial(gdn.recurrent, tokens=1, heads=(16, 32), widths=(128, 128)),
     "`gdn.chunk_gated_delta_rule_fwd_kkt_solve`": partial(gdn.kkt_solve, tokens=2048, heads=(16, 32), width=128),
     "`gdn.causal_conv1d`": partial(gdn.conv, tokens=2048, channels=8192, backward=True),

@@ -99,9 +99,10 @@ def _walk(
     state = first_state(state, walk, ends, values, keys, HEADS, K, V, BACKWARDS, FOR_MAPS)
 
     stage, phase, chunks = gl.to_tensor(0), gl.to_tensor(0), gl.cdiv(walk.stop - walk.start, CHUNK)
+    offsets = state_offsets(values, keys, K)  # inside the loop, Triton 3.6 would take twice as long to compile it
     for step in range(chunks):
         index = gl.cast(chunks - 1 - step if BACKWARDS else step, gl.int64)
-        kept = None if FOR_MAPS else states + (index * (2 * HEADS) + WAY) * (V * K) + state_offsets(values, keys, K)
+        kept = None if FOR_MAPS else states + (index * (2 * HEADS) + WAY) * (V * K) + offsets
         mbarrier.wait(ring.filled.index(stage), phase)
         fence_async_shared()  # wgmma reads through another proxy than `cp.async` wrote
         state = _through_chunk(state, ring, stage, kept, in_state, GROUP, BACKWARDS)
