@@ -25,6 +25,7 @@ from torch import Tensor
 
 from benchmarks.harness import RESULTS, among_recorded, check_error, relative_error, write_results
 from benchmarks.peers import gdn as gdn_peers
+from benchmarks.turns import Turns
 
 NEW_TOKENS, UNTIMED = 256, 16
 WORST_SHORTFALL = 0.2  # a token chosen by chance falls about 4 short
@@ -189,7 +190,7 @@ def logit_error(contender: Contender, model: Any, prompt: Tensor, logits: Tensor
 
 
 @torch.no_grad()
-def contend(contender: Contender, room: Path, layers: int | None, ready: Any, turn: Any, rows: Any) -> None:
+def contend(contender: Contender, room: Path, layers: int | None, turns: Turns, index: int, rows: Any) -> None:
     if contender.side != "stock with fla":
         sys.modules["fla"] = None  # type: ignore[assignment]
     from benchmarks.random_models import unshare
@@ -198,8 +199,10 @@ def contend(contender: Contender, room: Path, layers: int | None, ready: Any, tu
     quieten(keep_progress=False)
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     name, length = CASES[contender.group]
-    is_prefill, has_waited = contender.group == "delta", False
+    is_prefill = contender.group == "delta"
     try:
+        if contender.route == "compiled graph" and not is_prefill:  # the loop's compiler tunes every kernel
+            turns.tune_on_an_idle_card()
         if contender.group == "experts":
             torch.cuda.set_per_process_memory_fraction(SMALL_CARD_BYTES / torch.cuda.mem_get_info()[1])
         start, set_up = time.perf_counter(), prefilling if is_prefill else decoding
@@ -212,9 +215,7 @@ def contend(contender: Contender, room: Path, layers: int | None, ready: Any, tu
             del timed
         free_memory()
         print(f"{contender} is ready after {time.perf_counter() - start:.0f} s", flush=True)
-        has_waited = True
-        ready.wait()
-        turn.acquire()
+        turns.take(index)
         if "FP4" not in contender.side:
             unshare(model)
             if contender.side == "stock with fla":  # it first tuned itself on a busy card
@@ -236,9 +237,7 @@ def contend(contender: Contender, room: Path, layers: int | None, ready: Any, tu
         rows.append(row)
     except Exception:  # the others are still worth their time
         print(contender, traceback.format_exc()[-1500:], flush=True)
-    if not has_waited:
-        ready.wait()
-        turn.acquire()
+    turns.take(index)
     sys.stdout.flush()
     os._exit(0)  # the next turn starts when this one's memory is free
 
@@ -251,15 +250,15 @@ def free_memory() -> None:
 def run_stage(stage: list[Contender], layers: int | None) -> list[dict[str, Any]]:
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, tempfile.TemporaryDirectory() as room:
-        ready, rows, turns = context.Barrier(len(stage)), manager.list(), [context.Semaphore(0) for _ in stage]
+        rows, turns = manager.list(), Turns(context, len(stage))
         workers = [
-            context.Process(target=contend, args=(each, Path(room), layers, ready, turn, rows))
-            for each, turn in zip(stage, turns, strict=True)
+            context.Process(target=contend, args=(each, Path(room), layers, turns, index, rows))
+            for index, each in enumerate(stage)
         ]
         for worker in workers:
             worker.start()
-        for worker, turn in zip(workers, turns, strict=True):
-            turn.release()
+        for index, worker in enumerate(workers):
+            turns.give(index)
             worker.join()
         return list(rows)
 
