@@ -46,6 +46,27 @@ def test_extreme_magnitudes(device, format, rule, magnitude):
     check((torch.randn(4, 64) * magnitude).to(device), format, rule)
 
 
+@every_rule
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_finite_values_stay_finite(device, format, rule, dtype):
+    """Blocks whose largest values are the dtype's, or a little less. NVFP4 also under tensor scales of all sizes."""
+    peaks = torch.finfo(dtype).max * torch.linspace(1, 0.6, 48, dtype=torch.float64)[:, None]
+    x = (peaks * torch.linspace(-1, 1, 32, dtype=torch.float64) ** 3).to(device, dtype)
+    given = (peaks[0] / torch.logspace(0, 3.5, 48, dtype=torch.float64)).float().to(device)
+    for global_scale in [None, given] if format == "nvfp4" else [None]:
+        values = check(x, format, rule, global_scale).dequantize(dtype)
+        assert ((values.double() - x.double()).abs() <= 0.34 * peaks.to(device)).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_largest_value_takes_the_largest_finite_code(device, dtype):
+    x = torch.full((1, 32), -torch.finfo(dtype).max, dtype=dtype, device=device)
+    expected = torch.full_like(x, -3 * 2.0 ** (14 if dtype == torch.float16 else 126))
+    assert torch.equal(fp4.quantize(x, "mxfp4").dequantize(dtype), expected)
+    identity = fp4.quantize(torch.eye(32, device=device), "mxfp4")
+    assert torch.equal(fp4.linear(x, identity, activations="mxfp4"), expected)
+
+
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 def test_ties_go_to_the_even_code(device, format):
     x = block([6, 0.25, 1.25, 2.5, 5, 0.75, 1.75, 3.5, -0.25, -5], device)

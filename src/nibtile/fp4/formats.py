@@ -17,3 +17,6 @@ SEARCH_FIRST, SEARCH_LAST = -2, 6
 # Magnitudes over the tensor scale count as at most this. It is far enough out of range to win for the largest block
 # scale, and near enough that float32 errors do not all tie.
 SEARCH_CEILING = 2.0**16
+
+# The least float32 that each dtype rounds to Inf. A value that would be quantised to it takes the next code down.
+OVERFLOW = {"float16": 2.0**16 - 2.0**4, "bfloat16": 2.0**128 - 2.0**119, "float32": float("inf")}

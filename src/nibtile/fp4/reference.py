@@ -47,9 +47,12 @@ def quantize(x: Tensor, format: str, rule: str | None = None, global_scale: Tens
             errors = ((magnitudes * (1 / g[..., None])).clamp(max=2**16) - rounded * s).square()
             while errors.shape[-1] > 1:
                 errors = errors[..., 0::2] + errors[..., 1::2]
-            scales = tried.gather(0, errors[..., 0].argmin(0, keepdim=True))[0]
+            overflows = (rounded * s * g[..., None]).to(x.dtype).isinf().any(-1)
+            scales = tried.gather(0, errors[..., 0].masked_fill(overflows, torch.inf).argmin(0, keepdim=True))[0]
         scaled = blocks * (1 / g / _E4M3[scales].float())[..., None]
-    codes = (_nearest(scaled.abs(), _E2M1) + 8 * blocks.signbit()).flatten(-2)
+    codes = _nearest(scaled.abs(), _E2M1)
+    values = _E2M1[codes] * (_E8M0[scales] if format == "mxfp4" else _E4M3[scales] * g.double())[..., None]
+    codes = (codes - values.float().to(x.dtype).isinf().long() + 8 * blocks.signbit()).flatten(-2)
     scales = scales.where(finite, 0x7F if format == "nvfp4" else 0xFF)
     return FP4Tensor((codes[..., 0::2] + 16 * codes[..., 1::2]).byte(), scales.byte(), format, global_scale).to(
         x.device

@@ -44,6 +44,10 @@ def _quantize_ptx() -> str:
         lines.append(f"mul.rn.bf16x2 pair, ${16 + pair}, inverse; and.b32 other, pair, 0x7F807F80;")
         lines.append("max.bf16x2 other, other, one; fma.rn.bf16x2 pair, other, up, pair;")
         lines.append(f"fma.rn.bf16x2 pair, other, down, pair; mul.rn.bf16x2 ${pair}, pair, scale;")
+    # Only under the scale 2^126 can a value round up to Inf. It takes the next code down.
+    lines.append("setp.ne.u32 finite, most, 0x7E80; @finite bra IN_RANGE; mov.b32 other, 0x7F407F40;")
+    lines += [f"min.NaN.xorsign.abs.bf16x2 ${pair}, ${pair}, other;" for pair in range(16)]
+    lines.append("IN_RANGE:")
     return "{" + "\n".join(lines) + "}"
 
 

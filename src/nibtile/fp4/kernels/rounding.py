@@ -21,21 +21,27 @@ def _mantissa_carry(rule: str) -> int:
     return formats.MANTISSA_CARRY[rule]
 
 
-@triton.jit
-def _round_values(magnitudes: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
-    return round_minifloat(tl.minimum(magnitudes * multiplier[:, :, None], 6.0), 1, 0)[0]
+@triton.constexpr_function
+def _overflow(dtype: tl.dtype) -> float:
+    return formats.OVERFLOW[{tl.float16: "float16", tl.bfloat16: "bfloat16", tl.float32: "float32"}[dtype]]
 
 
 @triton.jit
-def _round_codes(scaled: tl.tensor, finite: tl.tensor) -> tl.tensor:
-    """The code of m is the least of 2m, m + 2, m / 2 + 4 and 7, rounded to even. Blocks that are not finite get 0.
+def _rounded(scaled: tl.tensor, limit: tl.tensor = 6.0) -> tuple[tl.tensor, tl.tensor]:
+    """The values on FP4's grid, and their codes."""
+    return round_minifloat(tl.minimum(scaled, limit), 1, 0)
+
+
+@triton.jit
+def _round_codes(scaled: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """The code of m is the least of 2m, m + 2, m / 2 + 4 and its block's `limit`, rounded to even.
 
     Adding 2^23 rounds, and leaves the integer in the low bits. This takes the busy integer units half as long as
     `round_minifloat` does.
     """
     low, middle, high = tl.fma(scaled, 2.0, 2.0**23), scaled + (2.0**23 + 2), tl.fma(scaled, 0.5, 2.0**23 + 4)
     least = tl.minimum(low.to(tl.uint32, bitcast=True), middle.to(tl.uint32, bitcast=True))
-    limit = tl.where(finite, 0x4B000007, 0x4B000000).to(tl.uint32)[:, :, None]
+    limit = (limit | 0x4B000000).to(tl.uint32)[:, :, None]
     return tl.minimum(tl.minimum(least, high.to(tl.uint32, bitcast=True)), limit).to(tl.int32) & 7
 
 
@@ -45,21 +51,23 @@ def _multiplier(reciprocal: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _search(magnitudes: tl.tensor, nearest: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+def _search(magnitudes: tl.tensor, nearest: tl.tensor, global_scale: tl.tensor, OVERFLOW: tl.constexpr) -> tl.tensor:
     ROWS: tl.constexpr = magnitudes.shape[0]
     BLOCKS: tl.constexpr = magnitudes.shape[1]
+    reciprocal, amax = tl.div_rn(1.0, global_scale), tl.max(magnitudes, 2)
     targets = tl.minimum(magnitudes * reciprocal[:, :, None], _SEARCH_CEILING)
     best = tl.maximum(nearest + _SEARCH_FIRST, 1)
     least = tl.full((ROWS, BLOCKS), float("inf"), tl.float32)
     for step in range(_SEARCH_FIRST, _SEARCH_LAST + 1):
         tried = tl.minimum(tl.maximum(nearest + step, 1), 126)
         scale = e4m3_values(tried, 0).to(tl.float32)
-        rounded = _round_values(magnitudes, _multiplier(reciprocal, scale))
-        errors = targets - rounded * scale[:, :, None]
+        multiplier = _multiplier(reciprocal, scale)
+        errors = targets - _rounded(magnitudes * multiplier[:, :, None])[0] * scale[:, :, None]
         # Neighbours are summed pair by pair, which no layout can reorder.
         errors = tl.reshape(errors * errors, (ROWS, BLOCKS, 2, 2, 2, 2))
         error = tl.sum(tl.sum(tl.sum(tl.sum(errors, 5), 4), 3), 2)
-        best, least = tl.where(error < least, tried, best), tl.where(error < least, error, least)
+        better = (error < least) & (_rounded(amax * multiplier)[0] * scale * global_scale < OVERFLOW)
+        best, least = tl.where(better, tried, best), tl.where(better, error, least)
     return best
 
 
@@ -81,20 +89,26 @@ def quantize_tile(
         scales = tl.where(finite, tl.maximum(((amax_bits + _mantissa_carry(RULE)) >> 23) - 2, 0), 0xFF)
         multiplier = ((254 - scales) << 23).to(tl.float32, bitcast=True)
         scale = e8m0_bits(scales).to(tl.float32, bitcast=True)
+        overflows = scales == 127 + (14 if x.dtype == tl.float16 else 126)  # 4 times this scale is past x's range
+        top_code, top_value = tl.where(overflows, 5, 7), tl.where(overflows, 3.0, 6.0)
     else:
         reciprocal = tl.div_rn(1.0, global_scale)
-        ideal = tl.div_rn(tl.div_rn(amax_bits.to(tl.float32, bitcast=True), 6.0), global_scale)
+        amax = amax_bits.to(tl.float32, bitcast=True)
+        ideal = tl.div_rn(tl.div_rn(amax, 6.0), global_scale)
         scale, scales = round_minifloat(tl.minimum(tl.maximum(ideal, 2.0**-9), 448.0), 3, -6)
         if RULE == "search":
-            scales = _search(magnitudes, scales, reciprocal)
+            scales = _search(magnitudes, scales, global_scale, _overflow(x.dtype))
             scale = e4m3_values(scales, 0).to(tl.float32)
         multiplier = _multiplier(reciprocal, scale)
+        top_value, top_code = _rounded(amax * multiplier)
+        overflows = top_value * scale * global_scale >= _overflow(x.dtype)
+        top_value -= tl.where(overflows, tl.where(top_code <= 4, 0.5, tl.where(top_code <= 6, 1.0, 2.0)), 0.0)
+        top_code -= overflows.to(tl.int32)
         scales, scale = tl.where(finite, scales, 0x7F), tl.where(finite, scale, float("nan"))
 
-    rounded = _round_values(magnitudes, multiplier)
+    scaled = magnitudes * multiplier[:, :, None]
+    rounded = _rounded(scaled, top_value[:, :, None])[0]
     signs = blocks.to(tl.int32, bitcast=True) & -0x80000000
-    codes = (
-        _round_codes(magnitudes * multiplier[:, :, None], finite) | (signs >> 28) & tl.where(finite, 8, 0)[:, :, None]
-    )
+    codes = _round_codes(scaled, tl.where(finite, top_code, 0)) | (signs >> 28) & tl.where(finite, 8, 0)[:, :, None]
     values = (rounded.to(tl.int32, bitcast=True) | signs).to(tl.float32, bitcast=True) * scale[:, :, None]
     return tl.reshape(codes, x.shape), scales, tl.reshape(values, x.shape).to(tl.bfloat16)

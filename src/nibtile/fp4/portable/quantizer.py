@@ -48,34 +48,44 @@ def quantize_rows(x: Tensor, format: str, rule: str, global_scale: Tensor | None
     finite = blocks.abs().amax(-1).isfinite()
     blocks = blocks.where(finite[..., None], 0)
     magnitudes = blocks.abs()
-    amax = magnitudes.amax(-1)
+    amax, overflow = magnitudes.amax(-1), formats.OVERFLOW[str(x.dtype).removeprefix("torch.")]
 
     if global_scale is None:
         scales = (((amax.view(torch.int32) + formats.MANTISSA_CARRY[rule]) >> 23) - 2).clamp_(min=0)
         multiplier = ((254 - scales) << 23).view(torch.float32)
+        largest, top = _round_codes(amax[..., None], multiplier)
+        overflows = largest[..., 0] / multiplier >= overflow
     else:
         reciprocal = global_scale.reciprocal()
         _, scales = round_minifloat((_divide(amax, 6) / global_scale).clamp_(2.0**-9, 448), 3, -6)
         if rule == "search":
-            scales = _search(magnitudes, scales, reciprocal)
-        multiplier = _multiplier(reciprocal, minifloat_values(scales, 3, -6))
+            scales = _search(magnitudes, scales, global_scale, overflow)
+        scale = minifloat_values(scales, 3, -6)
+        multiplier = _multiplier(reciprocal, scale)
+        largest, top = _round_codes(amax[..., None], multiplier)
+        overflows = largest[..., 0] * scale * global_scale >= overflow
 
-    nibbles = (_round_codes(magnitudes, multiplier)[1] + 8 * blocks.signbit()).flatten(1)
+    codes = _round_codes(magnitudes, multiplier)[1].clamp_(max=top - overflows.int()[..., None])
+    nibbles = (codes + 8 * blocks.signbit()).flatten(1)
     scales = scales.where(finite, 0xFF if global_scale is None else 0x7F)
     return (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).byte(), scales.byte()
 
 
-def _search(magnitudes: Tensor, nearest: Tensor, reciprocal: Tensor) -> Tensor:
+def _search(magnitudes: Tensor, nearest: Tensor, global_scale: Tensor, overflow: float) -> Tensor:
+    reciprocal, amax = global_scale.reciprocal(), magnitudes.amax(-1, keepdim=True)
     targets = (magnitudes * reciprocal[..., None]).clamp_(max=formats.SEARCH_CEILING)
     best = (nearest + formats.SEARCH_FIRST).clamp_(1, 126)
     least = torch.full_like(nearest, torch.inf, dtype=torch.float32)
     for step in range(formats.SEARCH_FIRST, formats.SEARCH_LAST + 1):
         tried = (nearest + step).clamp_(1, 126)
         scale = minifloat_values(tried, 3, -6)
-        errors = (targets - _round_codes(magnitudes, _multiplier(reciprocal, scale))[0] * scale[..., None]).square_()
+        multiplier = _multiplier(reciprocal, scale)
+        errors = (targets - _round_codes(magnitudes, multiplier)[0] * scale[..., None]).square_()
         while errors.shape[-1] > 1:
             errors = errors[..., 0::2] + errors[..., 1::2]
-        better = errors[..., 0] < least
+        better = (errors[..., 0] < least) & (
+            _round_codes(amax, multiplier)[0][..., 0] * scale * global_scale < overflow
+        )
         best, least = tried.where(better, best), errors[..., 0].where(better, least)
     return best
 
