@@ -147,3 +147,20 @@ def test_a_layers_real_sizes(device, format):
         check_linear(random_weight(2880, 4096, format, device), (rows,))
     for tokens in 300, 1500:
         check_moe(*expert_problem(device, tokens, 8, 4, (2880, 1440), format))
+
+
+@pytest.mark.hopper_too
+@pytest.mark.parametrize("activations", [None, "mxfp4"])
+def test_the_linear_layers_tangent(device, activations):
+    weight = fp4.quantize(torch.randn(48, 64, device=device), "nvfp4")
+    (x, d_x), (bias, d_bias) = torch.randn(2, 3, 64, device=device), torch.randn(2, 48, device=device)
+
+    def layer(x, bias):
+        return fp4.linear(x, weight, bias, activations=activations)
+
+    out, tangent = torch.func.jvp(layer, (x, bias), (d_x, d_bias))
+    assert torch.equal(out, layer(x, bias))
+    assert relative_error(tangent, reference.linear(d_x, weight, d_bias)) <= 5e-6
+    assert torch.equal(torch.func.jvp(lambda bias: layer(x, bias), (bias,), (d_bias,))[1], d_bias.expand(3, 48))
+    with pytest.raises(NotImplementedError, match="nested jvp"):
+        torch.func.jvp(lambda x: torch.func.jvp(lambda bias: layer(x, bias), (bias,), (d_bias,))[0], (x,), (d_x,))

@@ -71,7 +71,7 @@ def test_fragments_of_whole_units_take_no_more_room(format):
 def test_plans_keep_the_schedules_conditions(sizes, terms, packed):
     """A program with an empty share would never raise the flag that its tile's owner waits for."""
     *others, blocks = sizes
-    tiling, programs, splits = product_plan(H100, *others, 16 * blocks, terms, packed)
+    tiling, programs, splits, _ = product_plan(H100, *others, 16 * blocks, terms, packed)
     assert 1 <= splits <= min(-(-16 * blocks // tiling.depth_tile), 128)
     assert 1 <= programs <= H100.processors
     assert tiling.row_tile % terms == 0
@@ -84,7 +84,10 @@ def test_every_tiling_under_every_kind_of_schedule(force, tiling):
     packed, expected = fp4.pack(weight), reference.linear(x, weight)
     for programs, splits in (1, 1), (4, 1), (4, 5), (7, 2), (132, 2), (132, 5), (50, 5):
         force(Plan(tiling, programs, splits))
-        assert relative_error(fp4.linear(x, packed), expected) <= 2**-8
+        assert relative_error(result := fp4.linear(x, packed), expected) <= 2**-8
+        if tiling.row_tile in (2, 16, 96, 256):
+            force(Plan(tiling, programs, splits, looks=0))  # every owner hands over, unless it is the last to come
+            assert same_bits(fp4.linear(x, packed), result)
 
 
 @on_hopper
@@ -144,7 +147,7 @@ def test_the_small_product_rounds_every_bf16_as_quantize_does():
     identity = fp4.quantize(torch.eye(128, device="cuda"), "mxfp4")
     assert nibtile.tier_of(fp4.linear, x[:8], identity, activations="mxfp4") == "hopper"
     result = torch.cat([fp4.linear(rows, identity, activations="mxfp4") for rows in x.split(8)])
-    rounded = reference.dequantize(reference.quantize(x, "mxfp4")).bfloat16()  # the largest round up to Inf
+    rounded = reference.dequantize(reference.quantize(x, "mxfp4")).bfloat16()
     expected = reference.linear(rounded, identity).bfloat16()
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
@@ -174,11 +177,14 @@ def test_one_compilation_serves_other_strides_and_alignments():
 
 @on_hopper
 @pytest.mark.unpoisoned
-def test_scratch_that_is_used_again_uncleared(force):
-    """A flag left raised would let the next call add the last call's partial sums."""
+@pytest.mark.parametrize("looks", [128, 2, 0])
+@pytest.mark.parametrize("programs", [128, 100, 500])
+def test_scratch_that_is_used_again_uncleared(force, programs, looks):
+    """A flag left raised would let the next call add the last call's partial sums. 500 programs do not fit at once."""
     weight, inputs = fp4.pack(random_weight(4096, 4096, "nvfp4", "cuda")), [rows_of(16, 4096) for _ in range(3)]
-    force(Plan(next(tilings(16, BRIEF)), 128, 4))
+    force(Plan(next(tilings(16, BRIEF)), programs, 16 if programs > 132 else 4, looks))
     expected, graph = [fp4.linear(x, weight) for x in inputs], torch.cuda.CUDAGraph()
+    assert relative_error(expected[0], reference.linear(inputs[0], fp4.unpack(weight))) <= 2**-8
     with torch.cuda.graph(graph):
         results = [fp4.linear(inputs[turn % 3], weight) for turn in range(60)]
     for _ in range(5):

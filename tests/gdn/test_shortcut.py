@@ -12,7 +12,7 @@ from nibtile.gdn.ops import rule as ops
 from tests.support.helpers import has_hopper
 from tests.support.rule import check, recurrent
 
-launch = pytest.importorskip("nibtile.runtime.kernels.launch")
+launcher = pytest.importorskip("nibtile.runtime.kernels.launcher")
 DEVICE = "cuda" if has_hopper() else "cpu"
 pytestmark = [] if has_hopper() else pytest.mark.slow
 
@@ -28,7 +28,7 @@ def long_way(monkeypatch):
         def interpret(self, programs, tensors, numbers):
             self._kernel[(programs,)](*tensors, *numbers, False)
 
-        monkeypatch.setattr(launch.Launcher, "__call__", interpret)
+        monkeypatch.setattr(launcher.Launcher, "__call__", interpret)
     calls, op = [], ops.recurrent_op
     monkeypatch.setattr(ops, "recurrent_op", lambda *args: calls.append(op(*args)))
     shortcut.known.clear()

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nibtile
@@ -278,6 +279,31 @@ def test_a_backward_on_another_thread_takes_the_forwards_tier(device, name):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(result.sum().backward).result()
     assert taken[0] in ([forward, "triton"] if forward == "hopper" else [forward])
+
+
+@pytest.mark.parametrize("name", [name for name in FORWARDS if not name.startswith(ON_BYTES)])
+@pytest.mark.parametrize("functional", [False, True])
+def test_no_tangent_is_dropped(name, functional):
+    """On a GPU the calls before leave a shortcut. The linear layer's tangents are tested with its gradients."""
+    trial = seeded(SMALL[name], torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    call, tensors = call_of(trial)
+    call(tensors), call(tensors)
+
+    def tangent_by(argument):
+        pair = tensors[argument].contiguous(), torch.ones_like(tensors[argument]).contiguous()
+        if functional:
+            return torch.func.jvp(lambda each: call(tensors | {argument: each})[0], pair[:1], pair[1:])[1]
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(call(tensors | {argument: forward_ad.make_dual(*pair)})[0]).tangent
+
+    arguments = [each for each in tensors if tensors[each].dtype in FLOATS and each not in trial.written]
+    assert arguments
+    for argument in arguments:
+        if name.partition(",")[0] in ("fp4.linear", "nn.FP4Linear"):
+            assert tangent_by(argument).any()
+        else:
+            with pytest.raises(NotImplementedError, match=r"nibtile\.\w+\.\w+ has no forward-mode derivative"):
+                tangent_by(argument)
 
 
 def test_autograd_learns_that_out_was_overwritten(device):

@@ -8,10 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from nibtile.fp4.call import LINEAR_BACKWARD_SCHEMA, LINEAR_SCHEMA, MOE_BACKWARD_SCHEMA, MOE_SCHEMA, Stored
 from nibtile.fp4.tensor import as_rows
-from nibtile.runtime.autograd import as_forward, first_order, keep_for_backward, without_backward
+from nibtile.runtime.autograd import (
+    as_forward,
+    distinct,
+    first_order,
+    keep_for_backward,
+    wants_gradient,
+    without_backward,
+)
+from nibtile.runtime.forward_mode import primal_and_tangent
 from nibtile.runtime.integers import row_passes
 from nibtile.runtime.library import define_op, plain_torch
 
@@ -47,6 +56,26 @@ class Linear(torch.autograd.Function):
                 _linear_backward_op(as_rows(d_out), codes, scales, format, layout, global_scale, as_rows(d_x))
             d_x = without_backward("fp4.linear's gradient", d_x, d_out)
         return d_x, as_rows(d_out).sum(0, dtype=torch.float32) if for_bias else None, *[None] * 8
+
+
+def tracked_linear(
+    x: Tensor, bias: Tensor | None, input_scale: Tensor | None, weight: Stored, activations: str | None, features: int
+) -> Tensor:
+    if wants_gradient(x, bias):
+        return Linear.apply(*distinct(x, bias, input_scale, *weight), activations, features)
+    return run_linear(x, bias, input_scale, weight, activations, features)
+
+
+def linear_with_tangent(
+    x: Tensor, bias: Tensor | None, input_scale: Tensor | None, weight: Stored, activations: str | None, features: int
+) -> Tensor:
+    """For forward mode. As a gradient does, the tangent passes straight through the quantising of x."""
+    (x, d_x), (bias, d_bias) = primal_and_tangent(x), (None, None) if bias is None else primal_and_tangent(bias)
+    out = tracked_linear(x, bias, input_scale, weight, activations, features)
+    if d_x is None and d_bias is None:
+        return out
+    d_x = torch.zeros_like(x) if d_x is None else d_x.to(x.dtype)
+    return forward_ad.make_dual(out, tracked_linear(d_x, d_bias, None, weight, None, features))
 
 
 def run_experts(x: Tensor, ids: Tensor, weights: Tensor, *others: Any) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nibtile.fp4 import shortcut
-from nibtile.fp4.autograd import Experts, Linear, run_experts, run_linear
+from nibtile.fp4.autograd import Experts, linear_with_tangent, run_experts, tracked_linear
 from nibtile.fp4.call import MATMUL_SCHEMA, Stored
 from nibtile.fp4.experts import MAX_CHOICES, check_activation, check_expert_shapes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
@@ -14,6 +14,7 @@ from nibtile.fp4.packed import PackedFP4Tensor, stored
 from nibtile.fp4.tensor import FP4Tensor, as_rows, check_blocks, check_format, check_global_scale, flat
 from nibtile.runtime.autograd import distinct, wants_gradient, without_backward
 from nibtile.runtime.checks import FLOATS, INDICES, check_choice, check_count, check_output, check_tensor
+from nibtile.runtime.forward_mode import in_forward_mode
 from nibtile.runtime.library import define_op
 
 # In all ops a tensor scale has one value or one a row.
@@ -97,10 +98,8 @@ def linear(
     x = _follow_autocast(x)
 
     check_count("the number of rows of x", math.prod(shape[:-1]))
-    if wants_gradient(x, bias):
-        out = Linear.apply(*distinct(x, bias, input_scale, *operand), activations, features)
-    else:
-        out = run_linear(x, bias, input_scale, operand, activations, features)
+    run = linear_with_tangent if in_forward_mode() else tracked_linear
+    out = run(x, bias, input_scale, operand, activations, features)
     if key is not None:
         shortcut.known.learn(key, shortcut.repeater, out, as_rows(x), operand, bias)
     return without_backward("fp4.linear", out, input_scale, operand[-1])

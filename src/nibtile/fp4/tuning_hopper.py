@@ -44,6 +44,7 @@ class Plan(NamedTuple):
     tiling: Tiling
     programs: int
     splits: int  # the most programs to a tile, among the tiles that do not fill a round
+    looks: int = 128  # of about half a microsecond each, before a tile's owner stops waiting for its sharers
 
 
 class SmallTiling(NamedTuple):

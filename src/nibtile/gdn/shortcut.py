@@ -30,7 +30,7 @@ def repeater(
     out: Tensor, tensors: Tensors, rule: Rule, batch: Batch, v_first: bool, returns_state: bool
 ) -> Callable[[Tensors], Result | None] | None:
     from nibtile.gdn.kernels.recurrence import plan_recurrence, recurrent_kernel
-    from nibtile.runtime.kernels.launch import Launcher
+    from nibtile.runtime.kernels.launcher import Launcher
 
     given, final = [each for each in tensors if each is not None], batch.final
     if not is_unobserved(*given) or any(each.requires_grad for each in given) or out.numel() == 0:

@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from nibtile.runtime import rehearsal
-from nibtile.runtime.tiers import DEVICE_ERRORS, choose_tier, forced_tier, give_up_hopper, note_taken
+from nibtile.runtime.building import BuildError, build
+from nibtile.runtime.forward_mode import in_forward_mode, refuse_tangents
+from nibtile.runtime.tiers import choose_tier, forced_tier, give_up_hopper, note_taken
 
 _P = ParamSpec("_P")
 _LIBRARY = torch.library.Library("nibtile", "DEF")
 # Each tier's module inside a family. The first is optional, and may decline a call by returning NotImplemented.
 _TIER_MODULES = {"hopper": "hopper", "triton": "kernels", "torch": "portable"}
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def define_op(family: str, name: str, parameters: str) -> Callable[..., None]:
@@ -46,7 +48,14 @@ def define_op(family: str, name: str, parameters: str) -> Callable[..., None]:
     _LIBRARY.impl(op_name, run, "CompositeExplicitAutograd")
     _LIBRARY.impl(op_name, torch.library.fallthrough_kernel, "Autograd")  # see `without_backward`
     torch.library.register_fake(f"nibtile::{op_name}", lambda *args: None, lib=_LIBRARY)
-    return getattr(torch.ops.nibtile, op_name).default
+    op = getattr(torch.ops.nibtile, op_name).default
+
+    def call(*arguments: Any) -> None:
+        if in_forward_mode():
+            refuse_tangents(f"{family}.{name}", arguments)
+        op(*arguments)
+
+    return call
 
 
 def _try_hopper(family: str, name: str, *arguments: Any) -> str:
@@ -54,8 +63,8 @@ def _try_hopper(family: str, name: str, *arguments: Any) -> str:
     try:
         if _implementation(family, "hopper", name)(*arguments) is not NotImplemented:
             return "hopper"
-    except Exception as error:
-        if isinstance(error, DEVICE_ERRORS) or forced_tier() is not None:
+    except BuildError as error:
+        if forced_tier() is not None:
             raise
         _implementation(family, "triton", name)(*arguments)  # if this fails too, the fault is not the tier's
         give_up_hopper(family, error)
@@ -68,13 +77,14 @@ def is_unobserved(*tensors: Tensor | None) -> bool:
     """Whether torch has no part in an eager call: no subclass, lazy sign, gradient, mode, transform or tracer."""
     for each in tensors:
         if each is not None and (
-            type(each) not in _PLAIN_TENSORS or each.is_neg() or (each.requires_grad and torch.is_grad_enabled())
+            type(each) not in PLAIN_TENSORS or each.is_neg() or (each.requires_grad and torch.is_grad_enabled())
         ):
             return False
     return not (
         torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
+        or in_forward_mode()
         or torch._C._is_tracing()
         or torch.autograd._profiler_enabled()
     )
@@ -83,8 +93,10 @@ def is_unobserved(*tensors: Tensor | None) -> bool:
 @functools.cache
 def _implementation(family: str, tier: str, name: str) -> Callable[..., Any]:
     path = f"nibtile.{family}.{_TIER_MODULES[tier]}"
-    module = importlib.import_module(path) if importlib.util.find_spec(path) else None
-    return getattr(module, name, lambda *args: NotImplemented) if tier == "hopper" else getattr(module, name)
+    if tier != "hopper":
+        return getattr(importlib.import_module(path), name)
+    module = build(lambda: importlib.import_module(path)) if importlib.util.find_spec(path) else None
+    return getattr(module, name, lambda *args: NotImplemented)
 
 
 def plain_torch(function: Callable[_P, None]) -> Callable[_P, None]:

@@ -8,6 +8,7 @@ A family's `shortcut.key_of` tells most calls apart, and is None for one that ne
 None in turn for a call that is not like the first.
 """
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,44 +16,44 @@ from typing import Any
 import torch
 
 from nibtile.runtime import rehearsal
-from nibtile.runtime.tiers import DEVICE_ERRORS, best_tier, summary_of
+from nibtile.runtime.building import BuildError, build
+from nibtile.runtime.memory import likeness_test
+from nibtile.runtime.tiers import best_tier
 
 Key = tuple[object, ...]
 _MOST_KNOWN = 4096
 
 
 class Shortcuts(dict[Key, Callable[..., Any]]):
-    """One family's. They lean on Triton's internals, so after one failure all calls take the long way."""
+    """One family's."""
 
     def __init__(self, family: str) -> None:
-        self._family, self._has_failed = family, False
+        self._family = family
 
     def serve(self, device: torch.device) -> bool:
-        return not self._has_failed and rehearsal.state.listener is None and best_tier(device, self._family) == "hopper"
+        return rehearsal.state.listener is None and best_tier(device, self._family) == "hopper"
 
     def take(self, key: Key, *arguments: Any) -> Any:
         """The call's result, or None if it must go the long way."""
         repeat = self.get(key)
-        try:
-            return None if repeat is None else repeat(*arguments)
-        except Exception as error:
-            self._close(error)
-            return None
+        return None if repeat is None else repeat(*arguments)
 
     def learn(self, key: Key, repeater: Callable[..., Any], first: torch.Tensor, *others: Any) -> None:
-        try:  # the call may just have lost its tier
-            repeat = repeater(first, *others) if self.serve(first.device) else None
-        except Exception as error:
-            self._close(error)
-            return
+        # The call may just have lost its tier.
+        repeat = repeater(first, *others) if self.serve(first.device) and _has_guards() else None
         if repeat is not None:
             if len(self) >= _MOST_KNOWN:
                 self.clear()
             self[key] = repeat
 
-    def _close(self, error: Exception) -> None:
-        if isinstance(error, DEVICE_ERRORS):
-            raise error
-        self._has_failed = True
-        message = f"nibtile.{self._family} cannot launch directly, so eager calls cost the host more"
-        warnings.warn(f"{message}: {summary_of(error)}", RuntimeWarning, stacklevel=4)
+
+@functools.cache
+def _has_guards() -> bool:
+    """Shortcuts lean on torch's internals, which are tried once."""
+    try:
+        build(lambda: likeness_test([sample := torch.empty(1)])(sample))
+    except BuildError as error:
+        message = "nibtile.runtime cannot launch directly, so eager calls cost the host more"
+        warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=4)
+        return False
+    return True

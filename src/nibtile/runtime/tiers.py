@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from nibtile.runtime.building import BuildError
 from nibtile.runtime.checks import check_choice
 from nibtile.runtime.device import gpu_of
 
 TIERS = ("hopper", "triton", "torch")
-DEVICE_ERRORS = (torch.OutOfMemoryError, torch.AcceleratorError)  # no other way of making the call would avoid them
 _without_hopper: set[str] = set()  # families whose Hopper kernels could not be built
 
 
@@ -74,19 +74,12 @@ def note_taken(tier: str) -> None:
     _state.last_taken = tier
 
 
-def give_up_hopper(family: str, error: Exception) -> None:
+def give_up_hopper(family: str, error: BuildError) -> None:
     """Gluon is experimental, so a later Triton may not build what this one does."""
     if family not in _without_hopper:
         _without_hopper.add(family)
         message = f"nibtile.{family} cannot build its hopper tier, and takes the slower triton tier"
-        warnings.warn(f"{message}: {summary_of(error)}", RuntimeWarning, stacklevel=2)
-
-
-def summary_of(error: BaseException) -> str:
-    """Triton wraps a compiler's error in one for each function on the way, and puts the source before its cause."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+        warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=2)
 
 
 def _free_choice(device: torch.device, family: str) -> str:

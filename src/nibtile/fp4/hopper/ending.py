@@ -25,8 +25,6 @@ class Ending(NamedTuple):
     bias: gl.tensor
     bias_matrix_stride: gl.tensor
     bias_stride: gl.tensor
-    scratch: gl.tensor
-    token: gl.tensor
 
 
 @gluon.constexpr_function

@@ -13,7 +13,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from nibtile.fp4.hopper.decoding import decode_fragments, decode_rows, read_fragments, read_rows, scale_bytes_in_words
 from nibtile.fp4.hopper.ending import load_for_features, store
-from nibtile.fp4.hopper.partials import collect, in_register_order, publish
+from nibtile.fp4.hopper.partials import fix_up, in_register_order
 from nibtile.fp4.hopper.schedule import locate, plan_share, segment_steps
 from nibtile.runtime.kernels.counting import next_stage
 
@@ -106,7 +106,9 @@ def _multiply_steps(
 
 
 @gluon.jit
-def multiply(ending: gl.tuple, problem: gl.tuple, ring: gl.tuple, GROUP: gl.constexpr, KIND: gl.constexpr) -> None:
+def multiply(
+    ending: gl.tuple, fixup: gl.tuple, problem: gl.tuple, ring: gl.tuple, GROUP: gl.constexpr, KIND: gl.constexpr
+) -> None:
     share = plan_share(problem, KIND)
     slot, phase = 0, 0
     for segment in range(share.segments):
@@ -119,10 +121,9 @@ def multiply(ending: gl.tuple, problem: gl.tuple, ring: gl.tuple, GROUP: gl.cons
 
         sums, slot, phase = _multiply_steps(ring, slot, phase, panel, first, end, GROUP, KIND)
         sums = [in_register_order(each) for each in sums]
-        if end < share.steps:
-            publish(sums, ending.scratch, ending.token, GROUP, KIND)
-        else:
-            if first > 0:
-                sums = collect(sums, ending.scratch, ending.token, first_program, GROUP, KIND)
+        finishes = (first_program == gl.program_id(0)) & (end == share.steps)
+        if not finishes:
+            sums, finishes = fix_up(sums, fixup, gl.program_id(0), first_program, end == share.steps, GROUP, KIND)
+        if finishes:
             for part in gl.static_range(len(sums)):
                 store(sums[part], *vectors[part], ending, problem, matrix, first_row, end_row, panel, part, KIND)

@@ -1,31 +1,56 @@
-"""Passing partial sums from the programs that share a tile to the one that owns it, in a fixed order.
+"""Stream-K's fixup: the partial sums of the programs that share a tile are added up in a fixed order.
 
-Every multiplier of every program has a slot of scratch: its sums in register order, then a flag. Scratch is never
-cleared. A flag counts as raised when it equals a random 63-bit token, and the owner lowers it again, so no memory holds
-the token between kernels. Nothing persists from call to call, and streams and graphs need no care.
+Every multiplier of every program has two slots of scratch, each its sums in register order and then one of
+`runtime.kernels.flags`. The program with a tile's last step is its *owner*. The others publish their sums in their
+first slot and raise its flag, and the owner adds them to its own.
+
+CUDA promises no order of programs, so a sharer may not even start until the owner has ended. The owner therefore looks
+at the flags only so many times. Then it leaves its sums in its second slot, and *hands over* to the first sharer that
+is missing, by swapping a mark with its number into that one's flag. A sharer raises its flag by a swap too, so exactly
+one of the two learns of the other. One that finds the mark goes on in the owner's place, and may hand over in turn.
+Nobody waits without a bound, and whoever finishes adds the same sums in the same order.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibtile.fp4.hopper.schedule import part_start
+from nibtile.runtime.kernels.flags import MARKS
 from nibtile.runtime.kernels.gluon import barrier
 
 _SLOT = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [1, 4], [1, 0]))
-_AWAIT_FLAG = gl.constexpr("""{
-    .reg .pred waiting; .reg .b64 flag;
-    setp.ne.u32 waiting, $3, 0;
-    @!waiting bra DONE;
-    AGAIN: ld.acquire.gpu.global.b64 flag, [$1];
-    setp.ne.b64 waiting, flag, $2;
-    @waiting bra AGAIN;
-    DONE:
+_MOST_OWNERS = gl.constexpr(MARKS - 1)
+_BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+# Gives how many looks were left when the flag was seen, and 0 if it never was.
+_LOOK = gl.constexpr("""{
+    .reg .pred stop; .reg .b32 left; .reg .b64 flag;
+    mov.b32 left, $4;
+    setp.eq.u32 stop, $3, 0;
+    @stop bra DONE;
+    AGAIN: .pragma "nounroll"; ld.acquire.gpu.global.b64 flag, [$1];
+    setp.eq.b64 stop, flag, $2;
+    @stop bra DONE;
+    sub.s32 left, left, 1;
+    setp.gt.s32 stop, left, 0;
+    @stop bra AGAIN;
+    DONE: mov.b32 $0, left;
 }""")
 
 
+class Fixup(NamedTuple):
+    scratch: gl.tensor
+    nonce: gl.tensor
+
+
 @gluon.constexpr_function
-def slot_floats(width: int) -> int:
+def _slot_floats(width: int) -> int:
     return 64 * width + 32
+
+
+def scratch_bytes(multipliers: int, width: int) -> int:
+    return 2 * multipliers * _slot_floats(width) * 4
 
 
 @gluon.jit
@@ -37,9 +62,10 @@ def in_register_order(sums: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _slot(scratch: gl.tensor, program: gl.tensor, GROUP: gl.constexpr, KIND: gl.constexpr) -> gl.tensor:
+def _slot(scratch: gl.tensor, number: gl.tensor, GROUP: gl.constexpr, KIND: gl.constexpr) -> gl.tensor:
+    """Program p has the numbers 2p and 2p + 1."""
     floats = gl.multiple_of(scratch.to(gl.pointer_type(gl.float32)), 16)
-    return floats + (program * KIND.groups + GROUP) * slot_floats(KIND.width)
+    return floats + (number * KIND.groups + GROUP) * _slot_floats(KIND.width)
 
 
 @gluon.jit
@@ -54,42 +80,86 @@ def _offsets(PART: gl.constexpr, KIND: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def publish(sums: gl.tuple, scratch: gl.tensor, token: gl.tensor, GROUP: gl.constexpr, KIND: gl.constexpr) -> None:
-    slot = _slot(scratch, gl.program_id(0), GROUP, KIND)
+def _leave(sums: gl.tuple, slot: gl.tensor, KIND: gl.constexpr) -> None:
     for part in gl.static_range(len(sums)):
         gl.store(slot + _offsets(part, KIND), sums[part])
-    barrier()
-    gl.atomic_xchg(_flag(slot, KIND), token, sem="release")
+    barrier()  # one thread releases what all wrote
+
+
+@gluon.jit
+def _load(slot: gl.tensor, mask: "gl.tensor | None", KIND: gl.constexpr) -> gl.tuple:
+    parts: gl.tuple = ()
+    for part in gl.static_range(len(KIND.parts)):
+        parts += (gl.load(slot + _offsets(part, KIND), mask, None if mask is None else 0.0, cache_modifier=".cg"),)
+    return parts
 
 
 @gluon.jit
 def _add(sums: gl.tuple, slot: gl.tensor, mask: "gl.tensor | None", KIND: gl.constexpr) -> gl.tuple:
+    parts = _load(slot, mask, KIND)
     added: gl.tuple = ()
     for part in gl.static_range(len(sums)):
-        partial = gl.load(slot + _offsets(part, KIND), mask, None if mask is None else 0.0, cache_modifier=".cg")
-        added += (sums[part] + partial,)
+        added += (sums[part] + parts[part],)
     return added
 
 
 @gluon.jit
-def collect(
+def _hand_over(
+    fixup: gl.tuple, first: gl.tensor, owner: gl.tensor, GROUP: gl.constexpr, KIND: gl.constexpr
+) -> gl.tensor:
+    """To the first sharer from `first` on that has not published. Returns whether there was one."""
+    program, is_missing = first, gl.to_tensor(False)
+    while (program < owner) & ~is_missing:
+        flag = _flag(_slot(fixup.scratch, 2 * program, GROUP, KIND), KIND)
+        is_missing = gl.atomic_xchg(flag, fixup.nonce + 1 + owner, sem="acq_rel") != fixup.nonce
+        program += 1
+    return is_missing
+
+
+@gluon.jit
+def _flags(
+    fixup: gl.tuple, first: gl.tensor, owner: gl.tensor, GROUP: gl.constexpr, KIND: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """One for each thread, and whether it is a sharer's."""
+    programs = first + gl.arange(0, 128, _BY_THREAD)
+    return _flag(_slot(fixup.scratch, 2 * programs, GROUP, KIND), KIND), programs < owner
+
+
+@gluon.jit
+def fix_up(
     sums: gl.tuple,
-    scratch: gl.tensor,
-    token: gl.tensor,
-    first_program: gl.tensor,
+    fixup: gl.tuple,
+    program: gl.tensor,
+    first: gl.tensor,
+    owns: gl.tensor,
     GROUP: gl.constexpr,
     KIND: gl.constexpr,
-) -> gl.tuple:
-    """Add what the programs from `first_program` up to this one have published. There are at most 128."""
-    programs = first_program + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-    flags, awaited = _flag(_slot(scratch, programs, GROUP, KIND), KIND), programs < gl.program_id(0)
-    gl.inline_asm_elementwise(_AWAIT_FLAG, "=r,l,l,r", [flags, token, awaited.to(gl.int32)], gl.int32, False, 1)
-    barrier()
-    gl.store(flags, 0, mask=awaited)
+) -> tuple[gl.tuple, gl.tensor]:
+    """For one of the at most 128 programs from `first` on that share a tile.
 
-    AT_ONCE: gl.constexpr = 4 if KIND.width <= 16 else 2 if KIND.width == 32 else 1
-    for program in range(first_program, gl.program_id(0), AT_ONCE):
-        for ahead in gl.static_range(AT_ONCE):
-            slot = _slot(scratch, program + ahead, GROUP, KIND)
-            sums = _add(sums, slot, program + ahead < gl.program_id(0) if ahead else None, KIND)
-    return sums
+    Returns whether it is the one to finish the tile, after the tile's sums if it is.
+    """
+    owner, finishes, leaves = program, gl.to_tensor(True), gl.to_tensor(True)
+    if owns:
+        flags, awaited = _flags(fixup, first, owner, GROUP, KIND)
+        operands = [flags, fixup.nonce, awaited.to(gl.int32), gl.to_tensor(KIND.looks)]
+        leaves = gl.min(gl.inline_asm_elementwise(_LOOK, "=r,l,l,r,r", operands, gl.int32, False, 1), 0) <= 0
+    if leaves:
+        slot = _slot(fixup.scratch, 2 * program + owns.to(gl.int32), GROUP, KIND)
+        _leave(sums, slot, KIND)
+        if not owns:
+            mark = gl.atomic_xchg(_flag(slot, KIND), fixup.nonce, sem="release") - (fixup.nonce + 1)
+            finishes, owner = mark.to(gl.uint64) < _MOST_OWNERS, mark.to(gl.int32)
+        if finishes:  # a sharer starts at its own flag, by which it acquires what the others released
+            finishes = ~_hand_over(fixup, gl.where(owns, first, program), owner, GROUP, KIND)
+        if finishes:
+            sums = _load(_slot(fixup.scratch, 2 * owner + 1, GROUP, KIND), None, KIND)
+    if finishes:
+        flags, awaited = _flags(fixup, first, owner, GROUP, KIND)
+        gl.store(flags, 0, mask=awaited)
+        AT_ONCE: gl.constexpr = 4 if KIND.width <= 16 else 2 if KIND.width == 32 else 1
+        for sharer in range(first, owner, AT_ONCE):
+            for ahead in gl.static_range(AT_ONCE):
+                slot = _slot(fixup.scratch, 2 * (sharer + ahead), GROUP, KIND)
+                sums = _add(sums, slot, sharer + ahead < owner if ahead else None, KIND)
+    return sums, finishes

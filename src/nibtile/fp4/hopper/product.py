@@ -22,15 +22,15 @@ from nibtile.fp4.call import Stored
 from nibtile.fp4.hopper.ending import Ending
 from nibtile.fp4.hopper.loader import Ring, Sources, load
 from nibtile.fp4.hopper.multiplier import multiply
-from nibtile.fp4.hopper.partials import slot_floats
+from nibtile.fp4.hopper.partials import Fixup, scratch_bytes
 from nibtile.fp4.hopper.schedule import Problem
 from nibtile.fp4.kernels.operand import block_size
 from nibtile.fp4.tuning_hopper import GROUPS, Plan, Tiling
-from nibtile.runtime.kernels.gluon import Constants, describer, flag_token
-from nibtile.runtime.kernels.launch import Launcher
+from nibtile.runtime.kernels.flags import new_nonce
+from nibtile.runtime.kernels.gluon import Constants, describer
+from nibtile.runtime.kernels.launcher import Launcher
 from nibtile.runtime.memory import quick_empty
 
-_TOKEN = flag_token()
 _ROWS_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 _IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
@@ -59,12 +59,12 @@ def _hopper_product_kernel(
     weight_scale_stride: gl.int64,
     bias_matrix_stride: gl.int64,
     bias_stride: gl.int64,
-    token: gl.int64,
     matrices: gl.int32,
     rows: gl.int32,
     features: gl.int32,
     depth: gl.int32,
     splits: gl.int32,
+    nonce: gl.int64,
     KIND: gl.constexpr,
 ) -> None:
     # A slot is one multiplier's share of one unit: four words a thread, and their scales.
@@ -107,14 +107,13 @@ def _hopper_product_kernel(
         bias,
         bias_matrix_stride,
         bias_stride,
-        scratch,
-        token,
     )
+    fixup = Fixup(scratch, nonce)
     gl.warp_specialize(
         [
             (load, (sources, problem, ring, KIND)),
-            (multiply, (ending, problem, ring, 0, KIND)),
-            (multiply, (ending, problem, ring, 1, KIND)),
+            (multiply, (ending, fixup, problem, ring, 0, KIND)),
+            (multiply, (ending, fixup, problem, ring, 1, KIND)),
         ],
         [4, 4],
         [KIND.registers, KIND.registers],
@@ -151,7 +150,7 @@ class Product:
         depth: int,
         terms: int = 1,
     ) -> None:
-        (codes, scales, format, layout, weight_scale), (tiling, self._programs, splits) = weight, plan
+        (codes, scales, format, layout, weight_scale), (tiling, self._programs, splits, looks) = weight, plan
         (matrices, rows, features), row_stride = (1, *out.shape)[-3:], out.stride(-2)
         matrix_stride = out.stride(0) - rows * row_stride if matrices > 1 else 0
         tma = tiling.width >= 128 and order is None
@@ -160,6 +159,7 @@ class Product:
             tiling,
             (out.dtype, None if bias is None else bias.dtype),
             tma=tma,
+            looks=looks,
             format=format,
             layout=layout,
             packed=layout == "fragments",
@@ -175,9 +175,9 @@ class Product:
         self._numbers = (
             *(left.stride(0) // 8, codes.stride(0), scales.stride(0), matrix_stride, row_stride),
             *(_last_strides(left_scale)[1], *_last_strides(weight_scale), *_last_strides(bias)),
-            *(_TOKEN, matrices, rows * terms, features, depth, splits),
+            *(matrices, rows * terms, features, depth, splits, new_nonce()),
         )
-        self._scratch_bytes = self._programs * GROUPS * slot_floats(tiling.width) * 4 if splits > 1 else 0
+        self._scratch_bytes = scratch_bytes(self._programs * GROUPS, tiling.width) if splits > 1 else 0
         self._describe = describer(left, [tiling.parts[0], tiling.depth_tile], _ROWS_LAYOUT.value) if tma else None
 
     def __call__(

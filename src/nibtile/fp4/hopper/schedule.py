@@ -2,8 +2,8 @@
 
 Whole tiles are dealt out in turn while there is one for every program. The steps of the remaining tiles are then laid
 end to end and cut into equal shares, so a share touches at most two tiles. The program that has a tile's last step
-owns the tile, and adds the others' partial sums to its own. A program does the part that it does not own first, and
-so waits only for programs with lower numbers that wait for nothing before they publish: there can be no deadlock.
+owns the tile, and adds the others' partial sums to its own, as `partials` describes. A program does the part that it
+does not own first, so those sums are ready by the time that they are wanted.
 """
 
 from typing import NamedTuple

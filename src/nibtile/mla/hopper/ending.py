@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibtile.mla.hopper.keys import ROWWISE, feature_addresses
-from nibtile.mla.hopper.partials import log_of, sums_of
+from nibtile.mla.hopper.partials import pair_of, sums_of
 from nibtile.mla.kernels.softmax import LN_2
 
 LEAST = gl.constexpr(-3.0e38)  # where a running maximum starts: -inf would be subtracted from itself
@@ -32,7 +32,8 @@ def store_lse(results: gl.tuple, job: gl.tuple, logs: gl.tensor, KIND: gl.conste
     index = gl.arange(0, KIND.rows, logs.type.layout)
     rows = job.first_row + index
     if job.slot >= 0:
-        gl.store(log_of(results.scratch, job.slot, index), logs)
+        for half in gl.static_range(2):
+            gl.store(pair_of(results.scratch, job.slot, index, half), logs)
     elif KIND.returns_lse:
         gl.store(results.lse + job.batch * results.queries * KIND.heads + rows, logs * LN_2, rows < job.end_row)
 
@@ -62,6 +63,33 @@ def quick_log2(totals: gl.tensor) -> gl.tensor:
 @gluon.jit
 def normalized(sums: gl.tensor, totals: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
     return (sums * reciprocal(totals)).to(KIND.dtype)
+
+
+@gluon.jit
+def partial_factors(
+    results: gl.tuple,
+    job: gl.tuple,
+    bounds: gl.tensor,
+    totals: gl.tensor,
+    FIRST_HALF: gl.constexpr,
+    END_HALF: gl.constexpr,
+    KIND: gl.constexpr,
+) -> gl.tensor:
+    """The powers of two that bring `bounds` on rows' magnitudes below 2^15. Stores the scales that undo them.
+
+    A sum of magnitudes is bound enough, and additions run at twice the rate of maxima.
+    """
+    exponents = gl.maximum(bounds.to(gl.int32, bitcast=True) >> 23 & 255, 15)
+    scales = ((exponents - 14) << 23).to(gl.float32, bitcast=True) * reciprocal(totals)
+    for half in gl.static_range(FIRST_HALF, END_HALF):
+        gl.store(pair_of(results.scratch, job.slot, gl.arange(0, KIND.rows, totals.type.layout), half) + 1, scales)
+    return ((254 + 14 - exponents) << 23).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def as_partial(sums: gl.tensor, factors: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
+    """The bits of fp16, typed as the output is."""
+    return (sums * factors).to(gl.float16).to(KIND.dtype, bitcast=True)
 
 
 @gluon.jit

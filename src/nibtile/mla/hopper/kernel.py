@@ -65,7 +65,6 @@ def hopper_attention_kernel(
     table_request: gl.int64,
     table_entry: gl.int64,
     table_extent: gl.int64,
-    token: gl.int64,
     pool_size: gl.int32,
     page_tokens: gl.int32,
     requests: gl.int32,
@@ -76,6 +75,7 @@ def hopper_attention_kernel(
     team: gl.int32,
     teams: gl.int32,
     log2_scale: gl.float32,
+    nonce: gl.int64,
     KIND: gl.constexpr,
 ) -> None:
     problem = Problem(lengths, first_keys, boundaries, requests, queries, capacity, causal, earliest, team, teams)
@@ -108,7 +108,7 @@ def hopper_attention_kernel(
         relay = make_relay(KIND)
         gl.warp_specialize(
             [
-                (load, (desk, coded, problem, q, cache, scratch, token, KIND)),
+                (load, (desk, coded, problem, q, cache, scratch, nonce, KIND)),
                 (lead, (desk, ring, relay, results, log2_scale, KIND)),
                 (follow, (desk, ring, relay, results, KIND)),
                 (decode, (desk, coded, ring, KIND)),
@@ -121,7 +121,7 @@ def hopper_attention_kernel(
         fence_async_shared()  # TMA is to arrive at the new barriers
         gl.warp_specialize(
             [
-                (load, (desk, ring, problem, q, cache, scratch, token, KIND)),
+                (load, (desk, ring, problem, q, cache, scratch, nonce, KIND)),
                 (lead, (desk, ring, relay, results, log2_scale, KIND)),
                 (follow, (desk, ring, relay, results, KIND)),
             ],
@@ -133,7 +133,7 @@ def hopper_attention_kernel(
         fence_async_shared()
         gl.warp_specialize(
             [
-                (load, (desk, coded, problem, q, cache, scratch, token, KIND)),
+                (load, (desk, coded, problem, q, cache, scratch, nonce, KIND)),
                 (multiply, (desk, ring, handover, results, log2_scale, KIND)),
                 (score, (desk, coded, ring, gl.constexpr(0), KIND)),
                 (score, (desk, coded, ring, gl.constexpr(1), KIND)),
@@ -145,7 +145,7 @@ def hopper_attention_kernel(
         ring, handover = make_ring(2, KIND.dtype, COPIED, KIND), make_handover(KIND)
         gl.warp_specialize(
             [
-                (load, (desk, ring, problem, q, cache, scratch, token, KIND)),
+                (load, (desk, ring, problem, q, cache, scratch, nonce, KIND)),
                 (multiply, (desk, ring, handover, results, log2_scale, KIND)),
             ],
             [4],

@@ -20,11 +20,11 @@ from nibtile.mla.kernels.features import lanes_of
 from nibtile.mla.tuning_hopper import hopper_tiles, scanned_requests, team_size
 from nibtile.runtime.checks import MAX_COUNT
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.gluon import Constants, describer, flag_token, is_describable
-from nibtile.runtime.kernels.launch import Launcher
+from nibtile.runtime.kernels.flags import new_nonce
+from nibtile.runtime.kernels.gluon import Constants, describer, is_describable
+from nibtile.runtime.kernels.launcher import Launcher
 from nibtile.runtime.memory import quick_empty
 
-_TOKEN = flag_token()
 _MOST_ENCODED = 1024  # one for each layer of a model
 _layout = functools.cache(tile_layout.fn)
 
@@ -108,11 +108,11 @@ class Attention:
             *(*latent_strides[::2], *rope_strides[::2], *out_strides),
             *((0, 0, 0) if scales is None else scales.stride()),
             *((0, 0, 0) if table is None else (*table.stride(), _extent(table))),
-            *(_TOKEN, paging.pool_size, latent.shape[1], call.requests, queries, paging.capacity),
+            *(paging.pool_size, latent.shape[1], call.requests, queries, paging.capacity),
             *(int(call.causal), 0 if call.right_padded else -MAX_COUNT, team, self._programs // team),
             call.scale / math.log(2),
         )
-        self._merge_numbers = *out_strides, _TOKEN, queries, team
+        self._merge_numbers = *out_strides, queries, team
         self._encoded: dict[tuple[int, int], list[object]] = {}  # descriptors, by the caches' addresses
         self._describers = [
             tile_describer(each.flatten(0, 1), KEYS.value, width)
@@ -124,22 +124,23 @@ class Attention:
         pairs = zip(self._describers, (call.latent_cache, call.rope_cache), strict=False)
         described = [describe(cache) for describe, cache in pairs] or [None, None]
         results = call.out, quick_empty(call.out, self._scratch_shape, (1,)), call.lse
-        self._attend(self._programs, (*call[:9], *described, *results), self._numbers)
-        self._merge(self._merge_programs, results, self._merge_numbers)
+        nonce = new_nonce()
+        self._attend(self._programs, (*call[:9], *described, *results), (*self._numbers, nonce))
+        self._merge(self._merge_programs, results, (*self._merge_numbers, nonce))
 
     def repeat(self, addresses: list[Any], out: Tensor, lse: Tensor | None) -> bool:
         """Launch on the addresses of another call's first nine tensors, if that can be done without Triton's help."""
         q_latent, q_rope, latent, rope = addresses[:4]
         stream, target = self._attend.stream(), out.data_ptr()
-        if stream is None or (q_latent | q_rope | latent | rope | target) & 15:
+        if stream is None or not self._merge.is_tried or (q_latent | q_rope | latent | rope | target) & 15:
             return False
         described = (
             (self._encoded.get((latent, rope)) or self._encode(latent, rope)) if self._describers else (None, None)
         )
-        scratch = quick_empty(out, self._scratch_shape, (1,))
+        scratch, nonce = quick_empty(out, self._scratch_shape, (1,)), new_nonce()
         results = target, scratch.data_ptr(), None if lse is None else lse.data_ptr()
-        self._attend.start(self._programs, stream, *addresses, *described, *results, *self._numbers)
-        self._merge.start(self._merge_programs, stream, *results, *self._merge_numbers)
+        self._attend.start(self._programs, stream, *addresses, *described, *results, *self._numbers, nonce)
+        self._merge.start(self._merge_programs, stream, *results, *self._merge_numbers, nonce)
         return True
 
     def _encode(self, latent: int, rope: int) -> Sequence[object]:

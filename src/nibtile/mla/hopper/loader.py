@@ -48,7 +48,7 @@ def load(
     queries: gl.tuple,
     cache: gl.tuple,
     scratch: gl.tensor,
-    token: gl.tensor,
+    nonce: gl.tensor,
     KIND: gl.constexpr,
 ) -> None:
     program, team = gl.program_id(0), team_of(problem, KIND)
@@ -99,7 +99,7 @@ def load(
             turn, origin = turn + 1, origin + cost_of(stretch, each.tiles + fresh_zero())
         request, start = request + 1, start + each.groups * cost_of(stretch, each.tiles + fresh_zero())
 
-    publish_records(scratch, token, KIND)
+    publish_records(scratch, nonce, KIND)
     mbarrier.wait(desk.emptied, (jobs & 1) ^ 1)
     desk.job.store(as_vector((0,)))
     announce(desk.filled)

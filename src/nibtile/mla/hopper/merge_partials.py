@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from nibtile.mla.hopper.ending import LEAST, Results, normalized, quick_log2, row_addresses
-from nibtile.mla.hopper.partials import await_records, log_of, read_record, sums_of
+from nibtile.mla.hopper.partials import await_records, pair_of, read_record, sums_of
 from nibtile.mla.kernels.softmax import LN_2
 
 BAND = gl.constexpr(16)  # rows
@@ -39,6 +39,13 @@ def _pool(values: gl.tensor, bits: gl.tensor, LARGEST: gl.constexpr) -> gl.tenso
 def _as_runs(addresses: gl.tensor) -> gl.tensor:
     runs = addresses[:, None] + gl.arange(0, 8, gl.SliceLayout(0, _RUNS))[None, :]
     return gl.max_contiguous(gl.multiple_of(runs, [16, 16]), [1, 8])
+
+
+@gluon.jit
+def _load_pairs(addresses: gl.tensor, wanted: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Those that are not wanted are -inf and 0."""
+    pairs = gl.load(addresses.to(gl.pointer_type(gl.int64)), wanted, 0xFF800000)
+    return pairs.to(gl.int32).to(gl.float32, bitcast=True), (pairs >> 32).to(gl.int32).to(gl.float32, bitcast=True)
 
 
 @gluon.jit
@@ -72,16 +79,19 @@ def _merge_share(
                 sharer = first_sharer + each * pooled + own_sharer
                 slot = 2 * (program + (sharer - record.index) * team) + gl.where(sharer == 0, record.opening, 0)
                 wanted = owned & (sharer < record.sharers)
-                logs = gl.load(log_of(results.scratch, slot, row), wanted, -float("inf"))
-                runs = _as_runs(sums_of(results.scratch, slot, KIND) + offset)
-                parts += ((logs, gl.load(runs, wanted[:, None], 0.0)),)
+                logs, scales = _load_pairs(
+                    pair_of(results.scratch, slot, row, (feature >= KIND.half).to(gl.int32)), wanted
+                )
+                runs = _as_runs(sums_of(results.scratch, slot, KIND).to(gl.pointer_type(gl.float16)) + offset)
+                parts += ((logs, scales, gl.load(runs, wanted[:, None], 0.0)),)
                 new_max = gl.maximum(new_max, logs)
             new_max = _pool(new_max, bits, True)
             shrink = gl.exp2(largest - new_max)
             largest, total, sums = new_max, total * shrink, sums * shrink[:, None]
             for each in gl.static_range(_AT_ONCE):
-                weight = gl.exp2(parts[each][0] - largest)
-                total, sums = total + weight, sums + parts[each][1].to(gl.float32) * weight[:, None]
+                logs, scales, values = parts[each]
+                weight = gl.exp2(logs - largest)
+                total, sums = total + weight, sums + values.to(gl.float32) * (weight * scales)[:, None]
         total, sums = _pool(total, bits, False), _pool(sums, bits, False)
 
         stored = owned & (own_sharer == 0)
@@ -100,14 +110,14 @@ def merge_partials_kernel(
     out_query: gl.int64,
     out_head: gl.int64,
     out_lane: gl.int64,
-    token: gl.int64,
     queries: gl.int32,
     team: gl.int32,
+    nonce: gl.int64,
     KIND: gl.constexpr,
 ) -> None:
     results = Results(out, lse, scratch, (out_batch, out_query, out_head, out_lane), queries)
     program, band = gl.program_id(0) // (KIND.rows // BAND), gl.program_id(0) % (KIND.rows // BAND)
-    await_records(scratch, program, token, KIND)
+    await_records(scratch, program, nonce, KIND)
     gdc_launch_dependents()
     first, second = read_record(scratch, 2 * program), read_record(scratch, 2 * program + 1)
     for slot in range(gl.where(first.sharers > 0, 0, 1), gl.where(second.sharers > 0, 2, 1)):

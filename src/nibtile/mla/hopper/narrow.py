@@ -17,7 +17,16 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from nibtile.mla.hopper.board import IN_ORDER, only_tile, signal, stage_of, take_job, tiles
-from nibtile.mla.hopper.ending import LEAST, normalized, quick_log2, store_half, store_lse, targets_of
+from nibtile.mla.hopper.ending import (
+    LEAST,
+    as_partial,
+    normalized,
+    partial_factors,
+    quick_log2,
+    store_half,
+    store_lse,
+    targets_of,
+)
 from nibtile.mla.hopper.keys import ROWWISE
 from nibtile.mla.hopper.schedule import KEYS
 from nibtile.mla.hopper.scorer import SIXTEENS, take_scores, unshuffled
@@ -93,6 +102,12 @@ def _add_values(
 
 
 @gluon.jit
+def _stage(room: gl.shared_memory_descriptor, left: gl.tensor, right: gl.tensor, KIND: gl.constexpr) -> None:
+    room.slice(0, KIND.rows).store(left.permute(1, 0))
+    room.slice(KIND.rows, KIND.rows).store(right.permute(1, 0))
+
+
+@gluon.jit
 def multiply(
     desk: gl.tuple, ring: gl.tuple, handover: gl.tuple, results: gl.tuple, log2_scale: gl.tensor, KIND: gl.constexpr
 ) -> None:
@@ -112,14 +127,14 @@ def multiply(
         last = count + job.steps - 1
         for tile in range(count, last + 1):
             scores = take_scores(ring, tile, LAYOUT) if KIND.fp8 else _score(desk, ring, tile, last_seen, KIND)
-            exponents = scores * log2_scale - running_max[None, :]
+            exponents = (scores - running_max[None, :]) * log2_scale
             handover.peaks.store(gl.max(exponents.to(gl.int32, bitcast=True).reshape([4, 16 * KIND.rows]), 1))
             weights = _hand_over(handover, exponents)
             if gl.max(handover.peaks.load(gl.BlockedLayout([4], [32], [4], [0])), 0) > _HEADROOM:
-                new_max = gl.maximum(running_max, gl.max(scores, 0) * log2_scale)
-                shrinks, running_max = gl.exp2(running_max - new_max)[None, :], new_max
+                new_max = gl.maximum(running_max, gl.max(scores, 0))
+                shrinks, running_max = gl.exp2((running_max - new_max) * log2_scale)[None, :], new_max
                 left, right, tallies = left * shrinks, right * shrinks, tallies * shrinks
-                weights = _hand_over(handover, scores * log2_scale - running_max[None, :])
+                weights = _hand_over(handover, (scores - running_max[None, :]) * log2_scale)
 
             summing_right = _add_values(ring.right, handover, right, tile)
             summing_left = _add_values(ring.left, handover, left, tile)
@@ -139,8 +154,12 @@ def multiply(
         # Threads trade their sums through the last stage, to store whole runs.
         final = stage_of(ring.left, last)[0]
         room = ring.left.index(final)
-        room.slice(0, KIND.rows).store(normalized(left, totals[None, :], KIND).permute(1, 0))
-        room.slice(KIND.rows, KIND.rows).store(normalized(right, totals[None, :], KIND).permute(1, 0))
+        if job.slot >= 0:
+            bounds = gl.sum(gl.abs(left) + gl.abs(right), 0)
+            factors = partial_factors(results, job, bounds, totals, 0, 2, KIND)[None, :]
+            _stage(room, as_partial(left, factors, KIND), as_partial(right, factors, KIND), KIND)
+        else:
+            _stage(room, normalized(left, totals[None, :], KIND), normalized(right, totals[None, :], KIND), KIND)
         for half in gl.static_range(2):
             values = room.slice(half * KIND.rows, KIND.rows).load(SIXTEENS if KIND.fp8 else ROWWISE)
             if KIND.fp8:
@@ -149,7 +168,7 @@ def multiply(
                 store_half(targets, values, half, False, KIND)
             else:  # the next call is likely to overwrite it, and then it never has to go to memory
                 store_half(targets, values, half, True, KIND)
-        store_lse(results, job, running_max + quick_log2(exact_totals), KIND)
+        store_lse(results, job, running_max * log2_scale + quick_log2(exact_totals), KIND)
         signal(ring.front_emptied.index(final))
         count = last + 1
         jobs += 1

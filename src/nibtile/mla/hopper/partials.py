@@ -3,8 +3,12 @@
 Each program has two slots, since only its first and last jobs can be shared. A slot holds the rows' results and
 log-sum-exps, and has a record of who shares what. Every call writes every record, so scratch needs no clearing.
 
-The kernel for 16 rows of a 16-bit cache leaves room for the merge to start beside it. A program raises a flag once its
-records are written, and the merge, which lowers it again, then works out its addresses while the last keys arrive.
+Results are fp16, with a float32 scale for each half of a row. In bf16 they would add as much error as the output's own
+rounding does, and in float32 twice the traffic.
+
+The kernel for 16 rows of a 16-bit cache leaves room for the merge to start beside it. A program raises one of
+`runtime.kernels.flags` once its records are written, and the merge then works out its addresses while the last keys
+arrive.
 """
 
 from typing import NamedTuple
@@ -20,8 +24,8 @@ MOST_PROGRAMS = 256
 # Where its parts start, in 32-bit words. Records are first. They and the flags have a sector each.
 _SECTOR = gl.constexpr(8)
 _FLAGS = gl.constexpr(2 * MOST_PROGRAMS * _SECTOR.value)
-_LOGS = gl.constexpr(_FLAGS.value + MOST_PROGRAMS * _SECTOR.value)
-_SUMS = gl.constexpr(_LOGS.value + 2 * MOST_PROGRAMS * 64)
+_PAIRS = gl.constexpr(_FLAGS.value + MOST_PROGRAMS * _SECTOR.value)
+_SUMS = gl.constexpr(_PAIRS.value + 2 * MOST_PROGRAMS * 64 * 4)
 # It sleeps between looks and acquires only once: each acquiring load would empty the L1 that the loader is using.
 _TAKE_FLAG = gl.constexpr("""{
     .reg .pred stop; .reg .b64 flag;
@@ -53,14 +57,14 @@ def scratch_size(programs: int, rows: int, width: int) -> int:
 
 @gluon.jit
 def sums_of(scratch: gl.tensor, slot: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
-    """`[rows, L]`."""
+    """`[rows, L]`, typed as the output is."""
     return scratch + (2 * _SUMS + slot * (KIND.rows * 2 * KIND.half))
 
 
 @gluon.jit
-def log_of(scratch: gl.tensor, slot: gl.tensor, row: gl.tensor) -> gl.tensor:
-    """In base 2."""
-    return scratch.to(gl.pointer_type(gl.float32)) + (_LOGS + slot * 64 + row)
+def pair_of(scratch: gl.tensor, slot: gl.tensor, row: gl.tensor, half: gl.tensor) -> gl.tensor:
+    """The row's log-sum-exp in base 2, and after it that half's scale. The merge reads both in one load."""
+    return scratch.to(gl.pointer_type(gl.float32)) + (_PAIRS + (slot * 64 + row) * 4 + half * 2)
 
 
 @gluon.jit
@@ -83,19 +87,19 @@ def _flag(scratch: gl.tensor, program: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def publish_records(scratch: gl.tensor, token: gl.tensor, KIND: gl.constexpr) -> None:
+def publish_records(scratch: gl.tensor, nonce: gl.tensor, KIND: gl.constexpr) -> None:
     if KIND.flags:
         barrier()
-        gl.atomic_xchg(_flag(scratch, gl.program_id(0)), token, sem="release")
+        gl.atomic_xchg(_flag(scratch, gl.program_id(0)), nonce, sem="release")
 
 
 @gluon.jit
-def await_records(scratch: gl.tensor, program: gl.tensor, token: gl.tensor, KIND: gl.constexpr) -> None:
+def await_records(scratch: gl.tensor, program: gl.tensor, nonce: gl.tensor, KIND: gl.constexpr) -> None:
     """This cannot hang: the merge starts only when every program before it has, and those wait for nobody."""
     if KIND.flags:
         first = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0])) == 0
         gl.inline_asm_elementwise(
-            _TAKE_FLAG, "=r,l,l,r", [_flag(scratch, program), token, first.to(gl.int32)], gl.int32, False, 1
+            _TAKE_FLAG, "=r,l,l,r", [_flag(scratch, program), nonce, first.to(gl.int32)], gl.int32, False, 1
         )
         barrier()
     else:

@@ -16,9 +16,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from nibtile.mla.hopper.board import IN_ORDER, barriers, only_tile, signal, stage_of, take_job, tiles
-from nibtile.mla.hopper.ending import LEAST, normalized, quick_log2, store_half, store_lse, targets_of
+from nibtile.mla.hopper.ending import as_partial, normalized, partial_factors, store_half, store_lse, targets_of
 from nibtile.mla.hopper.keys import ROWWISE
 from nibtile.mla.hopper.schedule import KEYS
+from nibtile.mla.hopper.softmax import log_total, scales_for, weigh
 from nibtile.runtime.kernels.gluon import barrier
 
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
@@ -79,7 +80,12 @@ def _finish(
     KIND: gl.constexpr,
 ) -> None:
     """Threads trade their sums, to store whole runs. The only room for that is the half stage that made them."""
-    values = normalized(sums, gl.convert_layout(totals, gl.SliceLayout(1, sums.type.layout), True)[:, None], KIND)
+    totals = gl.convert_layout(totals, gl.SliceLayout(1, sums.type.layout), True)
+    if job.slot >= 0:
+        factors = partial_factors(results, job, gl.sum(gl.abs(sums), 1), totals, HALF, HALF + 1, KIND)
+        values = as_partial(sums, factors[:, None], KIND)
+    else:
+        values = normalized(sums, totals[:, None], KIND)
     barrier()  # every warp's product has read it
     staging.store(values)
     values = staging.load(ROWWISE)
@@ -92,16 +98,16 @@ def lead(
     desk: gl.tuple, ring: gl.tuple, relay: gl.tuple, results: gl.tuple, log2_scale: gl.tensor, KIND: gl.constexpr
 ) -> None:
     SUMS: gl.constexpr = _sums_layout(KIND.half, KIND.fp8)
-    jobs, count = gl.to_tensor(0), gl.to_tensor(0)
+    jobs, count, scales = gl.to_tensor(0), gl.to_tensor(0), scales_for(log2_scale)
     job = take_job(desk, jobs)
     while job.steps > 0:
         last_seen = job.first_position + (job.first_row + gl.arange(0, KIND.rows, _ROWS)) // KIND.heads
-        running_max, totals = gl.full([KIND.rows], LEAST, gl.float32, _ROWS), gl.zeros([KIND.rows], gl.float32, _ROWS)
+        totals = gl.zeros([KIND.rows], gl.float32, _ROWS)
+        running_max = totals + scales.least
         sums, last = gl.zeros([KIND.rows, KIND.half], gl.float32, SUMS), count + job.steps - 1
         for tile in range(count, last + 1):
             scores = _score(desk, ring, tile, last_seen, KIND)
-            new_max = gl.maximum(running_max, gl.max(scores, 1) * log2_scale)
-            weights, shrinks = gl.exp2(scores * log2_scale - new_max[:, None]), gl.exp2(running_max - new_max)
+            weights, shrinks, new_max = weigh(scores, running_max, scales)
             sums *= gl.convert_layout(shrinks, gl.SliceLayout(1, SUMS), True)[:, None]
             rounded, stage = weights.to(KIND.dtype), stage_of(ring.left, tile)[0]
             operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, SUMS, 2), True)
@@ -120,7 +126,7 @@ def lead(
         final = stage_of(ring.left, last)[0]
         _finish(results, job, sums, totals, ring.left.index(final), 0, KIND)
         signal(ring.front_emptied.index(final))
-        store_lse(results, job, running_max + quick_log2(totals), KIND)
+        store_lse(results, job, log_total(running_max, totals, scales), KIND)
         jobs, count = jobs + 1, last + 1
         job = take_job(desk, jobs)
 

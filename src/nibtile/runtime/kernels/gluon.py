@@ -1,8 +1,8 @@
 """What Gluon kernels share: names that differ between Triton releases, compile-time values, and memory helpers."""
 
-import secrets
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,13 +14,6 @@ copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-
-
-def flag_token() -> int:
-    """A flag in uncleared scratch is raised when it equals a token. Its reader lowers it, so no memory holds it between
-    calls. Each family has its own, so that one whose call fails half-way leaves none of another's behind.
-    """
-    return secrets.randbits(62) | 1 << 62
 
 
 class Constants:
@@ -57,6 +50,10 @@ def describer(like: Tensor, tile: list[int], layout: gl.NVMMASharedLayout) -> Ca
         return descriptor
 
     return describe
+
+
+# A tier is imported as part of its build. So a Triton whose descriptors differ fails here, and not in a later call.
+describer(torch.empty(8, 8, dtype=torch.float32, device="cpu"), [8, 8], gl.NVMMASharedLayout(32, 32, rank=2))
 
 
 @gluon.jit

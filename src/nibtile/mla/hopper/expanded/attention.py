@@ -23,7 +23,7 @@ from nibtile.mla.kernels.expanded_jobs import Plan, plan_jobs
 from nibtile.mla.kernels.merge_splits import merge_splits, split_results
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.gluon import Constants
-from nibtile.runtime.kernels.launch import Launcher
+from nibtile.runtime.kernels.launcher import Launcher
 
 
 @gluon.jit(do_not_specialize=[*range(6, 9), *range(11, 31)])

@@ -32,7 +32,7 @@ from nibtile.mla.tuning import split_count
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.gluon import Constants, barrier, copy_tile, store_tile
-from nibtile.runtime.kernels.launch import Launcher
+from nibtile.runtime.kernels.launcher import Launcher
 
 _OWN_KEYS = gl.constexpr(KEYS.value // 2)
 _COLUMNS = gl.constexpr(128)  # of a stage, which is one scale's `GROUP` of features deep

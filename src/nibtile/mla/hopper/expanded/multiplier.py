@@ -16,10 +16,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from nibtile.mla.hopper.board import only_tile, read_job, signal, stage_of
-from nibtile.mla.hopper.ending import LEAST, quick_log2, reciprocal
+from nibtile.mla.hopper.ending import reciprocal
 from nibtile.mla.hopper.expanded.board import KEYS, ROWS, Job
 from nibtile.mla.hopper.expanded.loader import row_addresses
 from nibtile.mla.hopper.keys import feature_addresses
+from nibtile.mla.hopper.softmax import log_total, scales_for, weigh
 from nibtile.mla.kernels.softmax import LN_2
 
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS.value, 16]))
@@ -73,16 +74,15 @@ def _weigh(
     has_gaps: gl.tensor,
     first_seen: gl.tensor,
     running_max: gl.tensor,
-    log2_scale: gl.tensor,
+    scales: gl.tuple,
     KIND: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
-    """The weights and the new maximum. `first_seen` is the tile's last key that the first row may see."""
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """As `weigh` does. `first_seen` is the tile's last key that the first row may see."""
     stage = stage_of(ring.nope, count)[0]
     if has_gaps | (first_seen < KEYS - 1) if KIND.causal else has_gaps:
         scores = gl.where(_visible(ring.present.index(stage), first_seen, KIND), scores, -float("inf"))
     signal(ring.keys_emptied.index(stage))
-    new_max = gl.maximum(running_max, gl.max(scores, 1) * log2_scale)
-    return gl.exp2(scores * log2_scale - new_max[:, None]), new_max
+    return weigh(scores, running_max, scales)
 
 
 @gluon.jit
@@ -147,15 +147,15 @@ def multiply(
 ) -> None:
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KIND.v, 16])
     jobs, count, other = gl.to_tensor(0), gl.to_tensor(0), ring.turns.index(1 - WHICH)
-    job = Job(*read_job(desk, jobs, 7))
+    scales, job = scales_for(log2_scale), Job(*read_job(desk, jobs, 7))
     while job.steps > 0:
         fence_async_shared()  # wgmma reads the queries through another proxy than wrote them
         first_row, last = job.first_row + WHICH * ROWS, count + job.steps - 1
         first_seen = job.first_position + first_row
         scoring, has_gaps = _start_scoring(desk, ring, count, WHICH, KIND)
         mbarrier.arrive(other)
-        scores, least = warpgroup_mma_wait(0, deps=[scoring]), gl.full([ROWS], LEAST, gl.float32, _ROWS)
-        weights, running_max = _weigh(ring, count, scores, has_gaps, first_seen, least, log2_scale, KIND)
+        scores, least = warpgroup_mma_wait(0, deps=[scoring]), gl.zeros([ROWS], gl.float32, _ROWS) + scales.least
+        weights, _, running_max = _weigh(ring, count, scores, has_gaps, first_seen, least, scales, KIND)
         mbarrier.arrive(desk.emptied, pred=count == last)
         totals, shrinks = gl.sum(weights, 1), gl.zeros([ROWS], gl.float32, _ROWS)
         sums, pairs = gl.zeros([ROWS, KIND.v], gl.float32, SUMS), _paired(weights, KIND)
@@ -169,8 +169,7 @@ def multiply(
             if tile == last:
                 signal(desk.emptied)
             first_seen -= KEYS
-            weights, new_max = _weigh(ring, tile, scores, has_gaps, first_seen, running_max, log2_scale, KIND)
-            running_max, shrinks = new_max, gl.exp2(running_max - new_max)
+            weights, shrinks, running_max = _weigh(ring, tile, scores, has_gaps, first_seen, running_max, scales, KIND)
             totals = totals * shrinks + gl.sum(weights, 1)
             sums = _finish_summing(ring, tile - 1, summing)
             pairs = _paired(weights, KIND)
@@ -178,6 +177,6 @@ def multiply(
 
         sums = _finish_summing(ring, last, _start_summing(ring, last, pairs, sums, shrinks))
         factors = gl.convert_layout(reciprocal(totals), gl.SliceLayout(1, SUMS), True)
-        _store(results, job, first_row, sums * factors[:, None], running_max + quick_log2(totals), KIND)
+        _store(results, job, first_row, sums * factors[:, None], log_total(running_max, totals, scales), KIND)
         jobs, count = jobs + 1, last + 1
         job = Job(*read_job(desk, jobs, 7))

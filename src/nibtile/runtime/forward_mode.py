@@ -1,0 +1,23 @@
+"""Forward-mode derivatives. torch drops the tangents of an op that has no rule for them, and then reports zeros."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+from torch._functorch import eager_transforms
+from torch.autograd import forward_ad
+
+
+def in_forward_mode() -> bool:
+    """Inside `forward_ad.dual_level`, as in `torch.func.jvp`."""
+    return forward_ad._current_level >= 0
+
+
+def primal_and_tangent(value: Tensor) -> tuple[Tensor, Tensor | None]:
+    if eager_transforms.JVP_NESTING > 1:  # an outer call's tangents cannot be seen from here
+        raise NotImplementedError("nibtile's operators have no forward-mode derivative under a nested jvp")
+    return forward_ad.unpack_dual(value)
+
+
+def refuse_tangents(operator: str, arguments: Iterable[object]) -> None:
+    if any(isinstance(each, Tensor) and primal_and_tangent(each)[1] is not None for each in arguments):
+        raise NotImplementedError(f"nibtile.{operator} has no forward-mode derivative (jvp)")

@@ -1,0 +1,12 @@
+"""Flags in scratch that is never cleared, by which one program tells another that it has written something.
+
+A flag is 64 bits, and is raised when it equals a nonce. Its reader lowers it, so that a graph's next replay, which has
+the same nonce, finds it down. A call can be interrupted between two launches, and then nobody lowers it. So where one
+kernel raises a flag for another, every call takes a new nonce, to which an earlier call's flags mean nothing.
+"""
+
+import itertools
+import secrets
+
+MARKS = 2**16  # A nonce and the numbers after it that are free for a protocol's other states.
+new_nonce = itertools.count(1 << 62 | secrets.randbits(45) * MARKS, MARKS).__next__  # where other data is unlikely
