@@ -349,3 +349,18 @@ def test_bad_arguments(operator, change, message):
 def test_a_chunk_size_that_flash_linear_attention_refuses():
     with pytest.raises(ValueError, match="chunk_size is 128, but must be 16, 32 or 64"):
         chunked(**problem("cpu"), chunk_size=128)
+
+
+@pytest.mark.parametrize("source", ["initial state", "values"])
+def test_an_fp16_call_whose_state_outgrows_fp16(device, source):
+    """Small queries keep the result in range. Some values' states stay small beside the others'."""
+    arguments = problem(device, [200], dtype=torch.float16)
+    gains = torch.logspace(0, 4, arguments["v"].shape[3], device=device)
+    arguments["scale"] = 2.0**-12
+    if source == "values":
+        arguments["v"] = (arguments["v"].sign() * 6 * gains).half()
+    else:
+        arguments["initial_state"] = arguments["initial_state"].float() * 100 * gains
+    assert reference.rule(**arguments)[1].abs().max() > 65504
+    _, state = check(chunked, arguments)
+    assert relative_error(state[..., 0], reference.rule(**arguments)[1][..., 0]) <= LIMITS[chunked][torch.float16]

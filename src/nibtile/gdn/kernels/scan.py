@@ -29,6 +29,24 @@ def chunk_tile(rows: tl.tensor, strides: tl.tuple, features: tl.tensor, mask: tl
     return tl.load(rows + offsets, mask=mask, other=0.0)
 
 
+@triton.jit
+def _in_range(rows: tl.tensor, EXPONENT: tl.constexpr, OPERANDS: tl.constexpr) -> tl.tuple:
+    """Rounded to `OPERANDS`, with the factors that restore them, and those factors' reciprocals.
+
+    A float32 state can outgrow fp16. There a row whose largest exponent passes `EXPONENT` is scaled down to it.
+    """
+    if tl.float16 == OPERANDS:
+        largest = tl.max(tl.abs(rows), 1, keep_dims=True).to(tl.int32, bitcast=True)
+        excess = tl.maximum((largest >> 23 & 255) - (127 + EXPONENT), 0)
+        grow, shrink = (
+            ((127 + excess) << 23).to(tl.float32, bitcast=True),
+            ((127 - excess) << 23).to(tl.float32, bitcast=True),
+        )
+        return (rows * shrink).to(OPERANDS), grow, shrink
+    else:
+        return rows.to(OPERANDS), 1.0, 1.0
+
+
 @triton.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "length", "windows"])
 def scan_kernel(
     q: tl.tensor,
@@ -101,22 +119,24 @@ def scan_kernel(
         recall = tl.load(own + rows * NUMBERS, mask=live, other=0.0)
         decay = tl.load(own + (tl.minimum(stop - position, CHUNK) - 1) * NUMBERS + 2)
 
-        rounded = state.to(OPERANDS)
-        recalled = tl.dot(rounded, tl.trans(key), input_precision=PRECISION)
-        residual = (tl.trans(value).to(tl.float32) - recalled * recall[None, :]).to(OPERANDS)
+        rounded, of_state, _ = _in_range(state, 14, OPERANDS)
+        recalled = tl.dot(rounded, tl.trans(key), input_precision=PRECISION) * of_state
+        residual = tl.trans(value).to(tl.float32) - recalled * recall[None, :]
+        residual, of_residual, shrink = _in_range(residual, 7, OPERANDS)  # `update` adds up 64 of them
         if out is not None:
             query = chunk_tile(q + token * q_strides[1], q_strides, keys, has_keys)
             mixing = tl.load(matrix + CHUNK, mask=live[:, None], other=0.0)
             reach = tl.load(own + rows * NUMBERS + 1, mask=live, other=0.0)
             answer = tl.dot(rounded, tl.trans(query), input_precision=PRECISION) * reach[None, :]
-            answer = tl.dot(residual, tl.trans(mixing), answer, input_precision=PRECISION)
+            answer *= of_state * shrink
+            answer = tl.dot(residual, tl.trans(mixing), answer, input_precision=PRECISION) * of_residual
             target = out + ((batch * tokens + token) * HEADS + head) * V
             target += rows[:, None].to(tl.int64) * (HEADS * V) + values[None, :]
             tl.store(target, tl.trans(answer.to(OPERANDS)), mask=has_values)
         update = tl.dot(residual, tl.trans(writing), input_precision=PRECISION).to(OPERANDS)
         if tl.float16 == OPERANDS:
             key = (key * tl.load(own + rows * NUMBERS + 3, mask=live, other=0.0)[:, None]).to(OPERANDS)
-        state = tl.dot(update, key, state * decay, input_precision=PRECISION)
+        state = tl.dot(update, key, state * (decay * shrink), input_precision=PRECISION) * of_residual
 
     if out is None:
         kept = map_rows(maps, window, head, values[:, None], HEADS, K, V)
