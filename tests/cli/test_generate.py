@@ -52,6 +52,24 @@ def test_a_seed_repeats_the_draws(folder, capsys):
     assert first == again != other
 
 
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_extreme_sampling(where, folder, capsys):
+    def text(*options):
+        return generate(capsys, folder, "Hi", "--seed", "1", "--device", where, *options)[0]
+
+    assert {text("--temperature", each) for each in ("1e-300", "1e-46", "1e-39", "1e-29")} == {text()}
+    assert text("--temperature", "1", "--top-p", "1e-300") == text()
+    assert text("--temperature", "1e300") == text("--temperature", "1e20") != text()
+
+
+@pytest.mark.parametrize("command", ["generate --max-new-tokens", "quantize --max-tokens", "quantize --shard-mb"])
+def test_a_count_past_its_limit_is_refused_at_once(command, capsys):
+    name, option = command.split()
+    with pytest.raises(SystemExit):
+        main([name, "absent", "unused", option, str(10**30)])
+    assert re.search(f"{option}: .* is not a whole number from 1 to [0-9,]+$", capsys.readouterr().err)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -61,6 +79,7 @@ def test_a_seed_repeats_the_draws(folder, capsys):
         (["a", "--top-p", "0"], "--top-p is 0.0"),
         (["a", "--rule", "search"], "no format to quantise to"),
         (["a", "--device", "abacus"], "--device abacus cannot be used"),
+        (["a", "--device", "meta"], "--device meta cannot be used"),
     ],
 )
 def test_bad_input_gets_one_line(arguments, cause, folder, capsys):

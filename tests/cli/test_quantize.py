@@ -1,9 +1,11 @@
 import codecs
 import json
 import math
+import os
 import re
 import signal
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from nibtile import fp4
 from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.cli import main
 from nibtile.hf.checkpoint.shards import Entry, ShardWriter
+from nibtile.hf.fp4.quality import read_tokens
 from tests.hf.test_loading import CHECKPOINTS, assert_same_state, published_gpt_oss
 from tests.support.models import add_tokenizer, edit_tensors, logits_of, saved, tensors_in, tiny, transformers
 
@@ -101,6 +104,19 @@ def test_the_report(tmp_path, capsys):
     expected += [math.exp(torch.nn.functional.nll_loss(each, targets)) for each in (exact, rounded)]
     found = re.search(r"On (\d+) tokens .* divergence (\S+) nats .* perplexity (\S+) -> (\S+),", printed).groups()
     assert [*map(float, found)] == pytest.approx(expected, rel=2e-3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_text_from_a_pipe_is_read_from_its_start(encoding, tmp_path):
+    tokenizer, text = (
+        transformers.AutoTokenizer.from_pretrained(add_tokenizer(tmp_path)),
+        " ".join(map(str, range(3000))),
+    )
+    reader, writer = os.pipe()
+    with open(reader, "rb"):
+        with open(writer, "wb") as pipe:
+            pipe.write(text.encode(encoding))
+        assert read_tokens(Path(f"/dev/fd/{reader}"), tokenizer, 60).tolist() == tokenizer(text).input_ids[:60]
 
 
 def test_at_most_the_largest_tensor_is_held(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import nibtile
 from nibtile.audit.jobs import jobs_of
 from nibtile.audit.sanitizer import find_sanitizer
 from nibtile.audit.workers import Outcome, outcomes_of
-from nibtile.cli.models import positive
+from nibtile.cli.models import up_to
 from nibtile.runtime.tiers import best_tier
 
 SUMMARY = "stress every kernel on this GPU: random shapes, bad indices, repeats, graphs, large tensors and sanitizers"
@@ -32,7 +32,9 @@ _ROW = "{:<10} {:>8} {:>7} {:>8}  {}"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", nargs="+", choices=CHECKS, metavar="CHECK", help=f"any of {', '.join(CHECKS)}")
     parser.add_argument("--seed", type=int, default=0, help="of the sweep (default: 0)")
-    parser.add_argument("--jobs", type=positive, help="processes that share the GPU (default: one a core, up to 16)")
+    parser.add_argument(
+        "--jobs", type=up_to(2**10), help="processes that share the GPU (default: one a core, up to 16)"
+    )
 
 
 def run(options: argparse.Namespace) -> int:

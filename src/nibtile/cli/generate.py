@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser, None)
     parser.add_argument("prompt", metavar="PROMPT")
     parser.add_argument(
-        "--max-new-tokens", type=models.positive, default=256, metavar="N", help="(default: %(default)s)"
+        "--max-new-tokens", type=models.up_to(2**30), default=256, metavar="N", help="(default: %(default)s)"
     )
     parser.add_argument("--raw", action="store_true", help="continue the prompt itself, with no chat template")
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")

@@ -30,16 +30,23 @@ def add_arguments(parser: argparse.ArgumentParser, default_format: str | None) -
     parser.add_argument("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
+def up_to(most: int) -> Callable[[str], int]:
+    """An option's type."""
+
+    def count(text: str) -> int:
+        if not text.isdecimal() or not 1 <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most:,}")
+        return int(text)
+
+    return count
 
 
 def device_of(options: argparse.Namespace) -> torch.device:
     name = options.device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
     try:
-        return torch.empty(0, device=str(name).lower()).device
+        probe = torch.ones(1, device=str(name).lower())
+        probe.item()  # the meta device, for one, holds no values
+        return probe.device
     except (AssertionError, ImportError, RuntimeError) as error:
         raise ValueError(f"--device {name} cannot be used: {error}") from error
 
@@ -68,8 +75,8 @@ def run(command: Callable[[argparse.Namespace], None], options: argparse.Namespa
     except BrokenPipeError:  # the reader has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ModuleNotFoundError, OSError, ValueError, torch.OutOfMemoryError) as error:
-        print(f"nibtile: {str(error).strip().splitlines()[0]}", file=sys.stderr)
+    except (MemoryError, ModuleNotFoundError, OSError, ValueError, torch.OutOfMemoryError) as error:
+        print(f"nibtile: {(str(error).strip() or type(error).__name__).splitlines()[0]}", file=sys.stderr)
         return 1
     finally:
         for stop in stops:

@@ -17,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is in OUT; other files stay")
     parser.add_argument("--text", type=Path, metavar="FILE", help="compare the two models on this text, loading both")
     parser.add_argument(
-        "--max-tokens", type=models.positive, default=8192, metavar="N", help="of that text (default: %(default)s)"
+        "--max-tokens", type=models.up_to(2**24), default=8192, metavar="N", help="of that text (default: %(default)s)"
     )
     parser.add_argument(
-        "--shard-mb", type=models.positive, default=5000, metavar="N", help="a shard's size (default: %(default)s)"
+        "--shard-mb", type=models.up_to(2**30), default=5000, metavar="N", help="a shard's size (default: %(default)s)"
     )
 
 

@@ -1,6 +1,6 @@
 """How far a quantised model's predictions are from the original's, on a text."""
 
-import math
+import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,10 +28,9 @@ class Quality:
 def read_tokens(path: Path, tokenizer: Any, most: int) -> Tensor:
     """The file's first `most` tokens."""
     with naming(path, "cannot be read as UTF-8 text", UnicodeError):
-        with path.open("rb") as file:
-            encoding = text_encoding(file.read(2))
-        with path.open(encoding=encoding) as file:
-            text = file.read(most * _CHARACTERS_PER_TOKEN)
+        with path.open("rb") as file:  # once, since it may be a pipe
+            data = file.read(4 * most * _CHARACTERS_PER_TOKEN + 4)
+        text = io.TextIOWrapper(io.BytesIO(data), text_encoding(data)).read(most * _CHARACTERS_PER_TOKEN)
     tokens = tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids[:most]
     if len(tokens) < 2:
         raise fault(path, f"holds {len(tokens)} tokens, but must hold at least 2")
@@ -54,5 +53,6 @@ def compare(original: Any, quantized: Any, tokens: Tensor, start: list[int]) -> 
             divergence = (exact.exp() * (exact - rounded)).nansum()
             sums += torch.stack([divergence, *losses, (exact.argmax(1) == rounded.argmax(1)).sum()]).cpu()
         count += len(ids) - 1
-    divergence, loss, original_loss, same = (sums / count).tolist()
-    return Quality(count, divergence, math.exp(loss), math.exp(original_loss), same)
+    means = sums / count
+    perplexity, original_perplexity = means[1:3].exp().tolist()
+    return Quality(count, means[0].item(), perplexity, original_perplexity, means[3].item())

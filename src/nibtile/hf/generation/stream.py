@@ -20,6 +20,7 @@ from nibtile.runtime.integers import round_up
 _MOST_SCORES = 2**26  # in one pass of a prompt through "eager" attention, which holds them all
 # The first joins tiny kernels that stand side by side. The second makes one token's dense products sums, which fuse.
 _COMPILE_OPTIONS: dict[str, Any] = {"combo_kernels": True, "coordinate_descent_tuning": True}
+_HOTTEST = 1e30  # With its reciprocal, this bounds the temperatures that float32 can divide by, and that change a draw.
 _SET_UP_STEPS = 2  # the first compiles kernels, and the second shows whether a step waits for the GPU
 
 
@@ -29,9 +30,10 @@ class Sampling:
     top_p: float = 1.0
 
     def choose(self, logits: Tensor) -> Tensor:
-        if self.temperature == 0:
+        if self.temperature < 1 / _HOTTEST:
             return _first_largest(logits)
-        chances, order = ((logits.float() - logits.max()) / self.temperature).softmax(-1).sort(descending=True)
+        scaled = (logits.float() - logits.max()) / min(self.temperature, _HOTTEST)
+        chances, order = scaled.softmax(-1).sort(descending=True)
         chances = chances.where(chances.cumsum(-1) - chances < self.top_p, 0)
         # The winner of a race between exponential clocks is a fair draw, and unlike `multinomial` needs no host.
         return order.gather(-1, (chances / torch.empty_like(chances).exponential_()).argmax(-1, keepdim=True))[..., 0]
@@ -172,16 +174,16 @@ class Stream:
 
     def _replayed(self, graph: Any, count: int) -> Iterator[int]:
         """The GPU stays one step ahead of the reader, so it never waits for the host."""
-        tokens = torch.empty(count, 1, 1, dtype=torch.long, pin_memory=True)
+        tokens = torch.empty(2, 1, 1, dtype=torch.long, pin_memory=True)
         copied = [torch.cuda.Event(), torch.cuda.Event()]
         try:
             for step in range(count + 1):
                 if step < count:
                     graph.replay()
-                    tokens[step].copy_(self._token, non_blocking=True)
+                    tokens[step % 2].copy_(self._token, non_blocking=True)
                     copied[step % 2].record(torch.cuda.current_stream(self._token.device))
                 if step:
                     copied[(step - 1) % 2].synchronize()
-                    yield int(tokens[step - 1])
+                    yield int(tokens[(step - 1) % 2])
         finally:
             torch.cuda.synchronize(self._token.device)
