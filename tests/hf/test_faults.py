@@ -16,7 +16,7 @@ import nibtile
 from nibtile.audit.comparing import same_bits
 from nibtile.cli import main
 from nibtile.hf.checkpoint.shards import ShardWriter, read_entries
-from tests.support.models import add_tokenizer, edit_json, edit_tensors, logits_of, saved, tiny
+from tests.support.models import add_tokenizer, edit_json, edit_tensors, files_in, logits_of, saved, tiny
 
 hf = nibtile.hf
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
@@ -98,6 +98,11 @@ FAULTS = [
     ("modelopt", setting(hidden_size="wide"), "config.json", "describes no model"),
     ("modelopt", setting(intermediate_size=64), "safetensors", "but the model needs"),
     ("modelopt", setting(num_hidden_layers=2), "model", "no shard holds model.layers.1."),
+    ("modelopt", setting(num_hidden_layers=10**9), "config.json", "1,000,000,000, but the limit is 4,096"),
+    ("modelopt", setting(num_hidden_layers=4000), "config.json", "far more layers than the"),
+    ("modelopt", setting(vision_config={"depths": [2, 10**30]}), "config.json", "has depths = 1,000,"),
+    ("modelopt", setting(num_labels=10**9), "config.json", "but the limit is 1,048,576"),
+    ("modelopt", setting(transformers_weights="other.safetensors"), "config.json", "puts the weights in 'other"),
     ("modelopt", scheme(quant_method="awq"), "config.json", "unknown quant_method 'awq'"),
     ("modelopt", scheme(quant_algo="NVFP4_AWQ"), "config.json", "unknown scheme, ModelOpt's 'NVFP4_AWQ'"),
     ("modelopt", scheme(quantized_layers={"a": {"quant_algo": "INT8"}}), "config.json", "ModelOpt's 'INT8'"),
@@ -169,6 +174,7 @@ def test_a_dense_expert_that_is_missing_is_named(tmp_path):
         ({"rule": "search"}, "no format to quantise to"),
         ({"dtype": torch.int8}, "dtype is torch.int8"),
         ({"use_safetensors": False}, "only safetensors"),
+        ({"num_hidden_layers": 10**9}, "the limit is 4,096"),
         ({"gguf_file": "a"}, "gguf_file is given"),
         ({"device_map": {"model": "cpu", "lm_head": "disk"}}, "offloads some layers"),
     ],
@@ -235,10 +241,6 @@ def test_a_tokenizer_saved_on_windows(tmp_path, capsys):
     assert capsys.readouterr().out == expected
 
 
-def files_in(folder):
-    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
 @pytest.fixture
 def small_disk():
     """The system refuses to let a file pass 20 kB, as it does on a disk that is full."""
@@ -288,6 +290,21 @@ def test_a_failure_while_files_change_places_puts_them_back(tmp_path, monkeypatc
     with pytest.raises(KeyboardInterrupt):
         model.save_pretrained(tmp_path)
     assert files_in(tmp_path) == before
+
+
+def test_old_files_that_cannot_be_put_back_are_not_deleted(tmp_path, monkeypatch):
+    model = hf.from_pretrained(saved(tiny("llama"), tmp_path), fp4="nvfp4")
+    before, rename = files_in(tmp_path), Path.rename
+
+    def failing(path, target):
+        if Path(target).parent == tmp_path:
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", failing)
+    with pytest.raises(KeyboardInterrupt):
+        model.save_pretrained(tmp_path)
+    assert files_in(*tmp_path.glob(".nibtile-partial-*/old")) == before
 
 
 _DTYPES = st.sampled_from([torch.uint8, torch.float8_e4m3fn, torch.bfloat16, torch.float32, torch.int64])

@@ -24,6 +24,7 @@ from tests.support.models import (
     edit_tensors,
     fp4_layers,
     logits_of,
+    multimodal,
     saved,
     tensors_in,
     tiny,
@@ -147,9 +148,7 @@ def test_a_dense_model_loads_as_transformers_loads_it(tmp_path):
 
 
 def test_a_vision_tower_stays_dense_and_is_saved(tmp_path):
-    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
-    config = transformers.Qwen3_5Config(text_config=tiny("qwen3_5_text").config.to_dict(), vision_config=vision)
-    stock = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    stock = multimodal()
     model = hf.from_pretrained(saved(stock, tmp_path / "dense"), fp4="nvfp4")
     assert model.fp4_report.left["model.visual.blocks.0.attn.qkv"] == "it is outside the language model"
     assert relative_error(logits_of(model), logits_of(with_rounded_weights(stock, model))) < 1e-4

@@ -176,6 +176,24 @@ def test_each_rank_trains_an_adapter_of_its_own():
     assert everyones == [losses] * RANKS
     assert losses[-1] < 0.9 * losses[0]
 
+    model.save_pretrained(FOLDER / f"adapter{RANK}")
+    dist.barrier()
+    for other in {(RANK + 1) % RANKS} - {RANK}:
+        with pytest.raises(FileExistsError, match="is for another rank's adapter"):
+            model.save_pretrained(FOLDER / f"adapter{other}")
+        base = hf.from_pretrained(folder_of("youtu"), fp4="nvfp4", tp_plan="auto")
+        with pytest.warns(UserWarning, match=f"adapter_needs_nvfp4_weights_and_rank_{other}_of_{RANKS}"):
+            peft.PeftModel.from_pretrained(base, FOLDER / f"adapter{other}")
+
+
+def test_ranks_with_seeds_of_their_own_draw_the_same_tokens():
+    (one, split), ids = pair(folder_of("llama")), tokens(2, 5, device=DEVICE)
+    options = {"max_new_tokens": 6, "do_sample": True, "eos_token_id": None}
+    torch.manual_seed(0)
+    expected = one.generate(ids, **options)
+    torch.manual_seed(RANK)
+    assert torch.equal(split.generate(ids, **options), expected)
+
 
 @several_ranks
 @pytest.mark.parametrize(

@@ -68,6 +68,8 @@ _OTHERS = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64, "sliding_window": 6},
     "gemma2": {"sliding_window": 6},
+    "llama4_text": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size_mlp": 96},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "deepseek_v32": _DEEPSEEK | {"index_topk": 4, "index_head_dim": 16, "index_n_heads": 2},
 }
 
@@ -88,6 +90,20 @@ def tiny(kind, dtype=torch.float32, **changes):
             elif parameter.ndim == 1 or parameter.std() == 0:
                 parameter.add_(0.2 * torch.randn_like(parameter))
     return model.eval()
+
+
+def multimodal():
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    marks = {"vision_start_token_id": 93, "vision_end_token_id": 94, "image_token_id": 95}
+    text = tiny("qwen3_5_text")
+    config = transformers.Qwen3_5Config(text_config=text.config.to_dict(), vision_config=vision, **marks)
+    model = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    return model
+
+
+def files_in(folder):
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 def saved(model, folder, **options):

@@ -1,6 +1,7 @@
-"""Writing the compressed-tensors format, for weights alone."""
+"""Writing the compressed-tensors format."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 
 from nibtile.fp4 import FP4Tensor
 from nibtile.fp4.formats import BLOCK_SIZES
-from nibtile.hf.checkpoint.shards import Layout
+from nibtile.hf.checkpoint.shards import Entry, Layout
 
+INPUT_SCALE = "input_global_scale"
 _SCALE_DTYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.uint8}
 
 
@@ -39,26 +41,49 @@ def tensors_of(layer: str, weight: FP4Tensor) -> dict[str, Tensor]:
     return dict(zip(layouts_of(layer, weight.shape, weight.format), copies, strict=True))
 
 
-def settings_for(formats: Mapping[str, str], dense: Iterable[str]) -> dict[str, Any]:
-    """A config's `quantization_config`, for each FP4 layer's format and the names of the dense ones."""
-    used = sorted(set(formats.values()))
+def input_scale_of(entry: Entry) -> Tensor | None:
+    """Any producer's tensor scale for NVFP4 inputs, in this format's terms. None if it is not one positive number."""
+    given = entry.read().float().reshape(-1)
+    scale = given if entry.name.endswith(INPUT_SCALE) else given.reciprocal()
+    return scale if len(scale) == 1 and 0 < scale.item() < torch.inf else None
+
+
+def formats_in(entries: Mapping[str, Entry]) -> dict[str, str]:
+    """Of each FP4 layer."""
+    layers = [name.removesuffix(".weight_packed") for name in entries if name.endswith(".weight_packed")]
+    return {layer: "nvfp4" if f"{layer}.weight_global_scale" in entries else "mxfp4" for layer in layers}
+
+
+def pattern_for(module: str) -> str:
+    """For `ignore`: the module, and all inside it."""
+    return rf"re:{re.escape(module)}(\..*)?$"
+
+
+def _arguments(format: str, dynamic: bool | str) -> dict[str, Any]:
+    return {
+        "num_bits": 4,
+        "type": "float",
+        "symmetric": True,
+        "dynamic": dynamic,
+        "strategy": "tensor_group" if format == "nvfp4" else "group",
+        "group_size": BLOCK_SIZES[format],
+        "scale_dtype": str(_SCALE_DTYPES[format]),
+    }
+
+
+def settings_for(formats: Mapping[str, str], dense: Iterable[str], inputs: Container[str] = ()) -> dict[str, Any]:
+    """A config's `quantization_config`, from each FP4 layer's format, the dense ones, and those with input scales."""
+    kinds = {name: (format, format == "nvfp4" and name in inputs) for name, format in formats.items()}
+    used, distinct = sorted(set(formats.values())), sorted(set(kinds.values()))
     groups = {
         f"group_{number}": {
-            "targets": ["Linear"] if len(used) == 1 else [name for name in formats if formats[name] == format],
-            "format": f"{format}-pack-quantized",
-            "weights": {
-                "num_bits": 4,
-                "type": "float",
-                "symmetric": True,
-                "dynamic": False,
-                "strategy": "tensor_group" if format == "nvfp4" else "group",
-                "group_size": BLOCK_SIZES[format],
-                "scale_dtype": str(_SCALE_DTYPES[format]),
-            },
-            "input_activations": None,
+            "targets": ["Linear"] if len(distinct) == 1 else [name for name in kinds if kinds[name] == kind],
+            "format": f"{kind[0]}-pack-quantized",
+            "weights": _arguments(kind[0], False),
+            "input_activations": _arguments("nvfp4", "local") if kind[1] else None,
             "output_activations": None,
         }
-        for number, format in enumerate(used)
+        for number, kind in enumerate(distinct)
     }
     return {
         "quant_method": "compressed-tensors",

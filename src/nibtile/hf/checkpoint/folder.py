@@ -11,13 +11,23 @@ from nibtile.hf.checkpoint.errors import fault, naming
 
 CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+UNUSED_SCALES = "unused_scales.safetensors"
+# Where transformers would misread a checkpoint, its config sends that to a file which is not there.
+GUARD_KEY = "transformers_weights"
+GUARD = "TRANSFORMERS-WOULD-MISREAD-THIS-MODEL--OPEN-IT-WITH-nibtile.hf.from_pretrained.safetensors"
 _LARGEST_SIDE_FILE = 2**28
-# What a model needs beside its config and its weights.
+TEMPLATES = "additional_chat_templates"
+# What a model needs beside its config and its weights, under names that nothing else has.
 SETTINGS_FILES = (
-    *("generation_config.json", "*processor_config.json", "chat_template.j*", "additional_chat_templates"),
-    *("tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
+    *("generation_config.json", "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
 )
-SIDE_FILES = *SETTINGS_FILES, "additional_chat_templates/*.jinja", "*.py", "LICENSE*", "NOTICE*"
+# Patterns of all that is copied with a model.
+SIDE_FILES = (
+    *(*SETTINGS_FILES, f"{TEMPLATES}/*.jinja", "vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken"),
+    *("tokenizer.*.json", "*.py", "LICENSE*", "NOTICE*"),
+)
 _TEXT_SUFFIXES = ".json", ".txt", ".jinja"
 
 
@@ -85,7 +95,7 @@ def write_file(path: Path, data: bytes) -> None:
 
 def copy_side_files(folder: Path, target: Path) -> None:
     """The tokenizer, chat templates, generation settings, licence and any code."""
-    for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")]):
+    for path in sorted([*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")]):
         name = path.relative_to(folder).as_posix()
         if not path.is_dir() and any(fnmatch.fnmatchcase(name, pattern) for pattern in SIDE_FILES):
             if path.suffix == ".json" and name != "tokenizer.json":  # that one is large, and its reader checks it

@@ -11,7 +11,15 @@ import huggingface_hub
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 
 from nibtile.hf.checkpoint.errors import CheckpointError, fault
-from nibtile.hf.checkpoint.folder import CONFIG, INDEX, MODELOPT_CONFIG, SIDE_FILES, SINGLE, shard_of_tensors
+from nibtile.hf.checkpoint.folder import (
+    CONFIG,
+    INDEX,
+    MODELOPT_CONFIG,
+    SIDE_FILES,
+    SINGLE,
+    UNUSED_SCALES,
+    shard_of_tensors,
+)
 
 HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token"
 _DOWNLOADS_AT_ONCE = 8
@@ -69,7 +77,7 @@ def _fetch(name: str, subfolder: PurePosixPath, listed: list[str], options: dict
             download(file, revision=commit)
 
     folder = download(CONFIG).parent
-    commit, patterns = folder.parts[-1 - len(subfolder.parts)], (MODELOPT_CONFIG, INDEX, *SIDE_FILES)
+    commit, patterns = folder.parts[-1 - len(subfolder.parts)], (MODELOPT_CONFIG, INDEX, UNUSED_SCALES, *SIDE_FILES)
     small = [file for file in listed if any(fnmatch.fnmatchcase(file, each) for each in patterns)]
     with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
         list(pool.map(download_if_there, small))

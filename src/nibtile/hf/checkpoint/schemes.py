@@ -21,14 +21,19 @@ _COMPRESSED = (
 @dataclass(frozen=True)
 class Scheme:
     fp8_block: tuple[int, ...]  # the rows and columns that share a scale, where FP8 layers have blocks
+    nvfp4_inputs: bool  # whether an NVFP4 layer's `input_scale` is for NVFP4 inputs, and not for FP8 ones or none
 
 
 def _name(value: object) -> str:
     return str(value).strip().lower()
 
 
+def _modelopt_layers(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    return [settings, *(settings.get("quantized_layers") or {}).values()]
+
+
 def _modelopt(settings: dict[str, Any]) -> Iterator[str]:
-    for layer in settings, *(settings.get("quantized_layers") or {}).values():
+    for layer in _modelopt_layers(settings):
         if _name(layer.get("quant_algo")) not in _MODELOPT:
             yield f"ModelOpt's {layer['quant_algo']!r}"
 
@@ -89,6 +94,8 @@ def take_scheme(folder: Path, config: dict[str, Any]) -> Scheme | None:
             settings.get("weight_block_size"),
             *((each.get("weights") or {}).get("block_structure") for each in groups),
         ]
-        return Scheme(tuple(next((each for each in blocks if isinstance(each, list) and len(each) == 2), (128, 128))))
+        block = next((each for each in blocks if isinstance(each, list) and len(each) == 2), (128, 128))
+        algorithms = {_name(each.get("quant_algo")) for each in _modelopt_layers(settings)}
+        return Scheme(tuple(block), {each for each in algorithms if "nvfp4" in each} == {"nvfp4"})
     except (AttributeError, KeyError, TypeError) as error:
         raise fault(path, f"has malformed quantisation settings ({type(error).__name__}: {error})") from error

@@ -6,7 +6,8 @@ The safetensors library checks each file. It reads whole tensors and writes whol
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+import shutil
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -44,6 +45,7 @@ class Entry:
     shape: tuple[int, ...]
     runs: tuple[range, ...] = ()  # Given, it is only these bytes of every `period`.
     period: int = 0
+    held: Tensor | None = None  # Given, these bytes stand in for the file's.
 
     @property
     def nbytes(self) -> int:
@@ -57,6 +59,9 @@ class Entry:
             assert index is None
             repeats = range(out.nbytes // sum(map(len, self.runs)))
             spans = [(self.offset + each * self.period + run.start, len(run)) for each in repeats for run in self.runs]
+        if self.held is not None:
+            target[:] = self.held[spans[0][0] - self.offset :][: out.nbytes].numpy().data
+            return out
         with naming(self.path, "cannot be read"), self.path.open("rb") as file:
             for start, size in spans:
                 file.seek(start)
@@ -82,16 +87,16 @@ def read_entries(folder: Path) -> dict[str, Entry]:
     if not os.path.lexists(folder / INDEX) or os.path.lexists(folder / SINGLE):  # transformers too prefers the latter
         if not os.path.lexists(folder / SINGLE) and any(folder.glob("*.bin")):
             raise fault(folder, f"has no {SINGLE}, and its pickled .bin weights are not read, as they can run code")
-        return _entries_in(member(folder, SINGLE))
+        return entries_in(member(folder, SINGLE))
     shards = shard_of_tensors(folder)
-    files = {name: _entries_in(member(folder, name)) for name in sorted(set(shards.values()))}
+    files = {name: entries_in(member(folder, name)) for name in sorted(set(shards.values()))}
     for tensor, name in shards.items():
         if tensor not in files[name]:
             raise fault(folder / name, f"lacks {tensor}, which {INDEX} places there")
     return {key: entry for name, held in files.items() for key, entry in held.items() if shards.get(key, name) == name}
 
 
-def _entries_in(path: Path) -> dict[str, Entry]:
+def entries_in(path: Path) -> dict[str, Entry]:
     with naming(path, "is not a valid safetensors file", SafetensorError, ValueError, RecursionError):
         with naming(path, "cannot be read"), path.open("rb") as file:
             size, start = path.stat().st_size, file.read(8)
@@ -122,6 +127,18 @@ def _entries_in(path: Path) -> dict[str, Entry]:
     return entries
 
 
+def _shard_name(number: int, count: int) -> str:
+    return SINGLE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
+
+
+def _write_index(folder: Path, entries: Mapping[str, Entry]) -> None:
+    total, places = (
+        sum(each.nbytes for each in entries.values()),
+        {name: each.path.name for name, each in entries.items()},
+    )
+    write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+
+
 class ShardWriter:
     """Lays out the shards for tensors that are known in advance, which may then arrive in any order."""
 
@@ -136,12 +153,9 @@ class ShardWriter:
             filled += size_of(layout)
         self._waiting: dict[str, Entry] = {}
         for number, shard in enumerate(shards, 1):
-            file_name = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-            self._start(folder / file_name, shard)
+            self._start(folder / _shard_name(number, len(shards)), shard)
         if len(shards) > 1:
-            places = {name: entry.path.name for name, entry in self._waiting.items()}
-            total = sum(map(size_of, layouts.values()))
-            write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+            _write_index(folder, self._waiting)
 
     def _start(self, path: Path, layouts: dict[str, Layout]) -> None:
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -165,3 +179,19 @@ class ShardWriter:
 
     def finish(self) -> None:
         assert not self._waiting, next(iter(self._waiting))
+
+
+def append_shards(folder: Path, tensors: Mapping[str, tuple[Layout, Callable[[], Tensor]]], shard_bytes: int) -> None:
+    """Add tensors, each made when its turn comes, to a checkpoint that is being written. It then has an index."""
+    entries, room = read_entries(folder), folder / "more"
+    with naming(folder, "cannot be written"):
+        room.mkdir()
+        if tensors:
+            writer = ShardWriter(room, {name: layout for name, (layout, _) in tensors.items()}, shard_bytes)
+            for name, (_, make) in tensors.items():
+                writer.write(name, make())
+            entries |= read_entries(room)
+        paths = list(dict.fromkeys(entry.path for entry in entries.values()))
+        moved = {path: path.rename(folder / _shard_name(number, len(paths))) for number, path in enumerate(paths, 1)}
+        shutil.rmtree(room)
+    _write_index(folder, {name: replace(entry, path=moved[entry.path]) for name, entry in entries.items()})

@@ -4,21 +4,21 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from fnmatch import fnmatchcase
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nibtile.hf.checkpoint.errors import CheckpointError, fault, naming
-from nibtile.hf.checkpoint.folder import CONFIG, INDEX, MODELOPT_CONFIG, SINGLE
-
-_WEIGHT_FILES = SINGLE, INDEX, MODELOPT_CONFIG, "model-[0-9]*-of-[0-9]*.safetensors"
+from nibtile.hf.checkpoint.folder import CONFIG
+from nibtile.hf.checkpoint.replacing import outdated_files
 
 
 @contextlib.contextmanager
-def staged(destination: Path, needed_bytes: int, outdated: tuple[str, ...] = ()) -> Iterator[Path]:
+def staged(
+    destination: Path, needed_bytes: int, *, with_tokenizer: bool = False, sources: Sequence[Path] = ()
+) -> Iterator[Path]:
     """Gives an empty folder. If the block ends well, its files replace the model in `destination`.
 
-    The old weights go, and so do files that match a pattern in `outdated`. All others stay.
+    `replacing.outdated_files` takes the options, and says which files go. All others stay.
     """
     target = Path(os.path.realpath(destination))
     if target.exists() and not target.is_dir():
@@ -30,18 +30,30 @@ def staged(destination: Path, needed_bytes: int, outdated: tuple[str, ...] = ())
         if (free := shutil.disk_usage(home).free) < needed_bytes:
             raise fault(destination, f"no space left on the disk: {needed_bytes:,} bytes are needed, and {free:,} free")
         room = Path(tempfile.mkdtemp(prefix=".nibtile-partial-", dir=home))
-    folder = room / "new" / target.name
+    folder, aside, is_whole = room / "new" / target.name, room / "old", False
     try:
         with naming(destination, "cannot be written"):
             folder.mkdir(parents=True)
         yield folder
         _flush(folder)
         with naming(destination, "cannot be written"):
-            _swap_in(folder, target, room / "old", outdated) if target.exists() else folder.rename(target)
+            new = files_in(folder)  # of several ranks, only one writes any
+            if target.exists():
+                old = outdated_files(destination, folder, new, with_tokenizer=with_tokenizer, sources=sources)
+                _swap_in(folder, new, target, old, aside)
+            elif new:
+                folder.rename(target)
+        is_whole = True
     except CheckpointError as error:  # the user knows the files by their final names
         raise CheckpointError(str(error).replace(str(folder), str(destination))) from error.__cause__
     finally:
-        shutil.rmtree(room, ignore_errors=True)
+        # Old files that could not be put back stay where they are.
+        shutil.rmtree(room if is_whole or not files_in(aside) else folder.parent, ignore_errors=True)
+
+
+def files_in(folder: Path) -> list[str]:
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return [path.relative_to(folder).as_posix() for path in paths]
 
 
 def _flush(folder: Path) -> None:
@@ -51,17 +63,14 @@ def _flush(folder: Path) -> None:
             os.fsync(file.fileno())
 
 
-def _swap_in(folder: Path, target: Path, aside: Path, outdated: tuple[str, ...]) -> None:
+def _swap_in(folder: Path, new: list[str], target: Path, old: list[str], aside: Path) -> None:
     """The config leaves first and arrives last, so no mixture of two models can be loaded. A failure undoes it."""
-    new = sorted((path.name for path in folder.iterdir()), key=lambda name: name == CONFIG)
-    patterns = (*_WEIGHT_FILES, *outdated) if CONFIG in new else ()  # an adapter has no config, and replaces no model
-    old = [name for name in os.listdir(target) if name in new or any(fnmatchcase(name, each) for each in patterns)]
     moves = [(target / name, aside / name) for name in sorted(old, key=lambda name: name != CONFIG)]
-    moves += [(folder / name, target / name) for name in new]
-    aside.mkdir()
+    moves += [(folder / name, target / name) for name in sorted(new, key=lambda name: name == CONFIG)]
     done = []
     try:
         for source, goal in moves:
+            goal.parent.mkdir(parents=True, exist_ok=True)
             done.append((source, goal))
             source.rename(goal)
     except BaseException:

@@ -40,6 +40,11 @@ class Weight:
     def is_fp4(self) -> bool:
         return self.format in BLOCK_SIZES
 
+    @property
+    def parts(self) -> dict[str, Entry]:
+        """The stored tensors that it has, by their fields' names."""
+        return {name: entry for name in ("data", "scales", "tensor_scale") if (entry := getattr(self, name))}
+
     def fault(self, cause: str) -> CheckpointError:
         return fault(self.data.path, f"{self.data.name} {cause}")
 
@@ -90,12 +95,24 @@ class Weight:
         return out
 
 
+def gather_scales(entries: dict[str, Entry], scheme: Scheme | None) -> dict[str, Entry]:
+    """The tensors that are no weights, and no part of one."""
+    return {name: entry for name, entry in entries.items() if scheme and name.rpartition(".")[2] in _UNUSED}
+
+
+def nvfp4_inputs(scales: dict[str, Entry], weights: dict[str, Weight], scheme: Scheme | None) -> dict[str, str]:
+    """For each NVFP4 layer that has one, the tensor scale of its inputs in NVFP4."""
+    leaves = ["input_global_scale", "input_scale_2", *(["input_scale"] if scheme and scheme.nvfp4_inputs else [])]
+    layers = [name.removesuffix(".weight") for name, weight in weights.items() if weight.format == "nvfp4"]
+    return {layer: f"{layer}.{leaf}" for layer in layers for leaf in leaves if f"{layer}.{leaf}" in scales}
+
+
 def gather_weights(entries: dict[str, Entry], scheme: Scheme | None) -> dict[str, Weight]:
     """Every shape and type is checked here, before any data is read."""
     if scheme is None:
         return {name: Weight(name, entry.shape, entry) for name, entry in entries.items()}
-    left = {name: entry for name, entry in entries.items() if name.rpartition(".")[2] not in _UNUSED}
-    weights = {}
+    scales, weights = gather_scales(entries, scheme), {}
+    left = {name: entry for name, entry in entries.items() if name not in scales}
     for name, entry in entries.items():
         if name.endswith(".weight_packed"):
             weight = _fp4(name.removesuffix("_packed"), entry, left, "_scale", "_global_scale")

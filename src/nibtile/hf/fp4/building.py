@@ -9,10 +9,9 @@ from torch import Tensor
 
 from nibtile.hf.checkpoint.errors import fault
 from nibtile.hf.checkpoint.weights import Weight
-from nibtile.hf.fp4 import saving
+from nibtile.hf.fp4 import adapters
 from nibtile.hf.fp4.plan import Plan
 from nibtile.hf.fp4.quantizer import Request
-from nibtile.hf.layers.overrides import override
 
 
 @dataclass(frozen=True)
@@ -49,5 +48,5 @@ def load(
             sizes = f"shape {list(parameter.shape)}, but the model needs {list(needed[name])}"
             raise fault(source.folder, f"the shards' parts of {name} join to {sizes}")
     if plan.layers:
-        override(model, "save_pretrained", saving.save_pretrained)
+        adapters.mark(model, f"{'_and_'.join(sorted(set(plan.formats.values())))}_weights")
     return loaded

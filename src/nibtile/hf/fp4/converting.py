@@ -12,13 +12,14 @@ from tqdm.auto import tqdm
 from nibtile.fp4 import FP4Tensor
 from nibtile.hf.checkpoint import compressed
 from nibtile.hf.checkpoint.errors import fault, naming
-from nibtile.hf.checkpoint.folder import CONFIG, SETTINGS_FILES, copy_side_files, write_json
-from nibtile.hf.checkpoint.shards import Layout, ShardWriter, size_of
-from nibtile.hf.checkpoint.staging import staged
+from nibtile.hf.checkpoint.folder import CONFIG, copy_side_files, write_json
+from nibtile.hf.checkpoint.replacing import outdated_files
+from nibtile.hf.checkpoint.shards import Layout, ShardWriter, read_entries, size_of
+from nibtile.hf.checkpoint.staging import files_in, staged
 from nibtile.hf.checkpoint.weights import Weight
+from nibtile.hf.fp4.finishing import Names, dense_layers, finish
 from nibtile.hf.fp4.matching import Matrix, Piece
 from nibtile.hf.fp4.plan import Plan
-from nibtile.hf.fp4.saving import dense_layers
 from nibtile.runtime.integers import row_passes
 
 
@@ -45,14 +46,21 @@ def convert(plan: Plan, destination: Path, device: torch.device, *, overwrite: b
         raise fault(destination, "is the model being read, which would be lost")
     owners = {matrix.name: name for name, matrices in plan.layers.items() for matrix in matrices}
     places = {name: place for place, name in enumerate(source.weights)}
-    jobs: list[Matrix | Weight] = [*(each for layer in plan.layers.values() for each in layer), *plan.others().values()]
+    jobs: list[Matrix | Weight] = [
+        *(each for layer in plan.layers.values() for each in layer),
+        *plan.dense_weights().values(),
+    ]
     jobs.sort(key=lambda job: places[_piece_of(job).weight.name])  # the order of the shards' bytes
     layouts = {name: layout for job in jobs for name, layout in _layouts(plan, job).items()}
-    total = sum(map(size_of, layouts.values()))
+    total, leftovers = sum(map(size_of, layouts.values())), plan.leftovers()
+    shards = {weight.data.path for weight in source.weights.values()}
+    sources = [*shards, *source.folder.iterdir()]
 
     sums: dict[str, Tensor] = {}
-    with staged(destination, total, SETTINGS_FILES) as folder:
+    with staged(destination, total + leftovers.nbytes, with_tokenizer=True, sources=sources) as folder:
         copy_side_files(source.folder, folder)
+        # A file in the way should not wait for the end.
+        outdated_files(destination, folder, [*files_in(folder), CONFIG], with_tokenizer=True, sources=sources)
         writer = ShardWriter(folder, layouts, shard_bytes)
         with tqdm(total=total, desc="quantising", unit="B", unit_scale=True, leave=False) as progress:
             for job in jobs:
@@ -61,12 +69,14 @@ def convert(plan: Plan, destination: Path, device: torch.device, *, overwrite: b
                     sums[owners[job.name]] = squares + sums.get(owners[job.name], 0)
                 progress.update(sum(map(size_of, _layouts(plan, job).values())))
         writer.finish()
-        write_json(folder / CONFIG, source.settings | {"quantization_config": _settings(plan)})
+        write_json(folder / CONFIG, source.settings)
+        finish(folder, source.skeleton, _names(plan), leftovers, source.dtype, shard_bytes)
+        after = sum(entry.nbytes for entry in read_entries(folder).values())
         check_destination(destination, overwrite)  # another run may have ended meanwhile
 
-    before = sum(path.stat().st_size for path in {weight.data.path for weight in source.weights.values()})
+    before = sum(path.stat().st_size for path in shards)
     errors = {name: math.sqrt(sums[name][0] / sums[name][1].clamp(min=1e-300)) for name in plan.layers if name in sums}
-    return Outcome(before, total, errors)
+    return Outcome(before, after, errors)
 
 
 def _piece_of(job: Matrix | Weight) -> Piece:
@@ -100,9 +110,8 @@ def _write(plan: Plan, job: Matrix | Weight, writer: ShardWriter, device: torch.
     return torch.stack(sums).cpu().double().square().sum(0)
 
 
-def _settings(plan: Plan) -> dict[str, object]:
-    """Readers match layers by the model's names or by the checkpoint's, so both are given."""
-    formats = plan.formats | {name: plan.report.changed[name] for name, layer in plan.layers.items() if len(layer) == 1}
-    stored = [name[:-7] for name, each in plan.others().items() if name.endswith(".weight") and len(each.shape) == 2]
-    built = [name for name in dense_layers(plan.source.skeleton) if name not in plan.layers]
-    return compressed.settings_for(formats, [*stored, *built])
+def _names(plan: Plan) -> Names:
+    matrices = plan.matrices_by_name()
+    formats = {name: plan.formats[each.name] for name, each in matrices.items()}
+    stored = {name: each.name for name, each in matrices.items()}
+    return Names(formats, dense_layers(plan.source.skeleton, but=plan.layers), stored)

@@ -8,6 +8,7 @@ from nibtile.fp4.tensor import check_format
 from nibtile.hf.fp4.building import load
 from nibtile.hf.fp4.plan import Plan, check_recipe, make_plan
 from nibtile.hf.fp4.quantizer import Request
+from nibtile.hf.fp4.saving import take_over_saving
 from nibtile.hf.fp4.source import open_source
 from nibtile.hf.layers import switching
 from nibtile.hf.report import Report
@@ -63,6 +64,7 @@ def from_pretrained(
     if tp_plan is None and device_mesh is None:
         plan = planned()
         loaded = load(plan, plan.dense_weights(), Request(plan, activations) if plan.layers else None, kwargs)
+        take_over_saving(loaded[0] if isinstance(loaded, tuple) else loaded, plan)
     else:
         from nibtile.hf.parallel.loading import load_share  # torch may have been built without its distributed part
 

@@ -1,6 +1,7 @@
 """Which of a checkpoint's weights belong to which module, under transformers' renamings and in any experts' layout."""
 
 import re
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,7 @@ PARTS = "gate_proj", "up_proj", "down_proj"
 _MIXTRAL_PARTS = "w1", "w3", "w2"
 _ONE_EXPERT = re.compile(r"(.*)\.(\d+)\.(gate_proj|up_proj|down_proj|gate_up_proj|w[123])\.(?:weight|bias)")
 _ALL_EXPERTS = re.compile(r"(.*)\.(gate_up_proj|down_proj)(?:_bias)?")
+_USUAL_SURPLUS = r"(^|[._])(mtp|nextn)[._]|\.(inv_freq|position_ids|masked_bias)$"
 
 
 @dataclass(frozen=True)
@@ -64,19 +66,24 @@ def expert_of(name: str) -> int | None:
     return int(found[2]) if (found := _ONE_EXPERT.fullmatch(name)) else None
 
 
+def transforms_of(model: Any) -> tuple[list[Any], list[Any]]:
+    """How transformers renames a checkpoint's weights for the model, and how it joins or splits them."""
+    transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    return renamings, [each for each in transforms if isinstance(each, WeightConverter)]
+
+
 def match(source: Source) -> Matches:
     """Raises if a weight of the model is missing, or has the wrong shape or type."""
     model, matches = source.skeleton, Matches()
     wanted, modules = model.state_dict(), dict(model.named_modules())
-    transforms = get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    renamings, converters = transforms_of(model)
 
     def key_of(name: str, converters: list[Any]) -> tuple[str, str | None]:
         key, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, wanted)
         return (key, pattern) if key in wanted else rename_source_key(name, [], [], model.base_model_prefix, wanted)
 
-    filled = set()
+    filled, taken = set(), set()
     prefixes: dict[str, str | None] = {}  # in the checkpoint, and the experts that each stands for
     for name, weight in source.weights.items():
         if found := _ONE_EXPERT.fullmatch(name) or _ALL_EXPERTS.fullmatch(name):
@@ -86,8 +93,12 @@ def match(source: Source) -> Matches:
                 prefixes[prefix] = owner if fits else None
                 if fits:
                     matches.layers[owner] = _experts(source, prefix, modules[owner])
+                    pieces = (piece for each in matches.layers[owner] for piece in (each.values, each.bias))
+                    taken |= {piece.weight.name for piece in pieces if piece is not None}
                     filled |= {f"{owner}.{each}" for each in modules[owner]._parameters}
             if prefixes[prefix] is not None:
+                if name not in taken:  # such as an expert that the config does not count
+                    continue
                 matches.keys[name] = f"{prefixes[prefix]}.down_proj"
                 continue
 
@@ -107,6 +118,19 @@ def match(source: Source) -> Matches:
             matches.layers[key[:-7]] = [Matrix(name.removesuffix(".weight"), Piece(weight))]
     _check_filled(source, wanted.keys() - filled, filled)
     return matches
+
+
+def warn_of_surplus(source: Source, matches: Matches) -> None:
+    """Of stored weights that the model has no place for. Those for drafting, and those that it knows of, are usual."""
+    config, unused = source.config.get_text_config(), [name for name in source.weights if name not in matches.keys]
+    first, drafts = (getattr(config, each, None) or 0 for each in ("num_hidden_layers", "num_nextn_predict_layers"))
+    drafts = drafts or getattr(config, "num_mtp_layers", None) or 0
+    usual = [_USUAL_SURPLUS, *(rf"layers\.{first + each}\." for each in range(drafts))]
+    usual += source.skeleton._keys_to_ignore_on_load_unexpected or ()
+    if surplus := [name for name in unused if not any(re.search(each, name) for each in usual)]:
+        more = f" and {len(surplus) - 1} more weights" if len(surplus) > 1 else ""
+        cause = f"no layer of the model that the config describes takes {surplus[0]}{more}"
+        warnings.warn(f"{source.folder}: {cause}. It runs without them, and a save keeps them.", stacklevel=2)
 
 
 def _check_filled(source: Source, missing: set[str], filled: set[str]) -> None:

@@ -1,7 +1,7 @@
 """What becomes of each weight of a checkpoint, and the FP4 values of those that get them."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -13,9 +13,10 @@ from nibtile.fp4.tensor import check_format
 from nibtile.hf.checkpoint.compressed import storable
 from nibtile.hf.checkpoint.errors import fault
 from nibtile.hf.checkpoint.folder import CONFIG
+from nibtile.hf.checkpoint.leftovers import Leftovers
 from nibtile.hf.checkpoint.weights import Weight
 from nibtile.hf.fp4.eligible import SIBLINGS, is_experts, objection, obstacle
-from nibtile.hf.fp4.matching import Matches, Matrix, match
+from nibtile.hf.fp4.matching import Matches, Matrix, match, warn_of_surplus
 from nibtile.hf.fp4.source import Source
 from nibtile.hf.report import Report
 from nibtile.runtime.checks import check_choice
@@ -48,15 +49,23 @@ class Plan:
     largest: dict[str, float] = field(default_factory=dict)  # by matrix, where a rank reads only a share of it
     _scales: dict[str, Tensor] = field(default_factory=dict)
 
-    def others(self) -> dict[str, Weight]:
-        """The weights that are no part of an FP4 matrix."""
+    def dense_weights(self) -> dict[str, Weight]:
+        """The weights that the model uses, and that are no part of an FP4 matrix."""
         matrices = [matrix for layer in self.layers.values() for matrix in layer]
         taken = {piece.weight.name for each in matrices for piece in (each.values, each.bias) if piece is not None}
-        return {name: weight for name, weight in self.source.weights.items() if name not in taken}
+        return {name: self.source.weights[name] for name in self.matches.keys if name not in taken}
 
-    def dense_weights(self) -> dict[str, Weight]:
-        """The others that the model uses."""
-        return {name: weight for name, weight in self.others().items() if name in self.matches.keys}
+    def leftovers(self) -> Leftovers:
+        unused = {name: each for name, each in self.source.weights.items() if name not in self.matches.keys}
+        return replace(self.source.calibration, weights=unused)
+
+    def matrices_by_name(self) -> dict[str, Matrix]:
+        """By the model's names, with each expert's as three layers."""
+        named: dict[str, Matrix] = {}
+        for name, layer in self.layers.items():
+            own = [name] if len(layer) == 1 else [".".join([name, *each.name.split(".")[-2:]]) for each in layer]
+            named |= dict(zip(own, layer, strict=True))
+        return named
 
     def values_of(self, matrix: Matrix, device: torch.device) -> tuple[fp4.FP4Tensor, Tensor | None]:
         """A matrix in FP4, and the dense one that it was made from, if it was."""
@@ -94,6 +103,7 @@ def _group_of(matrix: Matrix) -> str:
 def make_plan(source: Source, format: str | None, rule: str) -> Plan:
     """FP4 weights stay as they are. With a format, the others are quantised to it."""
     plan, model = Plan(source, match(source), rule), source.skeleton
+    warn_of_surplus(source, plan.matches)
     stored_in_fp4 = {key.rpartition(".")[0] for name, key in plan.matches.keys.items() if source.weights[name].is_fp4}
     for name, module in model.named_modules():
         is_layer = isinstance(module, torch.nn.Linear) or is_experts(module) or type(module).__name__ == "Conv1D"

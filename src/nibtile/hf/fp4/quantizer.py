@@ -72,7 +72,7 @@ class FP4Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         request = self.quantization_config
         devices = {name: model.get_submodule(name)._buffers.pop("room").device for name in request.plan.layers}
-        self.expert_parts = {}
+        self.expert_parts = saving.expert_parts(request.plan)
         for name, matrices in request.plan.layers.items():
             torch.cuda.empty_cache()  # or a small weight would pin a large block that a temporary has left
             old = model.get_submodule(name)
@@ -81,7 +81,6 @@ class FP4Quantizer(HfQuantizer):
                 new: Module = FP4Linear.from_weight(weight, old.bias, activations=request.activations)
             else:
                 new = _experts(request.plan, name, devices[name])
-                self.expert_parts[name] = [each.name.rpartition(".")[2] for each in matrices[:3]]
             if hasattr(old, "_hf_hook"):
                 from accelerate.hooks import add_hook_to_module
 
@@ -91,7 +90,6 @@ class FP4Quantizer(HfQuantizer):
         self.quantization_config = model.config.quantization_config = saving.settings_of(model, self.expert_parts)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        model.config.quantization_config = saving.settings_of(model, self.expert_parts)
         return saving.tensors_of(model, self.expert_parts), {}
 
 

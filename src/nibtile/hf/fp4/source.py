@@ -14,11 +14,24 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from nibtile.hf.checkpoint.errors import fault, naming
-from nibtile.hf.checkpoint.folder import CONFIG, copy_side_files, read_json, write_json
+from nibtile.hf.checkpoint.folder import (
+    CONFIG,
+    GUARD,
+    GUARD_KEY,
+    INDEX,
+    SINGLE,
+    UNUSED_SCALES,
+    copy_side_files,
+    member,
+    read_json,
+    write_json,
+)
 from nibtile.hf.checkpoint.hub import HUB_OPTIONS, locate
-from nibtile.hf.checkpoint.schemes import take_scheme
-from nibtile.hf.checkpoint.shards import read_entries
-from nibtile.hf.checkpoint.weights import Weight, gather_weights
+from nibtile.hf.checkpoint.leftovers import Leftovers
+from nibtile.hf.checkpoint.schemes import Scheme, take_scheme
+from nibtile.hf.checkpoint.shards import entries_in, read_entries
+from nibtile.hf.checkpoint.weights import Weight, gather_scales, gather_weights, nvfp4_inputs
+from nibtile.hf.fp4.limits import check_sizes, fillable_from
 from nibtile.runtime.checks import FLOATS, check_choice
 
 
@@ -27,6 +40,7 @@ class Source:
     folder: Path
     settings: dict[str, Any]  # config.json, without its scheme
     weights: dict[str, Weight]
+    calibration: Leftovers  # the scales among its tensors
     skeleton: Any  # on the meta device
     config: Any  # as given, before a model chose its attention
     generation_config: Any
@@ -46,9 +60,12 @@ def _plain_view(folder: Path, settings: dict[str, Any]) -> Iterator[Path]:
 def open_source(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Source:
     """Takes from `options` what concerns the hub, the config, the dtype and remote code."""
     folder = locate(name_or_folder, **{key: options.pop(key) for key in HUB_OPTIONS if key in options})
-    settings = read_json(folder, CONFIG)
-    scheme = take_scheme(folder, settings)
-    weights = gather_weights(read_entries(folder), scheme)
+    settings, scheme = _read_config(folder)
+    check_sizes(folder / CONFIG, options)
+    entries = read_entries(folder)
+    weights, scales = gather_weights(entries, scheme), gather_scales(entries, scheme)
+    unused = entries_in(member(folder, UNUSED_SCALES)) if os.path.lexists(folder / UNUSED_SCALES) else {}
+    calibration = Leftovers({}, unused | scales, nvfp4_inputs(scales, weights, scheme))
     trusted, asked = options.pop("trust_remote_code", None) is True, options.pop("torch_dtype", None)
     asked = options.pop("dtype", asked)
 
@@ -61,20 +78,32 @@ def open_source(name_or_folder: str | os.PathLike[str], options: dict[str, Any])
     with _plain_view(folder, settings) as view:
         with naming(folder / CONFIG, "describes no model that transformers can build", Exception):
             if (config := copy.deepcopy(options.pop("config", None))) is None:
-                config, unused = AutoConfig.from_pretrained(
+                config, passed_on = AutoConfig.from_pretrained(
                     view, trust_remote_code=trusted, return_unused_kwargs=True, **options
                 )
-                for key in options.keys() - unused.keys():
+                for key in options.keys() - passed_on.keys():
                     del options[key]
             for each in config, config.get_text_config():
                 vars(each).pop("quantization_config", None)
-            with torch.device("meta"):
+                vars(each).pop(GUARD_KEY, None)
+            with torch.device("meta"), fillable_from(weights, folder / CONFIG):
                 skeleton = _build(copy.deepcopy(config), trusted)
         generation = None
         if (view / "generation_config.json").exists():
             with naming(folder / "generation_config.json", "is not valid", ValueError, TypeError):
                 generation = GenerationConfig.from_pretrained(view)
-    return Source(folder, settings, weights, skeleton, config, generation, _dtype_of(asked, config, weights))
+    dtype = _dtype_of(asked, config, weights)
+    return Source(folder, settings, weights, calibration, skeleton, config, generation, dtype)
+
+
+def _read_config(folder: Path) -> tuple[dict[str, Any], Scheme | None]:
+    """Without what it says of the files: their scheme, and where transformers is to look for them."""
+    settings = read_json(folder, CONFIG)
+    with naming(folder / CONFIG, "is nested too deeply", RecursionError):
+        check_sizes(folder / CONFIG, settings)
+    if (named := settings.pop(GUARD_KEY, None)) not in (None, GUARD, SINGLE, INDEX):
+        raise fault(folder / CONFIG, f"puts the weights in {named!r}, but only {SINGLE} and its shards are read")
+    return settings, take_scheme(folder, settings)
 
 
 def _build(config: Any, trusted: bool) -> Any:
@@ -97,9 +126,7 @@ def _dtype_of(asked: object, config: Any, weights: dict[str, Weight]) -> torch.d
 
 
 def load_tokenizer(folder: Path, trusted: bool) -> Any:
-    settings = read_json(folder, CONFIG)
-    take_scheme(folder, settings)
-    with _plain_view(folder, settings) as view:
+    with _plain_view(folder, _read_config(folder)[0]) as view:
         if not any(
             any(view.glob(pattern)) for pattern in ("tokenizer.*", "vocab.*", "*.model", "*tiktoken", "tekken*")
         ):

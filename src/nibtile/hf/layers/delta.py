@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from nibtile import gdn
 from nibtile.hf.layers.overrides import Mixin, is_stock
+from nibtile.hf.layers.plain import is_unhooked
 from nibtile.runtime.autograd import wants_gradient
 
 KIND = "gated delta rule"
@@ -83,7 +84,9 @@ def _forward(
         return layer.stock_class.forward(layer, hidden_states, cache, attention_mask, **options)
     shape, boundaries = hidden_states.shape, options.get("cu_seq_lens_q")
     x = hidden_states if attention_mask is None else hidden_states * attention_mask[..., None].to(hidden_states.dtype)
-    mixed, gate, beta, decay = _project(layer, x if boundaries is None else x.flatten(0, 1)[None])
+    mixed, gate, beta, decay = _project(layer, x)  # first, since each row may have an adapter of its own
+    if boundaries is not None:
+        mixed, beta, decay = (each.flatten(0, 1)[None] for each in (mixed, beta, decay))
 
     kept = cache.layers[index] if cache is not None and cache.has_previous_state(index, state_idx=0) else None
     taps = layer.conv_kernel_size
@@ -130,10 +133,12 @@ def _forward(
             cache.update_recurrent_state(state, index)
 
     norm, projection = _output_parts(layer)
-    out = gdn.gated_rms_norm(
-        out, gate.reshape(out.shape), norm.weight, eps=norm.variance_epsilon, activation=norm.activation
-    )
-    return projection(out.view(*shape[:2], -1))
+    gate = gate.reshape(out.shape)
+    if type(norm).__name__.endswith("RMSNormGated") and is_unhooked(norm):
+        out = gdn.gated_rms_norm(out, gate, norm.weight, eps=norm.variance_epsilon, activation=norm.activation)
+    else:  # it has since been hooked or wrapped
+        out = norm(out.flatten(0, 2), gate.flatten(0, 2))
+    return projection(out.reshape(*shape[:2], -1))
 
 
 def _is_trained(layer: Any, *inputs: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """MLA layers. Their `expand_kv` becomes the identity, so the attention function gets the compressed cache."""
 
+import sys
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from transformers.utils import is_tracing
 
 from nibtile import mla
 from nibtile.hf.layers.overrides import is_overridden, is_stock, override, remove_override
+from nibtile.hf.layers.plain import is_linear_map
 from nibtile.hf.layers.spans import as_spans, is_spans, outer_bounds, to_dense
 from nibtile.runtime.autograd import wants_gradient
 
@@ -35,6 +37,8 @@ def obstacle(layer: Any) -> str | None:
         return "it expands its keys in a way of its own"
     if hasattr(layer, "sinks") or getattr(layer.kv_b_proj, "bias", None) is not None:
         return "it has attention sinks, or a bias on its keys"
+    if layer.config.output_attentions:  # transformers allows that only with its eager attention
+        return "its config asks for attention weights"
     if not is_stock(layer, "expand_kv") and not is_changed(layer):
         return "something else has replaced its expand_kv"
     return None
@@ -80,17 +84,19 @@ def _mask(batch_size: int, q_length: int, kv_length: int, **options: Any) -> Ten
 
 def _attend(
     layer: Any, query: Tensor, latent: Tensor, rope: Tensor, mask: Any, *, scaling: float, **options: Any
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor | None]:
     """`query` is `[B, H, S, nope + R]`, and the caches `[B, 1, T, features]`. Returns `[B, S, H, v]`.
 
-    Where a gradient is needed, the keys are expanded for PyTorch's attention, as in the stock layer.
+    Where the operators cannot give the stock layer's result, the keys are expanded as they are there.
     """
     (batch, _, queries, _), keys, boundaries = query.shape, latent.shape[2], options.get("cu_seq_lens_q")
-    trains = wants_gradient(query, latent, rope, *layer.kv_b_proj.parameters())
-    seen = _keys_seen(mask, boundaries, batch, queries, keys) if is_changed(layer) and not trains else None
-    if seen is None or options.get("dropout") or options.get("is_causal") is False:
+    wants_weights = options.get("output_attentions", layer.config.output_attentions)
+    seen = _keys_seen(mask, boundaries, batch, queries, keys) if _may_absorb(layer, query, latent, rope) else None
+    if seen is None or wants_weights or options.get("dropout") or options.get("is_causal") is False:
         key, value = type(layer).expand_kv(layer, latent, rope) if is_changed(layer) else (latent, rope)
         mask = to_dense(mask, queries, keys) if is_spans(mask) else mask
+        if wants_weights:
+            return _attend_eagerly(layer, query, key, value, mask, scaling=scaling, **options)
         return sdpa_attention_forward(layer, query, key, value, mask, scaling=scaling, **options)
 
     nope, heads = layer.qk_nope_head_dim, query.shape[1]
@@ -106,6 +112,22 @@ def _attend(
         q[..., :nope], q[..., nope:], latent, rope, kv_b_weight=weight.contiguous(), scale=scaling, **seen
     )
     return out.view(batch, queries, heads, -1), None
+
+
+def _may_absorb(layer: Any, *inputs: Tensor) -> bool:
+    if not is_changed(layer) or wants_gradient(*inputs, *layer.kv_b_proj.parameters()):
+        return False
+    return is_linear_map(layer.kv_b_proj)
+
+
+def _attend_eagerly(layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+    """By the model's own function, which gives the weights too. It adds its mask to the scores."""
+    if mask is None:
+        mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool)
+        mask = mask.tril() if query.shape[2] > 1 and options.get("is_causal") is not False else mask
+    if mask.dtype == torch.bool:
+        mask = query.new_zeros(()).where(mask, torch.finfo(query.dtype).min)
+    return sys.modules[type(layer).__module__].eager_attention_forward(layer, query, key, value, mask, **options)
 
 
 def _keys_seen(mask: Any, boundaries: Tensor | None, batch: int, queries: int, keys: int) -> dict[str, Any] | None:
@@ -128,7 +150,7 @@ def _keys_seen(mask: Any, boundaries: Tensor | None, batch: int, queries: int, k
 
 def _weight_of(projection: Module, latent: Tensor) -> Tensor:
     """A quantised, adapted or offloaded layer has no weight to read, but its result on the identity is one."""
-    if type(projection) is Linear and "forward" not in vars(projection) and not projection._forward_hooks:
+    if type(projection) is Linear and "forward" not in vars(projection):
         return projection.weight.to(latent.dtype)
     return projection(torch.eye(latent.shape[-1], dtype=latent.dtype, device=latent.device)).T.to(latent.dtype)
 

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from nibtile.hf.layers.boundaries import boundaries_at, breaks, counts_within, refuse_if_any, restarts
 from nibtile.hf.layers.overrides import is_stock, override, remove_override
 
 _POSITIONAL = "input_ids", "attention_mask", "position_ids", "past_key_values", "inputs_embeds"
+_JUMPS = "position_ids jump inside a packed sequence, where transformers' masks would start another"
 
 
 def change(stack: Module, has_leaky_layers: bool) -> None:
@@ -32,57 +34,80 @@ def restore(stack: Module) -> None:
 
 def _mark_sequences(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-    mask, positions, boundaries = map(given.get, ("attention_mask", "position_ids", "cu_seq_lens_q"))
+    mask, positions, boundaries = [given.get(each) for each in ("attention_mask", "position_ids", "cu_seq_lens_q")]
     has_cache = given.get("past_key_values") is not None or given.get("cache") is not None
     if boundaries is None and (positions is None or mask is not None or has_cache):
         return None
     tokens = given["input_ids"] if given.get("inputs_embeds") is None else given["inputs_embeds"]
-    if positions is not None and positions.ndim == 3:  # the first of four rows is the text's, and three rows have none
-        positions = positions[0] if len(positions) == 4 else None
+    shape = tokens.shape[:2]
+    if positions is not None:
+        positions = positions.expand(*positions.shape[:-2], *shape)
 
     if boundaries is None:
-        if (
-            positions is None
-            or (boundaries := _boundaries_of(stack, given, positions.expand(tokens.shape[:2]))) is None
-        ):
+        if (boundaries := _boundaries_of(stack, given, positions)) is None:
             return None
     else:
         if has_cache:
             raise ValueError("cu_seq_lens_q is given with a cache, but a cache holds one sequence for each row")
+        boundaries = boundaries.to(tokens.device)
+        counts = _checked_counts(boundaries, shape)
         if isinstance(mask, Tensor) and mask.ndim == 2:
             if not mask.all():
                 raise ValueError("cu_seq_lens_q is given, so attention_mask must not mark any padding")
             given["attention_mask"] = None
-        if given.get("position_ids") is positions:
-            given["position_ids"] = _restarting(positions, boundaries.to(tokens.device), tokens.shape[:2])
-    return (), given | {"cu_seq_lens_q": boundaries.to(tokens.device), "use_cache": False}
+        elif isinstance(mask, Tensor):
+            given["attention_mask"] = _kept_apart(mask, counts)
+        if positions is None or positions.ndim == 2:
+            given["position_ids"] = _restarting(positions, counts)
+    if positions is not None and positions.ndim == 3:  # the first of four rows makes the masks, and nothing else
+        given["position_ids"] = torch.cat([counts_within(boundaries, shape)[None], positions[-3:].expand(3, *shape)])
+    if mask is not None and given["attention_mask"] is not None and not _has_recurrent_layers(stack):
+        boundaries = None  # MLA would follow them, and not the mask
+    return (), given | {"cu_seq_lens_q": boundaries, "use_cache": False}
 
 
-def _starts(positions: Tensor) -> Tensor:
-    return positions.diff(prepend=positions[:, :1]) != 1
+def _has_recurrent_layers(stack: Any) -> bool:
+    return "linear_attention" in (getattr(stack.config, "layer_types", None) or ())
 
 
-def _boundaries_of(stack: Any, given: dict[str, Any], positions: Tensor) -> Tensor | None:
-    """Counted over all the rows, laid end to end. None if no row holds more than one sequence."""
-    starts = _starts(positions)
+def _boundaries_of(stack: Any, given: dict[str, Any], positions: Any) -> Tensor | None:
+    """None if no row holds more than one sequence.
+
+    Positions that jump forward keep their meaning in transformers. With a cache they have none. Without, they cut
+    attention's mask, but not a recurrent state.
+    """
     wants_cache = stack.config.use_cache if given.get("use_cache") is None else given["use_cache"]
+    rows = positions.ndim == 3 and len(positions)
+    starts = restarts(positions[0] if rows in (1, 4) else positions)
     # A compiled graph cannot ask, and need not when it makes no cache: every row may count as packed.
     if (wants_cache or not torch.compiler.is_compiling()) and not starts[:, 1:].any():
         return None
-    boundaries = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero()[:, 0].int()
-    torch._check(boundaries.shape[0] >= 2)
-    torch._check(boundaries.shape[0] <= 2**20)
-    return boundaries
+    if not rows and wants_cache:
+        refuse_if_any(breaks(positions) & ~starts, _JUMPS)
+    return boundaries_at(starts if rows or _has_recurrent_layers(stack) else breaks(positions))
 
 
-def _restarting(positions: Tensor | None, boundaries: Tensor, shape: torch.Size) -> Tensor:
-    """`positions` if they start again at every boundary, and else ones that do."""
-    tokens = torch.arange(shape[0] * shape[1], device=boundaries.device)
-    own = (tokens - boundaries[torch.searchsorted(boundaries, tokens, right=True) - 1]).view(shape)
+def _checked_counts(boundaries: Tensor, shape: torch.Size) -> Tensor:
+    is_wrong = (boundaries.diff(prepend=boundaries[:1]) < 0) | (boundaries > shape[0] * shape[1]) | (boundaries[0] != 0)
+    refuse_if_any(is_wrong, "cu_seq_lens_q must rise from 0 to at most the number of tokens in all rows")
+    counts = counts_within(boundaries, shape)
+    refuse_if_any(counts[:, 0] != 0, "cu_seq_lens_q must start a sequence at the start of every row")
+    return counts
+
+
+def _restarting(positions: Tensor | None, counts: Tensor) -> Tensor:
+    """`positions` if they start again at every boundary, and else `counts`."""
     if positions is None:
-        return own
-    positions = positions.expand(shape)
-    return positions.where((_starts(positions) | (own != 0)).all(), own)
+        return counts
+    refuse_if_any(breaks(positions) & (counts != 0), _JUMPS)
+    return positions.where((breaks(positions) | (counts != 0)).all(), counts)
+
+
+def _kept_apart(mask: Tensor, counts: Tensor) -> Tensor:
+    """A mask of four axes, which attention follows in place of any mark."""
+    sequences = (counts == 0).cumsum(1)[:, None]
+    hidden = False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
+    return mask.where(sequences[..., None] == sequences[:, :, None], hidden)
 
 
 def _one_at_a_time(stack: Any, *args: Any, **kwargs: Any) -> Any:
@@ -93,6 +118,10 @@ def _one_at_a_time(stack: Any, *args: Any, **kwargs: Any) -> Any:
 
 @torch.compiler.disable
 def _join_runs(stack: Any, given: dict[str, Any]) -> Any:
+    if given.get("output_attentions", stack.config.output_attentions) or given.get("attention_mask") is not None:
+        raise ValueError(
+            "this model runs packed sequences one by one, so it has no output_attentions and takes no mask"
+        )
     name = "input_ids" if given.get("inputs_embeds") is None else "inputs_embeds"
     shape, tokens, positions = given[name].shape[:2], given[name].flatten(0, 1), given["position_ids"]
     positions = positions.expand(*positions.shape[:-2], *shape).flatten(-2)[..., None, :]
@@ -115,4 +144,4 @@ def _join_runs(stack: Any, given: dict[str, Any]) -> Any:
 
     if isinstance(runs[0], tuple):
         return joined(runs)
-    return type(runs[0])(**{key: joined([run[key] for run in runs]) for key in runs[0] if key != "attentions"})
+    return type(runs[0])(**{key: joined([run[key] for run in runs]) for key in runs[0]})

@@ -1,6 +1,8 @@
 """Making a split model's blocks work together."""
 
+import traceback
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,8 +10,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Conv1d, Linear, Module, Parameter
 
+from nibtile.hf.fp4 import adapters
 from nibtile.hf.layers.overrides import override
 from nibtile.hf.parallel.blocks import Block
+from nibtile.hf.parallel.ranks import from_all
 from nibtile.hf.parallel.reading import Split
 from nibtile.nn import FP4Experts
 from nibtile.parallel.collectives import shared, summed
@@ -47,6 +51,11 @@ def connect(model: Module, split: Split) -> None:
         module.register_forward_hook(partial(_sum_result, mesh))
         _connect_parts(module, block, mesh)
     override(model, "save_pretrained", _refuse_saving)
+    share = f"rank_{mesh.get_local_rank()}_of_{mesh.size()}"
+    adapters.mark(model, share)
+    model.register_state_dict_pre_hook(partial(_claim_adapters_folder, share))
+    if hasattr(model, "generate"):
+        vars(model)["generate"] = partial(_generate_alike, model, mesh)
 
 
 def _connect_parts(module: Module, block: Block, mesh: DeviceMesh) -> None:
@@ -94,3 +103,26 @@ def _sum_result(mesh: DeviceMesh, module: Module, args: Any, out: Any) -> Any:
 
 def _refuse_saving(model: Module, *args: Any, **kwargs: Any) -> None:
     raise NotImplementedError("a rank holds only a share of this model: save it with torch.distributed.checkpoint")
+
+
+def _claim_adapters_folder(share: str, model: Module, prefix: str, keep_vars: bool) -> None:
+    """Each rank's adapter has the same files and shapes, so one would replace another's unnoticed.
+
+    peft has no hook on saving, and asks for the state before it writes. So the folder is read off its call.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "save_pretrained" and frame.f_globals["__name__"].startswith("peft."):
+            (own := Path(frame.f_locals["save_directory"], f".nibtile-{share}")).parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            own.touch()  # first, so that of two ranks at least one sees the other
+            if others := [each.name for each in own.parent.glob(".nibtile-rank_*") if each != own]:
+                own.unlink()
+                raise FileExistsError(f"{own.parent} is for another rank's adapter ({others[0]}): give each a folder")
+
+
+def _generate_alike(model: Any, mesh: DeviceMesh, *args: Any, **kwargs: Any) -> Any:
+    """Ranks that drew different tokens would add up parts of different sequences. So all take the first's generator."""
+    generator = torch.get_device_module(model.device) if model.device.type != "cpu" else torch
+    generator.set_rng_state(from_all(mesh, generator.get_rng_state())[0])
+    return type(model).generate(model, *args, **kwargs)

@@ -1,0 +1,37 @@
+"""Whether a layer's part does only what its class says, so that an operator may take its weights in its place."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Identity, Linear, Module, Parameter
+from torch.nn.modules import module as modules
+
+from nibtile.hf.layers.overrides import is_stock
+from nibtile.nn import FP4Linear
+
+
+def is_unhooked(module: Module) -> bool:
+    """A `device_map`'s hooks only move tensors, and do not count."""
+    hooks = module._forward_hooks or module._forward_pre_hooks
+    return not (hooks or modules._global_forward_hooks or modules._global_forward_pre_hooks) and is_stock(
+        module, "forward"
+    )
+
+
+def is_linear_map(module: Any) -> bool:
+    """Whether its result on the identity is a weight that gives all its other results.
+
+    That leaves out biases, dropout, rounded inputs, an adapter for each row, and any kind that is not known here.
+    """
+    if not is_unhooked(module):
+        return False
+    if type(module) is FP4Linear:
+        return module.bias is None and module.activations is None
+    if type(module).forward is Linear.forward:
+        return module.bias is None and type(module.weight) in (Parameter, Tensor)
+    if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear") or module.lora_variant:
+        return False
+    keeps_all = all(
+        is_unhooked(each) and (type(each) is Identity or not each.training) for each in module.lora_dropout.values()
+    )
+    return keeps_all and all(map(is_linear_map, (module.base_layer, *module.lora_A.values(), *module.lora_B.values())))
