@@ -164,3 +164,5 @@ def test_the_linear_layers_tangent(device, activations):
     assert torch.equal(torch.func.jvp(lambda bias: layer(x, bias), (bias,), (d_bias,))[1], d_bias.expand(3, 48))
     with pytest.raises(NotImplementedError, match="nested jvp"):
         torch.func.jvp(lambda x: torch.func.jvp(lambda bias: layer(x, bias), (bias,), (d_bias,))[0], (x,), (d_x,))
+    with pytest.raises(NotImplementedError, match="linearize"):
+        torch.func.linearize(layer, x, bias)
