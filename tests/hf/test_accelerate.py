@@ -185,6 +185,8 @@ def test_packing_that_cannot_be_honoured_is_refused():
         ours(**marks, past_key_values=transformers.DynamicCache(config=ours.config))
     with pytest.raises(ValueError, match="must not mark any padding"):
         ours(**marks, attention_mask=torch.tensor([[0, 1, 1, 1, 1]]))
+    with pytest.raises(ValueError, match="must be a tensor, not a dict"):
+        ours(**marks, attention_mask={"full_attention": None, "linear_attention": None})
 
 
 @pytest.mark.parametrize("kind", [*SOME, "kimi_linear"])

@@ -57,6 +57,8 @@ def _mark_sequences(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             given["attention_mask"] = None
         elif isinstance(mask, Tensor):
             given["attention_mask"] = _kept_apart(mask, counts)
+        elif mask is not None:
+            raise ValueError(f"cu_seq_lens_q is given, so attention_mask must be a tensor, not a {type(mask).__name__}")
         if positions is None or positions.ndim == 2:
             given["position_ids"] = _restarting(positions, counts)
     if positions is not None and positions.ndim == 3:  # the first of four rows makes the masks, and nothing else

@@ -12,10 +12,9 @@ from nibtile.nn import FP4Linear
 
 def is_unhooked(module: Module) -> bool:
     """A `device_map`'s hooks only move tensors, and do not count."""
-    hooks = module._forward_hooks or module._forward_pre_hooks
-    return not (hooks or modules._global_forward_hooks or modules._global_forward_pre_hooks) and is_stock(
-        module, "forward"
-    )
+    own = module._forward_hooks or module._forward_pre_hooks
+    shared = modules._global_forward_hooks or modules._global_forward_pre_hooks
+    return not (own or shared) and is_stock(module, "forward")
 
 
 def is_linear_map(module: Any) -> bool:
