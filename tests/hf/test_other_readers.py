@@ -132,9 +132,20 @@ def test_an_adapter_warns_on_other_weights_and_only_there(way, peft, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"exclude_modules": ["v_proj"]}, {"modules_to_save": ["lm_head"]}, None])
-def test_an_adapter_whose_files_cannot_warn_does_so_when_it_is_saved(options, peft, tmp_path):
-    tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    base = hf.from_pretrained(saved(tiny("llama"), tmp_path / "dense"), fp4="mxfp4")
-    model = peft.get_peft_model(base, tuning if options is None else peft.LoraConfig(**options))
-    with pytest.warns(UserWarning, match="this adapter needs mxfp4 weights"):
-        model.save_pretrained(tmp_path / "adapter")
+def test_adapters_that_peft_cannot_check_warn_on_every_load(options, peft, tmp_path):
+    dense, adapter = saved(tiny("llama"), tmp_path / "dense"), tmp_path / "adapter"
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    if options is not None:
+        config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options)
+    model = peft.get_peft_model(hf.from_pretrained(dense, fp4="mxfp4"), config).eval()
+    model.save_pretrained(adapter)
+    assert type(config)(**config.to_dict()).to_dict() == config.to_dict()
+    with pytest.warns(UserWarning, match="adapter_needs_mxfp4_weights"):
+        peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
+    with pytest.warns(UserWarning, match="adapter_needs_mxfp4_weights"):
+        again = peft.PeftModel.from_pretrained(hf.from_pretrained(dense, fp4="mxfp4"), adapter)
+    assert torch.equal(logits_of(again), logits_of(model))
+
+    again.save_pretrained(tmp_path / "again", state_dict=again.state_dict())  # as a Trainer may
+    with pytest.warns(UserWarning, match="adapter_needs_mxfp4_weights"):
+        peft.PeftModel.from_pretrained(tiny("llama"), tmp_path / "again")

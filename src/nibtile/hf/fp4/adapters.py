@@ -2,10 +2,13 @@
 
 peft records only the base model's name, and that leads to dense weights. So the model gets an empty module that is
 named after its weights, and a saved adapter lists that in `exclude_modules`. On any other model nothing is excluded,
-and peft warns with the name, whether or not nibtile is installed there.
+and peft warns with the name, whether or not nibtile is installed there. Where `exclude_modules` cannot do that,
+the name becomes a key of the saved config. peft warns of a key that it does not know, on any model.
 """
 
-import warnings
+import copy
+import traceback
+from functools import partial
 from typing import Any
 
 from torch.nn import Identity, Module
@@ -26,26 +29,29 @@ def _mark_of(model: Module) -> str | None:
     return next((name for name in model._modules if name.startswith(_PREFIX)), None)
 
 
-def note_in_adapters(model: Any) -> None:
+def note_in_adapters(model: Any, owner: Any = None) -> None:
+    """`owner` holds the adapters' configs, if `model` does not."""
     if (name := _mark_of(model)) is None:
         return
-    for config in getattr(model, "peft_config", {}).values():
+    for config in getattr(model if owner is None else owner, "peft_config", {}).values():
         excluded = getattr(config, "exclude_modules", "no such option") or ()
         is_free = not isinstance(excluded, str) and all(each.startswith(_PREFIX) for each in excluded)
         if is_free:
             config.exclude_modules = {name}
         if not is_free or getattr(config, "modules_to_save", None):  # peft excludes those too, and so says nothing
-            _warn(name)
+            config.save_pretrained = partial(_save_with_key, config, name)
 
 
 def _before_state_dict(model: Any, prefix: str, keep_vars: bool) -> None:
     """peft takes the tensors first, and then writes its config."""
     note_in_adapters(model)
-    if prefix == "base_model." and not hasattr(model, "peft_config"):  # prompt tuning leaves the model as it is
-        _warn(str(_mark_of(model)))
+    if prefix.endswith("base_model.") and not hasattr(model, "peft_config"):  # prompt tuning only wraps the model
+        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+        wrappers = (each for each in callers if isinstance(each, Module) and each._modules.get("base_model") is model)
+        note_in_adapters(model, next(wrappers, None))
 
 
-def _warn(name: str) -> None:
-    needs = name.removeprefix(_PREFIX).replace("_", " ")
-    message = f"this adapter needs {needs}, and peft will not warn if it is loaded onto others"
-    warnings.warn(f"{message}: take its base model from the same call of nibtile.hf.from_pretrained", stacklevel=2)
+def _save_with_key(config: Any, key: str, *args: Any, **kwargs: Any) -> None:
+    saved = copy.copy(config)
+    saved.to_dict = lambda: config.to_dict() | {key: True}
+    type(config).save_pretrained(saved, *args, **kwargs)
