@@ -1,6 +1,8 @@
 """transformers reads a saved model rightly or raises, and peft tells an adapter's weights from others."""
 
+import copy
 import json
+import pickle
 import re
 import warnings
 from pathlib import Path
@@ -149,3 +151,9 @@ def test_adapters_that_peft_cannot_check_warn_on_every_load(options, peft, tmp_p
     again.save_pretrained(tmp_path / "again", state_dict=again.state_dict())  # as a Trainer may
     with pytest.warns(UserWarning, match="adapter_needs_mxfp4_weights"):
         peft.PeftModel.from_pretrained(tiny("llama"), tmp_path / "again")
+
+    for number, clone in enumerate([copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))]):
+        other = clone(again.peft_config["default"])
+        other.revision = "its own"
+        other.save_pretrained(folder := tmp_path / f"copy{number}")
+        assert json.loads((folder / "adapter_config.json").read_text())["revision"] == "its own"

@@ -40,6 +40,7 @@ def note_in_adapters(model: Any, owner: Any = None) -> None:
             config.exclude_modules = {name}
         if not is_free or getattr(config, "modules_to_save", None):  # peft excludes those too, and so says nothing
             config.save_pretrained = partial(_save_with_key, config, name)
+            config.__reduce_ex__ = partial(_reduce_without_key, config)
 
 
 def _before_state_dict(model: Any, prefix: str, keep_vars: bool) -> None:
@@ -55,3 +56,9 @@ def _save_with_key(config: Any, key: str, *args: Any, **kwargs: Any) -> None:
     saved = copy.copy(config)
     saved.to_dict = lambda: config.to_dict() | {key: True}
     type(config).save_pretrained(saved, *args, **kwargs)
+
+
+def _reduce_without_key(config: Any, protocol: int) -> tuple[Any, ...]:
+    """A copy is a plain config. With the original's `save_pretrained` it would save the original's values."""
+    state = {name: value for name, value in vars(config).items() if name not in ("save_pretrained", "__reduce_ex__")}
+    return object.__new__, (type(config),), state
