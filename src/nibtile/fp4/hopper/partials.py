@@ -126,6 +126,12 @@ def _flags(
 
 
 @gluon.jit
+def _least(values: gl.tensor) -> gl.tensor:
+    """Of one value a thread. A plain reduction takes a barrier more, and on Triton 3.9 makes the kernel spill."""
+    return gl.min(gl.convert_layout(gl.min(values.reshape([4, 32]), 1), gl.BlockedLayout([4], [32], [4], [0])), 0)
+
+
+@gluon.jit
 def fix_up(
     sums: gl.tuple,
     fixup: gl.tuple,
@@ -143,7 +149,8 @@ def fix_up(
     if owns:
         flags, awaited = _flags(fixup, first, owner, GROUP, KIND)
         operands = [flags, fixup.nonce, awaited.to(gl.int32), gl.to_tensor(KIND.looks)]
-        leaves = gl.min(gl.inline_asm_elementwise(_LOOK, "=r,l,l,r,r", operands, gl.int32, False, 1), 0) <= 0
+        left = gl.inline_asm_elementwise(_LOOK, "=r,l,l,r,r", operands, gl.int32, False, 1)
+        leaves = _least(left) <= 0
     if leaves:
         slot = _slot(fixup.scratch, 2 * program + owns.to(gl.int32), GROUP, KIND)
         _leave(sums, slot, KIND)
