@@ -55,6 +55,20 @@ def test_the_split_is_exact_whatever_the_gates(device, rate, dtype):
     assert rate > 0 or torch.allclose(state[:, :, 32:], arguments["initial_state"][:, :, 32:], rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.parametrize("start", [50, 180, 300])
+def test_operands_that_outgrow_fp16_for_a_while(device, request, is_split, start):
+    """One value swings across a chunk's start. A closed gate follows, so the true last state shows nothing of it."""
+    if is_split:
+        request.getfixturevalue("chained")
+    arguments = problem(device, (1, 330), (1, 1), (64, 80), torch.float16) | {"scale": 2.0**-12}
+    v, k = arguments["v"][0, start : start + 24, 0], arguments["k"][0, start : start + 24, 0]
+    v[:, 70] = 6e4 * (-1) ** torch.arange(24, device=device)
+    k[:] = k[0].clone()
+    arguments["g"][0, start + 26] = -50
+    check(chunked, arguments)
+
+
 @pytest.mark.usefixtures("chained")
 @pytest.mark.parametrize("lengths", [(2, 65), (1, 96), [3, 65, 0, 64, 90], [80, 80], [15, 1, 100]])
 @pytest.mark.parametrize("state", [False, True])
