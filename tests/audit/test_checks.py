@@ -141,6 +141,33 @@ def test_a_job_that_fails_or_dies_stops_no_other():
     assert "the error is" in outcomes[1].reason
 
 
+def leave_pid(folder, device):
+    (folder / str(os.getpid())).touch()
+    return 1
+
+
+def launch_only_alone(folder, device):
+    others = {int(each.name) for each in folder.iterdir()} - {os.getpid()}
+    leave_pid(folder, device)
+    if not others or any(map(is_alive, others)):
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
+    return 1
+
+
+def is_alive(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+@pytest.mark.slow
+def test_a_launch_that_lacks_memory_is_tried_with_no_other_process(tmp_path):
+    jobs = [Job("large", "", "torch", partial(run, tmp_path)) for run in (leave_pid, launch_only_alone)]
+    assert [each.state for each in workers.outcomes_of(jobs, CPU, 2, 8)] == ["passed", "passed"]
+
+
 def test_without_a_gpu_the_command_says_so(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["audit"]) == 2

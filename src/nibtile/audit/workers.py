@@ -34,9 +34,10 @@ def _attempt(job: Job, device: torch.device) -> Outcome:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         return Outcome(job, "passed", calls)
-    except torch.OutOfMemoryError:
-        return Outcome(job, "skipped", reason="too little memory")
     except Exception as error:
+        # A launch allocates too, for a kernel's code and its stack, and Triton then raises a plain RuntimeError.
+        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+            return Outcome(job, "skipped", reason="too little memory")
         lines = (
             traceback.format_exception_only(error)
             if isinstance(error, Fault)
@@ -96,6 +97,9 @@ def outcomes_of(jobs: Sequence[Job], device: torch.device, processes: int, gib: 
         while waiting or len(idle) < processes:
             job = next((each for each in waiting if each.gib <= free or len(idle) == processes), None)
             if idle and job is not None:
+                if job.gib > gib:  # even an idle process holds memory
+                    for other in idle[:-1]:
+                        other.stop()
                 waiting.remove(job)
                 free -= job.gib
                 threading.Thread(
