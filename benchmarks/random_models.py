@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from nibtile.hf.checkpoint.shards import ShardWriter
+from nibtile.checkpoint.shards import ShardWriter
 
 _LARGE = 2**20
 # Each is a model type, and what differs from its defaults.

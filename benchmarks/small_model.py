@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.harness import RESULTS, among_recorded, write_results
 from nibtile import hf
+from nibtile.checkpoint.hub import locate
 from nibtile.fp4.formats import RULES
-from nibtile.hf.checkpoint.folder import locate
 from nibtile.hf.fp4 import quality
 from nibtile.hf.fp4.source import load_tokenizer
 from nibtile.hf.generation.stream import Sampling, Stream

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nibtile.gdn.tuning_hopper import RESIDENT_FACTORS
+from nibtile.gdn.tiers.hopper.heuristics import RESIDENT_FACTORS
 from tests.support.helpers import run_python
 
 pytest.importorskip("triton")

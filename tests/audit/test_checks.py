@@ -85,7 +85,7 @@ def test_the_sanitizers_verdict(printed, is_clean):
 
 
 def test_only_the_explained_reads_may_race():
-    board = (ROOT / "src/nibtile/mla/hopper/board.py").read_text(encoding="utf-8")
+    board = (ROOT / "src/nibtile/mla/tiers/hopper/storage.py").read_text(encoding="utf-8")
     line = board[: board.index("desk.job.load(")].count("\n") + 1
     known, other, write = f"Read board.py:{line}", f"Read board.py:{line - 20}", f"Write board.py:{line}"
 

@@ -6,9 +6,10 @@ import re
 
 import pytest
 
-from nibtile.fp4 import tuning_hopper
-from nibtile.gdn.tuning import backward_config, scan_config
-from nibtile.mla.tuning import attention_config
+from nibtile.fp4.tiers.hopper import heuristics as hopper_heuristics
+from nibtile.gdn.common.heuristics import scan_config
+from nibtile.gdn.tiers.triton.heuristics import backward_config
+from nibtile.mla.tiers.triton.heuristics import attention_config
 from tests.support.helpers import ROOT, run_python
 
 pytest.importorskip("triton")
@@ -54,9 +55,9 @@ def test_finer_grids_find_no_configuration_that_the_sweep_lacks():
         (512, 2048, 7168),
         (True, False),
     ):
-        wanted.append(tuning_hopper.product_plan(H100, 1, *sizes, 1, packed).tiling._asdict() | {"packed": packed})
+        wanted.append(hopper_heuristics.product_plan(H100, 1, *sizes, 1, packed).tiling._asdict() | {"packed": packed})
     for sizes in itertools.product((1, 4, 12, 64, 999), (1, 8), (1, 8, 128), (512, 4096, 7168), (256, 2048), (1, 2)):
-        plans = tuning_hopper.expert_plans(H100, *sizes, sizes[-1])[1:]
+        plans = hopper_heuristics.expert_plans(H100, *sizes, sizes[-1])[1:]
         wanted += [each.tiling._asdict() | {"packed": True} for each in plans]
 
     reached = [each.items() for layer in layers_of(H100, 0) for each in layer.reaches]

@@ -14,8 +14,8 @@ from safetensors.torch import load_file as read_shard
 import nibtile
 from nibtile import fp4
 from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.checkpoint.shards import Entry, ShardWriter
 from nibtile.cli import main
-from nibtile.hf.checkpoint.shards import Entry, ShardWriter
 from nibtile.hf.fp4.quality import read_tokens
 from tests.hf.test_loading import CHECKPOINTS, assert_same_state, published_gpt_oss
 from tests.support.models import add_tokenizer, edit_tensors, logits_of, saved, tensors_in, tiny, transformers

@@ -13,7 +13,7 @@ from nibtile.audit.inputs.views import scattered
 from nibtile.audit.inputs.weights import random_experts, random_weight
 from nibtile.fp4 import experts as limits
 from nibtile.fp4 import reference
-from nibtile.fp4.portable import experts as portable
+from nibtile.fp4.tiers.torch import experts as portable
 from tests.support.helpers import FLOATS, check_gradients, gradients
 from tests.support.weights import in_fragments
 

@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.fp4.hopper.partials import Fixup, fix_up, scratch_bytes
+from nibtile.fp4.tiers.hopper.fixup import Fixup, fix_up, scratch_bytes
 from nibtile.runtime.kernels.flags import new_nonce
 from nibtile.runtime.kernels.gluon import Constants
 

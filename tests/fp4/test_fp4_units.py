@@ -13,7 +13,7 @@ from nibtile.audit.inputs.weights import random_weight
 from nibtile.fp4 import layouts, reference
 
 triton = pytest.importorskip("triton")
-from nibtile.fp4.kernels import dispatch  # noqa: E402
+from nibtile.fp4.tiers.triton import ops  # noqa: E402
 from tests.support.offline import GPUS  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -29,14 +29,14 @@ def pretend(monkeypatch):
         old = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
         if format == "nvfp4" and DEVICE == "cuda" and old and torch.cuda.get_device_capability() < (10, 0):
             pytest.skip("this Triton cannot emulate NVFP4 on this GPU")
-        launches, launch = [], dispatch.scaled_product
+        launches, launch = [], ops.scaled_product
 
         def launch_here(*args):  # emulation takes more shared memory
             launches.append(args[-1])
             launch(*args[:-1], replace(args[-1], stages=1))
 
-        monkeypatch.setattr(dispatch, "gpu_of", lambda device: GPUS[arch])
-        monkeypatch.setattr(dispatch, "scaled_product", launch_here)
+        monkeypatch.setattr(ops, "gpu_of", lambda device: GPUS[arch])
+        monkeypatch.setattr(ops, "scaled_product", launch_here)
         return launches
 
     with nibtile.use_tier("triton"):

@@ -11,7 +11,16 @@ from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.audit.inputs.weights import random_weight
 from nibtile.fp4 import layouts, reference, shortcut
 from nibtile.fp4.autograd import linear_op
-from nibtile.fp4.tuning_hopper import BRIEF, PACKED, ROW_TILES, UNPACKED, Plan, SmallTiling, product_plan, tilings
+from nibtile.fp4.tiers.hopper.heuristics import (
+    BRIEF,
+    PACKED,
+    ROW_TILES,
+    UNPACKED,
+    Plan,
+    SmallTiling,
+    product_plan,
+    tilings,
+)
 from nibtile.runtime.device import Gpu
 from tests.support.weights import in_fragments
 
@@ -31,12 +40,12 @@ def rows_of(count, depth, dtype=torch.bfloat16):
 
 @pytest.fixture
 def force(monkeypatch):
-    from nibtile.fp4.hopper import dispatch
+    from nibtile.fp4.tiers.hopper import ops
 
-    monkeypatch.setattr(dispatch, "suits_rows", lambda *args: True)
+    monkeypatch.setattr(ops, "suits_rows", lambda *args: True)
 
     def use(plan):
-        monkeypatch.setattr(dispatch, "product_plan", lambda *args: plan)
+        monkeypatch.setattr(ops, "product_plan", lambda *args: plan)
         shortcut.known.clear()
 
     return use
@@ -126,9 +135,9 @@ def test_every_tiling_on_weights_that_are_not_packed(force, tiling, format, layo
 @pytest.mark.parametrize("layout", ["plain", "aiter"])
 @pytest.mark.parametrize("tiling", [SmallTiling(*tile, warps) for tile in ((8, 16), (16, 32)) for warps in (4, 8)])
 def test_every_small_tiling(monkeypatch, tiling, layout):
-    from nibtile.fp4.hopper import dispatch
+    from nibtile.fp4.tiers.hopper import ops
 
-    monkeypatch.setattr(dispatch, "small_tiling", lambda *args: tiling)
+    monkeypatch.setattr(ops, "small_tiling", lambda *args: tiling)
     for rows, depth in (1, 128), (19, 2176 if layout == "plain" else 2112):
         x, weight, bias = rows_of(rows, depth), random_weight(176, depth, "mxfp4", "cuda"), torch.randn(176).cuda()
         stored, out = (weight.codes, weight.scales), x.new_empty((rows, 176))

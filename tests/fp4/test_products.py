@@ -8,7 +8,7 @@ from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.audit.inputs.views import scattered
 from nibtile.audit.inputs.weights import random_weight
 from nibtile.fp4 import reference
-from nibtile.fp4.portable import products
+from nibtile.fp4.tiers.torch import gemm as products
 from nibtile.runtime.tiers import best_tier
 from tests.support.helpers import FLOATS
 from tests.support.weights import every_code_and_scale, in_fragments
@@ -190,7 +190,7 @@ def test_matmul_results(device):
 @pytest.mark.hopper_too
 def test_copies_of_the_rows_go_in_passes(device, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr("nibtile.fp4.kernels.dense_rows._COPY_ELEMENTS", 128 * 256)
+    monkeypatch.setattr("nibtile.fp4.common.dense_rows._COPY_ELEMENTS", 128 * 256)
     x, weight = normal(device, 300, 256), random_weight(64, 256, "nvfp4", device)
     expected = reference.linear(x, weight, activations="nvfp4")
     assert relative_error(fp4.linear(x, fp4.pack(weight), activations="nvfp4"), expected) <= 2**-8

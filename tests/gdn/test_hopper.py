@@ -15,7 +15,7 @@ from nibtile.audit.comparing import same_bits
 from nibtile.audit.inputs import rule as inputs
 from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import reference
-from nibtile.gdn.tuning_hopper import Overlap
+from nibtile.gdn.tiers.hopper.heuristics import Overlap
 from nibtile.runtime import tiers
 from nibtile.runtime.device import gpu_of
 from tests.support import rule
@@ -32,10 +32,10 @@ def dispatch(monkeypatch):
     if not has_hopper():
         if torch.cuda.is_available():
             pytest.skip("needs an sm_90 GPU, or none")
-        importlib.import_module("tests.support.gluon_model").import_modelled("nibtile.gdn.hopper")
+        importlib.import_module("tests.support.gluon_model").import_modelled("nibtile.gdn.tiers.hopper")
         monkeypatch.setattr(tiers, "_obstacle", lambda tier, device: None)
     with nibtile.use_tier("hopper"):
-        yield importlib.import_module("nibtile.gdn.hopper.dispatch")
+        yield importlib.import_module("nibtile.gdn.tiers.hopper.ops")
 
 
 @pytest.fixture
@@ -141,7 +141,7 @@ def test_rows_in_no_sequence_are_zeros_and_go_unread():
 @pytest.mark.parametrize("lengths", [(1, 330), [70, 0, 260]])
 def test_the_split_keeps_what_no_key_reaches(monkeypatch, force, lengths):
     force(may_split=True, overlap=None)
-    monkeypatch.setattr("nibtile.gdn.kernels.chunked.segment_length", lambda *args: 64)
+    monkeypatch.setattr("nibtile.gdn.tiers.triton.chunked.segment_length", lambda *args: 64)
     arguments = problem(lengths, rate=0)
     arguments["k"][..., 32:] = 0
     _, state = check(arguments)
@@ -247,15 +247,15 @@ def test_the_backward_in_each_plan(monkeypatch, dispatch, value_tile, warps, hea
         return dataclasses.replace(made, scan=dataclasses.replace(made.scan, value_tile=value_tile, warps=warps))
 
     monkeypatch.setattr(dispatch, "backward_plan", plan)
-    monkeypatch.setattr(importlib.import_module("nibtile.gdn.kernels"), "rule_backward", None)
+    monkeypatch.setattr(importlib.import_module("nibtile.gdn.tiers.triton"), "rule_backward", None)
     rule.check_backward(inputs.in_kernel(problem([270, 0, 1], heads, widths), 0.01))
 
 
 @pytest.mark.parametrize(("lengths", "widths"), [((1, 330), (128, 128)), ([70, 0, 260], (48, 80))])
 def test_the_backwards_split(monkeypatch, lengths, widths):
-    monkeypatch.setattr("nibtile.gdn.tuning_hopper.backward_segment_length", lambda *args: 64)
-    monkeypatch.setattr("nibtile.gdn.tuning_hopper.NARROW_WHOLE_SEGMENTS", 0)
-    monkeypatch.setattr(importlib.import_module("nibtile.gdn.kernels"), "rule_backward", None)
+    monkeypatch.setattr("nibtile.gdn.tiers.hopper.heuristics.backward_segment_length", lambda *args: 64)
+    monkeypatch.setattr("nibtile.gdn.tiers.hopper.heuristics.NARROW_WHOLE_SEGMENTS", 0)
+    monkeypatch.setattr(importlib.import_module("nibtile.gdn.tiers.triton"), "rule_backward", None)
     arguments = problem(lengths, widths=widths, rate=0)
     arguments["k"][..., 32:] = 0
     rule.check_backward(arguments)

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nibtile.gdn.tuning import WHOLE_SEGMENTS
-from nibtile.gdn.tuning_hopper import Overlap, backward_plan, rule_plan
+from nibtile.gdn.common.heuristics import WHOLE_SEGMENTS
+from nibtile.gdn.tiers.hopper.heuristics import Overlap, backward_plan, rule_plan
 from nibtile.runtime.device import Gpu
 
 H100 = Gpu("sm_90", 132, 232_448)

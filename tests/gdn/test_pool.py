@@ -12,7 +12,7 @@ from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.audit.inputs.rule import problem
 from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import reference
-from nibtile.gdn.portable import rule as portable
+from nibtile.gdn.tiers.torch import rule as portable
 from tests.support.rule import recurrent
 
 

@@ -8,7 +8,7 @@ from nibtile.audit.comparing import relative_error
 from nibtile.audit.inputs import rule as inputs
 from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import reference, shortcut
-from nibtile.gdn.ops import rule as ops
+from nibtile.gdn.api import rule as ops
 from tests.support.helpers import has_hopper
 from tests.support.rule import check, recurrent
 

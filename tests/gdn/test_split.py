@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import nibtile
 from nibtile.audit.inputs.rule import in_kernel, problem
 from nibtile.audit.inputs.views import scattered
-from nibtile.gdn import tuning, tuning_hopper
+from nibtile.gdn.common import heuristics
+from nibtile.gdn.tiers.hopper import heuristics as hopper_heuristics
 from nibtile.runtime.device import Gpu
 from tests.support.helpers import gradients
 from tests.support.rule import check, check_backward, chunked
@@ -22,10 +23,10 @@ H100 = Gpu("sm_90", 132, 232_448)
 @pytest.fixture
 def chained(monkeypatch, request):
     """Segments of one chunk. Afterwards, a tier with kernels must have chained some maps."""
-    launcher, calls = pytest.importorskip("nibtile.gdn.kernels.chunked"), []
+    launcher, calls = pytest.importorskip("nibtile.gdn.tiers.triton.chunked"), []
     chain_maps = launcher.chain_maps
     monkeypatch.setattr(launcher, "segment_length", lambda gpu, config, *sizes: config.chunk)
-    monkeypatch.setattr(tuning_hopper, "OVERLAPPED_WHOLE_SEGMENTS", 0)
+    monkeypatch.setattr(hopper_heuristics, "OVERLAPPED_WHOLE_SEGMENTS", 0)
     monkeypatch.setattr(launcher, "chain_maps", lambda *args: calls.append(chain_maps(*args)))
     yield
     assert calls or request.node.callspec.params["device"][0] == "torch"
@@ -34,11 +35,11 @@ def chained(monkeypatch, request):
 @pytest.fixture
 def chained_both_ways(monkeypatch, request):
     """The same for the backward."""
-    launcher, calls = pytest.importorskip("nibtile.gdn.kernels.backward.scans"), []
+    launcher, calls = pytest.importorskip("nibtile.gdn.tiers.triton.backward.scans"), []
     chain_maps = launcher.chain_maps
     for module in "kernels.backward.rule", "tuning_hopper":
         monkeypatch.setattr(f"nibtile.gdn.{module}.backward_segment_length", lambda gpu, config, *sizes: config.chunk)
-    monkeypatch.setattr(tuning_hopper, "NARROW_WHOLE_SEGMENTS", 0)
+    monkeypatch.setattr(hopper_heuristics, "NARROW_WHOLE_SEGMENTS", 0)
     monkeypatch.setattr(launcher, "chain_maps", lambda *args: calls.append(chain_maps(*args)))
     yield
     assert calls or request.node.callspec.params["device"][0] == "torch"
@@ -123,7 +124,7 @@ def test_gradients_of_wide_heads_after_rows_in_no_sequence(device, widths):
 @pytest.mark.usefixtures("chained_both_ways")
 @pytest.mark.parametrize("edges", [[-5, 2**30, 7, 2**40], [290, 3, 299, 0]])
 def test_hostile_boundaries_keep_the_backwards_maps_inside_their_tensor(monkeypatch, device, edges):
-    launcher, guards = pytest.importorskip("nibtile.gdn.kernels.backward.scans"), []
+    launcher, guards = pytest.importorskip("nibtile.gdn.tiers.triton.backward.scans"), []
 
     def guarded(*args, split_for=launcher.split_for, **options):
         split = split_for(*args, **options)
@@ -145,16 +146,16 @@ def test_gradients_of_a_long_sequence_with_few_heads(tier, lengths, rate):
 
 
 def test_one_long_sequence_fills_an_h100():
-    config = tuning.scan_config(H100, 128, 128, 2)
-    segments = 32768 // tuning.segment_length(H100, config, 32768, 8, 128, 128, 2)
+    config = heuristics.scan_config(H100, 128, 128, 2)
+    segments = 32768 // heuristics.segment_length(H100, config, 32768, 8, 128, 128, 2)
     assert 132 <= segments * 8 * 128 // config.value_tile <= 2 * 132
 
 
 @given(tokens=st.integers(1, 2**22), heads=st.integers(1, 64))
 def test_scratch_is_at_most_twice_the_result(tokens, heads):
     for key_width, value_width, size in itertools.product([1, 96, 256], [16, 18, 20, 36, 68, 128, 1024], [2, 4]):
-        if config := tuning.scan_config(H100, key_width, value_width, size):
-            length = tuning.segment_length(H100, config, tokens, heads, key_width, value_width, size)
+        if config := heuristics.scan_config(H100, key_width, value_width, size):
+            length = heuristics.segment_length(H100, config, tokens, heads, key_width, value_width, size)
             maps = (tokens - 1) // length * (value_width + key_width) * key_width * 4
             assert tokens * (2 * config.chunk * size + 16) + maps <= 2 * tokens * value_width * size
         else:

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 
 import nibtile
 from nibtile.audit.comparing import same_bits
+from nibtile.checkpoint.shards import ShardWriter, read_entries
 from nibtile.cli import main
-from nibtile.hf.checkpoint.shards import ShardWriter, read_entries
 from tests.support.models import add_tokenizer, edit_json, edit_tensors, files_in, logits_of, saved, tiny
 
 hf = nibtile.hf

@@ -12,7 +12,7 @@ import huggingface_hub as hub
 import pytest
 
 from nibtile import hf
-from nibtile.hf.checkpoint.hub import locate
+from nibtile.checkpoint.hub import locate
 
 NAME, HELD, NAMED = "some/model", "a" * 40, "b" * 40
 MODEL = {each.name: each.read_bytes() for each in (Path(__file__).parent / "checkpoints" / "modelopt").iterdir()}

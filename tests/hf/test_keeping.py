@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 import nibtile
 from nibtile.audit.comparing import same_bits
+from nibtile.checkpoint import leftovers
 from nibtile.cli import main
-from nibtile.hf.checkpoint import leftovers
 from tests.hf.test_loading import CHECKPOINTS, assert_same_state
 from tests.support.models import add_tokenizer, edit_json, edit_tensors, files_in, saved, tensors_in, tiny
 

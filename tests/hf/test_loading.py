@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 import nibtile
 from nibtile import fp4
 from nibtile.audit.comparing import relative_error, same_bits
-from nibtile.hf.checkpoint import compressed
-from nibtile.hf.checkpoint.shards import Entry
+from nibtile.checkpoint import compressed
+from nibtile.checkpoint.shards import Entry
 from nibtile.nn import FP4Experts, FP4Linear
 from tests.support.models import (
     add_tokenizer,

@@ -8,7 +8,7 @@ from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.audit.inputs.caches import in_fp8, problem, with_indices
 from nibtile.audit.inputs.views import scattered
 from nibtile.mla import reference
-from nibtile.mla.portable import attend
+from nibtile.mla.tiers.torch import attend
 from nibtile.runtime.tiers import best_tier
 from tests.support.caches import check
 from tests.support.helpers import FLOATS

@@ -9,8 +9,9 @@ import nibtile
 from nibtile import mla
 from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.audit.inputs.caches import FULL, in_fp8, problem, with_indices
-from nibtile.mla import reference, tuning_hopper
-from nibtile.mla.call import Call
+from nibtile.mla import reference
+from nibtile.mla.params import Call
+from nibtile.mla.tiers.hopper import heuristics as hopper_heuristics
 from tests.support.caches import check
 
 on_hopper = pytest.mark.gpu(hopper=True)
@@ -18,7 +19,7 @@ on_hopper = pytest.mark.gpu(hopper=True)
 
 @given(processors=st.integers(16, 256), row_tiles=st.integers(1, 5000))
 def test_teams_keep_most_processors_busy(processors, row_tiles):
-    team = tuning_hopper.team_size(processors, row_tiles)
+    team = hopper_heuristics.team_size(processors, row_tiles)
     assert 1 <= team <= row_tiles
     assert row_tiles / (-(-row_tiles // team) * team) * (processors // team * team) >= 0.7 * processors
 
@@ -30,7 +31,7 @@ def test_teams_keep_most_processors_busy(processors, row_tiles):
 def test_the_tile_for_eight_packed_requests(heads, tokens, expected):
     q = torch.empty(1, tokens, heads, 512, device="meta")
     call = Call(q, q, q, q, None, None, None, None, torch.empty(9), 1.0, True, False, "pages", q, None)
-    assert tuning_hopper.hopper_tiles(call) == expected
+    assert hopper_heuristics.hopper_tiles(call) == expected
 
 
 @on_hopper

@@ -13,17 +13,17 @@ from nibtile.audit.inputs.views import scattered
 from nibtile.audit.large import far_trials
 from nibtile.audit.table import VARIANTS
 from nibtile.audit.trial import seeded
-from nibtile.mla import reference, tuning
-from nibtile.mla.call import Call
-from nibtile.mla.portable import attend
+from nibtile.mla import heuristics, reference
+from nibtile.mla.params import Call
+from nibtile.mla.tiers.torch import attend
 
 pytestmark = pytest.mark.hopper_too
 
 
 @pytest.fixture(params=["absorbed", "expanded"])
 def form(request, monkeypatch):
-    for tier in tuning._EXPANDED_SLOWDOWN:
-        monkeypatch.setitem(tuning._EXPANDED_SLOWDOWN, tier, 0 if request.param == "expanded" else float("inf"))
+    for tier in heuristics._EXPANDED_SLOWDOWN:
+        monkeypatch.setitem(heuristics._EXPANDED_SLOWDOWN, tier, 0 if request.param == "expanded" else float("inf"))
 
 
 def unabsorbed(device, lengths, queries, heads=3, widths=SMALL, sizes=(32, 32), **options):
@@ -137,7 +137,7 @@ def test_nothing_to_do(device, form, lengths, queries):
 def test_many_passes(device, form, monkeypatch, scratch, packed):
     """Over heads, and over requests too. Some packed queries are in no request."""
     pytest.importorskip("triton")
-    monkeypatch.setattr("nibtile.mla.kernels.forms._SCRATCH_BYTES", scratch)
+    monkeypatch.setattr("nibtile.mla.common.forms._SCRATCH_BYTES", scratch)
     monkeypatch.setattr(attend, "_PASS_ROWS", 64)
     arguments = unabsorbed(device, [200, 40, 129], [40, 40, 40] if packed else 40, 5)
     if packed:
@@ -167,7 +167,7 @@ def test_the_choice_of_form(requests, tokens, most_queries, longest, expands):
     q, cache = torch.empty(1, tokens, 16, 128, device="meta"), torch.empty(requests, longest, 576, device="meta")
     edges = torch.empty(requests + 1)
     call = Call(q, q, *cache.split(FULL, -1), None, None, None, None, edges, 1.0, True, False, "pages", q, None)
-    assert tuning.expanding_is_cheaper("hopper", call, most_queries, longest) == expands
+    assert heuristics.expanding_is_cheaper("hopper", call, most_queries, longest) == expands
 
 
 @pytest.mark.gpu(hopper=True)

@@ -11,7 +11,8 @@ from nibtile import mla
 from nibtile.audit.comparing import same_bits
 from nibtile.audit.inputs.caches import FULL, in_fp8, problem, with_indices
 from nibtile.audit.inputs.views import scattered
-from nibtile.mla import ops, reference, shortcut
+from nibtile.mla import api as ops
+from nibtile.mla import reference, shortcut
 from nibtile.runtime.memory import likeness_test
 from tests.support.caches import check
 

@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from nibtile import hf
 from nibtile.audit.comparing import relative_error, same_bits
-from nibtile.hf.checkpoint.shards import Entry
+from nibtile.checkpoint.shards import Entry
 from tests.support.helpers import ROOT
 from tests.support.models import DELTA_MODELS, LATENT_MODELS, edit_tensors, logits_of, saved, tiny, tokens
 from tests.support.ranks import DEVICE, FOLDER, MESH, RANK, RANKS, several_ranks, traffic, whole

@@ -37,7 +37,7 @@ def hopper_raises(monkeypatch):
         def import_module(path):
             if path.endswith("hopper"):
                 return fail() if at_import else SimpleNamespace(linear=fail)
-            return importlib.import_module(path.replace("kernels", "portable"))
+            return importlib.import_module(path.replace("triton", "torch"))
 
         monkeypatch.setattr(tiers, "_fastest_tier", lambda device: "hopper")
         monkeypatch.setattr(tiers, "_obstacle", lambda tier, device: None)
@@ -119,7 +119,7 @@ def test_a_torch_with_other_guards_takes_no_shortcut(monkeypatch):
 
 @pytest.mark.gpu(hopper=True)
 def test_a_triton_with_another_launcher_is_called_in_its_own_way(monkeypatch):
-    from nibtile.mla.hopper import launcher as attention
+    from nibtile.mla.tiers.hopper import launch as attention
     from nibtile.runtime.kernels import launcher
 
     monkeypatch.setattr(attention, "_launchers", functools.cache(attention._launchers.__wrapped__))

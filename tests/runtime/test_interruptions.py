@@ -15,7 +15,7 @@ import nibtile
 from nibtile.audit.comparing import same_bits
 from nibtile.audit.table import TABLE
 from nibtile.audit.trial import seeded
-from nibtile.runtime import building, rehearsal, tiers
+from nibtile.runtime import building, dry_run, tiers
 from tests.support.helpers import run_python
 
 SOURCE = str(Path(nibtile.__file__).parent)
@@ -100,7 +100,7 @@ def test_in_a_first_call_that_is_rehearsed():
     for line in itertools.count(1):
         if not cut_short(lambda: rehearsed(lambda *_: None)(nibtile.gdn.gated_rms_norm)(ones, ones), line):
             break
-        assert rehearsal.state.listener is None
+        assert dry_run.state.listener is None
 
 
 @pytest.mark.gpu(hopper=True)

@@ -6,7 +6,7 @@ import torch
 import nibtile
 from nibtile.audit.table import SMALL
 from nibtile.audit.trial import seeded
-from nibtile.runtime import rehearsal
+from nibtile.runtime import dry_run
 from tests.support.helpers import run_python
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -22,7 +22,7 @@ def test_any_code_runs_inside_and_an_error_ends_it():
 
     with pytest.raises(KeyError):
         fail_inside()
-    assert rehearsal.state.listener is None
+    assert dry_run.state.listener is None
     trial.hold(trial.runner()(), trial.expected())
 
 

@@ -18,12 +18,12 @@ from triton.backends.compiler import GPUTarget
 import nibtile
 from nibtile import compat, fp4, gdn, mla
 from nibtile.audit.inputs.caches import fp8_views
-from nibtile.fp4 import tuning_hopper
-from nibtile.fp4.tuning import has_fp4_units, product_config, scaled_config
-from nibtile.mla.tuning import attention_config
+from nibtile.fp4.tiers.hopper import heuristics as hopper_heuristics
+from nibtile.fp4.tiers.triton.heuristics import has_fp4_units, product_config, scaled_config
+from nibtile.mla.tiers.triton.heuristics import attention_config
 from nibtile.runtime import device, tiers
 from nibtile.runtime.device import Gpu
-from nibtile.runtime.rehearsal import instead_of_launching
+from nibtile.runtime.dry_run import instead_of_launching
 from tests.support.ptx import early_accesses
 from tests.support.weights import in_fragments
 
@@ -222,7 +222,7 @@ def compile_fp4_units(gpu):
 
 
 def compile_fp4_hopper(gpu):
-    from nibtile.fp4.hopper import dispatch
+    from nibtile.fp4.tiers.hopper import ops
 
     for rows, depth in itertools.product([1, 32], [512, 1024]):
         adapt_mxfp4(rows, 4096, depth)
@@ -232,18 +232,18 @@ def compile_fp4_hopper(gpu):
     route(1000, "mxfp4", FP32)
 
     def each_tiling(sizes):
-        for rows in tuning_hopper.ROW_TILES:
-            for tiling in tuning_hopper.tilings(rows, sizes):
-                dispatch.product_plan = lambda *args, tiling=tiling: tuning_hopper.Plan(tiling, gpu.processors, 2)
+        for rows in hopper_heuristics.ROW_TILES:
+            for tiling in hopper_heuristics.tilings(rows, sizes):
+                ops.product_plan = lambda *args, tiling=tiling: hopper_heuristics.Plan(tiling, gpu.processors, 2)
                 yield tiling
 
     # NVFP4 needs the most shared memory. The other kinds take turns.
     kinds = itertools.cycle([(FP16, "nvfp4"), (BF16, "mxfp4"), (FP16, "mxfp4")])
-    for _ in each_tiling(tuning_hopper.PACKED):
+    for _ in each_tiling(hopper_heuristics.PACKED):
         fp4.linear(empty(300, 1024), fp4.pack(weight(64, 1024, "nvfp4")), empty(64))
-    for _, (dtype, format) in zip(each_tiling(tuning_hopper.BRIEF), kinds, strict=False):
+    for _, (dtype, format) in zip(each_tiling(hopper_heuristics.BRIEF), kinds, strict=False):
         fp4.linear(empty(300, 1024, dtype=dtype), fp4.pack(weight(64, 1024, format)))
-    for _, adapt in zip(each_tiling(tuning_hopper.UNPACKED), itertools.cycle([adapt_nvfp4, adapt_mxfp4])):
+    for _, adapt in zip(each_tiling(hopper_heuristics.UNPACKED), itertools.cycle([adapt_nvfp4, adapt_mxfp4])):
         adapt(300)
 
 

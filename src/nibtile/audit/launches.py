@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from nibtile.runtime.rehearsal import Launch, instead_of_launching
+from nibtile.runtime.dry_run import Launch, instead_of_launching
 
 
 def launches_of(run: Callable[[], object]) -> list[Launch]:

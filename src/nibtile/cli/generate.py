@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from nibtile.checkpoint.hub import locate
     from nibtile.hf import from_pretrained
-    from nibtile.hf.checkpoint.hub import locate
     from nibtile.hf.fp4.plan import check_recipe
     from nibtile.hf.fp4.source import load_tokenizer
     from nibtile.hf.generation import text

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from nibtile import mla
-from nibtile.mla.call import SCALE_GROUP
 from nibtile.mla.checks import check_scale
+from nibtile.mla.params import SCALE_GROUP
 from nibtile.runtime.checks import FLOATS, INDICES, check_tensor
 
 __all__ = ["flash_mla_with_kvcache", "get_mla_metadata"]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nibtile.mla.ops import attention_op
+from nibtile.mla.api import attention_op
 from nibtile.runtime.autograd import without_backward
 from nibtile.runtime.checks import INDICES, check_count, check_output, check_tensor
 

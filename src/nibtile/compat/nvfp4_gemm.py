@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nibtile.fp4.ops import matmul_op
+from nibtile.fp4.api import matmul_op
 from nibtile.fp4.tensor import CODE_DTYPES, SCALE_DTYPES, as_bytes, check_blocks
 from nibtile.runtime.checks import FLOATS, check_count, check_output, check_tensor
 from nibtile.runtime.integers import ceil_div

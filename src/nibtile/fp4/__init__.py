@@ -1,7 +1,7 @@
 """FP4 quantisation and matrix products, in the NVFP4 and MXFP4 formats."""
 
 from nibtile.fp4 import layouts
-from nibtile.fp4.ops import linear, matmul, moe, quantize
+from nibtile.fp4.api import linear, matmul, moe, quantize
 from nibtile.fp4.packed import PackedFP4Tensor, pack, unpack
 from nibtile.fp4.tensor import FP4Tensor
 

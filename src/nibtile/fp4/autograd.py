@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from nibtile.fp4.call import LINEAR_BACKWARD_SCHEMA, LINEAR_SCHEMA, MOE_BACKWARD_SCHEMA, MOE_SCHEMA, Stored
+from nibtile.fp4.params import LINEAR_BACKWARD_SCHEMA, LINEAR_SCHEMA, MOE_BACKWARD_SCHEMA, MOE_SCHEMA, Stored
 from nibtile.fp4.tensor import as_rows
 from nibtile.runtime.autograd import (
     as_forward,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from nibtile.runtime.checks import check_choice
-from nibtile.runtime.integers import row_passes
+from nibtile.runtime.integers import row_passes, tile_for
 
 ACTIVATIONS = ("silu", "clamped_swiglu")
 SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702  # gpt-oss's
@@ -36,3 +36,9 @@ def token_passes(ids: Tensor, hidden: int, width: int, itemsize: int) -> Iterato
     """Runs of tokens whose rows between the steps fit the scratch, as two terms too."""
     tokens, choices = ids.shape
     return row_passes(tokens, choices * max(3 * (hidden + width), 256) * itemsize, _SCRATCH_BYTES)
+
+
+def expert_rows(tokens: int, choices: int, experts: int, most: int) -> int:
+    """A tile that holds nearly every expert's rows under even routing. Busier experts take several."""
+    mean = tokens * choices / experts
+    return tile_for(min(tokens, int(mean + 2 * mean**0.5) + 2), 8, most)

@@ -6,8 +6,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from nibtile.fp4.call import Stored
 from nibtile.fp4.fragments import from_fragments, to_fragments
+from nibtile.fp4.params import Stored
 from nibtile.fp4.tensor import FP4Tensor
 from nibtile.runtime.tiers import best_tier
 

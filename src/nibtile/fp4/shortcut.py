@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nibtile.fp4.call import Stored
 from nibtile.fp4.packed import PackedFP4Tensor
+from nibtile.fp4.params import Stored
 from nibtile.runtime.library import is_unobserved
 from nibtile.runtime.memory import quick_empty
 from nibtile.runtime.shortcuts import Key, Shortcuts
@@ -30,7 +30,7 @@ def key_of(x: Tensor, weight: object, bias: Tensor | None) -> Key | None:
 
 def repeater(out: Tensor, rows: Tensor, weight: Stored, bias: Tensor | None) -> Callable[..., Tensor] | None:
     """`rows` is the call's x as a matrix."""
-    from nibtile.fp4.hopper.dispatch import single_launch
+    from nibtile.fp4.tiers.hopper.ops import single_launch
 
     shape, strides = tuple(out.shape), out.stride()
     product = single_launch(rows, weight, bias, out.view(rows.shape[0], shape[-1]))

@@ -1,8 +1,8 @@
 """The gated delta rule, and the rest of its layer."""
 
-from nibtile.gdn.ops.layer import causal_conv1d, gated_rms_norm
-from nibtile.gdn.ops.rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from nibtile.gdn.ops.solve import (
+from nibtile.gdn.api.layer import causal_conv1d, gated_rms_norm
+from nibtile.gdn.api.rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from nibtile.gdn.api.solve import (
     chunk_gated_delta_rule_fwd_kkt_solve,
     chunk_local_cumsum,
     chunk_scaled_dot_kkt_fwd,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nibtile.gdn.call import Batch, Rule, with_keys_first
+from nibtile.gdn.params import Batch, Rule, with_keys_first
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.library import is_unobserved
 from nibtile.runtime.memory import likeness_test, quick_empty
@@ -29,7 +29,7 @@ def key_of(tensors: Tensors, scale: float | None, *flags: bool) -> Key | None:
 def repeater(
     out: Tensor, tensors: Tensors, rule: Rule, batch: Batch, v_first: bool, returns_state: bool
 ) -> Callable[[Tensors], Result | None] | None:
-    from nibtile.gdn.kernels.recurrence import plan_recurrence, recurrent_kernel
+    from nibtile.gdn.tiers.triton.recurrence import plan_recurrence, recurrent_kernel
     from nibtile.runtime.kernels.launcher import Launcher
 
     given, final = [each for each in tensors if each is not None], batch.final

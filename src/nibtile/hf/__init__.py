@@ -5,7 +5,7 @@ import importlib.util
 if importlib.util.find_spec("transformers") is None:
     raise ModuleNotFoundError('nibtile.hf needs transformers: in a clone, pip install ".[hf]"', name="transformers")
 
-from nibtile.hf.checkpoint.errors import CheckpointError
+from nibtile.checkpoint.errors import CheckpointError
 from nibtile.hf.fp4.loading import from_pretrained
 from nibtile.hf.layers.switching import accelerate, restore
 from nibtile.hf.report import Report

@@ -1,5 +1,5 @@
 """Multi-head latent attention."""
 
-from nibtile.mla.ops import append, attention, merge, prefill
+from nibtile.mla.api import append, attention, merge, prefill
 
 __all__ = ["append", "attention", "merge", "prefill"]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nibtile.mla.call import SCALE_GROUP
+from nibtile.mla.params import SCALE_GROUP
 from nibtile.runtime.checks import FLOATS, INDICES, check_boundaries, check_count, check_output, check_tensor
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nibtile.mla.call import Call
+from nibtile.mla.params import Call
 from nibtile.runtime.library import is_unobserved
 from nibtile.runtime.memory import likeness_test, quick_empty
 from nibtile.runtime.shortcuts import Key, Shortcuts
@@ -31,8 +31,8 @@ def _addresses(tensors: Tensors) -> list[int | None]:
 
 
 def repeater(out: Tensor, tensors: Tensors, call: Call) -> Callable[[Tensors], Result | None] | None:
-    from nibtile.mla.hopper.dispatch import takes
-    from nibtile.mla.hopper.launcher import Attention
+    from nibtile.mla.tiers.hopper.launch import Attention
+    from nibtile.mla.tiers.hopper.ops import takes
 
     given = [each for each in tensors if each is not None]
     if not is_unobserved(*given) or any(each.requires_grad for each in given) or not takes(call):

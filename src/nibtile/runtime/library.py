@@ -12,7 +12,7 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 
-from nibtile.runtime import rehearsal
+from nibtile.runtime import dry_run
 from nibtile.runtime.building import BuildError, build
 from nibtile.runtime.forward_mode import in_forward_mode, refuse_tangents
 from nibtile.runtime.tiers import choose_tier, forced_tier, give_up_hopper, note_taken
@@ -20,7 +20,7 @@ from nibtile.runtime.tiers import choose_tier, forced_tier, give_up_hopper, note
 _P = ParamSpec("_P")
 _LIBRARY = torch.library.Library("nibtile", "DEF")
 # Each tier's module inside a family. The first is optional, and may decline a call by returning NotImplemented.
-_TIER_MODULES = {"hopper": "hopper", "triton": "kernels", "torch": "portable"}
+_TIER_MODULES = {"hopper": "tiers.hopper", "triton": "tiers.triton", "torch": "tiers.torch"}
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
@@ -37,7 +37,7 @@ def define_op(family: str, name: str, parameters: str) -> Callable[..., None]:
             tier = _try_hopper(family, name, first, *others)
         else:
             _implementation(family, tier, name)(first, *others)
-        if rehearsal.state.with_results and tier != "torch":
+        if dry_run.state.with_results and tier != "torch":
             _implementation(family, "torch", name)(first, *others)
         note_taken(tier)
         # Autograd cannot see a kernel's writes, and must know if it had saved one of these tensors.

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from nibtile.runtime import rehearsal
+from nibtile.runtime import dry_run
 from nibtile.runtime.building import BuildError, build
 from nibtile.runtime.memory import likeness_test
 from nibtile.runtime.tiers import best_tier
@@ -31,7 +31,7 @@ class Shortcuts(dict[Key, Callable[..., Any]]):
         self._family = family
 
     def serve(self, device: torch.device) -> bool:
-        return rehearsal.state.listener is None and best_tier(device, self._family) == "hopper"
+        return dry_run.state.listener is None and best_tier(device, self._family) == "hopper"
 
     def take(self, key: Key, *arguments: Any) -> Any:
         """The call's result, or None if it must go the long way."""

@@ -9,8 +9,9 @@ import torch
 
 from nibtile.audit.sweep.layers import HALVES, Layer, Sizes, among, by_config, coins, within
 from nibtile.audit.trials import fp4
-from nibtile.fp4 import tuning, tuning_hopper
 from nibtile.fp4.formats import RULES
+from nibtile.fp4.tiers.hopper import heuristics as hopper_heuristics
+from nibtile.fp4.tiers.triton import heuristics as triton_heuristics
 from nibtile.runtime.checks import FLOATS
 from nibtile.runtime.device import Gpu
 
@@ -38,7 +39,7 @@ def _is_small(features: int, depth: int) -> bool:
     return features * depth <= 5 * 2**23
 
 
-def _tiles(config: tuning.ProductConfig) -> dict[str, Any]:
+def _tiles(config: triton_heuristics.ProductConfig) -> dict[str, Any]:
     tiles = {name.upper(): getattr(config, name) for name in ("row_tile", "feature_tile", "depth_tile", "transposed")}
     return tiles | {"num_warps": config.warps}
 
@@ -46,8 +47,8 @@ def _tiles(config: tuning.ProductConfig) -> dict[str, Any]:
 def _products(gpu: Gpu, random: Random) -> Iterator[Layer]:
     for terms in _KINDS:
 
-        def rule(rows: int, features: int, depth: int, terms: int = terms) -> tuning.ProductConfig | None:
-            config = tuning.product_config(gpu, 1, rows, features, depth, terms)
+        def rule(rows: int, features: int, depth: int, terms: int = terms) -> triton_heuristics.ProductConfig | None:
+            config = triton_heuristics.product_config(gpu, 1, rows, features, depth, terms)
             return replace(config, splits=0) if features * depth <= 2**23 else None
 
         for config, points in by_config(rule, **_GRID).items():
@@ -55,11 +56,13 @@ def _products(gpu: Gpu, random: Random) -> Iterator[Layer]:
             yield Layer("triton", fp4.linear, fixed, among(points), [_tiles(config)])
     for format in _FORMATS:
 
-        def scaled(rows: int, features: int, depth: int) -> tuning.ProductConfig | None:
-            config = tuning.scaled_config(gpu, 1, rows, features, depth)
+        def scaled(rows: int, features: int, depth: int) -> triton_heuristics.ProductConfig | None:
+            config = triton_heuristics.scaled_config(gpu, 1, rows, features, depth)
             return replace(config, splits=0) if _is_small(features, depth) else None
 
-        for config, points in by_config(scaled, **_GRID).items() if tuning.has_fp4_units(gpu, format) else ():
+        for config, points in (
+            by_config(scaled, **_GRID).items() if triton_heuristics.has_fp4_units(gpu, format) else ()
+        ):
             yield Layer(
                 "triton", fp4.linear, {"format": format, "activations": format}, among(points), [_tiles(config)]
             )
@@ -77,7 +80,7 @@ def _products(gpu: Gpu, random: Random) -> Iterator[Layer]:
 def _conversions(random: Random) -> Iterator[Layer]:
     for format, rules in RULES.items():
         for depth in 64, 416, 2048:
-            reached = [dict(zip(("ROW_TILE", "DEPTH_TILE"), tuning.elementwise_tiles(depth), strict=True))]
+            reached = [dict(zip(("ROW_TILE", "DEPTH_TILE"), triton_heuristics.elementwise_tiles(depth), strict=True))]
             fixed = {"format": format, "depth": depth, "dtype": random.choice(FLOATS)}
             yield Layer("triton", fp4.dequantize, fixed, within(rows=(1, 300)), reached)
             for rule in rules:
@@ -85,8 +88,8 @@ def _conversions(random: Random) -> Iterator[Layer]:
 
 
 def _backwards(gpu: Gpu, random: Random) -> Iterator[Layer]:
-    def rule(tokens: int, dtype: torch.dtype) -> tuning.BackConfig:
-        return tuning.back_config(gpu, 2 * tokens, 3, 2 * 32 * 256, dtype == torch.bfloat16)
+    def rule(tokens: int, dtype: torch.dtype) -> triton_heuristics.BackConfig:
+        return triton_heuristics.back_config(gpu, 2 * tokens, 3, 2 * 32 * 256, dtype == torch.bfloat16)
 
     for config, points in by_config(rule, tokens=range(9, 400, 7), dtype=(torch.bfloat16, torch.float32)).items():
         reached = [{"kernel": "_back_kernel", "ROW_TILE": config.row_tile, "num_warps": config.warps}]
@@ -117,8 +120,8 @@ def _experts(tier: str, random: Random) -> Iterator[Layer]:
 def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
     for packed in True, False:
 
-        def rule(rows: int, features: int, depth: int, packed: bool = packed) -> tuning_hopper.Tiling | None:
-            tiling = tuning_hopper.product_plan(gpu, 1, rows, features, depth, 1, packed).tiling
+        def rule(rows: int, features: int, depth: int, packed: bool = packed) -> hopper_heuristics.Tiling | None:
+            tiling = hopper_heuristics.product_plan(gpu, 1, rows, features, depth, 1, packed).tiling
             return tiling if _is_small(features, depth) else None
 
         for tiling, points in by_config(rule, **_GRID).items():
@@ -128,8 +131,8 @@ def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
             else:
                 yield Layer("hopper", fp4.nvfp4_gemm, {"batch": 1}, among(points), reached)
 
-    def small(rows: int, features: int, depth: int) -> tuning_hopper.SmallTiling | None:
-        return tuning_hopper.small_tiling(gpu, rows, features, depth)
+    def small(rows: int, features: int, depth: int) -> hopper_heuristics.SmallTiling | None:
+        return hopper_heuristics.small_tiling(gpu, rows, features, depth)
 
     for sizes, points in by_config(small, rows=_ROWS[:14], features=(64, 2112, 4096), depth=(256, 512, 1536)).items():
         reached = [{"ROW_TILE": sizes.row_tile, "FEATURE_TILE": sizes.feature_tile, "num_warps": sizes.warps}]

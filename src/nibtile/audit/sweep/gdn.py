@@ -8,7 +8,9 @@ import torch
 
 from nibtile.audit.sweep.layers import Layer, Sizes, among, by_config, coins, within
 from nibtile.audit.trials import gdn
-from nibtile.gdn import tuning, tuning_hopper
+from nibtile.gdn.common import heuristics
+from nibtile.gdn.tiers.hopper import heuristics as hopper_heuristics
+from nibtile.gdn.tiers.triton import heuristics as triton_heuristics
 from nibtile.runtime.checks import FLOATS
 from nibtile.runtime.device import Gpu
 
@@ -21,31 +23,31 @@ def _options(random: Random) -> Sizes:
     return {"heads": random.choice(((1, 1), (1, 2), (2, 6))), **coins(random, "packed", "raw", "v_first")}
 
 
-def _scan(config: tuning.ScanConfig, kernel: str) -> dict[str, Any]:
+def _scan(config: heuristics.ScanConfig, kernel: str) -> dict[str, Any]:
     return {"kernel": kernel, "KEY_TILE": config.key_tile, "VALUE_TILE": config.value_tile, "STAGES": config.stages}
 
 
 def _rules(gpu: Gpu, random: Random) -> Iterator[Layer]:
-    def forward(widths: tuple[int, int], dtype: torch.dtype) -> tuning.ScanConfig | None:
-        return tuning.scan_config(gpu, *widths, dtype.itemsize)
+    def forward(widths: tuple[int, int], dtype: torch.dtype) -> heuristics.ScanConfig | None:
+        return heuristics.scan_config(gpu, *widths, dtype.itemsize)
 
     for scan, points in by_config(forward, widths=_WIDTHS, dtype=FLOATS).items():
         reached = [_scan(scan, "scan_kernel") | {"CHUNK": scan.chunk}]
         yield Layer("triton", gdn.chunked, random.choice(points) | _options(random), _SHORT, reached)
 
-    def backward(widths: tuple[int, int], dtype: torch.dtype) -> tuning.BackwardConfig:
-        return tuning.backward_config(gpu, *widths, 2 if dtype == torch.bfloat16 else 4)
+    def backward(widths: tuple[int, int], dtype: torch.dtype) -> triton_heuristics.BackwardConfig:
+        return triton_heuristics.backward_config(gpu, *widths, 2 if dtype == torch.bfloat16 else 4)
 
     for config, points in by_config(backward, widths=_WIDTHS, dtype=FLOATS).items():
         fixed = random.choice(points) | _options(random) | {"backward": True}
         yield Layer("triton", gdn.chunked, fixed, _SHORT, [_scan(config.scan, "scans_kernel")])
 
-    for chain, points in by_config(lambda key: tuning.chain_config(gpu, key), key=_KEYS).items():
+    for chain, points in by_config(lambda key: heuristics.chain_config(gpu, key), key=_KEYS).items():
         fixed = {"widths": (random.choice(points)["key"], 256), "batch": 1, "heads": (1, 1), **coins(random, "raw")}
         reached = [{"kernel": "_chain_kernel", "DEPTH": chain.depth, "STAGES": chain.stages}]
         yield Layer("triton", gdn.chunked, fixed, within(tokens=(2900, 3500)), reached)
 
-    for step, points in by_config(lambda widths: tuning.recurrent_config(*widths), widths=_WIDTHS).items():
+    for step, points in by_config(lambda widths: triton_heuristics.recurrent_config(*widths), widths=_WIDTHS).items():
         fixed = random.choice(points) | _options(random) | {"dtype": random.choice(FLOATS)}
         fixed["pool"] = None if fixed["packed"] else random.choice((None, "sequences", "tokens"))
         reached = [{"KEY_TILE": step.key_tile, "VALUE_TILE": step.value_tile, "num_warps": step.warps}]
@@ -53,8 +55,8 @@ def _rules(gpu: Gpu, random: Random) -> Iterator[Layer]:
 
 
 def _solves(gpu: Gpu, random: Random) -> Iterator[Layer]:
-    def rule(chunk: int, width: int, dtype: torch.dtype, output_dtype: torch.dtype) -> tuning.ChunkConfig:
-        return tuning.chunk_config(gpu, chunk, width, dtype.itemsize, output_dtype == torch.float32)
+    def rule(chunk: int, width: int, dtype: torch.dtype, output_dtype: torch.dtype) -> triton_heuristics.ChunkConfig:
+        return triton_heuristics.chunk_config(gpu, chunk, width, dtype.itemsize, output_dtype == torch.float32)
 
     grid = by_config(rule, chunk=(16, 32, 64), width=_KEYS, dtype=FLOATS, output_dtype=(torch.bfloat16, torch.float32))
     for config, points in grid.items():
@@ -89,7 +91,7 @@ def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
     for key in 64, 128:
 
         def forward(batch: int, tokens: int, heads: tuple[int, int], key: int = key) -> tuple[Any, ...] | None:
-            plan = tuning_hopper.rule_plan(gpu, batch, batch, tokens, *heads, key, 128)
+            plan = hopper_heuristics.rule_plan(gpu, batch, batch, tokens, *heads, key, 128)
             return None if batch * tokens > 6000 else (plan.scan, heads, plan.may_split, plan.overlap is not None)
 
         grid = by_config(forward, batch=(1, 2, 3, 5), tokens=(1, 21, 64, 130, 333, 500, 1111, 5500, 5900), heads=heads)
@@ -101,7 +103,7 @@ def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
             yield Layer("hopper", gdn.chunked, fixed, among(points), reached)
 
         def backward(batch: int, tokens: int, heads: tuple[int, int], key: int = key) -> tuple[Any, ...]:
-            return tuning_hopper.backward_plan(gpu, batch, batch, tokens, *heads, key, 128).scan, heads
+            return hopper_heuristics.backward_plan(gpu, batch, batch, tokens, *heads, key, 128).scan, heads
 
         for (scan, _), points in by_config(
             backward, batch=(2, 3, 5), tokens=(20, 31, 65), heads=((1, 3), (8, 16))

@@ -8,7 +8,8 @@ import torch
 
 from nibtile.audit.sweep.layers import HALVES, Layer, Sizes, among, by_config, coins, within
 from nibtile.audit.trials import mla
-from nibtile.mla import tuning
+from nibtile.mla import heuristics
+from nibtile.mla.tiers.triton import heuristics as triton_heuristics
 from nibtile.runtime.checks import FLOATS
 from nibtile.runtime.device import Gpu
 
@@ -16,8 +17,14 @@ _PAGE_SIZES = (None, 1, 16, 24, 64, 128)
 
 
 def _attention(gpu: Gpu, random: Random) -> Iterator[Layer]:
-    def rule(heads: int, latent: int, rope: int, dtype: torch.dtype, fp8: bool) -> tuning.AttentionConfig | None:
-        return None if fp8 and latent % 128 else tuning.attention_config(gpu, heads, latent, rope, dtype.itemsize, fp8)
+    def rule(
+        heads: int, latent: int, rope: int, dtype: torch.dtype, fp8: bool
+    ) -> triton_heuristics.AttentionConfig | None:
+        return (
+            None
+            if fp8 and latent % 128
+            else triton_heuristics.attention_config(gpu, heads, latent, rope, dtype.itemsize, fp8)
+        )
 
     latents, ropes = (13, 16, 32, 40, 64, 96, 128, 200, 256, 384, 512, 640), (0, 7, 16, 32, 48, 64, 128, 144)
     grid = by_config(rule, heads=(5, 16, 20, 32, 40, 64), latent=latents, rope=ropes, dtype=FLOATS, fp8=(False, True))
@@ -46,9 +53,9 @@ def _addressing(random: Random, widths: tuple[int, int]) -> Sizes:
 
 def _merges(gpu: Gpu, random: Random) -> Iterator[Layer]:
     def rule(length: int, latent: int) -> tuple[int, int] | None:
-        key_tiles = -(-(length + 3) // tuning.attention_config(gpu, 8, latent, 0, 2, False).key_tile)
-        splits = tuning.split_count(gpu.processors, 1, key_tiles)
-        return tuning.merge_tiles(splits, latent) if splits > 1 else None
+        key_tiles = -(-(length + 3) // triton_heuristics.attention_config(gpu, 8, latent, 0, 2, False).key_tile)
+        splits = heuristics.split_count(gpu.processors, 1, key_tiles)
+        return heuristics.merge_tiles(splits, latent) if splits > 1 else None
 
     grid = by_config(rule, length=range(70, 9000, 37), latent=(16, 32, 64, 128, 256, 512))
     for (splits, features), points in grid.items():
@@ -65,8 +72,8 @@ def _merges(gpu: Gpu, random: Random) -> Iterator[Layer]:
 
 
 def _prefill(gpu: Gpu, random: Random) -> Iterator[Layer]:
-    def rule(nope: int, value: int, rope: int) -> tuning.ExpandedConfig:
-        return tuning.expanded_config(gpu, nope, rope, value)
+    def rule(nope: int, value: int, rope: int) -> triton_heuristics.ExpandedConfig:
+        return triton_heuristics.expanded_config(gpu, nope, rope, value)
 
     for config, points in by_config(rule, nope=(32, 128, 256), value=(32, 128, 256), rope=(16, 64, 128)).items():
         fixed = dict(random.choice(points)) | coins(random, "fp8", "left_padded")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibtile.hf.checkpoint.errors import fault
-from nibtile.hf.checkpoint.weights import Weight
+from nibtile.checkpoint.errors import fault
+from nibtile.checkpoint.weights import Weight
 from nibtile.hf.fp4 import adapters
 from nibtile.hf.fp4.plan import Plan
 from nibtile.hf.fp4.quantizer import Request

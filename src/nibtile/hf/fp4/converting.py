@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from nibtile.checkpoint import compressed
+from nibtile.checkpoint.errors import fault, naming
+from nibtile.checkpoint.folder import CONFIG, copy_side_files, write_json
+from nibtile.checkpoint.shards import Layout, ShardWriter, read_entries, size_of
+from nibtile.checkpoint.weights import Weight
 from nibtile.fp4 import FP4Tensor
-from nibtile.hf.checkpoint import compressed
-from nibtile.hf.checkpoint.errors import fault, naming
-from nibtile.hf.checkpoint.folder import CONFIG, copy_side_files, write_json
-from nibtile.hf.checkpoint.replacing import outdated_files
-from nibtile.hf.checkpoint.shards import Layout, ShardWriter, read_entries, size_of
-from nibtile.hf.checkpoint.staging import files_in, staged
-from nibtile.hf.checkpoint.weights import Weight
 from nibtile.hf.fp4.finishing import Names, dense_layers, finish
 from nibtile.hf.fp4.matching import Matrix, Piece
 from nibtile.hf.fp4.plan import Plan
+from nibtile.hf.fp4.replacing import outdated_files
+from nibtile.hf.fp4.staging import files_in, staged
 from nibtile.runtime.integers import row_passes
 
 

@@ -9,10 +9,10 @@ import torch
 from torch.nn import Embedding, Module
 from transformers.core_model_loading import rename_source_key
 
-from nibtile.hf.checkpoint import compressed
-from nibtile.hf.checkpoint.folder import CONFIG, GUARD, GUARD_KEY, read_json, write_json
-from nibtile.hf.checkpoint.leftovers import Leftovers
-from nibtile.hf.checkpoint.shards import Entry, read_entries
+from nibtile.checkpoint import compressed
+from nibtile.checkpoint.folder import CONFIG, GUARD, GUARD_KEY, read_json, write_json
+from nibtile.checkpoint.leftovers import Leftovers
+from nibtile.checkpoint.shards import Entry, read_entries
 from nibtile.hf.fp4.eligible import is_experts
 from nibtile.hf.fp4.matching import expert_of, transforms_of
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from nibtile.hf.checkpoint.errors import fault
-from nibtile.hf.checkpoint.weights import Weight
+from nibtile.checkpoint.errors import fault
+from nibtile.checkpoint.weights import Weight
 
 # Configs make a list with an entry for each of these.
 _LIMITS = {

@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from nibtile.checkpoint.errors import fault
+from nibtile.checkpoint.weights import Weight
 from nibtile.fp4 import FP4Tensor
-from nibtile.hf.checkpoint.errors import fault
-from nibtile.hf.checkpoint.weights import Weight
 from nibtile.hf.fp4.eligible import activation_of, is_experts
 from nibtile.hf.fp4.source import Source
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from nibtile import fp4
+from nibtile.checkpoint.compressed import storable
+from nibtile.checkpoint.errors import fault
+from nibtile.checkpoint.folder import CONFIG
+from nibtile.checkpoint.leftovers import Leftovers
+from nibtile.checkpoint.weights import Weight
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
-from nibtile.fp4.portable.quantizer import global_scale_for
 from nibtile.fp4.tensor import check_format
-from nibtile.hf.checkpoint.compressed import storable
-from nibtile.hf.checkpoint.errors import fault
-from nibtile.hf.checkpoint.folder import CONFIG
-from nibtile.hf.checkpoint.leftovers import Leftovers
-from nibtile.hf.checkpoint.weights import Weight
+from nibtile.fp4.tiers.torch.quantizer import global_scale_for
 from nibtile.hf.fp4.eligible import SIBLINGS, is_experts, objection, obstacle
 from nibtile.hf.fp4.matching import Matches, Matrix, match, warn_of_surplus
 from nibtile.hf.fp4.source import Source

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from nibtile.hf.checkpoint.errors import fault, naming
-from nibtile.hf.checkpoint.folder import text_encoding
+from nibtile.checkpoint.errors import fault, naming
+from nibtile.checkpoint.folder import text_encoding
 
 WINDOW = 1024
 _CHARACTERS_PER_TOKEN = 32  # far more than text has; it bounds how much of a large file is read

@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.nn import Module
 
 from nibtile import fp4
-from nibtile.hf.checkpoint import compressed
-from nibtile.hf.checkpoint.errors import naming
-from nibtile.hf.checkpoint.folder import CONFIG
-from nibtile.hf.checkpoint.leftovers import Leftovers
-from nibtile.hf.checkpoint.staging import staged
+from nibtile.checkpoint import compressed
+from nibtile.checkpoint.errors import naming
+from nibtile.checkpoint.folder import CONFIG
+from nibtile.checkpoint.leftovers import Leftovers
 from nibtile.hf.fp4.adapters import note_in_adapters
 from nibtile.hf.fp4.eligible import is_experts
 from nibtile.hf.fp4.finishing import Names, dense_layers, finish
 from nibtile.hf.fp4.matching import PARTS
 from nibtile.hf.fp4.plan import Plan
+from nibtile.hf.fp4.staging import staged
 from nibtile.hf.layers.overrides import override
 from nibtile.nn import FP4Experts, FP4Linear
 

@@ -13,8 +13,8 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 
-from nibtile.hf.checkpoint.errors import fault, naming
-from nibtile.hf.checkpoint.folder import (
+from nibtile.checkpoint.errors import fault, naming
+from nibtile.checkpoint.folder import (
     CONFIG,
     GUARD,
     GUARD_KEY,
@@ -26,11 +26,11 @@ from nibtile.hf.checkpoint.folder import (
     read_json,
     write_json,
 )
-from nibtile.hf.checkpoint.hub import HUB_OPTIONS, locate
-from nibtile.hf.checkpoint.leftovers import Leftovers
-from nibtile.hf.checkpoint.schemes import Scheme, take_scheme
-from nibtile.hf.checkpoint.shards import entries_in, read_entries
-from nibtile.hf.checkpoint.weights import Weight, gather_scales, gather_weights, nvfp4_inputs
+from nibtile.checkpoint.hub import HUB_OPTIONS, locate
+from nibtile.checkpoint.leftovers import Leftovers
+from nibtile.checkpoint.schemes import Scheme, take_scheme
+from nibtile.checkpoint.shards import entries_in, read_entries
+from nibtile.checkpoint.weights import Weight, gather_scales, gather_weights, nvfp4_inputs
 from nibtile.hf.fp4.limits import check_sizes, fillable_from
 from nibtile.runtime.checks import FLOATS, check_choice
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from nibtile import fp4, gdn
-from nibtile.fp4.ops import activate_op
+from nibtile.fp4.api import activate_op
 from nibtile.hf.fp4.eligible import SIBLINGS
-from nibtile.hf.generation.siblings import Siblings, join
+from nibtile.hf.generation.merged_linear import Siblings, join
 from nibtile.nn import FP4Linear
 
 Forwards = dict[Module, Callable[..., Tensor]]

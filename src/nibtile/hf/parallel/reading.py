@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from nibtile.hf.checkpoint.weights import Weight
+from nibtile.checkpoint.weights import Weight
 from nibtile.hf.fp4.matching import Matrix, Piece, expert_of
 from nibtile.hf.fp4.plan import Plan
 from nibtile.hf.parallel.blocks import Block, Cut, block_of

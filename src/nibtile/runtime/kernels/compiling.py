@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import triton
 
-from nibtile.runtime import building, rehearsal
-from nibtile.runtime.rehearsal import Launch, instead_of_launching
+from nibtile.runtime import building, dry_run
+from nibtile.runtime.dry_run import Launch, instead_of_launching
 
 _THREADS = threading.Semaphore(min(os.cpu_count() or 1, 16))
 
@@ -121,4 +121,4 @@ def rehearsed(kind_of: Callable[..., Hashable]) -> Callable[[Callable[..., Any]]
 
 
 def _may_rehearse(first: torch.Tensor) -> bool:
-    return first.is_cuda and rehearsal.state.listener is None and not torch.cuda.is_current_stream_capturing()
+    return first.is_cuda and dry_run.state.listener is None and not torch.cuda.is_current_stream_capturing()

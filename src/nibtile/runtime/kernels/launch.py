@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from nibtile.runtime import rehearsal
+from nibtile.runtime import dry_run
 from nibtile.runtime.device import Gpu
 from nibtile.runtime.kernels.compiling import compiling_aside
 
@@ -22,8 +22,8 @@ def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: 
         options["launch_pdl"] = True
     if gpu.is_amd:
         options.pop("maxnreg", None)
-    if (listener := rehearsal.state.listener) is not None:
-        listener(rehearsal.Launch(kernel, grid, gpu.index, args, options))
+    if (listener := dry_run.state.listener) is not None:
+        listener(dry_run.Launch(kernel, grid, gpu.index, args, options))
     elif gpu.index < 0:
         kernel[grid](*args, **options)
     elif gpu.index == torch.cuda.current_device():

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 import triton
 
-from nibtile.runtime import rehearsal
+from nibtile.runtime import dry_run
 from nibtile.runtime.building import BuildError, build
 from nibtile.runtime.kernels.launch import addresses_of, through_triton
 from nibtile.runtime.library import PLAIN_TENSORS
@@ -45,9 +45,9 @@ class Launcher:
         self.is_tried = False
 
     def __call__(self, programs: int, tensors: tuple[Any, ...], numbers: tuple[float, ...]) -> None:
-        if (listener := rehearsal.state.listener) is not None:
+        if (listener := dry_run.state.listener) is not None:
             arguments = *tensors, *numbers, self._constants
-            listener(rehearsal.Launch(self._kernel, (programs,), self._index, arguments, self._options))
+            listener(dry_run.Launch(self._kernel, (programs,), self._index, arguments, self._options))
         elif (stream := self.stream()) is not None:
             self._run(programs, stream, tensors, numbers)
         else:

@@ -1,0 +1,214 @@
+"""The public FP4 operators: check, allocate, call the op."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from nibtile.fp4 import shortcut
+from nibtile.fp4.autograd import Experts, linear_with_tangent, run_experts, tracked_linear
+from nibtile.fp4.experts import MAX_CHOICES, check_activation, check_expert_shapes
+from nibtile.fp4.formats import BLOCK_SIZES, RULES
+from nibtile.fp4.packed import PackedFP4Tensor, stored
+from nibtile.fp4.params import MATMUL_SCHEMA, Stored
+from nibtile.fp4.tensor import FP4Tensor, as_rows, check_blocks, check_format, check_global_scale, flat
+from nibtile.runtime.autograd import distinct, wants_gradient, without_backward
+from nibtile.runtime.checks import FLOATS, INDICES, check_choice, check_count, check_output, check_tensor
+from nibtile.runtime.forward_mode import in_forward_mode
+from nibtile.runtime.library import define_op
+
+# In all ops a tensor scale has one value or one a row.
+# For NVFP4, `quantize` either reads `given_scale` or derives one for the tensor and writes it to `found_scale`.
+_quantize_op = define_op(
+    "fp4",
+    "quantize",
+    "Tensor x, str format, str rule, Tensor? given_scale, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? found_scale",
+)
+matmul_op = define_op("fp4", "matmul", MATMUL_SCHEMA)
+# The activation between an expert's two products, for a dense layer's. Both matrices are contiguous.
+activate_op = define_op("fp4", "activate", "Tensor both, str activation, Tensor(a!) out")
+
+
+def quantize(
+    x: Tensor, format: str, *, rule: str | None = None, global_scale: Tensor | float | None = None
+) -> FP4Tensor:
+    """Quantise `x [..., K]` in blocks along its last axis. Every device and tier gives the same bytes.
+
+    Args:
+        x: bf16, fp16 or float32, with K a multiple of the format's block size.
+        format: "nvfp4" (blocks of 16) or "mxfp4" (blocks of 32).
+        rule: how a block's scale is chosen. "nearest" (default) or "search" for NVFP4; "even" (default), "floor",
+            "rceil" or "ceil" for MXFP4.
+        global_scale: NVFP4's tensor scale, of shape `()` or `x.shape[:-1]`. By default it follows from x's largest
+            magnitude. Values beyond a given scale's range saturate.
+
+    A block that holds NaN or Inf gets a NaN scale. No gradient flows through the result.
+    """
+    format = check_format("format", format)
+    if rule is None:
+        rule = RULES[format][0]
+    rule = rule.lower() if isinstance(rule, str) else rule
+    check_choice(f"rule, for {format},", rule, RULES[format])
+    check_tensor("x", x, None, FLOATS)
+    check_blocks("x", x.shape, format)
+    given_scale = check_global_scale("global_scale", global_scale, format, x)
+    check_count("K", x.shape[-1])
+
+    codes = x.new_empty((*x.shape[:-1], x.shape[-1] // 2), dtype=torch.uint8)
+    scales = codes.new_empty((*x.shape[:-1], x.shape[-1] // BLOCK_SIZES[format]))
+    found_scale = x.new_empty((), dtype=torch.float32) if format == "nvfp4" and given_scale is None else None
+    _quantize_op(as_rows(x), format, rule, flat(given_scale), as_rows(codes), as_rows(scales), found_scale)
+    return FP4Tensor(codes, scales, format, found_scale if given_scale is None else given_scale)
+
+
+def linear(
+    x: Tensor,
+    weight: FP4Tensor | PackedFP4Tensor,
+    bias: Tensor | None = None,
+    *,
+    activations: str | None = None,
+    input_scale: Tensor | float | None = None,
+) -> Tensor:
+    """`x @ weight.T + bias`, summed in float32 and returned in x's dtype, or autocast's.
+
+    Args:
+        x: `[..., K]` in bf16, fp16 or float32.
+        weight: `[N, K]`, plain or from `pack`.
+        bias: `[N]`.
+        activations: a format to quantise x to first, by its default rule. None keeps x as it is.
+        input_scale: the tensor scale of NVFP4 activations, of shape `()` or `x.shape[:-1]`. By default each row gets
+            its own, so that no token affects another.
+
+    Gradients reach x and the bias. They pass straight through the quantising of x.
+    """
+    check_tensor("x", x, None, FLOATS)
+    key = shortcut.key_of(x, weight, bias) if activations is None and input_scale is None else None
+    if key is not None and (result := shortcut.known.take(key, x, stored(weight), bias)) is not None:
+        return result
+
+    shape, device = x.shape, x.device
+    operand, (features, _) = _check_weight("weight", weight, "N, K", "x", shape, device)
+    if bias is not None:
+        check_tensor("bias", bias, (features,), FLOATS, device)
+    if activations is not None:
+        activations = check_format("activations", activations)
+        check_blocks("x", shape, activations)
+    if input_scale is not None:
+        input_scale = flat(check_global_scale("input_scale", input_scale, activations, x))
+    x = _follow_autocast(x)
+
+    check_count("the number of rows of x", math.prod(shape[:-1]))
+    run = linear_with_tangent if in_forward_mode() else tracked_linear
+    out = run(x, bias, input_scale, operand, activations, features)
+    if key is not None:
+        shortcut.known.learn(key, shortcut.repeater, out, as_rows(x), operand, bias)
+    return without_backward("fp4.linear", out, input_scale, operand[-1])
+
+
+def matmul(
+    a: FP4Tensor,
+    b: FP4Tensor | PackedFP4Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`a @ b.T` for `a [M, K]` and `b [N, K]`, both FP4, in the same or different formats, summed in float32.
+
+    The result has `out_dtype`, or else the dtype of `out`, or else bf16. `a` may have more leading axes than one.
+    """
+    if not isinstance(a, FP4Tensor):
+        raise TypeError(f"a is a {type(a).__name__}, but must be an FP4Tensor")
+    (b_codes, b_scales, *b_others), (features, _) = _check_weight("b", b, "N, K", "a", a.shape, a.device)
+    if out_dtype is not None:
+        check_choice("out_dtype", out_dtype, FLOATS)
+    shape = (*a.shape[:-1], features)
+    if out is None:
+        out = a.codes.new_empty(shape, dtype=out_dtype or torch.bfloat16)
+    else:
+        check_output("out", out, shape, FLOATS if out_dtype is None else (out_dtype,), a.codes)
+    codes, scales = as_rows(a.codes), as_rows(a.scales)
+    check_count("the number of rows of a", codes.shape[0])
+
+    # Leading axes with gaps between them cannot be viewed as rows.
+    target = out if out.ndim == 2 or out.is_contiguous() else out.new_empty(shape)
+    left = codes[None], scales[None], a.format, "plain", flat(a.global_scale)
+    matmul_op(*left, b_codes[None], b_scales[None], *b_others, as_rows(target)[None])
+    if target is not out:
+        out.copy_(target)
+    return without_backward("fp4.matmul", out, a.global_scale, stored(b)[-1])
+
+
+def moe(
+    x: Tensor,
+    gate_up: FP4Tensor | PackedFP4Tensor,
+    down: FP4Tensor | PackedFP4Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    activation: str = "silu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> Tensor:
+    """A layer of gated experts: each token's sum of `weight * down(activation(gate_up(x)))` over its experts.
+
+    Args:
+        x: `[..., H]` in bf16, fp16 or float32. The result has its shape, and its dtype or autocast's.
+        gate_up: `[E, 2 * I, H]`, plain or from `pack`, with the gate's rows first.
+        down: `[E, H, I]`.
+        expert_ids: int32 or int64 `[..., top_k]`. An id outside 0 to E - 1, such as -1, adds nothing.
+        expert_weights: `[..., top_k]`, used as given.
+        activation: "silu" for `silu(gate) * up`, or gpt-oss's "clamped_swiglu".
+        gate_up_bias: `[E, 2 * I]`.
+        down_bias: `[E, H]`.
+
+    Gradients reach x, `expert_weights` and the biases.
+    """
+    check_tensor("x", x, None, FLOATS)
+    device = x.device
+    first, (experts, both, hidden) = _check_weight("gate_up", gate_up, "E, 2 * I, H", "x", x.shape, device)
+    second, down_shape = _check_weight("down", down, "E, H, I", "x", None, device)
+    check_expert_shapes(gate_up.shape, down_shape)
+    check_tensor("expert_ids", expert_ids, (*x.shape[:-1], "top_k"), INDICES, device)
+    check_tensor("expert_weights", expert_weights, expert_ids.shape, FLOATS, device)
+    check_count("top_k", expert_ids.shape[-1], MAX_CHOICES)
+    activation = check_activation(activation)
+    for name, bias, features in (("gate_up_bias", gate_up_bias, both), ("down_bias", down_bias, hidden)):
+        if bias is not None:
+            check_tensor(name, bias, (experts, features), FLOATS, device)
+    x = _follow_autocast(x)
+
+    arguments = x, expert_ids, expert_weights, activation, down_shape[2], *first, gate_up_bias, *second, down_bias
+    if wants_gradient(x, expert_weights, gate_up_bias, down_bias):
+        out = Experts.apply(*distinct(*arguments))
+    else:
+        out = run_experts(*arguments)
+    return without_backward("fp4.moe", out, first[-1], second[-1])
+
+
+def _follow_autocast(x: Tensor) -> Tensor:
+    device_type = "cuda" if x.is_cuda else x.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return x.to(torch.get_autocast_dtype(device_type))
+    return x
+
+
+def _check_weight(
+    name: str,
+    weight: FP4Tensor | PackedFP4Tensor,
+    axes: str,
+    left_name: str,
+    left_shape: torch.Size | None,
+    device: torch.device,
+) -> tuple[Stored, torch.Size]:
+    if not isinstance(weight, (PackedFP4Tensor, FP4Tensor)):
+        raise TypeError(f"{name} is a {type(weight).__name__}, but must come from fp4.quantize or fp4.pack")
+    data, shape = stored(weight), weight.shape
+    if len(shape) != axes.count(",") + 1:
+        raise ValueError(f"{name} has shape {list(shape)}, but must have [{axes}]")
+    if left_shape is not None and (not left_shape or left_shape[-1] != shape[-1]):
+        raise ValueError(f"{left_name} has shape {list(left_shape)}, but must have [..., {shape[-1]}] to match {name}")
+    if data[0].device != device:
+        raise ValueError(f"{name} is on {data[0].device}, but must be on {device} with {left_name}")
+    check_count("N", shape[-2])
+    check_count("K", shape[-1])
+    return data, shape

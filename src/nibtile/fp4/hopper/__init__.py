@@ -1,5 +1,0 @@
-"""The hopper tier. A function that returns NotImplemented leaves its call to the triton tier."""
-
-from nibtile.fp4.hopper.dispatch import linear, matmul, moe, moe_backward
-
-__all__ = ["linear", "matmul", "moe", "moe_backward"]

@@ -1,0 +1,213 @@
+"""The warpgroup that fills the ring of stages.
+
+It copies with `cp.async`: no descriptor costs the host time, and rows can be gathered and masked freely. Only a tile's
+first part, if it has 128 rows or more, comes by TMA, which is 8% faster there.
+
+The first steps' weights are asked for before the kernel in front has ended. That kernel never writes them: `pack` ends
+with `settle`, and other weights always follow `dense_rows`, which lets this kernel start only after its own wait.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from nibtile.fp4.common.operand import block_size, scale_offsets, word_offsets
+from nibtile.fp4.tiers.hopper.scheduler import first_read_row, locate, part_start, plan_share, segment_steps
+from nibtile.runtime.kernels.counting import next_stage
+from nibtile.runtime.kernels.gluon import copy_async, copy_tile
+
+# Two hide the wait for the kernel before. More only take bandwidth from that kernel, and delay the first stage.
+_EARLY_STEPS = gl.constexpr(2)
+
+
+class Sources(NamedTuple):
+    """`described` is None, or TMA's descriptor of `left`. `order` is None, or gives the row of `left` for each row of
+    the product. Strides count 16 bytes for `left`, and bytes from matrix to matrix for the weight.
+    """
+
+    left: gl.tensor
+    left_stride: gl.tensor
+    described: gl.tensor
+    order: gl.tensor
+    codes: gl.tensor
+    scales: gl.tensor
+    codes_stride: gl.tensor
+    scales_stride: gl.tensor
+
+
+class Run(NamedTuple):
+    """Each element's address at the first step, and how many units of K may go by before it falls off the matrix."""
+
+    starts: gl.tensor
+    room: gl.tensor
+
+
+class Ring(NamedTuple):
+    left: gl.tuple  # a buffer for each part
+    codes: gl.shared_memory_descriptor
+    scales: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor
+    emptied: gl.shared_memory_descriptor
+
+
+@gluon.constexpr_function
+def _copy_layout(width: int, vector: int) -> gl.BlockedLayout:
+    lanes = min(width // vector, 32)
+    warps = min(width // vector // lanes, 4)
+    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [4 // warps, warps], [1, 0])
+
+
+@gluon.constexpr_function
+def _aiter_layout(slots: int) -> gl.DistributedLinearLayout:
+    """AITER puts 16 features' runs side by side. A feature's lowest bit is the slot's, so lanes go across slots too."""
+    registers = [[0, 1], [0, 2], [0, 8], *([1 << bit, 0] for bit in range(1, slots.bit_length() - 1))]
+    lanes = [[1, 0], [0, 16], [0, 32], [0, 64], [0, 4]]
+    return gl.DistributedLinearLayout(registers, lanes, [[0, 128], [0, 256]], [], [slots, 512])
+
+
+@gluon.jit
+def _indices(
+    ROWS: gl.constexpr, WIDTH: gl.constexpr, VECTOR: gl.constexpr, AITER: gl.constexpr = False
+) -> tuple[gl.tensor, gl.tensor]:
+    """Rows and columns of a buffer that threads fill VECTOR elements at a time."""
+    LAYOUT: gl.constexpr = _aiter_layout(ROWS) if AITER else _copy_layout(WIDTH, VECTOR)
+    rows, columns = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+    return rows[:, None], columns[None, :]
+
+
+@gluon.jit
+def _place(slot: gl.tensor, warp: gl.tensor, panel: gl.tensor, KIND: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """What a multiplier's warp finds in a slot of a stage: which 16 features, and which of the step's units of K."""
+    PANELS: gl.constexpr = 4 // KIND.slices
+    return panel + slot // KIND.units * PANELS + warp % PANELS, warp // PANELS * KIND.units + slot % KIND.units
+
+
+@gluon.jit
+def _fragment_run(
+    base: gl.tensor, problem: gl.tuple, panel: gl.tensor, WIDTH: gl.constexpr, VECTOR: gl.constexpr, KIND: gl.constexpr
+) -> gl.tuple:
+    slot, column = _indices(KIND.groups * KIND.units, WIDTH, VECTOR)
+    panel, unit = _place(slot, column // (WIDTH // 4), panel, KIND)
+    panel, units = gl.minimum(panel, (problem.features - 1) // 16), gl.cdiv(problem.depth, 64)
+    starts = (
+        base + ((panel // 4).to(gl.int64) * units + unit) * WIDTH + (panel % 4 * (WIDTH // 4) + column % (WIDTH // 4))
+    )
+    return Run(gl.max_contiguous(gl.multiple_of(starts, [16, 16]), [1, VECTOR]), units - unit)
+
+
+@gluon.jit
+def _row_place(
+    slot: gl.tensor, thread: gl.tensor, problem: gl.tuple, panel: gl.tensor, KIND: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """The feature and the 32 of K that a multiplier's thread finds in a slot, when the weight is not packed."""
+    panel, unit = _place(slot, thread // 32, panel, KIND)
+    feature = gl.minimum(panel * 16 + thread % 32 // 4 * 2 + slot % 2, problem.features - 1)
+    piece = unit // 2 * 4 + thread % 4
+    return feature, piece, (problem.depth // 32 - piece + 1) >> 1
+
+
+@gluon.jit
+def _weight_runs(
+    sources: gl.tuple, problem: gl.tuple, matrix: gl.tensor, panel: gl.tensor, KIND: gl.constexpr
+) -> tuple[gl.tuple, gl.tuple]:
+    """A tile's codes and scales. Past the last features those are read again, and nothing is stored from them."""
+    BLOCK: gl.constexpr = block_size(KIND.format)
+    codes = (sources.codes + matrix.to(gl.int64) * sources.codes_stride).to(gl.pointer_type(gl.int32))
+    scales = sources.scales + matrix.to(gl.int64) * sources.scales_stride
+    if KIND.packed:
+        scales = scales.to(gl.pointer_type(gl.int16))
+        return _fragment_run(codes, problem, panel, 512, 4, KIND), _fragment_run(
+            scales, problem, panel, 2048 // BLOCK, 8, KIND
+        )
+    else:
+        slot, column = _indices(KIND.groups * KIND.units, 512, 4, KIND.layout == "aiter")
+        feature, piece, room = _row_place(slot, column // 4, problem, panel, KIND)
+        codes += word_offsets(feature, piece * 4, problem.depth // 8, KIND.layout) + column % 4
+        codes_run = Run(gl.max_contiguous(gl.multiple_of(codes, [16, 16]), [1, 4]), room)
+        slot, thread = _indices(KIND.groups * KIND.units, 128, 1)
+        feature, piece, room = _row_place(slot, thread, problem, panel, KIND)
+        offsets = scale_offsets(feature, piece * (32 // BLOCK), problem.depth // BLOCK, KIND.layout)
+        return codes_run, Run(scales.to(gl.pointer_type(gl.int32)) + (offsets >> 2), room)
+
+
+@gluon.jit
+def _copy_weights(
+    codes: gl.tuple, scales: gl.tuple, step: gl.tensor, ring: gl.tuple, slot: gl.tensor, KIND: gl.constexpr
+) -> None:
+    BLOCK: gl.constexpr = block_size(KIND.format)
+    unit = step * (KIND.depth_tile // 64)
+    if KIND.packed:
+        codes_on, scales_on = unit.to(gl.int64) * 512, unit * (2048 // BLOCK)
+    elif KIND.layout == "aiter":
+        codes_on, scales_on = unit * 128, unit // 4 * 64
+    elif KIND.layout == "blocked":
+        codes_on, scales_on = unit * 8, unit * 128
+    else:
+        codes_on, scales_on = unit * 8, step * (KIND.depth_tile // BLOCK // 4)
+    copy_async(ring.codes.index(slot), codes.starts + codes_on, codes.room > unit)
+    copy_async(ring.scales.index(slot), scales.starts + scales_on, scales.room > unit)
+
+
+@gluon.jit
+def _left_run(
+    sources: gl.tuple,
+    problem: gl.tuple,
+    first_row: gl.tensor,
+    end_row: gl.tensor,
+    PART: gl.constexpr,
+    KIND: gl.constexpr,
+) -> gl.tuple:
+    """Here the room is in columns. The stage's rows go slice by slice."""
+    ROWS: gl.constexpr = KIND.parts[PART] // KIND.slices
+    rows, columns = _indices(KIND.parts[PART], 64 * KIND.units, 8)
+    rows, columns = first_row + part_start(KIND.parts, PART) + rows % ROWS, columns + rows // ROWS * (64 * KIND.units)
+    inside = rows < end_row
+    if KIND.gathers:
+        rows = gl.load(sources.order + rows // KIND.terms, mask=inside, other=0) * KIND.terms + rows % KIND.terms
+    depth = problem.depth if KIND.packed else gl.cdiv(problem.depth, 128) * 128
+    return Run(
+        sources.left + rows.to(gl.int64) * (sources.left_stride * 8) + columns,
+        gl.where(inside, depth - columns // 8 * 8, 0),
+    )
+
+
+@gluon.jit
+def load(sources: gl.tuple, problem: gl.tuple, ring: gl.tuple, KIND: gl.constexpr) -> None:
+    FIRST_COPIED: gl.constexpr = 1 if KIND.tma else 0
+    share = plan_share(problem, KIND)
+    slot, phase = 0, 1  # the first lap finds every stage empty
+    for segment in range(share.segments):
+        tile, first, end, _ = segment_steps(share, segment)
+        matrix, first_row, end_row, panel = locate(problem, share, tile, KIND)
+        codes, scales = _weight_runs(sources, problem, matrix, panel, KIND)
+        runs: gl.tuple = ()
+        for part in gl.static_range(FIRST_COPIED, len(KIND.parts)):
+            runs += (_left_run(sources, problem, first_row, end_row, part, KIND),)
+
+        early = gl.where(segment == 0, gl.minimum(end - first, _EARLY_STEPS), 0)
+        for stage in range(early):
+            _copy_weights(codes, scales, first + stage, ring, stage, KIND)
+        gdc_wait()
+        gdc_launch_dependents()
+
+        for step in range(first, end):
+            filled, column = ring.filled.index(slot), step * KIND.depth_tile
+            mbarrier.wait(ring.emptied.index(slot), phase)
+            if KIND.tma:
+                mbarrier.expect(filled, KIND.parts[0] * KIND.depth_tile * 2)
+                origin = first_read_row(first_row, end_row, KIND)
+                copy_tile(sources.described, [origin, column], filled, ring.left[0].index(slot))
+            for run in gl.static_range(len(runs)):
+                starts, room = runs[run]
+                copy_async(ring.left[FIRST_COPIED + run].index(slot), starts + column, room > column)
+            if step >= first + early:
+                _copy_weights(codes, scales, step, ring, slot, KIND)
+            async_copy.mbarrier_arrive(filled, increment_count=False)
+            slot, phase = next_stage(slot, phase, KIND.stages)
+
+    gdc_wait()  # also without work: the next kernel takes this one's end for the end of all before it
+    async_copy.commit_group()
+    async_copy.wait_group(0)

@@ -1,0 +1,128 @@
+"""An expert layer: gather each expert's tokens, and run them through its two products in float32."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibtile.fp4.experts import SWIGLU_LIMIT, SWIGLU_SLOPE, token_passes
+from nibtile.fp4.params import Stored, layer_call
+from nibtile.fp4.tiers.torch.gemm import Operand, multiply, multiply_back
+from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.library import plain_torch
+
+
+@plain_torch
+def moe(*arguments: Any) -> None:
+    layer, (down_bias, out) = layer_call(arguments)
+    x, ids, weights, activation, width, up, up_bias, down = layer
+    experts, hidden, choices = layer.experts, x.shape[1], ids.shape[1]
+    if ids.numel() == 0:
+        out.zero_()
+        return
+    for part in token_passes(ids, hidden, width, 4):
+        tokens, chosen = x[part], ids[part].flatten().long()
+        routed = (chosen >= 0) & (chosen < experts)
+        results = x.new_empty((len(chosen) + 1, hidden), dtype=torch.float32)  # the last row takes what is not wanted
+        for expert, pairs in (_exact_groups if x.is_cpu else _padded_groups)(chosen.where(routed, experts), experts):
+            left = tokens[(pairs // choices).clamp(max=len(tokens) - 1)].float()
+            gated = _activate(_project(left, up, up_bias, expert, 2 * width), activation)
+            results[pairs] = _project(gated, down, down_bias, expert, hidden)
+        terms = results[:-1].mul_(weights[part].reshape(-1, 1)).masked_fill_(~routed[:, None], 0)
+        out[part] = terms.view(len(tokens), choices, hidden).sum(1)
+
+
+@plain_torch
+def moe_backward(*arguments: Any) -> None:
+    layer, (d_out, d_x, d_weights, d_up_bias) = layer_call(arguments)
+    x, ids, weights, activation, width, up, up_bias, down = layer
+    experts, hidden, choices = layer.experts, x.shape[1], ids.shape[1]
+    if d_up_bias is not None:
+        d_up_bias.zero_()
+    if ids.numel() == 0:
+        d_x.zero_()
+        return
+    for part in token_passes(ids, hidden, width, 4):
+        chosen, strengths = ids[part].flatten().long(), weights[part].flatten()
+        routed = (chosen >= 0) & (chosen < experts)
+        d_rows, d_strengths = (x.new_zeros((len(chosen) + 1, size), dtype=torch.float32) for size in (hidden, 1))
+        for expert, pairs in (_exact_groups if x.is_cpu else _padded_groups)(chosen.where(routed, experts), experts):
+            inside = pairs.clamp(max=len(chosen) - 1)
+            both = _project(x[part][inside // choices].float(), up, up_bias, expert, 2 * width)
+            d_gated = _project_back(d_out[part][inside // choices].float(), down, expert, width)
+            d_strengths[pairs] = (d_gated * _activate(both, activation)).sum(1, keepdim=True)
+            d_both = (_slopes(both, activation) * (d_gated * strengths[inside, None])[:, None]).flatten(1)
+            d_rows[pairs] = _project_back(d_both, up, expert, hidden)
+            if d_up_bias is not None:
+                d_up_bias[expert] += d_both.where((pairs == inside)[:, None], 0).sum(0)
+        d_x[part] = d_rows[:-1].view(len(chosen) // choices, choices, hidden).sum(1)
+        d_weights[part] = d_strengths[:-1].view(-1, choices)
+
+
+def _sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """The pairs' numbers in the order of their experts, and where each expert's begin."""
+    ordered, pairs = ids.sort(stable=True)
+    return pairs, torch.searchsorted(ordered, torch.arange(experts + 1, device=ids.device))
+
+
+def _exact_groups(ids: Tensor, experts: int) -> Iterator[tuple[slice | Tensor, Tensor]]:
+    """Experts, each as an index that keeps its axis, with the numbers of the pairs that chose it."""
+    pairs, edges = _sort(ids, experts)
+    for expert, (start, end) in enumerate(pairwise(edges.tolist())):
+        if end > start:
+            yield slice(expert, expert + 1), pairs[start:end]
+
+
+def _padded_groups(ids: Tensor, experts: int) -> Iterator[tuple[slice | Tensor, Tensor]]:
+    """The same without waiting for the device: as many tiles as any routing needs, padded with a pair past the last."""
+    (pairs, edges), size = _sort(ids, experts), ceil_div(len(ids), experts)
+    tile_counts = (edges.diff() + size - 1) // size
+    tile_ends = tile_counts.cumsum(0)
+    tiles = torch.arange(min(len(ids), len(ids) // size + experts), device=ids.device)[:, None]
+    owners = torch.searchsorted(tile_ends, tiles, right=True).clamp(max=experts - 1)
+    rows = edges[owners] + (tiles - (tile_ends - tile_counts)[owners]) * size + torch.arange(size, device=ids.device)
+    return zip(owners, pairs[rows.clamp(max=len(ids) - 1)].where(rows < edges[owners + 1], len(ids)), strict=True)
+
+
+def _operand(weight: Stored, expert: slice | Tensor, depth: int) -> Operand:
+    codes, scales, format, layout, scale = weight
+    if scale is not None and scale.ndim:
+        scale = scale[expert][0]
+    return Operand(codes[expert][0], scales[expert][0], format, layout, scale, depth)
+
+
+def _project_back(left: Tensor, weight: Stored, expert: slice | Tensor, depth: int) -> Tensor:
+    out = left.new_empty((len(left), depth))
+    multiply_back(left, _operand(weight, expert, depth), out)
+    return out
+
+
+def _project(left: Tensor, weight: Stored, bias: Tensor | None, expert: slice | Tensor, features: int) -> Tensor:
+    operand, out = _operand(weight, expert, left.shape[1]), left.new_empty((len(left), features))
+    multiply(lambda rows: (left[rows], None), operand, None if bias is None else bias[expert][0], out)
+    return out
+
+
+@plain_torch
+def activate(both: Tensor, activation: str, out: Tensor) -> None:
+    out.copy_(_activate(both.float(), activation))
+
+
+def _activate(both: Tensor, activation: str) -> Tensor:
+    gate, up = both.unflatten(1, (2, both.shape[1] // 2)).unbind(1)
+    if activation == "silu":
+        return torch.nn.functional.silu(gate) * up
+    gate = gate.clamp(max=SWIGLU_LIMIT)
+    return gate * torch.sigmoid(SWIGLU_SLOPE * gate) * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+
+
+def _slopes(both: Tensor, activation: str) -> Tensor:
+    """`[rows, 2, I]`: the activation's derivatives by its gate and by its other half."""
+    gate, up = both.unflatten(1, (2, both.shape[1] // 2)).unbind(1)
+    if activation == "silu":
+        return torch.stack([gate.sigmoid() * (1 + gate * (-gate).sigmoid()) * up, gate * gate.sigmoid()], 1)
+    steep, factor = SWIGLU_SLOPE * gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
+    by_gate = steep.sigmoid() * (1 + steep * (-steep).sigmoid()) * factor * (gate <= SWIGLU_LIMIT)
+    return torch.stack([by_gate, steep / SWIGLU_SLOPE * steep.sigmoid() * (up.abs() <= SWIGLU_LIMIT)], 1)

@@ -1,0 +1,82 @@
+"""Back through an expert's activation and its router's weight. A program takes one (token, expert) pair."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.fp4 import experts
+from nibtile.fp4.common.activation import activate
+from nibtile.fp4.common.routing import Routes, load_experts
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.launch import await_inputs, launch
+
+_FEATURE_TILE = tl.constexpr(1024)
+_LIMIT, _SLOPE = tl.constexpr(experts.SWIGLU_LIMIT), tl.constexpr(experts.SWIGLU_SLOPE)
+
+
+@triton.jit
+def _slopes(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    if ACTIVATION == "silu":
+        opening = tl.sigmoid(gate)
+        return opening * (1 + gate * (1 - opening)) * up, gate * opening
+    else:
+        clamped, factor = tl.minimum(gate, _LIMIT), tl.minimum(tl.maximum(up, -_LIMIT), _LIMIT) + 1
+        opening = tl.sigmoid(_SLOPE * clamped)
+        by_gate = opening * (1 + _SLOPE * clamped * (1 - opening)) * factor
+        return tl.where(gate > _LIMIT, 0.0, by_gate), tl.where(tl.abs(up) > _LIMIT, 0.0, clamped * opening)
+
+
+@triton.jit
+def _gating_back_kernel(
+    both: tl.tensor,
+    d_gated: tl.tensor,
+    rows: tl.tensor,
+    ids: tl.tensor,
+    id_strides: tl.tuple,
+    weights: tl.tensor,
+    weight_strides: tl.tuple,
+    d_weights: tl.tensor,
+    choices: tl.tensor,
+    expert_count: tl.tensor,
+    width: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    pair = tl.program_id(0).to(tl.int64)
+    token, choice = pair // choices, pair % choices
+    if load_experts(ids, id_strides, token, choice, pair >= 0, expert_count) < 0:
+        return
+    row = tl.load(rows + pair).to(tl.int64)
+    weight = tl.load(weights + token * weight_strides[0] + choice * weight_strides[1]).to(tl.float32)
+    sums = tl.zeros((_FEATURE_TILE,), tl.float32)
+    for start in range(0, width, _FEATURE_TILE):
+        features = start + tl.arange(0, _FEATURE_TILE)
+        gates, inside = both + 2 * row * width + features, features < width
+        gate, up = tl.load(gates, inside, 0.0).to(tl.float32), tl.load(gates + width, inside, 0.0).to(tl.float32)
+        given = tl.load(d_gated + row * width + features, inside, 0.0).to(tl.float32)
+        sums += given * activate(gate, up, ACTIVATION)
+        by_gate, by_up = _slopes(gate, up, ACTIVATION)
+        tl.store(gates, given * weight * by_gate, inside)
+        tl.store(gates + width, given * weight * by_up, inside)
+    tl.store(d_weights + pair, tl.sum(sums))
+
+
+def gating_back(
+    both: Tensor,
+    d_gated: Tensor,
+    routes: Routes,
+    ids: Tensor,
+    weights: Tensor,
+    expert_count: int,
+    activation: str,
+    d_weights: Tensor,
+) -> None:
+    """`d_gated` is without the router's weights. `both` becomes its own gradient."""
+    launch(
+        _gating_back_kernel,
+        (ids.numel(),),
+        gpu_of(both.device),
+        *(both, d_gated, routes.rows, ids, ids.stride(), weights, weights.stride(), d_weights),
+        *(ids.shape[1], expert_count, d_gated.shape[1], activation),
+    )

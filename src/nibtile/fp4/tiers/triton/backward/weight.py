@@ -1,0 +1,124 @@
+"""A weight's values in tiles of 64 rows by 128 of K, for products that sum over its rows."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.fp4.common.dequantize import decode, e8m0_bits, shortfall
+from nibtile.fp4.common.operand import Operand, as_vector, block_size, depth_alignment, load_tile, load_vector
+from nibtile.fp4.fragments import BYTE_MOVES, UNIT
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.minifloats import e4m3_values
+
+PANEL, SPAN = tl.constexpr(UNIT), tl.constexpr(2 * UNIT)
+_MOVES = tl.constexpr(BYTE_MOVES)
+
+
+@triton.jit
+def _byte_of(words: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
+    """The byte's two codes on a new axis, as bf16 values times 2^-126."""
+    pair = tl.zeros(words.shape, tl.uint32)
+    for move in tl.static_range(len(_MOVES.value[NUMBER])):
+        turn, kept = _MOVES.value[NUMBER][move][0], _MOVES.value[NUMBER][move][1]
+        pair |= (words << turn | words >> (32 - turn) % 32) & kept
+    return tl.join(pair.to(tl.uint16), (pair >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def _from_fragments(
+    operand: tl.tuple,
+    batch: tl.tensor,
+    panel: tl.tensor,
+    step: tl.tensor,
+    depth: tl.tensor,
+    FORMAT: tl.constexpr,
+    CAPABILITY: tl.constexpr,
+) -> tl.tensor:
+    """The axes of the words are the pair of rows, the unit, the 16 of K and the lane."""
+    BLOCKS: tl.constexpr = PANEL // block_size(FORMAT)
+    pairs, units = tl.arange(0, 32)[:, None, None, None], 2 * step + tl.arange(0, 2)[None, :, None, None]
+    sixteens, lanes = tl.arange(0, 4)[None, None, :, None], tl.arange(0, 4)[None, None, None, :]
+    places, exists = tl.cast(panel, tl.int64) * tl.cdiv(depth, PANEL) + units, units < tl.cdiv(depth, PANEL)
+    words = (operand[0] + batch * operand[2]).to(tl.pointer_type(tl.uint32))
+    words = tl.load(words + places * 512 + (pairs * 16 + lanes * 4 + sixteens), mask=exists, other=0)
+    scales = (operand[1] + batch * operand[3]).to(tl.pointer_type(tl.uint16))
+    scales += places * (32 * BLOCKS) + (pairs * BLOCKS + sixteens * BLOCKS // 4 + 0 * lanes)
+    scales = tl.load(scales, mask=exists, other=0)
+    scales = tl.join(scales.to(tl.uint8), (scales >> 8).to(tl.uint8))[:, :, :, :, None, :, None]
+    # Three more axes: the byte's code, the row of the pair and the 8 of K.
+    codes = tl.join(tl.join(_byte_of(words, 0), _byte_of(words, 1)), tl.join(_byte_of(words, 2), _byte_of(words, 3)))
+    if FORMAT == "mxfp4":
+        factors = (e8m0_bits(scales) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+        values = codes * tl.full((), 2.0**126, tl.bfloat16) * factors
+    else:
+        values = codes * (e4m3_values(scales, CAPABILITY).to(tl.float32) * 2.0**118).to(tl.bfloat16)
+    return tl.reshape(tl.permute(values, 0, 5, 1, 2, 6, 3, 4), (PANEL, SPAN))
+
+
+@triton.jit
+def load_values(
+    operand: tl.tuple,
+    batch: tl.tensor,
+    panel: tl.tensor,
+    step: tl.tensor,
+    features: tl.tensor,
+    depth: tl.tensor,
+    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    ALIGN: tl.constexpr,
+    CAPABILITY: tl.constexpr,
+) -> tl.tensor:
+    """In bf16, without the tensor scale and over `shortfall`."""
+    if LAYOUT == "fragments":
+        return _from_fragments(operand, batch, panel, step, depth, FORMAT, CAPABILITY)
+    else:
+        rows = panel * PANEL + tl.arange(0, PANEL)
+        words, scales = load_tile(operand, batch, rows, features, step, depth, FORMAT, LAYOUT, SPAN.value, ALIGN)
+        return decode(words, scales, FORMAT, tl.bfloat16, CAPABILITY)
+
+
+@triton.jit(do_not_specialize=["first", "features", "depth"])
+def _dense_weight_kernel(
+    operand: tl.tuple,
+    scale: "tl.tuple | None",
+    out: tl.tensor,
+    first: tl.tensor,
+    features: tl.tensor,
+    depth: tl.tensor,
+    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    ALIGN: tl.constexpr,
+    CAPABILITY: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    depth = depth // ALIGN * ALIGN
+    tile, step = tl.program_id(0) // tl.cdiv(depth, SPAN), tl.program_id(0) % tl.cdiv(depth, SPAN)
+    matrix, panel = tile // tl.cdiv(features, PANEL), tile % tl.cdiv(features, PANEL)
+    batch = (first + matrix).to(tl.int64)
+    values = load_values(operand, batch, panel, step, features, depth, FORMAT, LAYOUT, ALIGN, CAPABILITY)
+    rows, columns = panel * PANEL + tl.arange(0, PANEL)[:, None], step * SPAN + tl.arange(0, SPAN)[None, :]
+    values = values.to(tl.float32) * shortfall(FORMAT, tl.bfloat16)
+    if scale is not None:
+        values *= load_vector(scale, rows, features, batch)
+    tl.store(out + (matrix * features + rows) * depth + columns, values, mask=(rows < features) & (columns < depth))
+
+
+def dense_weight(weight: Operand, matrices: slice, features: int, depth: int) -> Tensor:
+    """Some of its matrices in bf16. They have fewer than 2^31 values."""
+    gpu, count = gpu_of(weight.codes.device), matrices.stop - matrices.start
+    out = weight.codes.new_empty((count, features, depth), dtype=torch.bfloat16)
+    launch(
+        _dense_weight_kernel,
+        (count * ceil_div(features, PANEL.value) * ceil_div(depth, SPAN.value),),
+        gpu,
+        *(weight.arguments(), as_vector(weight.global_scale), out, matrices.start, features, depth),
+        FORMAT=weight.format,
+        LAYOUT=weight.layout,
+        ALIGN=depth_alignment(depth),
+        CAPABILITY=gpu.capability,
+    )
+    return out

@@ -1,0 +1,1 @@
+"""The autograd functions. Only the inputs are kept for a backward."""

@@ -1,0 +1,1 @@
+"""Device code that the triton and hopper tiers share, with its launches."""

@@ -1,0 +1,125 @@
+"""What one program of the backward's scans walks over, and the states with which it begins and ends.
+
+Long sequences are cut as in `gdn.common.segments`. Backwards, a segment takes dS' to `dS_zero + Phi^T dS'` with the
+forward's Phi, so that way needs only dS_zero. The maps have 2 HV heads, the forward way's first. Once they are chained,
+a window holds S and dS at the end of its segment.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from nibtile.gdn.common.chunks import first_slot_of
+from nibtile.gdn.common.segments import find_job, map_rows, mapped_segment, store_map
+from nibtile.gdn.common.sequences import span_of, state_tile
+
+
+class Walk(NamedTuple):
+    is_backwards: tl.tensor
+    is_idle: tl.tensor
+    sequence: tl.tensor
+    batch: tl.tensor
+    head: tl.tensor
+    first_value: tl.tensor  # from V on, the rows are Phi's
+    start: tl.tensor
+    stop: tl.tensor
+    opens: tl.tensor  # whether `start` is the sequence's
+    closes: tl.tensor
+    slot: tl.tensor  # of the chunk at `start`
+    window: tl.tensor  # the segment's own, unless it closes
+
+
+class Ends(NamedTuple):
+    initial: "tl.tensor | None"
+    d_final: "tl.tensor | None"
+    d_initial: "tl.tensor | None"
+    maps: "tl.tensor | None"
+    strides: tl.tuple  # of the first three
+
+
+@triton.jit
+def find_walk(
+    cu_seqlens: "tl.tensor | None",
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    windows: tl.tensor,
+    HEADS: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    VALUE_TILE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    SPLIT: tl.constexpr,
+    FOR_MAPS: tl.constexpr,
+) -> tl.tuple:
+    """The first half of the programs goes backwards, since that is the slower way."""
+    TILES: tl.constexpr = ((V + K if FOR_MAPS else V) + VALUE_TILE - 1) // VALUE_TILE
+    first_value, head = tl.program_id(0) % TILES * VALUE_TILE, (tl.program_id(0) // TILES % HEADS).to(tl.int64)
+    job, jobs = tl.program_id(0) // (TILES * HEADS), tl.num_programs(0) // (2 * TILES * HEADS)
+    is_backwards = job < jobs
+    if FOR_MAPS:
+        sequence, batch, first, end, start = mapped_segment(cu_seqlens, sequences, tokens, length, windows, job % jobs)
+        start += tl.where(is_backwards & (start >= 0), length, 0)
+        stop = start + tl.minimum(length, end - start)
+    else:
+        sequence, batch, _, start, stop, _, _ = find_job(
+            cu_seqlens, sequences, tokens, length, windows, job % jobs, SPLIT, False
+        )
+        _, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
+    opens, closes = start == first, stop == end
+    is_idle = (start < 0) | ((first_value >= V) & (is_backwards | opens))
+    slot = tl.cast(first_slot_of(cu_seqlens, tokens, sequence, first, CHUNK), tl.int64) + (start - first) // CHUNK
+    window = batch * windows + start // length
+    return Walk(is_backwards, is_idle, sequence, batch, head, first_value, start, stop, opens, closes, slot, window)
+
+
+@triton.jit
+def first_state(
+    state: tl.tensor,
+    walk: tl.tuple,
+    ends: tl.tuple,
+    values: tl.tensor,
+    keys: tl.tensor,
+    HEADS: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BACKWARDS: tl.constexpr,
+    FOR_MAPS: tl.constexpr,
+) -> tl.tensor:
+    """Adds it to a `state` of zeros, whose rows are the `values`."""
+    WAY: tl.constexpr = 1 if BACKWARDS else 0
+    in_state, is_outermost = (values < V) & (keys < K), walk.closes if BACKWARDS else walk.opens
+    if FOR_MAPS:
+        if not BACKWARDS:
+            state = tl.where(values - V == keys, 1.0, state)
+    elif ends.maps is not None:
+        mapped = map_rows(ends.maps, walk.window - 1 + WAY, WAY * HEADS + walk.head, values, 2 * HEADS, K, V)
+        state += tl.load(mapped + keys, mask=in_state & (is_outermost == 0), other=0.0)
+    if ends[WAY] is not None:
+        given = state_tile(ends[WAY], ends.strides[WAY], walk.sequence, walk.head, keys, values)
+        state += tl.load(given, mask=in_state & is_outermost, other=0.0).to(tl.float32)
+    return state
+
+
+@triton.jit
+def store_last_state(
+    state: tl.tensor,
+    walk: tl.tuple,
+    ends: tl.tuple,
+    values: tl.tensor,
+    keys: tl.tensor,
+    HEADS: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BACKWARDS: tl.constexpr,
+    FOR_MAPS: tl.constexpr,
+    HALVED: tl.constexpr,
+) -> None:
+    WAY: tl.constexpr = 1 if BACKWARDS else 0
+    if FOR_MAPS:
+        mapped = map_rows(ends.maps, walk.window - WAY, WAY * HEADS + walk.head, values, 2 * HEADS, K, V)
+        store_map(mapped, state, values, keys, K, V, HALVED)
+    elif BACKWARDS and ends.d_initial is not None:
+        target = state_tile(ends.d_initial, ends.strides[2], walk.sequence, walk.head, keys, values)
+        tl.store(target, state, mask=(values < V) & (keys < K) & walk.opens)

@@ -1,1 +1,0 @@
-"""The kernels of `gdn.kernels.backward`, for the calls that the Hopper forward takes."""

@@ -1,0 +1,1 @@
+"""The kernels of `gdn.tiers.triton.backward`, for the calls that the Hopper forward takes."""

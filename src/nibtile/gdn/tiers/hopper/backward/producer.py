@@ -1,0 +1,197 @@
+"""What the gradients' kernel has in shared memory, and the warpgroup that loads it.
+
+A *job* is a chunk of a key head. Its *steps* are its value heads, 128 values at a time.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.language import condition
+
+from nibtile.gdn.common.chunks import locate_chunk
+from nibtile.gdn.tiers.hopper.tiles import BY_THREAD, CHUNK, IN_ORDER, SWIZZLED, request
+from nibtile.gdn.tiers.hopper.workspace import ALL_KINDS, number_run, state_offsets
+from nibtile.runtime.kernels.gluon import copy_async, prefetch
+
+WIDTH = gl.constexpr(128)  # of every tile; narrower keys and values are filled with zeros
+_LINE = gl.constexpr(64)  # the values in a line of L2
+_IN_SQUARES = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
+
+
+class Sources(NamedTuple):
+    q: gl.tensor
+    k: gl.tensor
+    v: gl.tensor
+    d_out: gl.tensor
+    d_v: gl.tensor
+    updates: gl.tensor
+    states: gl.tensor
+    numbers: gl.tensor
+    strides: gl.tuple  # of q, k and v
+    cu_seqlens: "gl.tensor | None"
+    sequences: gl.tensor
+    tokens: gl.tensor
+    all_tokens: gl.tensor
+    jobs: gl.tensor
+
+
+class Job(NamedTuple):
+    slot: gl.tensor
+    key_head: gl.tensor
+    batch: gl.tensor
+    first: gl.tensor
+    owned: gl.tensor
+    count: gl.tensor
+
+
+class Staged(NamedTuple):
+    """The first three are still in use when the next arrive, so there are two of each."""
+
+    q: gl.shared_memory_descriptor
+    k: gl.shared_memory_descriptor
+    numbers: gl.shared_memory_descriptor
+    v: gl.shared_memory_descriptor
+    d_out: gl.shared_memory_descriptor
+    d_v: gl.shared_memory_descriptor
+    updates: gl.shared_memory_descriptor
+    state: gl.shared_memory_descriptor
+    d_state: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor
+    emptied: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def _tile(SHAPE: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.bfloat16, SHAPE, SWIZZLED)
+
+
+@gluon.jit
+def new_staged() -> gl.tuple:
+    filled = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    emptied = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(filled, count=128)  # every loading thread's copies
+    mbarrier.init(emptied, count=1)
+    return Staged(
+        *(_tile([2, CHUNK, WIDTH]), _tile([2, CHUNK, WIDTH])),
+        gl.allocate_shared_memory(gl.float32, [2, ALL_KINDS * CHUNK], IN_ORDER),
+        *(_tile([CHUNK, WIDTH]), _tile([CHUNK, WIDTH]), _tile([CHUNK, WIDTH]), _tile([CHUNK, WIDTH])),
+        *(_tile([WIDTH, WIDTH]), _tile([WIDTH, WIDTH]), filled, emptied),
+    )
+
+
+@gluon.jit
+def locate_job(sources: gl.tuple, index: gl.tensor, KEY_HEADS: gl.constexpr) -> gl.tuple:
+    slot = index // KEY_HEADS
+    batch, first, owned, count = locate_chunk(sources.cu_seqlens, sources.sequences, sources.tokens, slot, CHUNK)
+    key_head = gl.cast(index % KEY_HEADS, gl.int64)
+    return Job(slot.to(gl.int64), key_head, batch, first, owned, count)
+
+
+@gluon.jit
+def _rows(source: gl.tensor, strides: gl.tuple, job: gl.tuple, head: gl.tensor) -> gl.tensor:
+    return source + job.batch * strides[0] + job.first * strides[1] + head * strides[2]
+
+
+@gluon.jit
+def _request_job(staged: gl.tuple, side: gl.tensor, sources: gl.tuple, job: gl.tuple, K: gl.constexpr) -> None:
+    q_strides, k_strides, _ = sources.strides
+    request(staged.q.index(side), _rows(sources.q, q_strides, job, job.key_head), q_strides[1], job.count, K)
+    request(staged.k.index(side), _rows(sources.k, k_strides, job, job.key_head), k_strides[1], job.count, K)
+
+
+@gluon.jit
+def _request_step(
+    staged: gl.tuple,
+    side: gl.tensor,
+    sources: gl.tuple,
+    job: gl.tuple,
+    step: gl.tensor,
+    HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+) -> None:
+    SLICES: gl.constexpr = (V + WIDTH - 1) // WIDTH
+    head, first_value = job.key_head * GROUP + step // SLICES, step % SLICES * WIDTH if SLICES > 1 else 0
+    row, features, v_strides = job.batch * sources.tokens + job.first, V - first_value, sources.strides[2]
+    entry = (row * HEADS + head) * V + first_value
+    request(staged.d_out, sources.d_out + entry, HEADS * V, job.count, features)
+    request(staged.d_v, sources.d_v + entry, HEADS * V, job.count, features)
+    request(staged.updates, sources.updates + entry, HEADS * V, job.count, features)
+    request(staged.v, _rows(sources.v, v_strides, job, head) + first_value, v_strides[1], job.count, features)
+
+    values = gl.arange(0, WIDTH, gl.SliceLayout(1, _IN_SQUARES))[:, None]
+    keys = gl.arange(0, WIDTH, gl.SliceLayout(0, _IN_SQUARES))[None, :]
+    states = sources.states + (job.slot * HEADS + head) * (2 * V * K) + first_value * K + state_offsets(values, keys, K)
+    wanted = (values < gl.where(job.count > 0, features, 0)) & (keys < K)
+    copy_async(staged.state, states, wanted)
+    copy_async(staged.d_state, states + V * K, wanted)
+
+    entries = gl.arange(0, ALL_KINDS * CHUNK, BY_THREAD)
+    numbers = number_run(sources.numbers + row + entries % CHUNK, head, sources.all_tokens, entries // CHUNK, True)
+    copy_async(staged.numbers.index(side), numbers, entries % CHUNK < job.count)
+
+
+@gluon.jit
+def _foresee_rows(first: gl.tensor, stride: gl.tensor, count: gl.tensor, features: gl.tensor) -> None:
+    PIECES: gl.constexpr = WIDTH // _LINE
+    pieces = gl.arange(0, CHUNK * PIECES, BY_THREAD)
+    rows, columns = pieces // PIECES, pieces % PIECES * _LINE
+    prefetch(first + rows.to(gl.int64) * stride + columns, (rows < gl.minimum(count, CHUNK)) & (columns < features), 1)
+
+
+@gluon.jit
+def _foresee_step(
+    sources: gl.tuple,
+    job: gl.tuple,
+    step: gl.tensor,
+    HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+) -> None:
+    """Draw a step's tiles into L2 while shared memory has no room for them."""
+    SLICES: gl.constexpr = (V + WIDTH - 1) // WIDTH
+    head, first_value = job.key_head * GROUP + step // SLICES, step % SLICES * WIDTH if SLICES > 1 else 0
+    features = V - first_value
+    q_strides, k_strides, v_strides = sources.strides
+    entry = ((job.batch * sources.tokens + job.first) * HEADS + head) * V + first_value
+    _foresee_rows(sources.d_out + entry, HEADS * V, job.count, features)
+    _foresee_rows(sources.d_v + entry, HEADS * V, job.count, features)
+    _foresee_rows(sources.updates + entry, HEADS * V, job.count, features)
+    _foresee_rows(_rows(sources.v, v_strides, job, head) + first_value, v_strides[1], job.count, features)
+    offsets = gl.arange(0, WIDTH * WIDTH // _LINE, BY_THREAD) * _LINE
+    states = sources.states + (job.slot * HEADS + head) * (2 * V * K) + first_value * K + offsets
+    prefetch(states, (offsets < features * K) & (job.count > 0), 1)
+    prefetch(states + V * K, (offsets < features * K) & (job.count > 0), 1)
+    count = gl.where(step == 0, job.count, 0)
+    _foresee_rows(_rows(sources.q, q_strides, job, job.key_head), q_strides[1], count, K)
+    _foresee_rows(_rows(sources.k, k_strides, job, job.key_head), k_strides[1], count, K)
+
+
+@gluon.jit
+def load_steps(
+    staged: gl.tuple,
+    sources: gl.tuple,
+    HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+) -> None:
+    STEPS: gl.constexpr = GROUP * ((V + WIDTH - 1) // WIDTH)
+    index, step, side, turn = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    while condition(index < sources.jobs, disable_licm=True):
+        job = locate_job(sources, index, HEADS // GROUP)
+        _foresee_step(sources, job, step, HEADS, GROUP, K, V)
+        mbarrier.wait(staged.emptied, turn ^ 1)
+        if step == 0:
+            _request_job(staged, side, sources, job, K)
+            side ^= 1
+        _request_step(staged, turn, sources, job, step, HEADS, GROUP, K, V)
+        async_copy.mbarrier_arrive(staged.filled, increment_count=False)
+        step, turn = (step + 1) % STEPS, turn ^ 1
+        index += gl.where(step == 0, gl.num_programs(0), 0)
+    async_copy.commit_group()
+    async_copy.wait_group(0)

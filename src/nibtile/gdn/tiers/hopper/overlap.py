@@ -1,0 +1,70 @@
+"""Running the factors and the scan at once, on different processors.
+
+The factors' programs fill the GPU, and those on the first processors leave at once. Dependent launch puts the scan's
+programs there. The others draw jobs from a counter, in the order in which the scan needs them, and the scan waits for
+each chunk instead of for the whole kernel.
+
+This cannot hang. The scan starts only when every program of the factors has, those wait for nobody, and not all of
+them may leave. Where kernels run one at a time, the scan just finds every chunk ready.
+"""
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from nibtile.gdn.tiers.hopper.heuristics import RESIDENT_FACTORS
+from nibtile.gdn.tiers.hopper.tiles import BY_THREAD, CHUNK
+from nibtile.runtime.kernels.gluon import barrier, load_acquiring, processor_index
+
+# Counters of the jobs drawn, of the programs that asked to leave, and of the heads that are ready in each chunk's slot.
+_DRAWN, _LEAVING, _READY = gl.constexpr(0), gl.constexpr(32), gl.constexpr(64)
+_RESIDENT = gl.constexpr(RESIDENT_FACTORS)
+
+
+def new_counters(like: Tensor, slots: int) -> Tensor:
+    return like.new_zeros(_READY.value + slots, dtype=torch.int32)
+
+
+@gluon.jit
+def draw(counters: gl.tensor) -> gl.tensor:
+    return gl.atomic_add(counters + _DRAWN, 1, sem="relaxed")
+
+
+@gluon.jit
+def first_job(counters: gl.tensor, jobs: gl.tensor, vacated: gl.tensor) -> gl.tensor:
+    """At least `jobs`, if the program is to end at once."""
+    job, stays = jobs, processor_index() >= vacated
+    if not stays:
+        stays = gl.atomic_add(counters + _LEAVING, 1, sem="relaxed") >= _RESIDENT * vacated
+    if stays:
+        job = draw(counters)
+    return job
+
+
+@gluon.jit
+def slot_in_turn(turn: gl.tensor, entries: gl.tensor, tokens: gl.tensor, abreast: gl.tensor) -> gl.tensor:
+    """Batch entries go in groups of `abreast`, and all of a group's first chunks come before its second ones."""
+    chunks = gl.cdiv(tokens, CHUNK)
+    leader = turn // (abreast * chunks) * abreast
+    within, members = turn - leader * chunks, gl.minimum(abreast, entries - leader)
+    return (leader + within % members) * chunks + within // members
+
+
+@gluon.jit
+def announce(counters: gl.tensor, slot: gl.tensor, HEADS: gl.constexpr) -> None:
+    barrier()  # one thread releases what all wrote
+    gl.atomic_add(counters + _READY + slot, HEADS, sem="release")
+
+
+@gluon.jit
+def await_slots(counters: gl.tensor, first: gl.tensor, count: gl.tensor, HEADS: gl.constexpr) -> gl.tensor:
+    """Waits for the `first` of `count` slots, and returns how many are ready in a row.
+
+    A look queues behind the copies in flight, and one for each chunk would slow the scan by a third.
+    """
+    ahead, ready = gl.arange(0, 128, BY_THREAD), gl.to_tensor(0)
+    while ready == 0:
+        heads = load_acquiring(counters + _READY + first + gl.minimum(ahead, count - 1))
+        ready = gl.min(gl.where(heads < HEADS, ahead, 128), 0)
+    return ready

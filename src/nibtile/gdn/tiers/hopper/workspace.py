@@ -1,0 +1,40 @@
+"""The order in which the Hopper kernels keep a head's `Factors`.
+
+Both matrices are triangular, so a row keeps only the squares of 16 that reach the diagonal: those of `writing`, and
+straight after them those of `mixing`. That is five eighths of the bytes. Each kind of number has a run of its own.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from nibtile.gdn.common.launch import NUMBERS
+from nibtile.gdn.tiers.hopper.tiles import CHUNK, tile_positions
+
+WRITING, MIXING = gl.constexpr(0), gl.constexpr(1)
+RECALL, REACH, DECAY = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)  # the last is read at a chunk's first token
+# The backward's further kinds: G to the base 2, beta, and what normalises a query and a key.
+LASTING, LOGS, STRENGTH, OF_QUERY, OF_KEY, ALL_KINDS = (gl.constexpr(kind) for kind in range(3, 9))
+
+
+@gluon.jit
+def matrix_addresses(
+    matrices: gl.tensor, row: gl.tensor, count: gl.tensor, WHICH: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Of the chunk of `count` tokens that starts at `row`, and which of them are kept."""
+    varying, fixed, columns = tile_positions(CHUNK)
+    kept = ((varying + fixed) // 16 + 1) * 16
+    addresses = matrices + row * (2 * CHUNK) + (varying * (2 * CHUNK) + columns) + (fixed * (2 * CHUNK) + WHICH * kept)
+    return addresses, (fixed < count - varying) & (columns < kept)
+
+
+@gluon.jit
+def number_run(
+    numbers: gl.tensor, head: gl.tensor, all_tokens: gl.tensor, kind: gl.tensor, BACKWARD: gl.constexpr
+) -> gl.tensor:
+    return numbers + (head * (ALL_KINDS if BACKWARD else NUMBERS) + kind) * all_tokens
+
+
+@gluon.jit
+def state_offsets(values: gl.tensor, keys: gl.tensor, K: gl.constexpr) -> gl.tensor:
+    """The backward keeps S^T in squares of 8. One register of a warp holds one, so it is stored as it lies."""
+    return (values // 8 * (8 * K) + values % 8 * 8) + (keys // 8 * 64 + keys % 8)

@@ -1,0 +1,131 @@
+"""The short convolution's backward.
+
+A program walks a run of one sequence's tokens, and a little past it, with the last inputs and the last gradients of the
+sums in registers. An input's gradient is complete W - 1 tokens after it. Each run keeps its share of the gradients of
+the weight and the bias, and the shares are added in a fixed order.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.gdn.common.chunks import chunk_slots
+from nibtile.gdn.common.sequences import span_of, strides_of
+from nibtile.gdn.tiers.triton.short_conv import inputs_before
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.varlen import find_tile
+
+_RUN, _STEP, _WIDTH = tl.constexpr(125), tl.constexpr(8), tl.constexpr(256)  # four taps make it whole steps
+
+
+@triton.jit(do_not_specialize=["sequences", "tokens"])
+def _conv_backward_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: "tl.tensor | None",
+    initial: "tl.tensor | None",
+    d_out: tl.tensor,
+    d_x: tl.tensor,
+    d_window: "tl.tensor | None",
+    shares: tl.tensor,
+    cu_seqlens: "tl.tensor | None",
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    x_strides: tl.tuple,
+    weight_strides: tl.tuple,
+    initial_strides: tl.tuple,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    SILU: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    TILES: tl.constexpr = (CHANNELS + _WIDTH - 1) // _WIDTH
+    channels, job = (tl.program_id(0) % TILES * _WIDTH + tl.arange(0, _WIDTH)).to(tl.int64), tl.program_id(0) // TILES
+    if cu_seqlens is None:
+        sequence, start = job // tl.cdiv(tokens, _RUN), job % tl.cdiv(tokens, _RUN) * _RUN
+    else:
+        sequence, start, _ = find_tile(cu_seqlens, sequences, tokens, job, 1, _RUN)
+    batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
+    count = tl.where((sequence >= 0) & (sequence < sequences), end - first, 0)
+    offset, wanted = tl.maximum(start - first, 0), channels < CHANNELS
+    stop = offset + tl.minimum(end - first - offset, _RUN)  # of the tokens that this program owns
+
+    x += batch * x_strides[0] + tl.cast(first, tl.int64) * x_strides[1] + channels * x_strides[2]
+    entry = (batch * tokens + first) * CHANNELS + channels
+    if initial is not None:
+        initial += tl.cast(sequence, tl.int64) * initial_strides[0] + channels * initial_strides[1]
+    biases = 0.0 if bias is None else tl.load(bias + channels, mask=wanted, other=0.0).to(tl.float32)
+    zeros = tl.zeros((_WIDTH,), tl.float32)
+    factors: tl.tuple = ()
+    for tap in tl.static_range(TAPS):
+        column = weight + channels * weight_strides[0] + tap * tl.cast(weight_strides[1], tl.int64)
+        factors += (tl.load(column, mask=wanted, other=0.0).to(tl.float32),)
+    has_work = wanted & (offset < count)
+    inputs = (zeros,) + inputs_before(x, x_strides[1], initial, initial_strides[2], offset, has_work, TAPS - 1, KEPT)
+    d_sums: tl.tuple = ()
+    for _ in tl.static_range(TAPS):
+        d_sums += (zeros,)
+    d_factors, d_bias = d_sums, zeros
+
+    for position in range(offset, tl.where(stop > offset, stop + TAPS - 1, 0), _STEP):
+        arrivals: tl.tuple = ()
+        for row in tl.static_range(_STEP):
+            token, live = tl.cast(position, tl.int64) + row, wanted & (position + row < count)
+            newest = tl.load(x + token * x_strides[1], mask=live, other=0.0)
+            arrivals += (newest, tl.load(d_out + entry + token * CHANNELS, mask=live, other=0.0))
+        for row in tl.static_range(_STEP):
+            inputs, d_sum = inputs[1:] + (arrivals[2 * row].to(tl.float32),), arrivals[2 * row + 1].to(tl.float32)
+            if SILU:
+                sums = biases + factors[0] * inputs[0]
+                for tap in tl.static_range(1, TAPS):
+                    sums += factors[tap] * inputs[tap]
+                d_sum *= tl.sigmoid(sums) * (1 + sums * (1 - tl.sigmoid(sums)))
+            d_sums, d_input, owned = d_sums[1:] + (d_sum,), zeros, tl.where(position + row < stop, d_sum, 0.0)
+            d_bias += owned
+            for tap in tl.static_range(TAPS):
+                d_factors = d_factors[1:] + (d_factors[0] + owned * inputs[tap],)
+                d_input += factors[tap] * d_sums[TAPS - 1 - tap]
+            done = tl.cast(position, tl.int64) + (row + 1 - TAPS)
+            tl.store(d_x + entry + done * CHANNELS, d_input, mask=wanted & (done >= offset) & (done < stop))
+            if d_window is not None:
+                before = (tl.cast(sequence, tl.int64) * KEPT + KEPT + done) * CHANNELS + channels
+                tl.store(d_window + before, d_input, mask=has_work & (offset == 0) & (done < 0))
+
+    d_factors += (d_bias,)
+    for tap in tl.static_range(TAPS + 1):
+        tl.store(shares + (job.to(tl.int64) * (TAPS + 1) + tap) * CHANNELS + channels, d_factors[tap], mask=wanted)
+
+
+def conv_backward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    silu: bool,
+    cu_seqlens: Tensor | None,
+    initial: Tensor | None,
+    d_out: Tensor,
+    d_x: Tensor,
+    d_parameters: Tensor,
+    d_window: Tensor | None,
+) -> None:
+    jobs, packing = chunk_slots(x, cu_seqlens, _RUN.value)
+    shares = d_parameters.new_empty(jobs, *d_parameters.shape)
+    launch(
+        _conv_backward_kernel,
+        (jobs * ceil_div(x.shape[2], _WIDTH.value),),
+        gpu_of(x.device),
+        *(x, weight, None if bias is None else bias.contiguous(), initial, d_out, d_x, d_window, shares, *packing),
+        *(x.stride(), weight.stride(), strides_of(initial, 3)),
+        CHANNELS=x.shape[2],
+        TAPS=weight.shape[1],
+        KEPT=weight.shape[1] if initial is None else initial.shape[2],
+        SILU=silu,
+        num_warps=4,
+        num_stages=1,
+    )
+    torch.sum(shares, 0, out=d_parameters)

@@ -1,0 +1,294 @@
+"""The gradients of q, k, the gate and beta. With what the scans left, no chunk needs another.
+
+A program takes one chunk of one key head and all its value heads, so their sum has one order. It goes over them three
+times, to have few sums in registers at once. With the decays between tokens, and what normalises q and k, in
+D = causal dO U^T and in M = strictly causal -dV U^T:
+
+    dQ = diag(reach) dO S^T + D K
+    dK = diag(lasting) U dS'^T - diag(recall) dV S^T + D^T Q + (M + M^T) K
+
+A token's gate scales whatever passes it: from an earlier write or from S, to a later read or to S'. Its gradient is the
+sum of just those terms. The shorter dO.O - dV.V cancels, and leaves only rounding errors under a strong gate.
+"""
+
+import triton
+import triton.language as tl
+
+from nibtile.gdn.common.chunks import chunk_slots, locate_chunk
+from nibtile.gdn.common.gates import (
+    EPSILON,
+    GATE_STRIDES,
+    gate_arguments,
+    load_gates,
+    log_gate,
+    never_zero,
+    running_sums,
+    write_strength,
+)
+from nibtile.gdn.common.launch import NUMBERS, Factors, Trace
+from nibtile.gdn.params import Batch, Gradients, Rule
+from nibtile.gdn.tiers.triton.heuristics import BackwardConfig
+from nibtile.gdn.tiers.triton.scan import chunk_tile
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
+
+
+@triton.jit
+def _between_tokens(
+    d_out: tl.tensor,
+    d_v: tl.tensor,
+    updates: tl.tensor,
+    v: tl.tensor,
+    v_strides: tl.tuple,
+    live: tl.tensor,
+    HEADS: tl.constexpr,
+    V: tl.constexpr,
+    STEP: tl.constexpr,
+    STAGES: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
+    """dO U^T, dV U^T, and each token's dV.V."""
+    CHUNK: tl.constexpr = live.shape[0]
+    STRIDES: tl.constexpr = (0, HEADS * V, 0, 1)
+    pairs, own = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK,), tl.float32)
+    pulls = pairs
+    for start in tl.range(0, V, STEP, num_stages=STAGES):
+        values = start + tl.arange(0, STEP)[None, :]
+        mask = live[:, None] & (values < V)
+        update, d_value = tl.trans(chunk_tile(updates, STRIDES, values, mask)), chunk_tile(d_v, STRIDES, values, mask)
+        pairs = tl.dot(chunk_tile(d_out, STRIDES, values, mask), update, pairs, input_precision=PRECISION)
+        pulls = tl.dot(d_value, update, pulls, input_precision=PRECISION)
+        own += tl.sum(d_value.to(tl.float32) * chunk_tile(v, v_strides, values, mask), 1)
+    return pairs, pulls, own
+
+
+@triton.jit
+def _times_state(
+    source: tl.tensor,
+    states: tl.tensor,
+    others: "tl.tensor | None",
+    live: tl.tensor,
+    keys: tl.tensor,
+    K: tl.constexpr,
+    HEADS: tl.constexpr,
+    V: tl.constexpr,
+    STEP: tl.constexpr,
+    STAGES: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A chunk's rows times a transposed state, and that state's dot product with another, if there is one."""
+    STRIDES: tl.constexpr = (0, HEADS * V, 0, 1)
+    sums, overlap = tl.zeros((live.shape[0], keys.shape[1]), tl.float32), tl.zeros((STEP,), tl.float32)
+    for start in tl.range(0, V, STEP, num_stages=STAGES):
+        values = start + tl.arange(0, STEP)
+        rows = chunk_tile(source, STRIDES, values[None, :], live[:, None] & (values[None, :] < V))
+        offsets, mask = values[:, None] * K + keys, (values[:, None] < V) & (keys < K)
+        state = tl.load(states + offsets, mask=mask, other=0.0)
+        sums = tl.dot(rows, state, sums, input_precision=PRECISION)
+        if others is not None:
+            overlap += tl.sum(state.to(tl.float32) * tl.load(others + offsets, mask=mask, other=0.0), 1)
+    return sums, tl.sum(overlap, 0)
+
+
+@triton.jit
+def _add_to(addresses: tl.tensor, values: tl.tensor, live: tl.tensor) -> None:
+    """Several threads may hold one token's value, and an earlier one may have come from another."""
+    tl.debug_barrier()
+    sums = tl.load(addresses, mask=live, other=0.0) + values
+    tl.debug_barrier()
+    tl.store(addresses, sums, mask=live)
+
+
+@triton.jit
+def _gates_of(
+    gates: tl.tuple, strides: tl.tuple, batch: tl.tensor, token: tl.tensor, head: tl.tensor, live: tl.tensor
+) -> tl.tuple:
+    of_g = batch * strides[0] + token * strides[1] + head * strides[2]
+    return load_gates(*gates, (of_g, batch * strides[3] + token * strides[4] + head * strides[5]), head, live)
+
+
+@triton.jit
+def _normaliser(vectors: tl.tensor, L2NORM: tl.constexpr) -> tl.tensor:
+    squares = tl.sum(vectors.to(tl.float32) * vectors.to(tl.float32), 1)
+    return tl.rsqrt(squares + EPSILON) if L2NORM else tl.full(squares.shape, 1.0, tl.float32)
+
+
+@triton.jit(do_not_specialize=["sequences", "tokens", "all_tokens", *GATE_STRIDES])
+def _gradients_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    g: "tl.tensor | None",
+    beta: "tl.tensor | None",
+    A_log: "tl.tensor | None",
+    dt_bias: "tl.tensor | None",
+    d_out: tl.tensor,
+    numbers: tl.tensor,
+    updates: tl.tensor,
+    states: tl.tensor,
+    d_q: tl.tensor,
+    d_k: tl.tensor,
+    d_v: tl.tensor,
+    d_gate: tl.tensor,
+    d_beta: tl.tensor,
+    cu_seqlens: "tl.tensor | None",
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    all_tokens: tl.tensor,
+    g_batch: tl.tensor,
+    g_token: tl.tensor,
+    g_head: tl.tensor,
+    beta_batch: tl.tensor,
+    beta_token: tl.tensor,
+    beta_head: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    L2NORM: tl.constexpr,
+    BETA_RANGE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    VALUE_TILE: tl.constexpr,
+    STAGES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    OPERANDS: tl.constexpr = k.dtype.element_ty
+    KEY_HEADS: tl.constexpr = HEADS // GROUP
+    gate_strides = g_batch, g_token, g_head, beta_batch, beta_token, beta_head
+    key_head, slot = (tl.program_id(0) % KEY_HEADS).to(tl.int64), tl.program_id(0) // KEY_HEADS
+    batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, slot, CHUNK)
+    if owned <= 0:
+        return
+    rows, keys, row = tl.arange(0, CHUNK), tl.arange(0, KEY_TILE)[None, :], batch * tokens + first
+    live, token = rows < count, first + rows
+    q += batch * q_strides[0] + first * q_strides[1] + key_head * q_strides[2]
+    k += batch * k_strides[0] + first * k_strides[1] + key_head * k_strides[2]
+    has_keys = live[:, None] & (keys < K)
+    # Queries and keys are loaded again for each use, since holding them would spill.
+    of_queries = _normaliser(chunk_tile(q, q_strides, keys, has_keys), L2NORM)
+    of_keys = _normaliser(chunk_tile(k, k_strides, keys, has_keys), L2NORM)
+
+    first_head, members = key_head * GROUP, GROUP if count > 0 else 0
+    entry, own = (row * HEADS + first_head) * V, (row + rows) * HEADS + first_head
+    states += (slot.to(tl.int64) * HEADS + first_head) * (2 * V * K)
+    numbers += (first_head * all_tokens + row) * NUMBERS
+    head_numbers = all_tokens.to(tl.int64) * NUMBERS
+
+    # What passes from token to token.
+    all_pairs, all_pulls = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
+    for member in range(members):
+        head, at = first_head + member, entry + member * V
+        given = _gates_of((g, beta, A_log, dt_bias), gate_strides, batch, token, head, live)
+        own_v = v + batch * v_strides[0] + first * v_strides[1] + head * v_strides[2]
+        pairs, pulls, by_value = _between_tokens(
+            d_out + at, d_v + at, updates + at, own_v, v_strides, live, HEADS, V, VALUE_TILE, STAGES, PRECISION
+        )
+        gate = tl.max(log_gate(given[0], given[2], given[3], live[:, None], A_log is not None), 1)
+        coarse, fine, _ = running_sums(gate, tl.bfloat16 != OPERANDS)
+        logs, later = coarse[:, None] - coarse[None, :], rows[:, None] > rows[None, :]
+        if tl.bfloat16 != OPERANDS:
+            logs += fine[:, None] - fine[None, :]
+        decays = tl.exp(logs) * of_keys[None, :]
+        pairs = tl.where(rows[:, None] >= rows[None, :], pairs * decays * (scale * of_queries)[:, None], 0.0)
+        pulls = tl.where(later, pulls * decays * -of_keys[:, None], 0.0)
+        all_pairs, all_pulls = all_pairs + pairs, all_pulls + pulls
+        query, key = chunk_tile(q, q_strides, keys, has_keys), chunk_tile(k, k_strides, keys, has_keys)
+        passing = pulls * tl.dot(key, tl.trans(key), input_precision=PRECISION)
+        tl.store(d_beta + own + member, by_value + tl.sum(passing, 1), mask=live)
+        passing += tl.where(later, pairs * tl.dot(query, tl.trans(key), input_precision=PRECISION), 0.0)
+        tl.store(d_gate + own + member, tl.cumsum(tl.sum(passing, 1) - tl.sum(passing, 0), 0, reverse=True), mask=live)
+    rounded_pairs, rounded_pulls = all_pairs.to(OPERANDS), all_pulls.to(OPERANDS)
+    targets, wanted = ((row + rows[:, None]) * KEY_HEADS + key_head) * K + keys, (rows[:, None] < owned) & (keys < K)
+
+    # What the queries read from S.
+    d_query = tl.dot(rounded_pairs, chunk_tile(k, k_strides, keys, has_keys), input_precision=PRECISION)
+    for member in range(members):
+        asked, _ = _times_state(
+            d_out + entry + member * V,
+            states + member * (2 * V * K),
+            None,
+            live,
+            keys,
+            K,
+            HEADS,
+            V,
+            VALUE_TILE,
+            STAGES,
+            PRECISION,
+        )
+        asked *= tl.load(numbers + member * head_numbers + rows * NUMBERS + 1, mask=live, other=0.0)[:, None]
+        d_query += asked
+        _add_to(
+            d_gate + own + member,
+            tl.cumsum(tl.sum(asked * chunk_tile(q, q_strides, keys, has_keys), 1), 0, reverse=True),
+            live,
+        )
+    if L2NORM:
+        query = chunk_tile(q, q_strides, keys, has_keys)
+        d_query -= query * (tl.sum(d_query * query, 1) * of_queries * of_queries)[:, None]
+    tl.store(d_q + targets, d_query, mask=wanted)
+
+    # What the keys read from S, and write to S'.
+    query, key = chunk_tile(q, q_strides, keys, has_keys), chunk_tile(k, k_strides, keys, has_keys)
+    d_key = tl.dot(tl.trans(rounded_pairs), query, input_precision=PRECISION)
+    d_key = tl.dot(rounded_pulls, key, d_key, input_precision=PRECISION)
+    d_key = tl.dot(tl.trans(rounded_pulls), key, d_key, input_precision=PRECISION)
+    for member in range(members):
+        at, state, factors = entry + member * V, states + member * (2 * V * K), numbers + member * head_numbers
+        recalled, _ = _times_state(d_v + at, state, None, live, keys, K, HEADS, V, VALUE_TILE, STAGES, PRECISION)
+        recalled *= -tl.load(factors + rows * NUMBERS, mask=live, other=0.0)[:, None]
+        d_key, by_key = d_key + recalled, tl.sum(recalled * chunk_tile(k, k_strides, keys, has_keys), 1)
+        written, carried = _times_state(
+            updates + at, state + V * K, state, live, keys, K, HEADS, V, VALUE_TILE, STAGES, PRECISION
+        )
+        written *= tl.load(factors + rows * NUMBERS + 3, mask=live, other=0.0)[:, None]
+        d_key, writes = d_key + written, tl.sum(written * chunk_tile(k, k_strides, keys, has_keys), 1)
+        writes = tl.where(rows < tl.minimum(count, CHUNK) - 1, writes, 0.0)  # no gate follows the last
+        carried *= tl.load(factors + (tl.minimum(count, CHUNK) - 1) * NUMBERS + 2)
+        gained = tl.cumsum(by_key, 0, reverse=True) + (tl.cumsum(writes, 0) - writes) + carried
+        _add_to(d_gate + own + member, gained, live)
+        given = _gates_of((g, beta, A_log, dt_bias), gate_strides, batch, token, first_head + member, live)
+        by_key += tl.load(d_beta + own + member, mask=live, other=0.0)
+        by_key /= never_zero(tl.max(write_strength(given[1], live[:, None], BETA_RANGE), 1))
+        tl.debug_barrier()
+        tl.store(d_beta + own + member, by_key, mask=live)
+    if L2NORM:
+        key = chunk_tile(k, k_strides, keys, has_keys)
+        d_key -= key * (tl.sum(d_key * key, 1) * of_keys * of_keys)[:, None]
+    tl.store(d_k + targets, d_key, mask=wanted)
+
+
+def chunk_gradients(
+    rule: Rule, batch: Batch, grads: Gradients, factors: Factors, trace: Trace, config: BackwardConfig
+) -> None:
+    """Of the rows in no sequence it writes q's and k's."""
+    (entries, tokens, heads, value_width), (key_heads, key_width) = rule.v.shape, rule.k.shape[2:]
+    (gates, gate_strides), gpu = gate_arguments(rule), gpu_of(rule.q.device)
+    slots, packing = chunk_slots(batch.out, batch.cu_seqlens, config.scan.chunk)
+    launch(
+        _gradients_kernel,
+        (slots * key_heads,),
+        gpu,
+        *(*rule[:3], *gates, grads.out, factors.numbers, *trace, *grads[2:7], *packing, entries * tokens),
+        *(*gate_strides, *map(token_strides, rule[:3]), rule.scale),
+        HEADS=heads,
+        GROUP=heads // key_heads,
+        K=key_width,
+        V=value_width,
+        L2NORM=rule.l2norm,
+        BETA_RANGE=rule.beta_range,
+        CHUNK=config.scan.chunk,
+        KEY_TILE=config.scan.key_tile,
+        VALUE_TILE=config.value_tile,
+        STAGES=config.stages,
+        PRECISION=gpu.float32_dot,
+        num_warps=config.warps,
+        num_stages=1,
+    )

@@ -1,0 +1,88 @@
+"""The gated norm's backward. A program takes blocks of rows in turn, and keeps its share of the weight's gradient."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.gdn.tiers.triton.gated_norm import rows_of
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.kernels.launch import await_inputs, launch
+
+_VALUES = 1024  # in a block
+
+
+@triton.jit(do_not_specialize=["count", "inner"])
+def _norm_backward_kernel(
+    x: tl.tensor,
+    gate: tl.tensor,
+    weight: "tl.tensor | None",
+    d_out: tl.tensor,
+    d_x: tl.tensor,
+    d_gate: tl.tensor,
+    shares: "tl.tensor | None",
+    count: tl.tensor,
+    inner: tl.tensor,
+    x_strides: tl.tuple,
+    gate_strides: tl.tuple,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SILU: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    features, share = tl.arange(0, TILE)[None, :], tl.zeros((ROWS, TILE), tl.float32)
+    weights = 1.0 if weight is None else tl.load(weight + features, mask=features < WIDTH, other=0.0).to(tl.float32)
+    for block in range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0)):
+        rows = block * ROWS + tl.arange(0, ROWS)[:, None]
+        mask, offsets = (rows < count) & (features < WIDTH), rows.to(tl.int64) * WIDTH + features
+        values = rows_of(x, x_strides, rows // inner, rows % inner, features, mask)
+        gates = rows_of(gate, gate_strides, rows // inner, rows % inner, features, mask)
+        given = tl.load(d_out + offsets, mask=mask, other=0.0).to(tl.float32)
+        scales = tl.where(rows < count, tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps), 0.0)
+        normed, opening = values * scales, tl.sigmoid(gates)
+        slope = opening * (1 + gates * (1 - opening)) if SILU else opening * (1 - opening)
+        tl.store(d_gate + offsets, given * normed * weights * slope, mask=mask)
+        given *= gates * opening if SILU else opening
+        share += given * normed
+        given *= weights
+        along = tl.sum(given * normed, 1, keep_dims=True) / WIDTH
+        tl.store(d_x + offsets, (given - normed * along) * scales, mask=mask)
+    if shares is not None:
+        own = shares + tl.program_id(0) * WIDTH + features
+        tl.store(own, tl.sum(share, 0, keep_dims=True), mask=features < WIDTH)
+
+
+def norm_backward(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    silu: bool,
+    d_out: Tensor,
+    d_x: Tensor,
+    d_gate: Tensor,
+    d_weight: Tensor | None,
+) -> None:
+    gpu, count, tile = gpu_of(x.device), x.shape[0] * x.shape[1], tile_for(x.shape[2], 16, 2**14)
+    rows, is_narrow = max(1, _VALUES // tile), tile <= _VALUES
+    programs = min(ceil_div(count, rows), gpu.processors * (8 if is_narrow else 2)) if x.shape[2] else 0
+    shares = None if d_weight is None else d_weight.new_empty(programs, x.shape[2])
+    launch(
+        _norm_backward_kernel,
+        (programs,),
+        gpu,
+        *(x, gate, None if weight is None else weight.contiguous(), d_out, d_x, d_gate, shares, count, x.shape[1]),
+        *(x.stride(), gate.stride(), eps),
+        WIDTH=x.shape[2],
+        TILE=tile,
+        ROWS=rows,
+        SILU=silu,
+        num_warps=4 if is_narrow else 16,
+        num_stages=1,
+    )
+    if shares is not None:
+        torch.sum(shares, 0, out=d_weight)

@@ -1,0 +1,40 @@
+"""The rule's backward: the factors, both scans, and each chunk's gradients."""
+
+from typing import Any
+
+import torch
+
+from nibtile.gdn.common.heuristics import backward_segment_length
+from nibtile.gdn.common.launch import launch_scans
+from nibtile.gdn.params import Batch, Gradients, Rule, kind_of, rule_and_gradients
+from nibtile.gdn.tiers.triton.backward.gradients import chunk_gradients
+from nibtile.gdn.tiers.triton.backward.scans import scans_kernel
+from nibtile.gdn.tiers.triton.heuristics import backward_config
+from nibtile.gdn.tiers.triton.wy import chunk_factors
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.compiling import rehearsed
+
+
+@rehearsed(kind_of)
+def rule_backward(*arguments: Any) -> None:
+    rule, batch, grads = rule_and_gradients(arguments)
+    if grads.v.dtype != torch.float16:
+        _backward(rule, batch, grads)
+        return
+    # The state's gradient spans more than fp16's range.
+    q, k, v, d_out = (each.float() for each in (*rule[:3], grads.out))
+    d_q, d_k, d_v = (each.new_empty(each.shape) for each in (q, k, v))
+    _backward(rule._replace(q=q, k=k, v=v), batch._replace(out=d_v), grads._replace(out=d_out, q=d_q, k=d_k, v=d_v))
+    for narrow, wide in (grads.q, d_q), (grads.k, d_k), (grads.v, d_v):
+        narrow.copy_(wide)
+
+
+def _backward(rule: Rule, batch: Batch, grads: Gradients) -> None:
+    gpu = gpu_of(rule.k.device)
+    config = backward_config(gpu, rule.k.shape[3], rule.v.shape[3], rule.k.element_size())
+    scan, factors = config.scan, chunk_factors(rule, batch, config.scan.chunk, backward=True)
+    options = {"CHUNK": scan.chunk, "PRECISION": gpu.float32_dot, "num_warps": scan.warps}
+    (entries, tokens, heads, value_width), key_width = rule.v.shape, rule.k.shape[3]
+    length = backward_segment_length(gpu, scan, entries * tokens, heads, key_width, value_width)
+    trace = launch_scans(scans_kernel, rule, batch, grads, factors, scan, length, **options)
+    chunk_gradients(rule, batch, grads, factors, trace, config)

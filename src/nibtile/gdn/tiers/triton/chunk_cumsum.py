@@ -1,0 +1,59 @@
+"""The running sum of the gate within each chunk.
+
+A program takes one chunk of up to 32 heads: heads are the contiguous axis, and 32 floats fill a cache line.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.gdn.common.chunks import chunk_slots, locate_chunk
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.kernels.launch import await_inputs, launch
+
+
+@triton.jit(do_not_specialize=["sequences", "tokens", "batch_stride"])
+def _cumsum_kernel(
+    g: tl.tensor,
+    out: tl.tensor,
+    cu_seqlens: "tl.tensor | None",
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    batch_stride: tl.tensor,
+    token_stride: tl.tensor,
+    head_stride: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_TILE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    REVERSE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    head_tiles = tl.cdiv(HEADS, HEAD_TILE)
+    batch, first, owned, live = locate_chunk(cu_seqlens, sequences, tokens, tl.program_id(0) // head_tiles, CHUNK)
+    rows = tl.arange(0, CHUNK)[:, None]
+    heads = (tl.program_id(0) % head_tiles * HEAD_TILE + tl.arange(0, HEAD_TILE)[None, :]).to(tl.int64)
+
+    g += batch * batch_stride + (first + rows) * token_stride + heads * head_stride
+    gate = tl.load(g, mask=(rows < live) & (heads < HEADS), other=0.0).to(tl.float32)
+    sums = tl.cumsum(gate, 0, reverse=REVERSE) * scale
+    tl.store(out + (batch * tokens + first + rows) * HEADS + heads, sums, mask=(rows < owned) & (heads < HEADS))
+
+
+def cumsum(g: Tensor, cu_seqlens: Tensor | None, chunk_size: int, reverse: bool, scale: float, out: Tensor) -> None:
+    heads = g.shape[2]
+    head_tile = tile_for(heads, 1, 32)
+    slots, packing = chunk_slots(out, cu_seqlens, chunk_size)
+    launch(
+        _cumsum_kernel,
+        (slots * ceil_div(heads, head_tile),),
+        gpu_of(g.device),
+        *(g, out, *packing, *g.stride(), scale),
+        HEADS=heads,
+        HEAD_TILE=head_tile,
+        CHUNK=chunk_size,
+        REVERSE=reverse,
+        num_warps=2,
+    )

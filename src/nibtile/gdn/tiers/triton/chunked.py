@@ -1,0 +1,25 @@
+"""The chunked rule: two launches, or four where a sequence may be long enough to split."""
+
+from typing import Any
+
+from nibtile.gdn.common.heuristics import scan_config
+from nibtile.gdn.common.launch import scan_in_segments
+from nibtile.gdn.params import kind_of, rule_and_batch
+from nibtile.gdn.tiers.triton.recurrence import run_recurrence
+from nibtile.gdn.tiers.triton.scan import scan_kernel
+from nibtile.gdn.tiers.triton.wy import chunk_factors
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.compiling import rehearsed
+
+
+@rehearsed(kind_of)
+def chunked_rule(*arguments: Any) -> None:
+    rule, batch = rule_and_batch(arguments)
+    gpu = gpu_of(rule.k.device)
+    config = scan_config(gpu, rule.k.shape[3], rule.v.shape[3], rule.k.element_size())
+    if config is None or batch.out.numel() == 0:
+        run_recurrence(rule, batch)
+        return
+    factors = chunk_factors(rule, batch, config.chunk)
+    options = {"CHUNK": config.chunk, "PRECISION": gpu.float32_dot, "num_warps": config.warps}
+    scan_in_segments(scan_kernel, rule, batch, factors, config, True, **options)

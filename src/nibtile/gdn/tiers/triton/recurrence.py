@@ -1,0 +1,185 @@
+"""The rule a token at a time.
+
+Columns of the state do not depend on each other, so a program keeps 32 of one head's in registers. For one token the
+time is that of reading and writing them. Both products with the state come before its update, in one reduction:
+o = decay * S^T q + <q, k> u.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.gdn.common.gates import EPSILON, GATE_STRIDES, gate_arguments, load_or, log_gate, write_strength
+from nibtile.gdn.common.sequences import first_slot, index_vectors, slot_at, span_of, state_tile, strides_of
+from nibtile.gdn.params import Batch, Rule, rule_and_batch
+from nibtile.gdn.tiers.triton.heuristics import recurrent_config
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.launch import await_inputs, launch
+
+
+@triton.jit
+def _prefetch(addresses: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _add_triples(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, e: tl.tensor, f: tl.tensor) -> tl.tuple:
+    return a + d, b + e, c + f
+
+
+@triton.jit
+def _add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return a + c, b + d
+
+
+@triton.jit
+def _load_token(
+    vectors: tl.tuple,
+    g: "tl.tensor | None",
+    beta: "tl.tensor | None",
+    gates: tl.tuple,
+    token: tl.tensor,
+    live: tl.tensor,
+) -> tl.tuple:
+    """A token ahead, so that no load waits behind another, or behind a barrier."""
+    given: tl.tuple = ()
+    for each in tl.static_range(3):
+        given += (tl.load(vectors[each][0] + token * vectors[each][1], mask=vectors[each][2] & live, other=0.0),)
+    gate = load_or(g, gates[0][0] + token * gates[0][1], live, 0.0)
+    return given + (gate, load_or(beta, gates[1][0] + token * gates[1][1], live, 1.0))
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "tokens", "columns", "pool", *GATE_STRIDES],
+    do_not_specialize_on_alignment=range(10),
+)
+def recurrent_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    g: "tl.tensor | None",
+    beta: "tl.tensor | None",
+    A_log: "tl.tensor | None",
+    dt_bias: "tl.tensor | None",
+    cu_seqlens: "tl.tensor | None",
+    slots: "tl.tensor | None",
+    accepted: "tl.tensor | None",
+    initial: "tl.tensor | None",
+    out: tl.tensor,
+    final: "tl.tensor | None",
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    columns: tl.tensor,
+    pool: tl.tensor,
+    g_batch: tl.tensor,
+    g_token: tl.tensor,
+    g_head: tl.tensor,
+    beta_batch: tl.tensor,
+    beta_token: tl.tensor,
+    beta_head: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    initial_strides: tl.tuple,
+    final_strides: tl.tuple,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    VALUE_TILE: tl.constexpr,
+    L2NORM: tl.constexpr,
+    BETA_RANGE: tl.constexpr,
+    DRAFTS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    TILES: tl.constexpr = (V + VALUE_TILE - 1) // VALUE_TILE
+    values = tl.program_id(0) % TILES * VALUE_TILE + tl.arange(0, VALUE_TILE)
+    keys, head = tl.arange(0, KEY_TILE), (tl.program_id(0) // TILES % HEADS).to(tl.int64)
+    sequence = tl.program_id(0) // (TILES * HEADS) - (0 if cu_seqlens is None else 1)
+    if DEPENDENT and initial is not None and not DRAFTS:
+        # A prefetch gives no value, so it may come before the wait, and a slot that is not written yet only wastes it.
+        guess = tl.minimum(tl.maximum(sequence, 0), sequences - 1)
+        if slots is not None:
+            guess = tl.load(slots + guess, mask=sequences > 0, other=0, volatile=True)
+            guess = tl.minimum(tl.maximum(guess, 0), pool - 1)
+        if guess >= 0:  # The diagonal crosses every line of the tile, in either layout.
+            across = tl.minimum(tl.program_id(0) % TILES * VALUE_TILE + keys % VALUE_TILE, V - 1)
+            _prefetch(state_tile(initial, initial_strides, guess, head, tl.minimum(keys, K - 1), across))
+    await_inputs(DEPENDENT)
+    batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
+    slot = first_slot(slots, accepted, sequences, columns, pool, sequence)
+    last = tl.where(slot < 0, first, tl.minimum(end, first + columns) if DRAFTS else end)
+
+    q += batch * q_strides[0] + head // GROUP * q_strides[2] + keys.to(tl.int64) * q_strides[3]
+    k += batch * k_strides[0] + head // GROUP * k_strides[2] + keys.to(tl.int64) * k_strides[3]
+    v += batch * v_strides[0] + head * v_strides[2] + values.to(tl.int64) * v_strides[3]
+    vectors = (q, q_strides[1], keys < K), (k, k_strides[1], keys < K), (v, v_strides[1], values < V)
+    gates = (batch * g_batch + head * g_head, g_token), (batch * beta_batch + head * beta_head, beta_token)
+    upcoming = _load_token(vectors, g, beta, gates, tl.cast(first, tl.int64), first < end)
+    log_rate, bias = load_or(A_log, head, head >= 0, 0.0), load_or(dt_bias, head, head >= 0, 0.0)
+
+    by_key, by_value = keys[:, None], values[None, :]
+    in_state = (by_key < K) & (by_value < V)
+    state = tl.zeros((KEY_TILE, VALUE_TILE), tl.float32)
+    if initial is not None:
+        source = state_tile(initial, initial_strides, slot, head, by_key, by_value)
+        state = tl.load(source, mask=in_state & (slot >= 0), other=0.0).to(tl.float32)
+        if slots is not None:
+            tl.debug_barrier()  # another thread may be the one to overwrite these
+
+    out += (batch * tokens * HEADS + head) * V + values
+    for position in range(first, last):
+        token, live, given = tl.cast(position, tl.int64), last > first, upcoming
+        upcoming = _load_token(vectors, g, beta, gates, token + 1, position + 1 < last)
+        query, key, value = given[0].to(tl.float32), given[1].to(tl.float32), given[2].to(tl.float32)
+        decay = tl.exp(log_gate(given[3], log_rate, bias, live, A_log is not None))
+        strength = write_strength(given[4], live, BETA_RANGE)
+        overlap, of_query, of_key = tl.reduce((query * key, query * query, key * key), 0, _add_triples)
+        of_query, of_key = (tl.rsqrt(of_query + EPSILON), tl.rsqrt(of_key + EPSILON)) if L2NORM else (1.0, 1.0)
+        state *= decay
+        answer, recalled = tl.reduce((state * query[:, None], state * key[:, None]), 0, _add_pairs)
+        update = strength * of_key * (value - of_key * recalled)
+        state += key[:, None] * update[None, :]
+        answer = scale * of_query * (answer + overlap * update)
+        tl.store(out + token * (HEADS * V), answer, mask=values < V)
+        if DRAFTS:
+            target = slot_at(slots, sequence.to(tl.int64) * columns + (token - first), pool, live)
+            draft = state_tile(final, final_strides, target, head, by_key, by_value)
+            tl.store(draft, state, mask=in_state & (target >= 0))
+
+    if final is not None and not DRAFTS:
+        tl.store(state_tile(final, final_strides, slot, head, by_key, by_value), state, mask=in_state & (slot >= 0))
+    for position in range(last, end):
+        tl.store(out + tl.cast(position, tl.int64) * (HEADS * V), 0.0, mask=values < V)
+
+
+def plan_recurrence(rule: Rule, batch: Batch) -> tuple[int, tuple[Tensor | None, ...], tuple[Any, ...], dict[str, int]]:
+    """The number of programs, the kernel's tensors, its other arguments but the last, and the launch's options."""
+    (tokens, heads, value_width), (key_heads, key_width) = batch.out.shape[1:], rule.k.shape[2:]
+    config, (gates, gate_strides) = recurrent_config(key_width, value_width), gate_arguments(rule)
+    spans = batch.sequences + (0 if batch.cu_seqlens is None else 2)
+    tensors = *rule[:3], *gates, *index_vectors(batch), batch.source, batch.out, batch.final
+    numbers = (
+        *(batch.sequences, tokens, batch.drafts or 1, 0 if batch.final is None else len(batch.final), *gate_strides),
+        *(each.stride() for each in rule[:3]),
+        *(strides_of(batch.source, 4), strides_of(batch.final, 4), float(rule.scale)),
+        *(heads, heads // key_heads, key_width, value_width, config.key_tile, config.value_tile),
+        *(rule.l2norm, rule.beta_range, batch.drafts > 0),
+    )
+    programs = spans * heads * ceil_div(value_width, config.value_tile)
+    return programs, tensors, numbers, {"num_warps": config.warps, "num_stages": 1}
+
+
+def run_recurrence(rule: Rule, batch: Batch) -> None:
+    if 0 not in batch.out.shape[2:]:
+        programs, tensors, numbers, options = plan_recurrence(rule, batch)
+        launch(recurrent_kernel, (programs,), gpu_of(rule.q.device), *tensors, *numbers, **options)
+
+
+def recurrent_rule(*arguments: Any) -> None:
+    run_recurrence(*rule_and_batch(arguments))

@@ -1,0 +1,161 @@
+"""The short causal convolution.
+
+A program takes a run of one sequence's tokens. A thread has all of them for its channels, so each is read once and no
+value changes threads. Only a sequence's first run reaches back into its state. That same program writes the new state,
+so a pool can be updated in place in one launch.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.gdn.common.sequences import first_slot, index_vectors, slot_at, span_of, strides_of
+from nibtile.gdn.params import Batch
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.varlen import find_tile
+from nibtile.runtime.varlen import slot_count
+
+
+@triton.jit
+def inputs_before(
+    x: tl.tensor,
+    token_stride: tl.tensor,
+    state: "tl.tensor | None",
+    state_stride: tl.tensor,
+    end: tl.tensor,
+    mask: tl.tensor,
+    COUNT: tl.constexpr,
+    KEPT: tl.constexpr,
+) -> tl.tuple:
+    """In float32. `x` points to the sequence's first token, and positions before that are its state's."""
+    window: tl.tuple = ()
+    for index in tl.static_range(COUNT):
+        position = tl.cast(end, tl.int64) + (index - COUNT)
+        inputs = tl.load(x + position * token_stride, mask=mask & (position >= 0), other=0.0).to(tl.float32)
+        if state is not None:
+            kept = tl.load(state + (position + KEPT) * state_stride, mask=mask & (position < 0), other=0.0)
+            inputs = tl.where(position < 0, kept.to(tl.float32), inputs)
+        window += (inputs,)
+    return window
+
+
+@triton.jit
+def _keep(final: tl.tensor, strides: tl.tuple, slot: tl.tensor, window: tl.tuple, mask: tl.tensor) -> None:
+    for column in tl.static_range(len(window)):
+        tl.store(final + slot * strides[0] + column * tl.cast(strides[2], tl.int64), window[column], mask=mask)
+
+
+@triton.jit(do_not_specialize=["sequences", "tokens", "columns", "pool"])
+def _conv_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: "tl.tensor | None",
+    cu_seqlens: "tl.tensor | None",
+    slots: "tl.tensor | None",
+    accepted: "tl.tensor | None",
+    initial: "tl.tensor | None",
+    out: tl.tensor,
+    final: "tl.tensor | None",
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    columns: tl.tensor,
+    pool: tl.tensor,
+    x_strides: tl.tuple,
+    weight_strides: tl.tuple,
+    initial_strides: tl.tuple,
+    final_strides: tl.tuple,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    TOKENS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SILU: tl.constexpr,
+    DRAFTS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    TILES: tl.constexpr = (CHANNELS + WIDTH - 1) // WIDTH
+    channels = (tl.program_id(0) % TILES * WIDTH + tl.arange(0, WIDTH)).to(tl.int64)
+    job = tl.program_id(0) // TILES
+    if cu_seqlens is None:
+        jobs = tl.maximum(tl.cdiv(tokens, TOKENS), 1)
+        sequence, start = job // jobs, job % jobs * TOKENS
+    else:
+        sequence, start, _ = find_tile(cu_seqlens, sequences, tokens, job, 1, TOKENS)
+    batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
+    slot = first_slot(slots, accepted, sequences, columns, pool, sequence)
+    count = tl.where(slot < 0, 0, tl.minimum(end - first, columns) if DRAFTS else end - first)
+    offset, wanted = tl.cast(start - first, tl.int64), channels < CHANNELS
+
+    x += batch * x_strides[0] + tl.cast(first, tl.int64) * x_strides[1] + channels * x_strides[2]
+    if initial is not None:
+        initial += slot * initial_strides[0] + channels * initial_strides[1]
+    inputs: tl.tuple = ()
+    for row in tl.static_range(TOKENS):
+        inputs += (tl.load(x + (offset + row) * x_strides[1], mask=wanted & (offset + row < count), other=0.0),)
+    factors: tl.tuple = ()
+    for tap in tl.static_range(TAPS):
+        column = weight + channels * weight_strides[0] + tap * tl.cast(weight_strides[1], tl.int64)
+        factors += (tl.load(column, mask=wanted, other=0.0).to(tl.float32),)
+    biases = 0.0 if bias is None else tl.load(bias + channels, mask=wanted, other=0.0).to(tl.float32)
+    has_work = wanted & (offset < count)
+    inputs = inputs_before(x, x_strides[1], initial, initial_strides[2], offset, has_work, TAPS - 1, KEPT) + inputs
+
+    out += (batch * tokens + start) * CHANNELS + channels
+    for row in tl.static_range(TOKENS):
+        sums = biases + factors[0] * inputs[row].to(tl.float32)
+        for tap in tl.static_range(1, TAPS):
+            sums += factors[tap] * inputs[row + tap].to(tl.float32)
+        if SILU:
+            sums *= tl.sigmoid(sums)
+        tl.store(out + row * CHANNELS, tl.where(offset + row < count, sums, 0.0), mask=wanted & (start + row < end))
+
+    if final is not None and KEPT > 0:
+        if (start == first) & (slot >= 0):
+            last = 0 if DRAFTS else count
+            window = inputs_before(x, x_strides[1], initial, initial_strides[2], last, wanted, KEPT, KEPT)
+            tl.debug_barrier()  # every thread has read the old state
+            states = final + channels * final_strides[1]
+            if DRAFTS:
+                for token in range(count):
+                    newest = tl.load(x + tl.cast(token, tl.int64) * x_strides[1], mask=wanted, other=0.0)
+                    window = window[1:] + (newest.to(tl.float32),)
+                    target = slot_at(slots, tl.cast(sequence, tl.int64) * columns + token, pool, slot >= 0)
+                    _keep(states, final_strides, target, window, wanted & (target >= 0))
+            else:
+                _keep(states, final_strides, slot, window, wanted)
+
+
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, *others: Any) -> None:
+    batch, (entries, tokens, channels), taps = Batch(*others), x.shape, weight.shape[1]
+    states = batch.final if batch.source is None else batch.source
+    # Only a first run may reach before its sequence, so a run is as long as the reach, or as the sequences.
+    is_brief = entries * tokens <= 4 * batch.sequences
+    tile = 1 if tokens == 1 else tile_for(taps - 1, 4 if is_brief else 16, 16)
+    if batch.cu_seqlens is None:
+        jobs = entries * max(ceil_div(tokens, tile), 1)
+    else:
+        jobs = slot_count(tokens, batch.sequences, tile)
+    width = 512 if tile > 4 else 128
+    launch(
+        _conv_kernel,
+        (jobs * ceil_div(channels, width),),
+        gpu_of(x.device),
+        *(x, weight, None if bias is None else bias.contiguous(), *index_vectors(batch)),
+        *(batch.source, batch.out, batch.final, batch.sequences, tokens, batch.drafts or 1),
+        *(0 if batch.final is None else len(batch.final), x.stride(), weight.stride()),
+        *(strides_of(batch.source, 3), strides_of(batch.final, 3)),
+        CHANNELS=channels,
+        TAPS=taps,
+        KEPT=taps if states is None else states.shape[2],
+        TOKENS=tile,
+        WIDTH=width,
+        SILU=silu,
+        DRAFTS=batch.drafts > 0,
+        num_warps=4,
+        num_stages=1,
+    )

@@ -1,0 +1,67 @@
+"""(I + A)^-1 for a chunk of an A that is in memory. Tiles and arithmetic are those of `kkt_solve`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.gdn.common.chunks import chunk_slots, locate_chunk
+from nibtile.gdn.common.inverse import invert_by_merges, invert_by_substitution, is_trusted, store_block
+from nibtile.gdn.tiers.triton.heuristics import chunk_config
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.launch import await_inputs, launch
+
+
+@triton.jit
+def _load_lower(a: tl.tensor, strides: tl.tuple, live: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    # Whole rows load as vectors; what lies on and above the diagonal is dropped afterwards.
+    block = tl.load(a + rows.to(tl.int64) * strides[1] + columns.to(tl.int64) * strides[3], mask=rows < live, other=0.0)
+    return tl.where(rows > columns, block.to(tl.float32), 0.0)
+
+
+@triton.jit(do_not_specialize=["sequences", "tokens"])
+def _solve_tril_kernel(
+    a: tl.tensor,
+    out: tl.tensor,
+    cu_seqlens: "tl.tensor | None",
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    strides: tl.tuple,
+    HEADS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    head = (tl.program_id(0) % HEADS).to(tl.int64)
+    batch, first, owned, live = locate_chunk(cu_seqlens, sequences, tokens, tl.program_id(0) // HEADS, CHUNK)
+    out += ((batch * tokens + first) * HEADS + head) * CHUNK
+    if live <= 0:
+        store_block(out, tl.zeros((CHUNK, CHUNK), tl.float32), owned, HEADS)
+        return
+
+    a += batch * strides[0] + first * strides[1] + head * strides[2]
+    lower = _load_lower(a, strides, live, CHUNK)
+    OPERANDS: tl.constexpr = tl.float32 if out.dtype.element_ty == tl.float32 else tl.float16
+    inverse = invert_by_merges(lower, OPERANDS, PRECISION)
+    store_block(out, inverse, owned, HEADS)
+    if not is_trusted(inverse):
+        store_block(out, invert_by_substitution(_load_lower(a, strides, live, CHUNK), GATHER=True), owned, HEADS)
+
+
+def solve_tril(A: Tensor, cu_seqlens: Tensor | None, out: Tensor) -> None:
+    gpu, (heads, chunk_size) = gpu_of(A.device), out.shape[2:]
+    config = chunk_config(gpu, chunk_size, key_width=0, key_bytes=2, float32_inverse=out.dtype == torch.float32)
+    slots, packing = chunk_slots(out, cu_seqlens, chunk_size)
+    launch(
+        _solve_tril_kernel,
+        (slots * heads,),
+        gpu,
+        *(A, out, *packing, A.stride()),
+        HEADS=heads,
+        CHUNK=chunk_size,
+        PRECISION=gpu.float32_dot,
+        num_warps=config.warps,
+        maxnreg=config.max_registers,
+    )

@@ -1,0 +1,201 @@
+"""Everything about a chunk that needs no state: two triangular matrices, and four numbers a token.
+
+With them, and with q, k and v as the caller gave them, a chunk of the scan is
+
+    R = V - diag(recall) K S;    O = diag(reach) Q S + mixing R;    S' = decay_last S + K^T writing R
+
+So l2norm, the scale, beta and the gate all end here, and bf16 queries and keys are never rounded again. One program
+takes one chunk of one value head. It works on unit vectors even without l2norm, since a key's length can move into
+beta and v. That keeps fp16 operands in range.
+
+The backward needs the updates U themselves, which a strong gate erases from `writing R`. So there `writing` is
+diag(lasting) `solving`, and its two parts are stored apart: U = solving R.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from nibtile.gdn.common.chunks import chunk_slots, locate_chunk
+from nibtile.gdn.common.gates import (
+    EPSILON,
+    GATE_STRIDES,
+    LOG2_E,
+    load_gates,
+    log_gate,
+    never_zero,
+    running_sums,
+    write_strength,
+)
+from nibtile.gdn.common.heuristics import FLOATS_A_TOKEN
+from nibtile.gdn.common.inverse import invert_by_merges, invert_by_substitution, is_trusted, positions, refine
+from nibtile.gdn.common.launch import NUMBERS, Factors, launch_factors
+from nibtile.gdn.params import Batch, Rule
+from nibtile.gdn.tiers.triton.heuristics import chunk_config
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.launch import await_inputs
+
+
+@triton.jit
+def _cosines(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    strides: tl.tuple,
+    live: tl.tensor,
+    K: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """From one pointer a row: Q K^T and K K^T of the unit vectors, and the reciprocal lengths of queries and keys."""
+    CHUNK: tl.constexpr = keys.shape[0]
+    scores, overlaps = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
+    query_squares, key_squares = tl.full((CHUNK,), EPSILON, tl.float32), tl.full((CHUNK,), EPSILON, tl.float32)
+    for start in range(0, K, KEY_TILE):
+        features = start + tl.arange(0, KEY_TILE)[None, :]
+        mask = live[:, None] & (features < K)
+        query = tl.load(queries[:, None] + features.to(tl.int64) * strides[0], mask=mask, other=0.0)
+        key = tl.load(keys[:, None] + features.to(tl.int64) * strides[1], mask=mask, other=0.0)
+        scores = tl.dot(query, tl.trans(key), scores, input_precision=PRECISION)
+        overlaps = tl.dot(key, tl.trans(key), overlaps, input_precision=PRECISION)
+        query_squares += tl.sum(query.to(tl.float32) * query.to(tl.float32), 1)
+        key_squares += tl.sum(key.to(tl.float32) * key.to(tl.float32), 1)
+    of_queries, of_keys = tl.rsqrt(query_squares), tl.rsqrt(key_squares)
+    scores *= of_queries[:, None] * of_keys[None, :]
+    return scores, overlaps * (of_keys[:, None] * of_keys[None, :]), of_queries, of_keys
+
+
+@triton.jit
+def _prepare(
+    cosines: tl.tuple,
+    given: tl.tuple,
+    targets: tl.tuple,
+    scale: tl.tensor,
+    live: tl.tensor,
+    L2NORM: tl.constexpr,
+    RAW_GATE: tl.constexpr,
+    BETA_RANGE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    OPERANDS: tl.constexpr,
+    BACKWARD: tl.constexpr,
+) -> tl.tensor:
+    """Returns the inverse that went into the matrices. With no type for the merges' OPERANDS, it is the slow one."""
+    matrices, numbers = targets
+    scores, overlaps, of_queries, of_keys = cosines
+    CHUNK: tl.constexpr = live.shape[0]
+    DTYPE: tl.constexpr = matrices.dtype.element_ty
+    # The scores' product with the inverse cancels, so its operands need more bits than the result has.
+    MIXED: tl.constexpr = tl.float16 if tl.bfloat16 == DTYPE and OPERANDS is not None else tl.float32
+    # What multiplies a given query or key, and the length that it then has.
+    query_factor, key_factor = scale * (of_queries if L2NORM else 1.0), of_keys if L2NORM else 1.0
+    query_length, key_length = scale if L2NORM else scale / of_queries, 1.0 if L2NORM else 1 / of_keys
+    gate = tl.max(log_gate(given[0], given[2], given[3], live[:, None], RAW_GATE), 1)
+    strength = tl.max(write_strength(given[1], live[:, None], BETA_RANGE), 1)
+    strength = (never_zero(strength) if BACKWARD else strength) * key_length
+    coarse, fine, to_end = running_sums(gate, tl.bfloat16 != DTYPE)
+    decay = tl.exp(coarse + fine)
+    fourth = tl.exp(to_end) * key_factor if BACKWARD else of_keys
+    own = tl.join(tl.join(decay * key_factor, decay), tl.join(decay * query_factor, fourth))
+    at = tl.arange(0, CHUNK)[:, None] * NUMBERS + tl.arange(0, NUMBERS)[None, :]
+    tl.store(numbers + at, tl.reshape(own, (CHUNK, NUMBERS)), mask=live[:, None])
+
+    rows, varying, fixed = positions(CHUNK)
+    logs = coarse[:, None] - coarse[None, :]
+    if tl.bfloat16 != DTYPE:
+        logs += fine[:, None] - fine[None, :]
+    decays = tl.exp2(logs * LOG2_E)
+    lower = tl.where(rows - varying > fixed, overlaps * decays * (strength * key_length)[:, None], 0.0)
+    scores = tl.where(rows - varying >= fixed, scores * decays, 0.0).to(MIXED)
+    if OPERANDS is None:
+        inverse = invert_by_substitution(lower, GATHER=False)
+    else:
+        inverse = invert_by_merges(lower, OPERANDS, PRECISION)
+    if tl.float16 == DTYPE and OPERANDS is not None:  # the merges' errors would be several of its roundings
+        inverse = refine(inverse, lower)
+    mixed = tl.dot(scores, inverse.to(MIXED), input_precision=PRECISION)
+
+    # An update over a short key's length could pass fp16's range, so there the scan scales the keys.
+    written = of_keys / key_factor if BACKWARD else tl.exp(to_end) * (1.0 if tl.float16 == DTYPE else of_keys)
+    matrices += tl.arange(0, CHUNK)[:, None] * (2 * CHUNK) + tl.arange(0, CHUNK)[None, :]
+    tl.store(matrices, inverse.to(tl.float32) * strength[None, :] * written[:, None], mask=live[:, None])
+    mixed *= strength[None, :] * (query_length if L2NORM else query_length[:, None])
+    tl.store(matrices + CHUNK, mixed, mask=live[:, None])
+    return inverse
+
+
+@triton.jit(do_not_specialize=["sequences", "tokens", "all_tokens", *GATE_STRIDES])
+def _factors_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    g: "tl.tensor | None",
+    beta: "tl.tensor | None",
+    A_log: "tl.tensor | None",
+    dt_bias: "tl.tensor | None",
+    matrices: tl.tensor,
+    numbers: tl.tensor,
+    out: tl.tensor,
+    cu_seqlens: "tl.tensor | None",
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    all_tokens: tl.tensor,
+    g_batch: tl.tensor,
+    g_token: tl.tensor,
+    g_head: tl.tensor,
+    beta_batch: tl.tensor,
+    beta_token: tl.tensor,
+    beta_head: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    L2NORM: tl.constexpr,
+    BETA_RANGE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    OPERANDS: tl.constexpr = tl.float32 if q.dtype.element_ty == tl.float32 else tl.float16
+    RAW_GATE: tl.constexpr = A_log is not None
+    head, rows = (tl.program_id(0) % HEADS).to(tl.int64), tl.arange(0, CHUNK)
+    batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, tl.program_id(0) // HEADS, CHUNK)
+    if count <= 0:  # no scan comes by these rows
+        for start in range(0, V, 32):
+            features = start + tl.arange(0, 32)[None, :]
+            idle = out + ((first + rows[:, None]) * HEADS + head) * V + features
+            tl.store(idle, 0.0, mask=(rows[:, None] < owned) & (features < V))
+        return
+
+    token, live, strides = first + rows, rows < count, (q_strides[3], k_strides[3])
+    queries = q + batch * q_strides[0] + head // GROUP * q_strides[2] + token * q_strides[1]
+    keys = k + batch * k_strides[0] + head // GROUP * k_strides[2] + token * k_strides[1]
+    row = head * all_tokens + batch * tokens + first
+    targets = matrices + row * (2 * CHUNK), numbers + row * NUMBERS
+    offsets = (
+        batch * g_batch + token * g_token + head * g_head,
+        batch * beta_batch + token * beta_token + head * beta_head,
+    )
+    given = load_gates(g, beta, A_log, dt_bias, offsets, head, live)
+    cosines = _cosines(queries, keys, strides, live, K, KEY_TILE, PRECISION)
+    inverse = _prepare(
+        cosines, given, targets, scale, live, L2NORM, RAW_GATE, BETA_RANGE, PRECISION, OPERANDS, BACKWARD
+    )
+    if not is_trusted(inverse):
+        # Forming everything again spares the common path the registers to keep it.
+        exact = _cosines(queries, keys, strides, live, K, 16, PRECISION)
+        again = load_gates(g, beta, A_log, dt_bias, offsets, head, live)
+        _prepare(exact, again, targets, scale, live, L2NORM, RAW_GATE, BETA_RANGE, PRECISION, None, BACKWARD)
+
+
+def chunk_factors(rule: Rule, batch: Batch, chunk: int, backward: bool = False) -> Factors:
+    k, gpu = rule.k, gpu_of(rule.k.device)
+    config = chunk_config(gpu, chunk, k.shape[3], k.element_size(), float32_inverse=k.dtype != torch.bfloat16)
+    constants = {"CHUNK": chunk, "KEY_TILE": config.key_tile, "PRECISION": gpu.float32_dot, "BACKWARD": backward}
+    # The cap is for three programs a processor: this kernel keeps more than the solve, and would spill at its cap.
+    options = {"num_warps": config.warps, "num_stages": 1, "maxnreg": config.max_registers and 168}
+    programs = chunk_slots(batch.out, batch.cu_seqlens, chunk)[0] * batch.out.shape[2]
+    return launch_factors(_factors_kernel, rule, batch, chunk, programs, FLOATS_A_TOKEN, **constants, **options)

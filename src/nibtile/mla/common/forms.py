@@ -1,0 +1,86 @@
+"""Prefill on a GPU, in its absorbed and its expanded form. Both go through the heads in passes of bounded scratch."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from nibtile.mla.common.expanded_cache import Expanded
+from nibtile.mla.heuristics import EXPANDED_KEYS, expanding_is_cheaper
+from nibtile.mla.params import Call, has_flat_queries
+from nibtile.runtime.integers import round_up, row_passes
+from nibtile.runtime.library import plain_torch
+
+_SCRATCH_BYTES = 3 * 2**28  # of a pass; split keys add at most 64 MiB
+
+
+def _head_passes(call: Call, weight: Tensor, most: int) -> Iterator[tuple[Call, Tensor]]:
+    """Kernels are compiled for a number of heads, so a pass takes them all or a power of two."""
+    heads = len(weight)
+    if most >= heads:
+        yield call, weight
+        return
+    for some in row_passes(heads, 1, 1 << max(most, 1).bit_length() - 1):
+        part = call.with_heads(some)
+        lse = None if part.lse is None else part.lse.new_empty(part.lse.shape)
+        yield part._replace(lse=lse), weight[some]
+        if part.lse is not None and lse is not None:
+            part.lse.copy_(lse)
+
+
+def _by_head(rows: Tensor) -> Tensor:
+    return rows.flatten(0, 1).transpose(0, 1)
+
+
+def _is_far(tensor: Tensor) -> bool:
+    """Whether its elements lie 2^31 or more apart. cuBLAS's batched product fails on some such views."""
+    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) >= 2**31
+
+
+def _absorbed_pass(call: Call, weight: Tensor, attend: Callable[..., None]) -> None:
+    (batch, queries, heads, nope), out = call.q_latent.shape, call.out
+    q_nope, weight = (each.contiguous() if _is_far(each) else each for each in (call.q_latent, weight))
+    absorbed = _by_head(q_nope).bmm(weight[:, :nope])
+    sums = absorbed.new_empty(absorbed.shape)
+    q_latent, latent_out = (each.view(heads, batch, queries, -1).permute(1, 2, 0, 3) for each in (absorbed, sums))
+    attend(*call._replace(q_latent=q_latent, out=latent_out))
+    if has_flat_queries(out) and not _is_far(out):
+        torch.bmm(sums, weight[:, nope:].mT, out=_by_head(out))
+    else:
+        out.copy_(sums.bmm(weight[:, nope:].mT).view(heads, batch, queries, -1).permute(1, 2, 0, 3))
+
+
+@plain_torch
+def absorbed(weight: Tensor, call: Call, attend: Callable[..., None]) -> None:
+    """`attend` is a tier's `attention`."""
+    head_bytes = call.out.shape[0] * call.out.shape[1] * (2 * weight.shape[2] + weight.shape[1]) * weight.element_size()
+    for part, part_weight in _head_passes(call, weight, _SCRATCH_BYTES // head_bytes):
+        _absorbed_pass(part, part_weight, attend)
+
+
+def _expanded_bytes(weight: Tensor, longest: int) -> tuple[int, int]:
+    """What a request's keys take for each head, and at most for their rope features and marks."""
+    keys = round_up(longest, EXPANDED_KEYS)
+    return keys * weight.shape[1] * 2, keys * (128 * 2 + 4)
+
+
+def should_expand(tier: str, call: Call, weight: Tensor, most_queries: int, longest: int) -> bool:
+    nope, value = call.q_latent.shape[3], call.out.shape[3]
+    return (
+        weight.element_size() == 2
+        and max(nope, value, 2 * call.widths[1]) <= 256
+        and sum(_expanded_bytes(weight, min(longest, call.paging.capacity))) <= _SCRATCH_BYTES
+        and expanding_is_cheaper(tier, call, most_queries, longest)
+    )
+
+
+def expanded(
+    call: Call, weight: Tensor, longest: int, expand: Callable[..., Expanded], attend: Callable[..., None]
+) -> None:
+    """`expand` and `attend` are a tier's `expand_cache` and `expanded_attention`."""
+    longest = min(longest, call.paging.capacity)
+    head_bytes, shared_bytes = _expanded_bytes(weight, longest)
+    most_heads = (_SCRATCH_BYTES // call.requests - shared_bytes) // head_bytes
+    for part, part_weight in _head_passes(call, weight, most_heads):
+        for requests in row_passes(call.requests, len(part_weight) * head_bytes + shared_bytes, _SCRATCH_BYTES):
+            attend(part, expand(part, part_weight.flatten(0, 1), requests, longest))

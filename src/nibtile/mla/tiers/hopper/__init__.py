@@ -1,0 +1,5 @@
+"""The hopper tier."""
+
+from nibtile.mla.tiers.hopper.ops import attention, prefill
+
+__all__ = ["attention", "prefill"]

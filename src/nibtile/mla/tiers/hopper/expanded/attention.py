@@ -1,0 +1,135 @@
+"""Attention of unabsorbed queries over the keys and values that `expand_cache` made.
+
+There is one program a processor, which draws the jobs of `expanded_jobs` from a counter. With 128 + 64 features and
+values of 128, a job's 128 queries and two stages of 128 keys fill shared memory.
+"""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+from nibtile.mla.common.expanded_cache import Expanded
+from nibtile.mla.common.expanded_scheduler import Plan, plan_jobs
+from nibtile.mla.common.merge_splits import merge_splits, split_results
+from nibtile.mla.params import Call
+from nibtile.mla.tiers.hopper.expanded.consumer import Results, multiply
+from nibtile.mla.tiers.hopper.expanded.producer import Inputs, load
+from nibtile.mla.tiers.hopper.expanded.storage import KEYS, ROWS, make_desk, make_ring
+from nibtile.mla.tiers.hopper.launch import run_strides, tile_describer
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.gluon import Constants
+from nibtile.runtime.kernels.launcher import Launcher
+
+
+@gluon.jit(do_not_specialize=[*range(6, 9), *range(11, 31)])
+def hopper_expanded_kernel(
+    q_nope: gl.tensor,
+    q_rope: gl.tensor,
+    nope_described: gl.tensor,
+    rope_described: gl.tensor,
+    values_described: gl.tensor,
+    marks: gl.tensor,
+    lengths: gl.tensor,
+    first_keys: gl.tensor,
+    boundaries: gl.tensor,
+    drawn: gl.tensor,
+    out: gl.tensor,
+    lse: gl.tensor,
+    q_nope_batch: gl.int64,
+    q_nope_query: gl.int64,
+    q_nope_head: gl.int64,
+    q_rope_batch: gl.int64,
+    q_rope_query: gl.int64,
+    q_rope_head: gl.int64,
+    out_batch: gl.int64,
+    out_query: gl.int64,
+    out_head: gl.int64,
+    requests: gl.int32,
+    first_request: gl.int32,
+    end_request: gl.int32,
+    queries: gl.int32,
+    slots: gl.int32,
+    longest: gl.int32,
+    together: gl.int32,
+    splits: gl.int32,
+    heads: gl.int32,
+    jobs: gl.int32,
+    log2_scale: gl.float32,
+    KIND: gl.constexpr,
+) -> None:
+    plan = Plan(requests, first_request, end_request, queries, slots, longest, together, splits)
+    inputs = Inputs(
+        q_nope,
+        q_rope,
+        (q_nope_batch, q_nope_query, q_nope_head),
+        (q_rope_batch, q_rope_query, q_rope_head),
+        nope_described,
+        rope_described,
+        values_described,
+        marks,
+        lengths,
+        first_keys,
+        boundaries,
+        heads,
+    )
+    results = Results(out, lse, (out_batch, out_query, out_head), queries, heads, splits)
+    desks, ring = (make_desk(KIND), make_desk(KIND)), make_ring(KIND)
+    fence_async_shared()  # TMA is to arrive at the new barriers
+    gl.warp_specialize(
+        [
+            (load, (desks, ring, inputs, plan, drawn, jobs, KIND)),
+            (multiply, (desks[0], ring, results, log2_scale, gl.constexpr(0), KIND)),
+            (multiply, (desks[1], ring, results, log2_scale, gl.constexpr(1), KIND)),
+        ],
+        [4, 4],
+        [216, 216],
+    )
+
+
+@functools.cache
+def _launcher(index: int, types: tuple[torch.dtype | None, ...], **kind: Any) -> Launcher:
+    """`types` are those that `kind` does not imply."""
+    return Launcher(hopper_expanded_kernel, index, Constants(lanes=0, **kind), num_warps=4, maxnreg=168)
+
+
+def expanded_attention(call: Call, expanded: Expanded) -> None:
+    """Fill the rows of the requests that `expanded` holds."""
+    out, (heads, value), nope, rope = call.out, call.out.shape[2:], call.q_latent.shape[3], call.widths[1]
+    gpu, (plan, jobs) = gpu_of(out.device), plan_jobs(call, expanded, 2 * ROWS.value)
+    parts, part_lses = split_results(out, call.lse, plan.splits)
+    vectors, jobs = (call.lengths, call.first_key, call.cu_seqlens_q), jobs * plan.splits
+    launcher = _launcher(
+        gpu.index,
+        tuple(None if each is None else each.dtype for each in (*vectors, part_lses)),
+        nope=nope,
+        rope=rope,
+        v=value,
+        dtype=gl.float16 if out.dtype == torch.float16 else gl.bfloat16,
+        causal=call.causal,
+        split=plan.splits > 1,
+    )
+    both, turned = expanded.keys_and_values.flatten(0, 1), expanded.rope.flatten(0, 1)
+    described = [
+        tile_describer(each, KEYS.value, width)(each)
+        for each, width in ((both, nope), (turned, turned.shape[1]), (both, value))
+    ]
+    drawn = out.new_zeros(1, dtype=torch.int32)
+    by_row = call.q_latent, call.q_rope, parts.view(*out.shape[:3], -1)
+    launcher(
+        min(gpu.processors, jobs),
+        (*by_row[:2], *described, expanded.marks, *vectors, drawn, parts, part_lses),
+        (
+            *(stride for each in by_row for stride in run_strides(each, 3)[:3]),
+            *plan,
+            heads,
+            jobs,
+            call.scale / math.log(2),
+        ),
+    )
+    if plan.splits > 1:
+        merge_splits(gpu, parts, part_lses, out, call.lse)

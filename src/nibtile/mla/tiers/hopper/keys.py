@@ -1,0 +1,258 @@
+"""Bringing a tile of keys into a stage.
+
+Keys that a request does not have arrive as zeros, whatever the cache holds there. A tile that lies whole on one page
+may come by TMA. Any other is gathered by `cp.async`, 16 bytes a thread.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from nibtile.mla.common.paging import place_keys
+from nibtile.mla.tiers.hopper.scheduler import KEYS
+from nibtile.mla.tiers.hopper.storage import ABSENT, signal, stage_of
+from nibtile.runtime.kernels.counting import divide
+from nibtile.runtime.kernels.gluon import barrier, copy_async, copy_tile, fresh_zero, prefetch
+
+ROWWISE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+_LANEWISE = gl.constexpr(gl.BlockedLayout([1, 8], [32, 1], [2, 2], [1, 0]))  # where tokens are adjacent, not features
+_CODES = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
+_SCALES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
+
+
+class Cache(NamedTuple):
+    """The strides of `latent` and `rope` count 16 bytes, and go from page and lane to the next.
+
+    Those from token to token are compile-time values, so that a tile's addresses differ by constants.
+    """
+
+    latent: gl.tensor
+    rope: gl.tensor
+    scales: gl.tensor
+    table: gl.tensor
+    latent_described: gl.tensor
+    rope_described: gl.tensor
+    latent_strides: gl.tuple
+    rope_strides: gl.tuple
+    scale_strides: gl.tuple
+    table_strides: gl.tuple
+    table_extent: gl.tensor
+    pool_size: gl.tensor
+    page_tokens: gl.tensor
+
+
+class Span(NamedTuple):
+    """The keys of a request that a job may read."""
+
+    request: gl.tensor
+    first: gl.tensor
+    end: gl.tensor
+
+
+@gluon.jit
+def _pieces(KIND: gl.constexpr) -> gl.tuple:
+    """The numbers of a tile's keys, in the runs that are gathered together."""
+    ROWS: gl.constexpr = gl.SliceLayout(1, _LANEWISE if KIND.lanes else ROWWISE)
+    SIZE: gl.constexpr = 16 if KIND.key_by_key else KEYS
+    pieces: gl.tuple = ()
+    for first in gl.static_range(0, KEYS, SIZE):
+        pieces += (first + gl.arange(0, SIZE, ROWS),)
+    return pieces
+
+
+@gluon.jit
+def _wanted(span: gl.tuple, start: gl.tensor, steps: gl.tensor) -> gl.tensor:
+    return (steps >= span.first - start) & (steps < span.end - start)
+
+
+@gluon.jit
+def look_up(cache: gl.tuple, span: gl.tuple, start: gl.tensor, KIND: gl.constexpr) -> gl.tuple:
+    """The table's entries for the tile from `start`: one for all its keys, or a vector for each piece.
+
+    Call it a tile early. A load that follows `cp.async` returns only when those copies have.
+    """
+    if KIND.mode == "contiguous":
+        entries: gl.tuple = (gl.to_tensor(0),)
+    else:
+        row, stride = cache.table + span.request * cache.table_strides[0], cache.table_strides[1]
+        if KIND.page_size % KEYS == 0:
+            entries = (gl.load(row + divide(start, KIND.page_size) * stride, start < span.end, 0),)
+        else:
+            pieces, entries = _pieces(KIND), ()
+            for each in gl.static_range(len(pieces)):
+                at = row + divide(start + pieces[each], KIND.page_size) * stride
+                entries += (gl.load(at, _wanted(span, start, pieces[each]), 0),)
+    return entries
+
+
+@gluon.jit
+def locate(
+    cache: gl.tuple, span: gl.tuple, start: gl.tensor, steps: gl.tensor, entries: gl.tensor, KIND: gl.constexpr
+) -> gl.tuple:
+    """Where some of the tile's keys are on the cache's first two axes, and which are present."""
+    outer, inner, valid = place_keys(
+        start, steps, entries, span.request, cache.pool_size, cache.page_tokens, KIND.mode, KIND.page_size
+    )
+    return outer, inner, _wanted(span, start, steps) & valid
+
+
+@gluon.jit
+def prefetch_indices(vector: "gl.tensor | None", extent: gl.tensor) -> None:
+    """The programs draw the start of a tensor into L2 between them. That reads no value, so it needs no wait."""
+    if vector is not None:
+        at = (gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) * gl.num_programs(0) + gl.program_id(0)) * 8
+        prefetch(vector + at, at < extent, 1)
+
+
+@gluon.jit
+def rows_at(base: gl.tensor, strides: gl.tuple, TOKEN_STRIDE: gl.constexpr, place: gl.tuple) -> gl.tensor:
+    RUN: gl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
+    return base + place[0] * strides[0] * RUN + place[1] * (TOKEN_STRIDE * RUN)
+
+
+@gluon.jit
+def feature_addresses(
+    rows: gl.tensor, lane_stride: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.constexpr, KIND: gl.constexpr
+) -> gl.tensor:
+    """`[rows, WIDTH]`, from the addresses of the rows."""
+    features = FIRST + gl.arange(0, WIDTH, gl.SliceLayout(0, rows.type.layout.parent))
+    if KIND.lanes:
+        features = features // 8 * (lane_stride + fresh_zero()) * 8 + features % 8
+    RUN: gl.constexpr = 128 // rows.dtype.element_ty.primitive_bitwidth
+    return gl.max_contiguous(gl.multiple_of(rows[:, None] + features[None, :], [16, 16]), [1, RUN])
+
+
+@gluon.jit
+def gather(
+    target: gl.shared_memory_descriptor,
+    rows: gl.tensor,
+    present: gl.tensor,
+    lane_stride: gl.tensor,
+    FIRST: gl.constexpr,
+    KIND: gl.constexpr,
+) -> None:
+    present = gl.convert_layout(present, rows.type.layout, True)
+    copy_async(target, feature_addresses(rows, lane_stride, FIRST, target.shape[1], KIND), present[:, None])
+
+
+@gluon.jit
+def announce(filled: gl.shared_memory_descriptor) -> None:
+    async_copy.mbarrier_arrive(filled, increment_count=False)
+    signal(filled)
+
+
+@gluon.jit
+def _gather_latent(
+    half: gl.shared_memory_descriptor, cache: gl.tuple, place: gl.tuple, HALF: gl.constexpr, KIND: gl.constexpr
+) -> None:
+    rows = rows_at(cache.latent, cache.latent_strides, KIND.latent_stride, place)
+    if KIND.fp8:
+        rows = gl.convert_layout(rows, gl.SliceLayout(1, _CODES), True)
+    gather(half, rows, place[2], cache.latent_strides[1], HALF * KIND.half, KIND)
+
+
+@gluon.jit
+def _gather_scales(target: gl.shared_memory_descriptor, cache: gl.tuple, place: gl.tuple) -> None:
+    ROWS: gl.constexpr = gl.SliceLayout(1, _SCALES)
+    rows = gl.convert_layout(
+        cache.scales + place[0] * cache.scale_strides[0] + place[1] * cache.scale_strides[1], ROWS, True
+    )
+    groups = gl.arange(0, target.shape[1], gl.SliceLayout(0, _SCALES)) * cache.scale_strides[2]
+    copy_async(target, rows[:, None] + groups[None, :], gl.convert_layout(place[2], ROWS, True)[:, None])
+
+
+@gluon.jit
+def _gather_rope(target: gl.shared_memory_descriptor, cache: gl.tuple, place: gl.tuple, KIND: gl.constexpr) -> None:
+    if KIND.rope:
+        rows = rows_at(cache.rope, cache.rope_strides, KIND.rope_stride, place)
+        gather(target, rows, place[2], cache.rope_strides[1], 0, KIND)
+
+
+@gluon.jit
+def _await_front(ring: gl.tuple, stage: gl.tensor, lap: gl.tensor, KIND: gl.constexpr) -> None:
+    """The first lap finds every stage empty. With `key_by_key`, a stage is filled as a whole."""
+    mbarrier.wait(ring.front_emptied.index(stage), lap ^ 1)
+    if KIND.key_by_key:
+        mbarrier.wait(ring.back_emptied.index(stage), lap ^ 1)
+
+
+@gluon.jit
+def _gather_tile(
+    ring: gl.tuple,
+    cache: gl.tuple,
+    span: gl.tuple,
+    start: gl.tensor,
+    entries: gl.tuple,
+    count: gl.tensor,
+    KIND: gl.constexpr,
+) -> None:
+    """Front and back as each comes free, or with `key_by_key` in address order, which is a little faster."""
+    stage, lap = stage_of(ring.left, count)
+    pieces = _pieces(KIND)
+    SIZE: gl.constexpr = KEYS // len(pieces)
+    _await_front(ring, stage, lap, KIND)
+    for each in gl.static_range(len(pieces)):
+        place = locate(cache, span, start, pieces[each], entries[each % len(entries)], KIND)
+        _gather_latent(ring.left.index(stage).slice(each * SIZE, SIZE), cache, place, 0, KIND)
+        if KIND.key_by_key:
+            _gather_latent(ring.right.index(stage).slice(each * SIZE, SIZE), cache, place, 1, KIND)
+        _gather_rope(ring.rope.index(stage).slice(each * SIZE, SIZE), cache, place, KIND)
+        if KIND.fp8:
+            _gather_scales(ring.scales.index(stage).slice(each * SIZE, SIZE), cache, place)
+        ring.positions.index(stage).slice(each * SIZE, SIZE).store(gl.where(place[2], start + pieces[each], ABSENT))
+    announce(ring.front_filled.index(stage))
+
+    if not KIND.key_by_key:
+        mbarrier.wait(ring.back_emptied.index(stage), lap ^ 1)
+        _gather_latent(ring.right.index(stage), cache, place, 1, KIND)
+    announce(ring.back_filled.index(stage))
+
+
+@gluon.jit
+def _copy_tile(
+    ring: gl.tuple, cache: gl.tuple, start: gl.tensor, place: gl.tuple, count: gl.tensor, KIND: gl.constexpr
+) -> None:
+    HALF_BYTES: gl.constexpr = KEYS * KIND.half * (1 if KIND.fp8 else 2)
+    row = (place[0] * cache.page_tokens + place[1]).to(gl.int32)
+    stage, lap = stage_of(ring.left, count)
+    front, back = ring.front_filled.index(stage), ring.back_filled.index(stage)
+    _await_front(ring, stage, lap, KIND)
+    mbarrier.expect(front, HALF_BYTES + KEYS * KIND.rope * 2)
+    copy_tile(cache.rope_described, [row, 0], front, ring.rope.index(stage))
+    copy_tile(cache.latent_described, [row, 0], front, ring.left.index(stage))
+    ring.positions.index(stage).store(start + gl.arange(0, KEYS, gl.SliceLayout(1, _LANEWISE)))
+    barrier()
+    if KIND.fp8:
+        keys = gl.arange(0, KEYS, gl.SliceLayout(1, _SCALES))
+        _gather_scales(ring.scales.index(stage), cache, (place[0], place[1] + keys, keys >= 0))
+        async_copy.mbarrier_arrive(front, increment_count=False)
+    else:
+        mbarrier.arrive(front, count=128)
+
+    mbarrier.wait(ring.back_emptied.index(stage), lap ^ 1)
+    mbarrier.expect(back, HALF_BYTES)
+    copy_tile(cache.latent_described, [row, KIND.half], back, ring.right.index(stage))
+    mbarrier.arrive(back, count=128)
+
+
+@gluon.jit
+def fill_stage(
+    ring: gl.tuple,
+    cache: gl.tuple,
+    span: gl.tuple,
+    start: gl.tensor,
+    entries: gl.tuple,
+    count: gl.tensor,
+    KIND: gl.constexpr,
+) -> None:
+    """Bring the keys from `start` on, as the program's tile number `count`."""
+    if KIND.tma:
+        place = locate(cache, span, start, gl.to_tensor(0), entries[0], KIND)
+        if place[2] & (start + KEYS <= span.end):
+            _copy_tile(ring, cache, start, place, count, KIND)
+        else:
+            _gather_tile(ring, cache, span, start, entries, count, KIND)
+    else:
+        _gather_tile(ring, cache, span, start, entries, count, KIND)

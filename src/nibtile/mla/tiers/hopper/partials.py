@@ -1,0 +1,106 @@
+"""The scratch in which teams that share a group leave their results.
+
+Each program has two slots, since only its first and last jobs can be shared. A slot holds the rows' results and
+log-sum-exps, and has a record of who shares what. Every call writes every record, so scratch needs no clearing.
+
+Results are fp16, with a float32 scale for each half of a row. In bf16 they would add as much error as the output's own
+rounding does, and in float32 twice the traffic.
+
+The kernel for 16 rows of a 16-bit cache leaves room for the merge to start beside it. A program raises one of
+`runtime.kernels.flags` once its records are written, and the merge then works out its addresses while the last keys
+arrive.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.language.extra.cuda import gdc_wait
+
+from nibtile.mla.tiers.hopper.storage import as_vector
+from nibtile.runtime.kernels.gluon import barrier
+
+MOST_PROGRAMS = 256
+# Where its parts start, in 32-bit words. Records are first. They and the flags have a sector each.
+_SECTOR = gl.constexpr(8)
+_FLAGS = gl.constexpr(2 * MOST_PROGRAMS * _SECTOR.value)
+_PAIRS = gl.constexpr(_FLAGS.value + MOST_PROGRAMS * _SECTOR.value)
+_SUMS = gl.constexpr(_PAIRS.value + 2 * MOST_PROGRAMS * 64 * 4)
+# It sleeps between looks and acquires only once: each acquiring load would empty the L1 that the loader is using.
+_TAKE_FLAG = gl.constexpr("""{
+    .reg .pred stop; .reg .b64 flag;
+    setp.eq.u32 stop, $3, 0;
+    @stop bra DONE;
+    LOOK: ld.relaxed.gpu.global.b64 flag, [$1];
+    setp.eq.b64 stop, flag, $2;
+    @stop bra TAKE;
+    nanosleep.u32 400;
+    bra LOOK;
+    TAKE: atom.acquire.gpu.global.exch.b64 flag, [$1], 0;
+    DONE:
+}""")
+
+
+class Record(NamedTuple):
+    sharers: gl.tensor  # how many programs share the rows, or 0 if the slot is unused
+    index: gl.tensor  # which of them this is
+    opening: gl.tensor  # which of its slots the first of them used; the others used their first
+    batch: gl.tensor
+    first_row: gl.tensor
+    end_row: gl.tensor
+
+
+def scratch_size(programs: int, rows: int, width: int) -> int:
+    """In 16-bit elements."""
+    return 2 * _SUMS.value + 2 * programs * rows * width
+
+
+@gluon.jit
+def sums_of(scratch: gl.tensor, slot: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
+    """`[rows, L]`, typed as the output is."""
+    return scratch + (2 * _SUMS + slot * (KIND.rows * 2 * KIND.half))
+
+
+@gluon.jit
+def pair_of(scratch: gl.tensor, slot: gl.tensor, row: gl.tensor, half: gl.tensor) -> gl.tensor:
+    """The row's log-sum-exp in base 2, and after it that half's scale. The merge reads both in one load."""
+    return scratch.to(gl.pointer_type(gl.float32)) + (_PAIRS + (slot * 64 + row) * 4 + half * 2)
+
+
+@gluon.jit
+def read_record(scratch: gl.tensor, slot: gl.tensor) -> gl.tuple:
+    numbers: gl.tuple = ()
+    for each in gl.static_range(6):
+        numbers += (gl.load(scratch.to(gl.pointer_type(gl.int32)) + slot * _SECTOR + each),)
+    return Record(*numbers)
+
+
+@gluon.jit
+def write_record(scratch: gl.tensor, slot: gl.tensor, numbers: gl.tuple) -> None:
+    vector = as_vector(numbers)
+    gl.store(scratch.to(gl.pointer_type(gl.int32)) + slot * _SECTOR + gl.arange(0, _SECTOR, vector.type.layout), vector)
+
+
+@gluon.jit
+def _flag(scratch: gl.tensor, program: gl.tensor) -> gl.tensor:
+    return scratch.to(gl.pointer_type(gl.int64)) + (_FLAGS + program * _SECTOR) // 2
+
+
+@gluon.jit
+def publish_records(scratch: gl.tensor, nonce: gl.tensor, KIND: gl.constexpr) -> None:
+    if KIND.flags:
+        barrier()
+        gl.atomic_xchg(_flag(scratch, gl.program_id(0)), nonce, sem="release")
+
+
+@gluon.jit
+def await_records(scratch: gl.tensor, program: gl.tensor, nonce: gl.tensor, KIND: gl.constexpr) -> None:
+    """This cannot hang: the merge starts only when every program before it has, and those wait for nobody."""
+    if KIND.flags:
+        first = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0])) == 0
+        gl.inline_asm_elementwise(
+            _TAKE_FLAG, "=r,l,l,r", [_flag(scratch, program), nonce, first.to(gl.int32)], gl.int32, False, 1
+        )
+        barrier()
+    else:
+        gdc_wait()

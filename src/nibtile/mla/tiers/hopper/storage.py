@@ -1,0 +1,155 @@
+"""What a program's warpgroups share, and how they pass it on."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from nibtile.mla.params import SCALE_GROUP
+from nibtile.mla.tiers.hopper.scheduler import KEYS
+from nibtile.runtime.kernels.gluon import barrier, fresh_zero
+
+ABSENT = gl.constexpr(2**31 - 1)  # the position of a key that no row sees
+GROUP = gl.constexpr(SCALE_GROUP)
+COPIED = gl.constexpr(128 + 1)  # arrivals: each thread's copies, and then what the loader stored or TMA will bring
+IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+_IN_ROWS = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+
+
+class Desk(NamedTuple):
+    """The current job, and its queries."""
+
+    left: gl.shared_memory_descriptor
+    right: gl.shared_memory_descriptor
+    rope: gl.shared_memory_descriptor
+    job: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor
+    emptied: gl.shared_memory_descriptor
+
+
+class Ring(NamedTuple):
+    """A stage holds 64 keys in two pieces, each with its own pair of barriers.
+
+    The *back* is the right half of the latent features, and the *front* is all else.
+    """
+
+    left: gl.shared_memory_descriptor
+    right: gl.shared_memory_descriptor
+    rope: gl.shared_memory_descriptor
+    scales: gl.shared_memory_descriptor
+    positions: gl.shared_memory_descriptor
+    front_filled: gl.shared_memory_descriptor
+    front_emptied: gl.shared_memory_descriptor
+    back_filled: gl.shared_memory_descriptor
+    back_emptied: gl.shared_memory_descriptor
+
+
+class Job(NamedTuple):
+    """A tile of rows and a run of keys. With no `steps`, the program ends."""
+
+    steps: gl.tensor
+    batch: gl.tensor
+    first_row: gl.tensor
+    end_row: gl.tensor
+    first_position: gl.tensor  # the last key that query 0 of the batch entry would see
+    slot: gl.tensor  # of scratch, or -1 if the run is all of the rows' keys
+
+
+@gluon.constexpr_function
+def tile_layout(width: int, bits: int = 16) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=min(128, width * bits // 8), element_bitwidth=bits, rank=2)
+
+
+@gluon.jit
+def tiles(
+    DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """A width of 0 gives a small buffer that goes unused."""
+    COLUMNS: gl.constexpr = WIDTH if WIDTH else 16
+    return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, COLUMNS], tile_layout(COLUMNS, DTYPE.primitive_bitwidth))
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for each in gl.static_range(COUNT):
+        mbarrier.init(made.index(each), count=ARRIVALS)
+    return made
+
+
+@gluon.jit
+def make_desk(READERS: gl.constexpr, KIND: gl.constexpr) -> gl.tuple:
+    return Desk(
+        tiles(KIND.dtype, 1, KIND.rows, KIND.half),
+        tiles(KIND.dtype, 1, KIND.rows, KIND.half),
+        tiles(KIND.dtype, 1, KIND.rows, KIND.rope),
+        gl.allocate_shared_memory(gl.int32, [8], IN_ORDER),
+        barriers(1, COPIED).index(0),
+        barriers(1, READERS).index(0),
+    )
+
+
+@gluon.jit
+def make_ring(STAGES: gl.constexpr, LATENT: gl.constexpr, ARRIVALS: gl.constexpr, KIND: gl.constexpr) -> gl.tuple:
+    """`LATENT` is the type of the latent features."""
+    return Ring(
+        tiles(LATENT, STAGES, KEYS, KIND.half),
+        tiles(LATENT, STAGES, KEYS, KIND.half),
+        tiles(KIND.dtype, STAGES, KEYS, KIND.rope),
+        gl.allocate_shared_memory(
+            gl.float32, [STAGES, KEYS, 2 * KIND.half // GROUP if gl.uint8 == LATENT else 1], _IN_ROWS
+        ),
+        gl.allocate_shared_memory(gl.int32, [STAGES, KEYS], IN_ORDER),
+        barriers(STAGES, ARRIVALS),
+        barriers(STAGES, 1),
+        barriers(STAGES, ARRIVALS),
+        barriers(STAGES, 1),
+    )
+
+
+@gluon.jit
+def stage_of(buffer: gl.shared_memory_descriptor, count: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Where in `buffer` the program's tile number `count` goes, and the parity of that lap."""
+    STAGES: gl.constexpr = buffer.shape[0]
+    count = count.to(gl.uint32)
+    return fresh_zero() if STAGES == 1 else (count % STAGES).to(gl.int32), (count // STAGES).to(gl.int32) & 1
+
+
+@gluon.jit
+def only_tile(buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    """Given a plain 0, the compiler would keep each of its wgmma descriptors in registers."""
+    return buffer.index(fresh_zero())
+
+
+@gluon.jit
+def signal(mailbox: gl.shared_memory_descriptor, wanted: gl.tensor = True) -> None:
+    """One thread arrives, for the whole warpgroup."""
+    barrier()
+    mbarrier.arrive(mailbox, pred=wanted)
+
+
+@gluon.jit
+def as_vector(numbers: gl.tuple) -> gl.tensor:
+    WHOLE: gl.constexpr = gl.BlockedLayout([8], [32], [gl.num_warps()], [0])  # each thread holds all 8
+    index, vector = gl.arange(0, 8, WHOLE), gl.zeros([8], gl.int32, WHOLE)
+    for each in gl.static_range(len(numbers)):
+        vector = gl.where(index == each, numbers[each], vector)
+    return vector
+
+
+@gluon.jit
+def read_job(desk: gl.tuple, count: gl.tensor, FIELDS: gl.constexpr) -> gl.tuple:
+    """Wait for the program's job number `count`, and its queries."""
+    mbarrier.wait(desk.filled, count & 1)
+    WHOLE: gl.constexpr = gl.BlockedLayout([8], [32], [gl.num_warps()], [0])  # each thread holds all 8
+    index, vector = gl.arange(0, 8, WHOLE), desk.job.load(WHOLE)
+    numbers: gl.tuple = ()
+    for each in gl.static_range(FIELDS):
+        numbers += (gl.sum(gl.where(index == each, vector, 0), 0),)
+    return numbers
+
+
+@gluon.jit
+def take_job(desk: gl.tuple, count: gl.tensor) -> gl.tuple:
+    return Job(*read_job(desk, count, 6))

@@ -1,0 +1,63 @@
+"""Reading and writing the cache's rows."""
+
+import torch
+from torch import Tensor
+
+from nibtile.mla.params import SCALE_GROUP, Call, stored_fp8
+from nibtile.runtime.integers import row_passes
+from nibtile.runtime.library import plain_torch
+from nibtile.runtime.slots import redirected
+
+
+def gather(call: Call, requests: Tensor, keys: Tensor, firsts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Float32 latent and rope rows `[requests, keys, width]`, and which exist. The others are zeros."""
+    (pages, tokens), paging = call.latent_cache.shape[:2], call.paging
+    outer, inner = requests[:, None], keys[None, :]
+    if call.table is not None:
+        entries, offsets = call.table[outer, inner // paging.page_size].long(), inner % paging.page_size
+        if paging.mode == "slabs":
+            inner = entries.clamp(-1, tokens) * paging.page_size + offsets
+        elif paging.mode == "slots":
+            outer, inner = entries // tokens, entries % tokens
+        else:
+            outer, inner = entries, offsets
+    at = outer.clamp(0, pages - 1), inner.clamp(0, tokens - 1)
+    present = (at[0] == outer) & (at[1] == inner) & (keys >= firsts[:, None]) & (keys < ends[:, None])
+    rope = call.rope_cache[at].flatten(2)
+    if call.latent_scales is None:
+        latent = call.latent_cache[at].flatten(2)
+    else:
+        values = torch.arange(256, dtype=torch.uint8, device=keys.device).view(torch.float8_e4m3fn).float()
+        codes = call.latent_cache[at]  # a look-up is several times as fast as a CPU's conversion
+        groups = values.index_select(0, codes.flatten().int()).view(*present.shape, -1, SCALE_GROUP)
+        latent = groups.mul_(call.latent_scales[at][..., None]).flatten(2).to(rope.dtype)
+    if latent.is_cuda or not present.all():
+        latent, rope = (rows.masked_fill_(~present[..., None], 0) for rows in (latent, rope))
+    return latent.float(), rope.float(), present
+
+
+def _quantize(latent: Tensor) -> tuple[Tensor, Tensor]:
+    groups = latent.float().unflatten(1, (-1, SCALE_GROUP))
+    amax = groups.abs().amax(2, keepdim=True)
+    scales = (amax / torch.full_like(amax, 448)).clamp_(min=2.0**-126)  # a GPU would multiply by a number's reciprocal
+    codes = (groups / scales).clamp_(-448, 448).where(amax.isfinite(), 0).to(torch.float8_e4m3fn)
+    return codes.flatten(1).view(torch.uint8), scales.where(amax.isfinite(), torch.nan).flatten(1)
+
+
+@plain_torch
+def append(
+    latent: Tensor, rope: Tensor, slots: Tensor, latent_cache: Tensor, rope_cache: Tensor, latent_scales: Tensor | None
+) -> None:
+    if latent_scales is not None:
+        latent_cache, rope_cache, latent_scales = stored_fp8(latent_cache, rope_cache, latent_scales, rope.dtype)
+    pages, tokens, width = latent_cache.shape
+    for some in row_passes(len(slots) if pages else 0, width):
+        source, wanted, any_valid = redirected(slots[some], pages * tokens)
+        at = wanted // tokens, wanted % tokens
+        writes = [(rope_cache, rope[some][source])]
+        if latent_scales is None:
+            writes.append((latent_cache, latent[some][source]))
+        else:
+            writes += zip((latent_cache, latent_scales), _quantize(latent[some][source]), strict=True)
+        for cache, rows in writes:
+            cache[at] = rows.where(any_valid, cache[at])

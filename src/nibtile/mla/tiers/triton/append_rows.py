@@ -1,0 +1,97 @@
+"""Write new tokens into their slots, quantising them for an FP8 cache. A program takes 4 tokens."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.mla.params import stored_fp8
+from nibtile.mla.tiers.triton.rows import GROUP, load_rows
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.minifloats import INFINITY_BITS, block_amax_bits, round_minifloat
+
+_TOKENS = tl.constexpr(4)
+
+
+@triton.jit
+def _quantize(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The bytes of `[tokens, features]`, and the scales of their groups."""
+    groups = values.to(tl.float32).reshape(_TOKENS, values.shape[1] // GROUP, GROUP)
+    amax_bits = block_amax_bits(groups)
+    finite = amax_bits < INFINITY_BITS
+    scales = tl.maximum(tl.div_rn(amax_bits.to(tl.float32, bitcast=True), 448.0), 2.0**-126)
+    _, codes = round_minifloat(tl.minimum(tl.div_rn(tl.abs(groups), scales[:, :, None]), 448.0), 3, -6)
+    codes = tl.where(finite[:, :, None], codes | (groups.to(tl.int32, bitcast=True) >> 24 & 128), 0)
+    return codes.to(tl.uint8).reshape(values.shape), tl.where(finite, scales, float("nan"))
+
+
+@triton.jit
+def _store(
+    values: tl.tensor, cache: tl.tensor, strides: tl.tuple, place: tl.tuple, start: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    outer, inner, wanted = place
+    features = (tl.arange(0, values.shape[1]) + start).to(tl.int64)[None, :]
+    rows = cache + outer * strides[0] + inner * strides[1]
+    tl.store(rows[:, None] + features * strides[2], values, mask=wanted[:, None] & (features < WIDTH))
+
+
+@triton.jit(do_not_specialize=["tokens", "pool_size", "page_tokens"])
+def _append_kernel(
+    latent: tl.tensor,
+    rope: tl.tensor,
+    slots: tl.tensor,
+    latent_cache: tl.tensor,
+    rope_cache: tl.tensor,
+    scales: "tl.tensor | None",
+    latent_strides: tl.tuple,
+    rope_strides: tl.tuple,
+    latent_cache_strides: tl.tuple,
+    rope_cache_strides: tl.tuple,
+    scale_strides: tl.tuple,
+    slot_stride: tl.tensor,
+    tokens: tl.tensor,
+    pool_size: tl.tensor,
+    page_tokens: tl.tensor,
+    LATENT: tl.constexpr,
+    ROPE: tl.constexpr,
+    LATENT_TILE: tl.constexpr,
+    ROPE_TILE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    token = tl.program_id(0).to(tl.int64) * _TOKENS + tl.arange(0, _TOKENS)
+    exists = token < tokens
+    slot = tl.load(slots + token * slot_stride, mask=exists, other=-1).to(tl.int64)
+    place = (slot // page_tokens, slot % page_tokens, (slot >= 0) & (slot < pool_size))
+    for start in range(0, LATENT, LATENT_TILE):
+        values = load_rows((latent, token * latent_strides[0], exists), latent_strides, start, LATENT, LATENT_TILE)
+        if scales is not None:
+            values, factors = _quantize(values)
+            _store(factors, scales, scale_strides, place, start // GROUP, LATENT // GROUP)
+        _store(values, latent_cache, latent_cache_strides, place, start, LATENT)
+    for start in range(0, ROPE, ROPE_TILE):
+        turned = load_rows((rope, token * rope_strides[0], exists), rope_strides, start, ROPE, ROPE_TILE)
+        _store(turned, rope_cache, rope_cache_strides, place, start, ROPE)
+
+
+def append(
+    latent: Tensor, rope: Tensor, slots: Tensor, latent_cache: Tensor, rope_cache: Tensor, latent_scales: Tensor | None
+) -> None:
+    if latent_scales is not None:
+        latent_cache, rope_cache, latent_scales = stored_fp8(latent_cache, rope_cache, latent_scales, rope.dtype)
+    (pages, page_tokens, latent_width), rope_width = latent_cache.shape, rope_cache.shape[2]
+    launch(
+        _append_kernel,
+        (ceil_div(len(slots), _TOKENS.value),),
+        gpu_of(latent.device),
+        *(latent, rope, slots, latent_cache, rope_cache, latent_scales),
+        *(latent.stride(), rope.stride(), latent_cache.stride(), rope_cache.stride()),
+        (0, 0, 0) if latent_scales is None else latent_scales.stride(),
+        *(slots.stride(0), len(slots), pages * page_tokens, page_tokens),
+        LATENT=latent_width,
+        ROPE=rope_width,
+        LATENT_TILE=tile_for(latent_width, 16, 512),
+        ROPE_TILE=tile_for(rope_width, 16, 512),
+        num_warps=4,
+    )

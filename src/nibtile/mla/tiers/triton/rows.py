@@ -1,0 +1,45 @@
+"""Loading tiles of queries and of cached rows, FP8 ones included."""
+
+import triton
+import triton.language as tl
+
+from nibtile.mla.common.features import feature_pointers
+from nibtile.mla.params import SCALE_GROUP
+from nibtile.runtime.kernels.minifloats import e4m3_values
+
+GROUP = tl.constexpr(SCALE_GROUP)
+
+
+@triton.jit
+def load_rows(
+    source: tl.tuple,
+    strides: tl.tuple,
+    first_feature: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    LANES: tl.constexpr = 0,
+    ALIGN: tl.constexpr = 1,
+) -> tl.tensor:
+    """A tile `[rows, TILE]` of `source = (base, row offsets, which rows exist)`, with zeros elsewhere."""
+    base, rows, present = source
+    features = first_feature + tl.arange(0, TILE)
+    mask = present[:, None]
+    if WIDTH % TILE:
+        mask &= (features < WIDTH)[None, :]
+    return tl.load(feature_pointers(base, rows, features, strides, LANES, ALIGN), mask=mask, other=0)
+
+
+@triton.jit
+def dequantized(
+    codes: tl.tensor, scales: tl.tuple, first_feature: tl.tensor, WIDTH: tl.constexpr, CAPABILITY: tl.constexpr
+) -> tl.tensor:
+    """A tile of FP8 bytes in float32. `scales` is (the rows' addresses, the stride of groups, which rows exist)."""
+    rows, stride, present = scales
+    ROWS: tl.constexpr = codes.shape[0]
+    TILE: tl.constexpr = codes.shape[1]
+    GROUPS: tl.constexpr = max(TILE // GROUP, 1)
+    groups = first_feature // GROUP + tl.arange(0, GROUPS)
+    mask = present[:, None] & (groups < WIDTH // GROUP)[None, :]
+    factors = tl.load(rows[:, None] + groups.to(tl.int64)[None, :] * stride, mask=mask, other=0.0)
+    factors = factors[:, :, None].broadcast_to(ROWS, GROUPS, TILE // GROUPS).reshape(ROWS, TILE)
+    return e4m3_values(codes, CAPABILITY).to(tl.float32) * factors
