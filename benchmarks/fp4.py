@@ -1,4 +1,4 @@
-"""FP4 products, expert layers and quantisation. docs/performance.md says what each group's cases are."""
+"""FP4 GEMMs, expert layers and quantisation. docs/performance.md says what each group's cases are."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -23,8 +23,8 @@ BYTES_A_WEIGHT = {"nvfp4": 9 / 16, "mxfp4": 17 / 32}
 packed_once = cache(fp4.pack)
 
 
-def quantized(rows: int, depth: int, format: str) -> FP4Tensor:
-    return fp4.quantize(normal(rows, depth), format, global_scale=1.0 if format == "nvfp4" else None)
+def quantized(rows: int, k: int, format: str) -> FP4Tensor:
+    return fp4.quantize(normal(rows, k), format, global_scale=1.0 if format == "nvfp4" else None)
 
 
 def product_error(name: str, result: Tensor, left: Tensor | FP4Tensor, weight: FP4Tensor) -> float:

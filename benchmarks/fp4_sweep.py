@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks import harness
 from benchmarks.fp4 import BYTES_A_WEIGHT, product_error, quantized
-from benchmarks.harness import Call, normal, scratch_mib
+from benchmarks.harness import Call, normal, workspace_mib
 from benchmarks.peers.fp4 import humming_layer
 from nibtile import fp4
 
@@ -45,7 +45,7 @@ def sweep(model: str, n: int, k: int, contenders: dict[str, Callable[..., Layer]
     torch.manual_seed(0)
     weights = [quantized(n, k, "nvfp4") for _ in range(copies(0))]
     layers = {name: list(map(make, weights)) for name, make in contenders.items()}
-    time.sleep(1)  # the last layer's largest products leave the clocks low
+    time.sleep(1)  # the last layer's largest GEMMs leave the clocks low
     for m in ROWS:
         inputs, times, errors = [normal(m, k) for _ in range(copies(m))], {}, {}
         for name, each in layers.items():
@@ -55,7 +55,7 @@ def sweep(model: str, n: int, k: int, contenders: dict[str, Callable[..., Layer]
             # A graph's own start would count for much among few short calls.
             times[name] = round(harness.device_micros(calls * math.ceil(8 / len(calls)) if m <= 256 else calls), 2)
         row = {"group": model, "case": [m, n, k], "us": times.pop("nibtile"), "error": round(errors["nibtile"], 4)}
-        yield row | {"scratch_mib": scratch_mib(layers["nibtile"][0](inputs[0])), "peers": times}
+        yield row | {"workspace_mib": workspace_mib(layers["nibtile"][0](inputs[0])), "peers": times}
 
 
 def main() -> None:

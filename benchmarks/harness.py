@@ -84,7 +84,7 @@ def host_micros(call: Call) -> float:
     return statistics.median(times)
 
 
-def scratch_mib(call: Call) -> float:
+def workspace_mib(call: Call) -> float:
     """The most memory that a call holds beyond its result."""
     torch.cuda.reset_peak_memory_stats()
     _result = call()
@@ -118,7 +118,7 @@ def measure(case: Case, with_peers: bool) -> dict[str, Any]:
 
     row: dict[str, Any] = {"group": case.group, "case": list(case.shape)}
     row["us"], row["error"], row["host_us"] = contender("nibtile", case.ours)
-    row["scratch_mib"] = scratch_mib(case.ours(*inputs[0]))
+    row["workspace_mib"] = workspace_mib(case.ours(*inputs[0]))
     row |= {"peers": {}, "peer_errors": {}, "peer_host_us": {}}
     case.before_peers()
     for name, prepare in case.peers.items() if with_peers else ():

@@ -141,10 +141,10 @@ def sweep_table() -> str:
 def large_prefill_table() -> str:
     rows = rows_of("mla.mixed") + rows_of("mla.long_prefill")
     lines = [
-        (tuple(row["case"]), f"{row['error']:.0e}", f"{row['us'] / 1000:.1f}", f"{row['scratch_mib']:.0f}")
+        (tuple(row["case"]), f"{row['error']:.0e}", f"{row['us'] / 1000:.1f}", f"{row['workspace_mib']:.0f}")
         for row in rows
     ]
-    return markdown(["case", "error", "milliseconds", "scratch, MiB"], lines)
+    return markdown(["case", "error", "milliseconds", "workspace, MiB"], lines)
 
 
 def peak_table(name: str) -> str:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nibtile.gdn.tiers.hopper.heuristics import RESIDENT_FACTORS
+from nibtile.gdn.tiers.hopper.heuristics import RESIDENT_WY_CTAS
 from tests.support.helpers import run_python
 
 pytest.importorskip("triton")
@@ -22,7 +22,7 @@ FP4_UNITS = {"sm_100": "tcgen05.mma, FP4", "sm_120": "mma.sync, FP4", "gfx950": 
 # The kernels that docs/architecture.md allows to touch memory before they wait, and how.
 EARLY = {
     "recurrent_kernel": "ld.volatile",
-    "_hopper_product_kernel": ("cp.async", "ld.global.cg"),
+    "_hopper_gemm_kernel": ("cp.async", "ld.global.cg"),
     "merge_partials_kernel": "ld.relaxed",
     "hopper_scan_kernel": "",
 }
@@ -32,19 +32,19 @@ def compiled(task, arch):
     kernels, gpu = json.loads(run_python("-m", "tests.support.offline", task, arch).splitlines()[-1]), GPUS[arch]
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > gpu.shared_bytes] == []
     assert [kernel for kernel in kernels if kernel["tensor_memory_columns"] > 512] == []
-    assert all(("griddepcontrol.wait" in kernel["instructions"]) == gpu.has_dependent_launch for kernel in kernels)
+    assert all(("griddepcontrol.wait" in kernel["instructions"]) == gpu.has_pdl for kernel in kernels)
     for kernel in kernels:
         assert all(each.startswith(EARLY.get(kernel["name"], ())) for each in kernel["early_accesses"]), kernel
-        assert not (gpu.has_dependent_launch and kernel["caches_inputs"]), kernel  # ptxas moves those past the wait
+        assert not (gpu.has_pdl and kernel["caches_inputs"]), kernel  # ptxas moves those past the wait
     return kernels
 
 
 def test_the_hopper_tier_compiles_and_keeps_its_products_in_flight():
     """Where ptxas cannot prove that safe, it silently waits after every wgmma."""
     kernels = compiled("fp4_hopper", "sm_90")
-    assert "_small_product_kernel" in [kernel["name"] for kernel in kernels]
+    assert "_small_gemm_kernel" in [kernel["name"] for kernel in kernels]
     assert any(kernel["early_accesses"] for kernel in kernels)
-    counts = [kernel["waits_and_products"] for kernel in kernels if kernel["name"] == "_hopper_product_kernel"]
+    counts = [kernel["waits_and_products"] for kernel in kernels if kernel["name"] == "_hopper_gemm_kernel"]
     assert counts
     assert all(0 < 4 * waits <= products for waits, products in counts)
 
@@ -62,13 +62,13 @@ def test_the_hopper_scan_compiles_and_keeps_its_products_in_flight():
     kernels = compiled("gdn_hopper", "sm_90")
     assert {kernel["name"] for kernel in kernels} == {
         "_chain_kernel",
-        *(f"hopper_{name}_kernel" for name in ("factors", "scan", "scans", "gradients")),
+        *(f"hopper_{name}_kernel" for name in ("wy", "scan", "scans", "gradients")),
     }
     counts = [kernel["waits_and_products"] for kernel in kernels if "hopper" in kernel["name"]]
     assert all(0 < 3 * waits <= products for waits, products in counts)
-    # The overlap counts on this many to fill a processor. Each also takes 1 KiB for the driver.
-    sizes = [kernel["shared_bytes"] for kernel in kernels if "factors" in kernel["name"]]
-    assert RESIDENT_FACTORS * (max(sizes) + 1024) <= 228 * 1024
+    # The overlap counts on this many to fill an SM. Each also takes 1 KiB for the driver.
+    sizes = [kernel["shared_bytes"] for kernel in kernels if "wy" in kernel["name"]]
+    assert RESIDENT_WY_CTAS * (max(sizes) + 1024) <= 228 * 1024
 
 
 def test_new_lengths_and_batch_sizes_compile_nothing():
@@ -83,6 +83,6 @@ def test_kernels_compile_and_fit(arch, family):
 
 @pytest.mark.parametrize("arch", FP4_UNITS)
 def test_every_tile_takes_the_fp4_units(arch):
-    products = [kernel for kernel in compiled("fp4_units", arch) if "product" in kernel["name"]]
+    products = [kernel for kernel in compiled("fp4_units", arch) if "gemm" in kernel["name"]]
     assert products
     assert [kernel for kernel in products if FP4_UNITS[arch] not in kernel["instructions"]] == []

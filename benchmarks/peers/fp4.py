@@ -35,11 +35,11 @@ def humming_layer(weight: FP4Tensor) -> Callable[[Tensor], Call]:
         }
     else:
         scheme, scales = {"quant_method": "mxfp4"}, {"weight_scale": weight.scales}
-    features, depth = weight.shape
+    n, k = weight.shape
     padding = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128}
-    layer = HummingLayer(
-        shape_n=features, shape_k=depth, torch_dtype=torch.bfloat16, weight_config=scheme, **padding
-    ).to(weight.device)
+    layer = HummingLayer(shape_n=n, shape_k=k, torch_dtype=torch.bfloat16, weight_config=scheme, **padding).to(
+        weight.device
+    )
     layer.load_from_tensors({"weight": weight.codes, **scales})
     layer.transform()
     arguments = {

@@ -85,15 +85,15 @@ def test_the_sanitizers_verdict(printed, is_clean):
 
 
 def test_only_the_explained_reads_may_race():
-    board = (ROOT / "src/nibtile/mla/tiers/hopper/storage.py").read_text(encoding="utf-8")
-    line = board[: board.index("desk.job.load(")].count("\n") + 1
-    known, other, write = f"Read board.py:{line}", f"Read board.py:{line - 20}", f"Write board.py:{line}"
+    storage = (ROOT / "src/nibtile/mla/tiers/hopper/storage.py").read_text(encoding="utf-8")
+    line = storage[: storage.index("q_smem.job.load(")].count("\n") + 1
+    known, other, write = f"Read storage.py:{line}", f"Read storage.py:{line - 20}", f"Write storage.py:{line}"
 
     def judged(first, *others):
         lines = [f"Error: Race reported between {first}", *(f"    and {each} [9 hazards]" for each in others)]
         lines += ["calls under the sanitizer: 7", "RACECHECK SUMMARY: 1 hazard displayed"]
         report = "\n".join(f"========= {each}" for each in lines)
-        return sanitizer.judge(report.replace(" board", " access at hopper_attention_kernel+0x1b0 in board"))
+        return sanitizer.judge(report.replace(" storage", " access at hopper_attention_kernel+0x1b0 in storage"))
 
     assert judged(known, write, write) == judged(write, known) == 7
     for accesses in (other, write), (write, write), (write, known, other), (write, known, write):

@@ -23,13 +23,13 @@ H100 = GPUS["sm_90"]
 def test_the_table_launches_every_kernel():
     sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
     kernels = set(re.findall(r"\.jit.*\n(?:(?!def ).*\n)*def (\w+_kernel)\(", sources))
-    launched = json.loads(run_python("-m", "tests.support.rehearsed", "kernels").splitlines()[-1])
-    assert kernels ^ set(launched) == {"_scaled_product_kernel"}  # which is for FP4 units
+    launched = json.loads(run_python("-m", "tests.support.dry_runs", "kernels").splitlines()[-1])
+    assert kernels ^ set(launched) == {"_scaled_gemm_kernel"}  # which is for FP4 units
 
 
 @pytest.mark.slow
 def test_each_layer_of_the_sweep_launches_its_configuration():
-    assert int(run_python("-m", "tests.support.rehearsed", "sweep").splitlines()[-1]) > 300
+    assert int(run_python("-m", "tests.support.dry_runs", "sweep").splitlines()[-1]) > 300
 
 
 def test_finer_grids_find_no_configuration_that_the_sweep_lacks():
@@ -48,16 +48,16 @@ def test_finer_grids_find_no_configuration_that_the_sweep_lacks():
             ("scans_kernel", backward_config(H100, *sizes).scan),
         ):
             if scan is not None:
-                wanted.append({"kernel": kernel, "KEY_TILE": scan.key_tile, "VALUE_TILE": scan.value_tile})
+                wanted.append({"kernel": kernel, "BLOCK_K": scan.block_k, "BLOCK_V": scan.block_v})
     for *sizes, packed in itertools.product(
         [*range(1, 34), *range(40, 600, 23), 4096],
         (64, 1024, 3072, 4096, 14336, 65536),
         (512, 2048, 7168),
         (True, False),
     ):
-        wanted.append(hopper_heuristics.product_plan(H100, 1, *sizes, 1, packed).tiling._asdict() | {"packed": packed})
+        wanted.append(hopper_heuristics.gemm_schedule(H100, 1, *sizes, 1, packed).tiling._asdict() | {"packed": packed})
     for sizes in itertools.product((1, 4, 12, 64, 999), (1, 8), (1, 8, 128), (512, 4096, 7168), (256, 2048), (1, 2)):
-        plans = hopper_heuristics.expert_plans(H100, *sizes, sizes[-1])[1:]
+        plans = hopper_heuristics.expert_schedules(H100, *sizes, sizes[-1])[1:]
         wanted += [each.tiling._asdict() | {"packed": True} for each in plans]
 
     reached = [each.items() for layer in layers_of(H100, 0) for each in layer.reaches]

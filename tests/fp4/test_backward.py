@@ -13,7 +13,7 @@ from nibtile.audit.inputs.views import scattered
 from nibtile.audit.inputs.weights import random_experts, random_weight
 from nibtile.fp4 import experts as limits
 from nibtile.fp4 import reference
-from nibtile.fp4.tiers.torch import experts as portable
+from nibtile.fp4.tiers.torch import experts as torch_tier
 from tests.support.helpers import FLOATS, check_gradients, gradients
 from tests.support.weights import in_fragments
 
@@ -100,8 +100,8 @@ def test_moe(device, format, tokens, dtype):
 @pytest.mark.parametrize("values", [2**14, 2**10])
 def test_weights_too_large_to_decode_at_once(device, monkeypatch, values):
     pytest.importorskip("triton")
-    for module in "tuning", "kernels.backward.product":
-        monkeypatch.setattr(f"nibtile.fp4.{module}.DECODED_VALUES", values)
+    for module in "tiers.triton.heuristics", "tiers.triton.backward.gemm":
+        monkeypatch.setattr(f"nibtile.fp4.{module}.DEQUANTIZED_VALUES", values)
     check_moe(*expert_problem(device, 130), in_fragments)
     check_linear(random_weight(70, 160, "nvfp4", device), (130,), packing=in_fragments)
 
@@ -113,13 +113,13 @@ def test_moe_with_both_clamps_at_work(device):
 
 
 def test_moe_without_biases_in_several_passes_on_strided_inputs(device, monkeypatch):
-    monkeypatch.setattr(limits, "_SCRATCH_BYTES", 2**14)
+    monkeypatch.setattr(limits, "_WORKSPACE_BYTES", 2**14)
     weights, arguments = expert_problem(device, 25)
     check_moe(weights, {name: scattered(each) for name, each in arguments.items() if "bias" not in name})
 
 
 def test_moe_in_the_groups_that_need_no_host(monkeypatch):
-    monkeypatch.setattr(portable, "_exact_groups", portable._padded_groups)
+    monkeypatch.setattr(torch_tier, "_exact_groups", torch_tier._padded_groups)
     check_moe(*expert_problem("cpu", 11, dtype=torch.float32))
 
 

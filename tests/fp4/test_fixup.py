@@ -1,4 +1,4 @@
-"""Stream-K's fixup, with a tile's programs started in any order, and each only when the one before has ended."""
+"""Stream-K's fixup, with a tile's CTAs started in any order, and each only when the one before has ended."""
 
 import itertools
 
@@ -9,37 +9,37 @@ pytest.importorskip("triton")
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.fp4.tiers.hopper.fixup import Fixup, fix_up, scratch_bytes
+from nibtile.fp4.tiers.hopper.fixup import Fixup, fixup_tile, workspace_bytes
 from nibtile.runtime.kernels.flags import new_nonce
-from nibtile.runtime.kernels.gluon import Constants
+from nibtile.runtime.kernels.gluon import KernelConfig
 
 FIRST, WIDTH = 3, 16
 
 
 @gluon.jit(do_not_specialize=range(4, 8))
-def _one_program(parts, out, finished, scratch, nonce: gl.int64, program, first, owner, KIND: gl.constexpr):
+def _one_program(parts, out, finished, workspace, nonce: gl.int64, cta, first, owner, CONFIG: gl.constexpr):
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [1, 4], [1, 0])
     at = (
         gl.arange(0, 2, gl.SliceLayout(1, LAYOUT))[:, None] * 512
         + gl.arange(0, 512, gl.SliceLayout(0, LAYOUT))[None, :]
     )
-    own = (gl.load(parts + (program - first) * 1024 + at),)
-    sums, finishes = fix_up(own, Fixup(scratch, nonce), program, first, program == owner, 0, KIND)
+    own = (gl.load(parts + (cta - first) * 1024 + at),)
+    acc, finishes = fixup_tile(own, Fixup(workspace, nonce), cta, first, cta == owner, 0, CONFIG)
     if finishes:
-        gl.store(out + at, sums[0])
+        gl.store(out + at, acc[0])
         gl.atomic_add(finished, 1)
 
 
 @pytest.mark.gpu(hopper=True)
 @pytest.mark.parametrize("count", [2, 3, 6])
 def test_one_program_finishes_with_the_same_bits(count):
-    """All orders share their scratch and their nonce, as a graph's replays do."""
-    scratch = torch.full((scratch_bytes(FIRST + count, WIDTH),), 0xFF, dtype=torch.uint8, device="cuda")
-    owner, nonce, kind = FIRST + count - 1, new_nonce(), Constants(groups=1, width=WIDTH, parts=(WIDTH,), looks=4)
+    """All orders share their workspace and their nonce, as a graph's replays do."""
+    workspace = torch.full((workspace_bytes(FIRST + count, WIDTH),), 0xFF, dtype=torch.uint8, device="cuda")
+    owner, nonce, kind = FIRST + count - 1, new_nonce(), KernelConfig(groups=1, width=WIDTH, parts=(WIDTH,), polls=4)
     for order in itertools.permutations(range(FIRST, owner + 1)):
         parts, finished = torch.randn(count, 1024, device="cuda"), torch.zeros(1, dtype=torch.int32, device="cuda")
         out = torch.full_like(parts[0], torch.nan)
-        for program in order:
-            _one_program[(1,)](parts, out, finished, scratch, nonce, program, FIRST, owner, kind, num_warps=4)
+        for cta in order:
+            _one_program[(1,)](parts, out, finished, workspace, nonce, cta, FIRST, owner, kind, num_warps=4)
         assert finished.item() == 1, order
         assert torch.equal(out, sum(parts[:-1], parts[-1])), order

@@ -29,14 +29,14 @@ def pretend(monkeypatch):
         old = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
         if format == "nvfp4" and DEVICE == "cuda" and old and torch.cuda.get_device_capability() < (10, 0):
             pytest.skip("this Triton cannot emulate NVFP4 on this GPU")
-        launches, launch = [], ops.scaled_product
+        launches, launch = [], ops.scaled_gemm
 
         def launch_here(*args):  # emulation takes more shared memory
             launches.append(args[-1])
             launch(*args[:-1], replace(args[-1], stages=1))
 
         monkeypatch.setattr(ops, "gpu_of", lambda device: GPUS[arch])
-        monkeypatch.setattr(ops, "scaled_product", launch_here)
+        monkeypatch.setattr(ops, "scaled_gemm", launch_here)
         return launches
 
     with nibtile.use_tier("triton"):
@@ -44,15 +44,15 @@ def pretend(monkeypatch):
 
 
 @pytest.mark.parametrize(("arch", "format"), KINDS)
-@pytest.mark.parametrize(("rows", "depth"), [(5, 96), (40, 1056), (130, 1280), (520, 288)])
-def test_matmul(pretend, arch, format, rows, depth):
+@pytest.mark.parametrize(("rows", "k"), [(5, 96), (40, 1056), (130, 1280), (520, 288)])
+def test_matmul(pretend, arch, format, rows, k):
     launches = pretend(arch, format)
     a, b = (
-        random_weight(rows, depth, format, DEVICE, torch.rand(rows, device=DEVICE)),
-        random_weight(300, depth, format, DEVICE),
+        random_weight(rows, k, format, DEVICE, torch.rand(rows, device=DEVICE)),
+        random_weight(300, k, format, DEVICE),
     )
     assert relative_error(fp4.matmul(a, b, out_dtype=torch.float32), reference.matmul(a, b)) <= 5e-6
-    assert [config.splits > 1 for config in launches] == [depth > 512]
+    assert [config.splits > 1 for config in launches] == [k > 512]
 
 
 @pytest.mark.parametrize(("arch", "format"), KINDS)
@@ -76,8 +76,8 @@ def test_preshuffled_layouts(pretend, arch, rows):
     assert len(launches) == 1
 
 
-def gemm_error(rows, features, depth, blocked=True, place=lambda c: c):
-    a, b = ([random_weight(count, depth, "nvfp4", DEVICE, None) for _ in range(2)] for count in (rows, features))
+def gemm_error(rows, features, k, blocked=True, place=lambda c: c):
+    a, b = ([random_weight(count, k, "nvfp4", DEVICE, None) for _ in range(2)] for count in (rows, features))
     codes = (torch.stack([each.codes for each in side]).permute(1, 2, 0) for side in (a, b))
     scales = [torch.stack([each.scales for each in side], -1) for side in (a, b)]
     if blocked:
@@ -92,10 +92,10 @@ def gemm_error(rows, features, depth, blocked=True, place=lambda c: c):
 
 
 @pytest.mark.parametrize("arch", ["sm_100", "sm_120"])
-@pytest.mark.parametrize(("rows", "features", "depth"), [(20, 136, 576), (130, 144, 336)])
-def test_blocked_scales_in_shapes_that_cublas_refuses(pretend, arch, rows, features, depth):
+@pytest.mark.parametrize(("rows", "features", "k"), [(20, 136, 576), (130, 144, 336)])
+def test_blocked_scales_in_shapes_that_cublas_refuses(pretend, arch, rows, features, k):
     launches = pretend(arch, "nvfp4")
-    assert gemm_error(rows, features, depth) <= 2**-11
+    assert gemm_error(rows, features, k) <= 2**-11
     assert len(launches) == 1
 
 

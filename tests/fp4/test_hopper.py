@@ -12,13 +12,13 @@ from nibtile.audit.inputs.weights import random_weight
 from nibtile.fp4 import layouts, reference, shortcut
 from nibtile.fp4.autograd import linear_op
 from nibtile.fp4.tiers.hopper.heuristics import (
+    BLOCK_MS,
     BRIEF,
     PACKED,
-    ROW_TILES,
     UNPACKED,
-    Plan,
+    Schedule,
     SmallTiling,
-    product_plan,
+    gemm_schedule,
     tilings,
 )
 from nibtile.runtime.device import Gpu
@@ -29,13 +29,13 @@ H100 = Gpu("sm_90", 132, 232_448)
 
 
 def every_tiling(*tables):
-    found = dict.fromkeys(tiling for sizes in tables for rows in ROW_TILES for tiling in tilings(rows, sizes))
-    return pytest.mark.parametrize("tiling", found, ids=lambda each: f"{each.row_tile}x{each.slices}-{each.registers}")
+    found = dict.fromkeys(tiling for sizes in tables for rows in BLOCK_MS for tiling in tilings(rows, sizes))
+    return pytest.mark.parametrize("tiling", found, ids=lambda each: f"{each.block_m}x{each.slices}-{each.registers}")
 
 
-def rows_of(count, depth, dtype=torch.bfloat16):
+def rows_of(count, k, dtype=torch.bfloat16):
     """With NaN beside and below them."""
-    return torch.full((count + 1, depth + 64), torch.nan, dtype=dtype, device="cuda")[:count, :depth].normal_()
+    return torch.full((count + 1, k + 64), torch.nan, dtype=dtype, device="cuda")[:count, :k].normal_()
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def force(monkeypatch):
     monkeypatch.setattr(ops, "suits_rows", lambda *args: True)
 
     def use(plan):
-        monkeypatch.setattr(ops, "product_plan", lambda *args: plan)
+        monkeypatch.setattr(ops, "gemm_schedule", lambda *args: plan)
         shortcut.known.clear()
 
     return use
@@ -78,36 +78,36 @@ def test_fragments_of_whole_units_take_no_more_room(format):
     packed=st.booleans(),
 )
 def test_plans_keep_the_schedules_conditions(sizes, terms, packed):
-    """A program with an empty share would never raise the flag that its tile's owner waits for."""
+    """A CTA with an empty share would never raise the flag that its tile's owner waits for."""
     *others, blocks = sizes
-    tiling, programs, splits, _ = product_plan(H100, *others, 16 * blocks, terms, packed)
-    assert 1 <= splits <= min(-(-16 * blocks // tiling.depth_tile), 128)
-    assert 1 <= programs <= H100.processors
-    assert tiling.row_tile % terms == 0
+    tiling, ctas, splits, _ = gemm_schedule(H100, *others, 16 * blocks, terms, packed)
+    assert 1 <= splits <= min(-(-16 * blocks // tiling.block_k), 128)
+    assert 1 <= ctas <= H100.num_sms
+    assert tiling.block_m % terms == 0
 
 
 @on_hopper
 @every_tiling(PACKED, BRIEF)
 def test_every_tiling_under_every_kind_of_schedule(force, tiling):
-    x, weight = rows_of(2 * tiling.row_tile + 1, 4112), random_weight(328, 4112, "nvfp4", "cuda")
+    x, weight = rows_of(2 * tiling.block_m + 1, 4112), random_weight(328, 4112, "nvfp4", "cuda")
     packed, expected = fp4.pack(weight), reference.linear(x, weight)
-    for programs, splits in (1, 1), (4, 1), (4, 5), (7, 2), (132, 2), (132, 5), (50, 5):
-        force(Plan(tiling, programs, splits))
+    for ctas, splits in (1, 1), (4, 1), (4, 5), (7, 2), (132, 2), (132, 5), (50, 5):
+        force(Schedule(tiling, ctas, splits))
         assert relative_error(result := fp4.linear(x, packed), expected) <= 2**-8
-        if tiling.row_tile in (2, 16, 96, 256):
-            force(Plan(tiling, programs, splits, looks=0))  # every owner hands over, unless it is the last to come
+        if tiling.block_m in (2, 16, 96, 256):
+            force(Schedule(tiling, ctas, splits, polls=0))  # every owner hands over, unless it is the last to come
             assert same_bits(fp4.linear(x, packed), result)
 
 
 @on_hopper
-@pytest.mark.parametrize("row_tile", [96, 160, 192])
+@pytest.mark.parametrize("block_m", [96, 160, 192])
 @pytest.mark.parametrize(("dtype", "activations"), [(torch.float16, None), (torch.bfloat16, "nvfp4")])
-def test_tiles_of_two_parts_with_the_last_row_in_either(force, row_tile, dtype, activations):
+def test_tiles_of_two_parts_with_the_last_row_in_either(force, block_m, dtype, activations):
     """The first kind takes two terms a row, and the second a scale for each row."""
     weight, bias = random_weight(200, 1056, "mxfp4", "cuda"), torch.randn(200, device="cuda")
-    tile = row_tile if activations else row_tile // 2
+    tile = block_m if activations else block_m // 2
     for rows, splits in (3, 1), (tile - 1, 3), (tile + 2, 3), (2 * tile - 5, 1):
-        force(Plan(next(tilings(row_tile, PACKED)), 12, splits))
+        force(Schedule(next(tilings(block_m, PACKED)), 12, splits))
         x = rows_of(rows, 1056, dtype).mul_(torch.rand(rows, 1, device="cuda") + 0.1)
         result = fp4.linear(x, fp4.pack(weight), bias, activations=activations)
         assert relative_error(result, reference.linear(x, weight, bias, activations)) <= torch.finfo(dtype).eps / 2
@@ -117,12 +117,12 @@ def test_tiles_of_two_parts_with_the_last_row_in_either(force, row_tile, dtype, 
 @every_tiling(UNPACKED)
 @pytest.mark.parametrize(("format", "layout"), [("nvfp4", "plain"), ("mxfp4", "aiter")])
 def test_every_tiling_on_weights_that_are_not_packed(force, tiling, format, layout):
-    x, weight = rows_of(tiling.row_tile + 1, 2112), random_weight(176, 2112, format, "cuda")
+    x, weight = rows_of(tiling.block_m + 1, 2112), random_weight(176, 2112, format, "cuda")
     stored = weight.codes, weight.scales
     if layout == "aiter":
         stored = layouts.to_aiter_codes(weight.codes), layouts.to_aiter_scales(weight.scales)
-    for programs, splits in (3, 1), (40, 3):
-        force(Plan(tiling, programs, splits))
+    for ctas, splits in (3, 1), (40, 3):
+        force(Schedule(tiling, ctas, splits))
         out = x.new_empty((len(x), 176))
         assert (
             nibtile.tier_of(linear_op, x, None, None, *stored, format, layout, weight.global_scale, None, out)
@@ -138,8 +138,8 @@ def test_every_small_tiling(monkeypatch, tiling, layout):
     from nibtile.fp4.tiers.hopper import ops
 
     monkeypatch.setattr(ops, "small_tiling", lambda *args: tiling)
-    for rows, depth in (1, 128), (19, 2176 if layout == "plain" else 2112):
-        x, weight, bias = rows_of(rows, depth), random_weight(176, depth, "mxfp4", "cuda"), torch.randn(176).cuda()
+    for rows, k in (1, 128), (19, 2176 if layout == "plain" else 2112):
+        x, weight, bias = rows_of(rows, k), random_weight(176, k, "mxfp4", "cuda"), torch.randn(176).cuda()
         stored, out = (weight.codes, weight.scales), x.new_empty((rows, 176))
         if layout == "aiter":
             stored = layouts.to_aiter_codes(weight.codes), layouts.to_aiter_scales(weight.scales)
@@ -186,12 +186,12 @@ def test_one_compilation_serves_other_strides_and_alignments():
 
 @on_hopper
 @pytest.mark.unpoisoned
-@pytest.mark.parametrize("looks", [128, 2, 0])
-@pytest.mark.parametrize("programs", [128, 100, 500])
-def test_scratch_that_is_used_again_uncleared(force, programs, looks):
-    """A flag left raised would let the next call add the last call's partial sums. 500 programs do not fit at once."""
+@pytest.mark.parametrize("polls", [128, 2, 0])
+@pytest.mark.parametrize("ctas", [128, 100, 500])
+def test_scratch_that_is_used_again_uncleared(force, ctas, polls):
+    """A flag left raised would let the next call add the last call's partial sums. 500 CTAs do not fit at once."""
     weight, inputs = fp4.pack(random_weight(4096, 4096, "nvfp4", "cuda")), [rows_of(16, 4096) for _ in range(3)]
-    force(Plan(next(tilings(16, BRIEF)), programs, 16 if programs > 132 else 4, looks))
+    force(Schedule(next(tilings(16, BRIEF)), ctas, 16 if ctas > 132 else 4, polls))
     expected, graph = [fp4.linear(x, weight) for x in inputs], torch.cuda.CUDAGraph()
     assert relative_error(expected[0], reference.linear(inputs[0], fp4.unpack(weight))) <= 2**-8
     with torch.cuda.graph(graph):

@@ -33,9 +33,9 @@ def test_permuted_scales(rows, columns, batch):
     assert torch.equal(layouts.from_permuted(permuted.contiguous(), rows, columns), scales)
 
 
-@given(row_tiles=st.integers(1, 5), column_tiles=st.integers(1, 4))
-def test_aiter_codes(row_tiles, column_tiles):
-    codes, n, j = filled(16 * row_tiles, 32 * column_tiles)
+@given(m_tiles=st.integers(1, 5), column_tiles=st.integers(1, 4))
+def test_aiter_codes(m_tiles, column_tiles):
+    codes, n, j = filled(16 * m_tiles, 32 * column_tiles)
     shuffled = layouts.to_aiter_codes(scattered(codes))
     assert shuffled.shape == codes.shape
     assert torch.equal(shuffled.flatten()[n // 16 * 16 * codes.shape[1] + j // 16 * 256 + n % 16 * 16 + j % 16], codes)

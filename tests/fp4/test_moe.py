@@ -10,7 +10,7 @@ from nibtile.audit.inputs.views import scattered
 from nibtile.audit.inputs.weights import random_experts
 from nibtile.fp4 import experts as limits
 from nibtile.fp4 import reference
-from nibtile.fp4.tiers.torch import experts as portable
+from nibtile.fp4.tiers.torch import experts as torch_tier
 from tests.support.helpers import FLOATS
 from tests.support.weights import in_fragments
 
@@ -107,7 +107,7 @@ def test_empty_sizes(device, tokens, choices, hidden, width):
 
 
 def test_many_passes(device, monkeypatch):
-    monkeypatch.setattr(limits, "_SCRATCH_BYTES", 12_000)
+    monkeypatch.setattr(limits, "_WORKSPACE_BYTES", 12_000)
     check(*layer(device, 20, 3), *routing(device, 20, 3, 2, lowest=-1))
 
 
@@ -128,7 +128,7 @@ def test_any_routing(device, tokens, experts, choices, blocks):
 
 @given(ids=st.lists(st.integers(0, 5), min_size=1, max_size=40))
 def test_the_torch_tiers_padded_tiles_hold_each_pair_once(ids):
-    tiles = list(portable._padded_groups(torch.tensor(ids), 5))
+    tiles = list(torch_tier._padded_groups(torch.tensor(ids), 5))
     found = [(pair, expert.item()) for expert, pairs in tiles for pair in pairs.tolist() if pair < len(ids)]
     assert sorted(found) == [(pair, expert) for pair, expert in enumerate(ids) if expert < 5]
 

@@ -43,18 +43,18 @@ def force(monkeypatch, dispatch):
     """Changes fields of every later plan."""
 
     def change(tile=None, **fields):
-        def plan(*args, before=dispatch.rule_plan):
+        def schedule(*args, before=dispatch.rule_schedule):
             made = before(*args)
             return dataclasses.replace(made, **{"scan": dataclasses.replace(made.scan, **tile or {})} | fields)
 
-        monkeypatch.setattr(dispatch, "rule_plan", plan)
+        monkeypatch.setattr(dispatch, "rule_schedule", schedule)
 
     return change
 
 
 @pytest.fixture(params=[(64, 4, 4), (128, 8, 3)], ids=["narrow", "wide"])
 def _each_tile(request, force):
-    force(dict(zip(("value_tile", "warps", "stages"), request.param, strict=True)))
+    force(dict(zip(("block_v", "warps", "stages"), request.param, strict=True)))
 
 
 def problem(lengths=(1, 70), heads=(1, 1), widths=(64, 80), **options):
@@ -141,7 +141,7 @@ def test_rows_in_no_sequence_are_zeros_and_go_unread():
 @pytest.mark.parametrize("lengths", [(1, 330), [70, 0, 260]])
 def test_the_split_keeps_what_no_key_reaches(monkeypatch, force, lengths):
     force(may_split=True, overlap=None)
-    monkeypatch.setattr("nibtile.gdn.tiers.triton.chunked.segment_length", lambda *args: 64)
+    monkeypatch.setattr("nibtile.gdn.common.launch.segment_length", lambda *args: 64)
     arguments = problem(lengths, rate=0)
     arguments["k"][..., 32:] = 0
     _, state = check(arguments)
@@ -210,7 +210,7 @@ def long_problem(batch, tokens, heads):
 @pytest.mark.unpoisoned  # a fill between two calls would hold the second back
 @pytest.mark.parametrize("sizes", [(1, 8500, (16, 32)), (5, 1000, (16, 32)), (4, 2049, (16, 16)), (70, 130, (16, 32))])
 def test_overlapped_chains_on_two_streams_give_the_serial_bits(dispatch, force, sizes):
-    """Each call takes the last one's result and state, and other keys, so that no stale scratch can pass."""
+    """Each call takes the last one's result and state, and other keys, so that no stale workspace can pass."""
 
     def chain(arguments):
         out, state = arguments["v"], None
@@ -219,7 +219,7 @@ def test_overlapped_chains_on_two_streams_give_the_serial_bits(dispatch, force, 
             out, state = chunked(**arguments | changes, output_final_state=True)
         return out, state
 
-    assert dispatch.rule_plan(gpu_of(torch.device("cuda", 0)), sizes[0], *sizes[:2], *sizes[2], 128, 128).overlap
+    assert dispatch.rule_schedule(gpu_of(torch.device("cuda", 0)), sizes[0], *sizes[:2], *sizes[2], 128, 128).overlap
     problems, graphs, results = [long_problem(*sizes) for _ in range(2)], [], []
     chain(problems[0])
     for each in problems:
@@ -239,14 +239,14 @@ def test_overlapped_chains_on_two_streams_give_the_serial_bits(dispatch, force, 
         assert all(same_bits(*pair) for both in zip(results, expected, strict=True) for pair in zip(*both, strict=True))
 
 
-@pytest.mark.parametrize(("value_tile", "warps"), [(64, 4), (128, 8)])
+@pytest.mark.parametrize(("block_v", "warps"), [(64, 4), (128, 8)])
 @pytest.mark.parametrize(("heads", "widths"), [((2, 4), (128, 128)), ((1, 1), (48, 208))])
-def test_the_backward_in_each_plan(monkeypatch, dispatch, value_tile, warps, heads, widths):
-    def plan(*args, before=dispatch.backward_plan):
+def test_the_backward_in_each_plan(monkeypatch, dispatch, block_v, warps, heads, widths):
+    def schedule(*args, before=dispatch.backward_schedule):
         made = before(*args)
-        return dataclasses.replace(made, scan=dataclasses.replace(made.scan, value_tile=value_tile, warps=warps))
+        return dataclasses.replace(made, scan=dataclasses.replace(made.scan, block_v=block_v, warps=warps))
 
-    monkeypatch.setattr(dispatch, "backward_plan", plan)
+    monkeypatch.setattr(dispatch, "backward_schedule", schedule)
     monkeypatch.setattr(importlib.import_module("nibtile.gdn.tiers.triton"), "rule_backward", None)
     rule.check_backward(inputs.in_kernel(problem([270, 0, 1], heads, widths), 0.01))
 

@@ -12,7 +12,7 @@ from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.audit.inputs.rule import problem
 from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import reference
-from nibtile.gdn.tiers.torch import rule as portable
+from nibtile.gdn.tiers.torch import rule as torch_tier
 from tests.support.rule import recurrent
 
 
@@ -118,7 +118,7 @@ def test_any_step_of_a_server(device, kind, sequences, order, drafts):
 
 
 def test_the_torch_tiers_walk_for_a_gpu(monkeypatch):
-    monkeypatch.setattr(portable, "_walk_side_by_side", portable._walk_in_single_file)
+    monkeypatch.setattr(torch_tier, "_walk_side_by_side", torch_tier._walk_in_single_file)
     serve("cpu", Rule, [2, 3, 0, 1], [-1, 4, 2, 0])
 
 

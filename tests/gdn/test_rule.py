@@ -10,7 +10,7 @@ from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.audit.inputs.rule import problem
 from nibtile.audit.inputs.views import scattered
 from nibtile.gdn import reference
-from nibtile.gdn.tiers.torch import rule as portable
+from nibtile.gdn.tiers.torch import rule as torch_tier
 from tests.support.helpers import FLOATS
 from tests.support.rule import LIMITS, check, chunked, recurrent
 
@@ -261,14 +261,14 @@ def test_any_packed_batch(device, lengths, widths, rate, seed):
 
 @pytest.mark.parametrize("lengths", [[0, 70, 1, 0, 130], [1] * 9, [0]])
 def test_the_torch_tiers_walk_for_a_gpu(monkeypatch, lengths):
-    monkeypatch.setattr(portable, "_walk_side_by_side", portable._walk_in_single_file)
+    monkeypatch.setattr(torch_tier, "_walk_side_by_side", torch_tier._walk_in_single_file)
     check(chunked, problem("cpu", lengths, dtype=torch.float32))
 
 
 @pytest.mark.parametrize("lengths", [(5, 1), (3, 200), [0, 70, 1, 3, 130, 64]])
 @pytest.mark.parametrize("chunks", [1, 2])
 def test_the_torch_tier_in_many_passes(monkeypatch, lengths, chunks):
-    monkeypatch.setattr(portable, "chunks_a_pass", lambda *args: chunks)
+    monkeypatch.setattr(torch_tier, "chunks_a_pass", lambda *args: chunks)
     check(chunked, problem("cpu", lengths, dtype=torch.float32))
 
 

@@ -23,7 +23,7 @@ H100 = Gpu("sm_90", 132, 232_448)
 @pytest.fixture
 def chained(monkeypatch, request):
     """Segments of one chunk. Afterwards, a tier with kernels must have chained some maps."""
-    launcher, calls = pytest.importorskip("nibtile.gdn.tiers.triton.chunked"), []
+    launcher, calls = pytest.importorskip("nibtile.gdn.common.launch"), []
     chain_maps = launcher.chain_maps
     monkeypatch.setattr(launcher, "segment_length", lambda gpu, config, *sizes: config.chunk)
     monkeypatch.setattr(hopper_heuristics, "OVERLAPPED_WHOLE_SEGMENTS", 0)
@@ -35,9 +35,9 @@ def chained(monkeypatch, request):
 @pytest.fixture
 def chained_both_ways(monkeypatch, request):
     """The same for the backward."""
-    launcher, calls = pytest.importorskip("nibtile.gdn.tiers.triton.backward.scans"), []
+    launcher, calls = pytest.importorskip("nibtile.gdn.common.launch"), []
     chain_maps = launcher.chain_maps
-    for module in "kernels.backward.rule", "tuning_hopper":
+    for module in "tiers.triton.backward.rule", "tiers.hopper.heuristics":
         monkeypatch.setattr(f"nibtile.gdn.{module}.backward_segment_length", lambda gpu, config, *sizes: config.chunk)
     monkeypatch.setattr(hopper_heuristics, "NARROW_WHOLE_SEGMENTS", 0)
     monkeypatch.setattr(launcher, "chain_maps", lambda *args: calls.append(chain_maps(*args)))
@@ -124,7 +124,7 @@ def test_gradients_of_wide_heads_after_rows_in_no_sequence(device, widths):
 @pytest.mark.usefixtures("chained_both_ways")
 @pytest.mark.parametrize("edges", [[-5, 2**30, 7, 2**40], [290, 3, 299, 0]])
 def test_hostile_boundaries_keep_the_backwards_maps_inside_their_tensor(monkeypatch, device, edges):
-    launcher, guards = pytest.importorskip("nibtile.gdn.tiers.triton.backward.scans"), []
+    launcher, guards = pytest.importorskip("nibtile.gdn.common.launch"), []
 
     def guarded(*args, split_for=launcher.split_for, **options):
         split = split_for(*args, **options)
@@ -148,7 +148,7 @@ def test_gradients_of_a_long_sequence_with_few_heads(tier, lengths, rate):
 def test_one_long_sequence_fills_an_h100():
     config = heuristics.scan_config(H100, 128, 128, 2)
     segments = 32768 // heuristics.segment_length(H100, config, 32768, 8, 128, 128, 2)
-    assert 132 <= segments * 8 * 128 // config.value_tile <= 2 * 132
+    assert 132 <= segments * 8 * 128 // config.block_v <= 2 * 132
 
 
 @given(tokens=st.integers(1, 2**22), heads=st.integers(1, 64))

@@ -17,11 +17,11 @@ from tests.support.caches import check
 on_hopper = pytest.mark.gpu(hopper=True)
 
 
-@given(processors=st.integers(16, 256), row_tiles=st.integers(1, 5000))
-def test_teams_keep_most_processors_busy(processors, row_tiles):
-    team = hopper_heuristics.team_size(processors, row_tiles)
+@given(num_sms=st.integers(16, 256), row_tiles=st.integers(1, 5000))
+def test_teams_keep_most_processors_busy(num_sms, row_tiles):
+    team = hopper_heuristics.team_size(num_sms, row_tiles)
     assert 1 <= team <= row_tiles
-    assert row_tiles / (-(-row_tiles // team) * team) * (processors // team * team) >= 0.7 * processors
+    assert row_tiles / (-(-row_tiles // team) * team) * (num_sms // team * team) >= 0.7 * num_sms
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_many_long_jobs_on_an_fp8_cache(heads, queries, page_size):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("slope", [0.01, 0.08, 2.0])
 def test_scores_that_rise_or_fall_through_a_job(heads, dtype, slope):
-    """The narrow multiplier's maximum lags: by one tile, by several, or in a falling row not at all."""
+    """The narrow consumer's maximum lags: by one tile, by several, or in a falling row not at all."""
     arguments = problem("cuda", [640] * 140, 1, heads, page_size=None, dtype=dtype)
     arguments["q_rope"][..., 0] = torch.linspace(-1, 1, heads) * slope / arguments["scale"]
     arguments["rope_cache"][:, :640, 0] = torch.arange(640) - 600

@@ -132,12 +132,12 @@ def test_nothing_to_do(device, form, lengths, queries):
     check(unabsorbed(device, lengths, queries))
 
 
-@pytest.mark.parametrize("scratch", [90_000, 200_000, 600_000])
+@pytest.mark.parametrize("workspace", [90_000, 200_000, 600_000])
 @pytest.mark.parametrize("packed", [False, True])
-def test_many_passes(device, form, monkeypatch, scratch, packed):
+def test_many_passes(device, form, monkeypatch, workspace, packed):
     """Over heads, and over requests too. Some packed queries are in no request."""
     pytest.importorskip("triton")
-    monkeypatch.setattr("nibtile.mla.common.forms._SCRATCH_BYTES", scratch)
+    monkeypatch.setattr("nibtile.mla.common.forms._WORKSPACE_BYTES", workspace)
     monkeypatch.setattr(attend, "_PASS_ROWS", 64)
     arguments = unabsorbed(device, [200, 40, 129], [40, 40, 40] if packed else 40, 5)
     if packed:

@@ -70,7 +70,7 @@ def interrupt_everywhere(name, device, before_each=lambda: None, step=1):
         before_each()
         if not cut_short(first, line):
             break
-        gc.collect(0)  # frees the call's scratch, for the next to take
+        gc.collect(0)  # frees the call's workspace, for the next to take
         if device == "cuda":
             torch.cuda._sleep(500_000)  # as in a model, the host is ahead of the GPU
         assert all(same_bits(found.cpu(), each) for found, each in zip(second(), expected, strict=True)), line
@@ -94,11 +94,11 @@ def test_on_a_gpu(name, repeated):
 @pytest.mark.gpu
 @pytest.mark.unpoisoned
 def test_in_a_first_call_that_is_rehearsed():
-    from nibtile.runtime.kernels.compiling import rehearsed
+    from nibtile.runtime.kernels.compiling import precompiled
 
     ones = torch.ones(1, device="cuda")
     for line in itertools.count(1):
-        if not cut_short(lambda: rehearsed(lambda *_: None)(nibtile.gdn.gated_rms_norm)(ones, ones), line):
+        if not cut_short(lambda: precompiled(lambda *_: None)(nibtile.gdn.gated_rms_norm)(ones, ones), line):
             break
         assert dry_run.state.listener is None
 
@@ -106,7 +106,7 @@ def test_in_a_first_call_that_is_rehearsed():
 @pytest.mark.gpu(hopper=True)
 @pytest.mark.unpoisoned
 def test_a_merge_that_fails_to_launch(monkeypatch):
-    """The attention kernel's flags stay raised, in the scratch that the next call gets."""
+    """The attention kernel's flags stay raised, in the workspace that the next call gets."""
     from nibtile.runtime.kernels.launcher import Launcher
 
     def fail_to_merge(self, *arguments, launch=Launcher.__call__):

@@ -133,7 +133,7 @@ def test_a_graph_replays_on_new_inputs_and_lengths(name, tier):
 @pytest.mark.slow
 def test_batch_sizes_need_few_kernels_and_no_capped_grid_axis():
     pytest.importorskip("triton")
-    found = json.loads(run_python("-m", "tests.support.rehearsed", "batches").splitlines()[-1])
+    found = json.loads(run_python("-m", "tests.support.dry_runs", "batches").splitlines()[-1])
     assert len(found) >= len(SMALL)
     assert {name: each for name, each in found.items() if not 0 < each["variants"] <= 12} == {}
     assert {name: each for name, each in found.items() if each["outer_grid"] > 1024 or each["autotuned"]} == {}

@@ -78,11 +78,11 @@ def test_bad_arguments():
 
 def test_what_tma_can_describe():
     pytest.importorskip("triton")
-    from nibtile.runtime.kernels.gluon import is_describable
+    from nibtile.runtime.kernels.gluon import tma_can_describe
 
     rows = torch.zeros(4, 64, dtype=torch.bfloat16)
     far = torch.empty_strided((2, 8), (2**39, 1), dtype=torch.bfloat16, device="meta")
     many = torch.empty(2**31, 8, dtype=torch.bfloat16, device="meta")
-    assert all(map(is_describable, [rows, rows[1:, 8:20], many[1:]]))
+    assert all(map(tma_can_describe, [rows, rows[1:, 8:20], many[1:]]))
     refused = rows[:, 4:], rows.view(-1, 4), rows[:, ::2], rows[:1].expand(4, 64), rows[:0], rows[:, :0], far, many
-    assert not any(map(is_describable, refused))
+    assert not any(map(tma_can_describe, refused))

@@ -62,7 +62,7 @@ class InFlight(threading.local):
 _own, _turn, _mbarriers = InFlight(), threading.Condition(), {}
 
 
-def _copy_async(target, addresses, mask):
+def _cp_async(target, addresses, mask):
     _own.copies.append((target, tl.load(addresses, mask, 0.0)))
     target.values[...] = np.nan
 
@@ -128,16 +128,16 @@ def _specialize(partitions, warps, registers):
 class Product:
     """`result` exists once it has been waited for."""
 
-    def __init__(self, left, right, sums):
-        self.operands = left, right, sums
+    def __init__(self, left, right, acc):
+        self.operands = left, right, acc
 
     def finish(self):
-        left, right, sums = (each.load() if isinstance(each, Shared) else each for each in self.operands)
-        self.result = tl.dot(left, right, sums.result if isinstance(sums, Product) else sums)
+        left, right, acc = (each.load() if isinstance(each, Shared) else each for each in self.operands)
+        self.result = tl.dot(left, right, acc.result if isinstance(acc, Product) else acc)
 
 
-def _mma(left, right, sums, use_acc=True, is_async=False):
-    _own.products.append(product := Product(left, right, sums if use_acc else None))
+def _mma(left, right, acc, use_acc=True, is_async=False):
+    _own.products.append(product := Product(left, right, acc if use_acc else None))
     return product if is_async else _mma_wait(0, [product])
 
 
@@ -191,11 +191,11 @@ def import_modelled(package):
         warpgroup_mma=_mma,
         warpgroup_mma_wait=_mma_wait,
     )
-    ampere = _module(mma_v2=lambda left, right, sums: (tl.dot(left, right) + sums).to(sums.dtype))
-    helpers = _module(barrier=_nothing, copy_async=_copy_async, fresh_zero=lambda: 0, load_acquiring=_load_acquiring)
+    ampere = _module(mma_v2=lambda left, right, acc: (tl.dot(left, right) + acc).to(acc.dtype))
+    helpers = _module(barrier=_nothing, cp_async=_cp_async, opaque_zero=lambda: 0, load_acquiring=_load_acquiring)
     helpers.prefetch = lambda addresses, mask, vector: tl.load(addresses, mask)
     helpers.in_pairs = lambda values: values
-    helpers.processor_index = lambda: tl.program_id(0) % 2
+    helpers.sm_id = lambda: tl.program_id(0) % 2
     stand_ins = {
         "triton.experimental": _module(gluon=gluon),
         "triton.experimental.gluon": gluon,

@@ -19,7 +19,7 @@ import nibtile
 from nibtile import compat, fp4, gdn, mla
 from nibtile.audit.inputs.caches import fp8_views
 from nibtile.fp4.tiers.hopper import heuristics as hopper_heuristics
-from nibtile.fp4.tiers.triton.heuristics import has_fp4_units, product_config, scaled_config
+from nibtile.fp4.tiers.triton.heuristics import gemm_config, has_fp4_units, scaled_config
 from nibtile.mla.tiers.triton.heuristics import attention_config
 from nibtile.runtime import device, tiers
 from nibtile.runtime.device import Gpu
@@ -65,15 +65,15 @@ def empty(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype)
 
 
-def weight(features, depth, format, *leading):
+def weight(features, k, format, *leading):
     sizes = 2, 16 if format == "nvfp4" else 32
-    codes, scales = (empty(*leading, features, depth // size, dtype=torch.uint8) for size in sizes)
+    codes, scales = (empty(*leading, features, k // size, dtype=torch.uint8) for size in sizes)
     return fp4.FP4Tensor(codes, scales, format, 1.0 if format == "nvfp4" else None)
 
 
-def adapt_mxfp4(rows, features=8192, depth=1024):
-    b = weight(features, depth, "mxfp4")
-    compat.mxfp4_mm.custom_kernel((empty(rows, depth), None, None, b.codes, b.scales))
+def adapt_mxfp4(rows, features=8192, k=1024):
+    b = weight(features, k, "mxfp4")
+    compat.mxfp4_mm.custom_kernel((empty(rows, k), None, None, b.codes, b.scales))
 
 
 def adapt_nvfp4(rows):
@@ -191,7 +191,7 @@ def compile_mla_hopper(gpu):
 def compile_fp4(gpu):
     kinds = {(BF16, "nvfp4"): 1, (FP16, "nvfp4"): 1, (BF16, "mxfp4"): 1, (FP16, "mxfp4"): 2, (FP32, "nvfp4"): 3}
     problems = {
-        (replace(product_config(gpu, 1, rows, 8192, 1024, terms), splits=0), kind): rows
+        (replace(gemm_config(gpu, 1, rows, 8192, 1024, terms), splits=0), kind): rows
         for rows, (kind, terms) in itertools.product(range(1, 300), kinds.items())
     }
     for (_, (dtype, format)), rows in problems.items():
@@ -207,10 +207,8 @@ def compile_fp4(gpu):
         adapt_nvfp4(rows)
     route(1, "mxfp4", activation="clamped_swiglu", gate_up_bias=empty(8, 512), down_bias=empty(8, 256))
     route(1000, "nvfp4")
-    for (format, rule), depth in itertools.product(
-        [("nvfp4", "nearest"), ("nvfp4", "search"), ("mxfp4", None)], [64, 256]
-    ):
-        fp4.quantize(empty(64, depth), format, rule=rule).dequantize(BF16)
+    for (format, rule), k in itertools.product([("nvfp4", "nearest"), ("nvfp4", "search"), ("mxfp4", None)], [64, 256]):
+        fp4.quantize(empty(64, k), format, rule=rule).dequantize(BF16)
 
 
 def compile_fp4_units(gpu):
@@ -224,17 +222,17 @@ def compile_fp4_units(gpu):
 def compile_fp4_hopper(gpu):
     from nibtile.fp4.tiers.hopper import ops
 
-    for rows, depth in itertools.product([1, 32], [512, 1024]):
-        adapt_mxfp4(rows, 4096, depth)
+    for rows, k in itertools.product([1, 32], [512, 1024]):
+        adapt_mxfp4(rows, 4096, k)
     route(1, "mxfp4", activation="clamped_swiglu", gate_up_bias=empty(8, 512), down_bias=empty(8, 256))
     route(1000, "nvfp4")
     route(1000, "mxfp4", FP16)
     route(1000, "mxfp4", FP32)
 
     def each_tiling(sizes):
-        for rows in hopper_heuristics.ROW_TILES:
+        for rows in hopper_heuristics.BLOCK_MS:
             for tiling in hopper_heuristics.tilings(rows, sizes):
-                ops.product_plan = lambda *args, tiling=tiling: hopper_heuristics.Plan(tiling, gpu.processors, 2)
+                ops.gemm_schedule = lambda *args, tiling=tiling: hopper_heuristics.Schedule(tiling, gpu.num_sms, 2)
                 yield tiling
 
     # NVFP4 needs the most shared memory. The other kinds take turns.

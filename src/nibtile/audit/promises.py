@@ -56,7 +56,7 @@ def hostile_indices(make: Maker, device: torch.device, rounds: int = 8) -> int:
 
 
 def repeats(make: Maker, device: torch.device, count: int = 1000) -> int:
-    """Two streams take turns on their own inputs, while large products on a third compete for the processors."""
+    """Two streams take turns on their own inputs, while large products on a third compete for the SMs."""
     trials = [seeded(make, device, seed) for seed in range(2)]
     runs, streams = [each.runner() for each in trials], [torch.cuda.Stream(device) for _ in range(3)]
     firsts = [run() for run in runs]

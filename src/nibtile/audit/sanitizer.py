@@ -20,11 +20,11 @@ from nibtile.runtime.tiers import forced_tier, use_tier
 
 # Where racecheck reports reads that an mbarrier orders. docs/audit.md has the reasons.
 _EXPLAINED = {
-    "board.py": {"read_job"},
+    "storage.py": {"read_job"},
     "wide.py": {"follow"},
     "scorer.py": {"take_scores"},
-    "decoder.py": {"_read_half", "_decode_tile"},
-    "multiplier.py": {"_start_scoring"},
+    "dequantize.py": {"_read_half", "_dequantize_tile"},
+    "consumer.py": {"_start_scoring"},
 }
 _DONE = "calls under the sanitizer:"
 
@@ -78,7 +78,7 @@ def _is_explained(report: str) -> bool:
 
 def _is_explained_line(name: str, line: int) -> bool:
     """Triton's own code for starting warpgroups counts as the first line of a kernel."""
-    paths = [each for each in Path(__file__).parents[1].glob("*/hopper/**/*.py") if each.name == name]
+    paths = [each for each in Path(__file__).parents[1].glob("*/tiers/hopper/**/*.py") if each.name == name]
     functions = [each for path in paths for each in ast.parse(path.read_bytes()).body if type(each) is ast.FunctionDef]
     return any(
         each.name in _EXPLAINED.get(name, ()) or (each.name.endswith("_kernel") and line == each.lineno)

@@ -69,12 +69,12 @@ FULL_SIZE: dict[str, Maker] = {
     "mla.prefill, packed": partial(
         mla.prefill, nope=128, value=128, queries=500, length=1500, widths=FULL, packed=True
     ),
-    "fp4.linear, deep": partial(fp4.linear, rows=16, features=1024, depth=8192),
-    "fp4.linear, 300 rows": partial(fp4.linear, rows=300, features=1000, depth=4096),
+    "fp4.linear, deep": partial(fp4.linear, m=16, n=1024, k=8192),
+    "fp4.linear, 300 rows": partial(fp4.linear, m=300, n=1000, k=4096),
     "fp4.moe, 64 experts": partial(fp4.moe, tokens=200, experts=64, choices=4, hidden=1024, width=256, format="mxfp4"),
     "fp4.moe, float32 backward": partial(fp4.moe, tokens=300, dtype=torch.float32, backward=True),
     "fp4.moe, long backward": partial(fp4.moe, tokens=300, backward=True),
-    "compat.nvfp4_gemm, 128 rows": partial(fp4.nvfp4_gemm, rows=128, features=512, depth=4096),
+    "compat.nvfp4_gemm, 128 rows": partial(fp4.nvfp4_gemm, m=128, n=512, k=4096),
     "compat.lane_mla, 128 heads": partial(mla.lane_mla, heads=128),
     "gdn.chunk_gated_delta_rule, overlapped": partial(
         gdn.chunked, batch=1, tokens=1200, heads=(32, 32), widths=(128, 128)

@@ -24,18 +24,18 @@ def custom_kernel(data: Sequence[Any]) -> Tensor:
         raise ValueError(f"data has {len(data)} items, but must have 5")
     A, _, _, B_shuffle, B_scale_sh = data
     check_tensor("A", A, ("M", "K"), (torch.bfloat16,))
-    rows, depth = A.shape
-    if depth % 64:
-        raise ValueError(f"A has K = {depth}, but K must be a multiple of 64, twice mxfp4's block size of 32")
-    check_tensor("B_shuffle", B_shuffle, ("N", depth // 2), CODE_DTYPES, A.device)
-    features = B_shuffle.shape[0]
-    if features % 16:
-        raise ValueError(f"B_shuffle has N = {features}, but N must be a multiple of 16")
-    check_tensor("B_scale_sh", B_scale_sh, ("rows", round_up(depth // 32, 8)), SCALE_DTYPES["mxfp4"], A.device)
-    if B_scale_sh.shape[0] < round_up(features, 32):
-        raise ValueError(f"B_scale_sh has {B_scale_sh.shape[0]} rows, but must have {round_up(features, 32)} or more")
-    check_count("the largest of M, N and K", max(rows, features, depth))
+    m, k = A.shape
+    if k % 64:
+        raise ValueError(f"A has K = {k}, but K must be a multiple of 64, twice mxfp4's block size of 32")
+    check_tensor("B_shuffle", B_shuffle, ("N", k // 2), CODE_DTYPES, A.device)
+    n = B_shuffle.shape[0]
+    if n % 16:
+        raise ValueError(f"B_shuffle has N = {n}, but N must be a multiple of 16")
+    check_tensor("B_scale_sh", B_scale_sh, ("m", round_up(k // 32, 8)), SCALE_DTYPES["mxfp4"], A.device)
+    if B_scale_sh.shape[0] < round_up(n, 32):
+        raise ValueError(f"B_scale_sh has {B_scale_sh.shape[0]} rows, but must have {round_up(n, 32)} or more")
+    check_count("the largest of M, N and K", max(m, n, k))
 
-    out = A.new_empty((rows, features))
+    out = A.new_empty((m, n))
     linear_op(A, "mxfp4", None, as_bytes(B_shuffle), as_bytes(B_scale_sh), "mxfp4", "aiter", None, None, out)
     return without_backward("compat.mxfp4_mm", out, A)

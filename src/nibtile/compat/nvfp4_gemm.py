@@ -1,4 +1,4 @@
-"""GPU MODE's nvfp4_gemm problem: a batched product of two NVFP4 operands."""
+"""GPU MODE's nvfp4_gemm problem: a batched GEMM of two NVFP4 operands."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""FP4 quantisation and matrix products, in the NVFP4 and MXFP4 formats."""
+"""FP4 quantisation and GEMMs, in the NVFP4 and MXFP4 formats."""
 
 from nibtile.fp4 import layouts
 from nibtile.fp4.api import linear, matmul, moe, quantize

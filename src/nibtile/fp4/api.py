@@ -10,7 +10,7 @@ from nibtile.fp4.autograd import Experts, linear_with_tangent, run_experts, trac
 from nibtile.fp4.experts import MAX_CHOICES, check_activation, check_expert_shapes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.packed import PackedFP4Tensor, stored
-from nibtile.fp4.params import MATMUL_SCHEMA, Stored
+from nibtile.fp4.params import MATMUL_SCHEMA, FP4Operand
 from nibtile.fp4.tensor import FP4Tensor, as_rows, check_blocks, check_format, check_global_scale, flat
 from nibtile.runtime.autograd import distinct, wants_gradient, without_backward
 from nibtile.runtime.checks import FLOATS, INDICES, check_choice, check_count, check_output, check_tensor
@@ -25,7 +25,7 @@ _quantize_op = define_op(
     "Tensor x, str format, str rule, Tensor? given_scale, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? found_scale",
 )
 matmul_op = define_op("fp4", "matmul", MATMUL_SCHEMA)
-# The activation between an expert's two products, for a dense layer's. Both matrices are contiguous.
+# The activation between an expert's two GEMMs, for a dense layer's. Both matrices are contiguous.
 activate_op = define_op("fp4", "activate", "Tensor both, str activation, Tensor(a!) out")
 
 
@@ -87,9 +87,9 @@ def linear(
         return result
 
     shape, device = x.shape, x.device
-    operand, (features, _) = _check_weight("weight", weight, "N, K", "x", shape, device)
+    operand, (n, _) = _check_weight("weight", weight, "N, K", "x", shape, device)
     if bias is not None:
-        check_tensor("bias", bias, (features,), FLOATS, device)
+        check_tensor("bias", bias, (n,), FLOATS, device)
     if activations is not None:
         activations = check_format("activations", activations)
         check_blocks("x", shape, activations)
@@ -99,7 +99,7 @@ def linear(
 
     check_count("the number of rows of x", math.prod(shape[:-1]))
     run = linear_with_tangent if in_forward_mode() else tracked_linear
-    out = run(x, bias, input_scale, operand, activations, features)
+    out = run(x, bias, input_scale, operand, activations, n)
     if key is not None:
         shortcut.known.learn(key, shortcut.repeater, out, as_rows(x), operand, bias)
     return without_backward("fp4.linear", out, input_scale, operand[-1])
@@ -118,10 +118,10 @@ def matmul(
     """
     if not isinstance(a, FP4Tensor):
         raise TypeError(f"a is a {type(a).__name__}, but must be an FP4Tensor")
-    (b_codes, b_scales, *b_others), (features, _) = _check_weight("b", b, "N, K", "a", a.shape, a.device)
+    (b_codes, b_scales, *b_others), (n, _) = _check_weight("b", b, "N, K", "a", a.shape, a.device)
     if out_dtype is not None:
         check_choice("out_dtype", out_dtype, FLOATS)
-    shape = (*a.shape[:-1], features)
+    shape = (*a.shape[:-1], n)
     if out is None:
         out = a.codes.new_empty(shape, dtype=out_dtype or torch.bfloat16)
     else:
@@ -172,9 +172,9 @@ def moe(
     check_tensor("expert_weights", expert_weights, expert_ids.shape, FLOATS, device)
     check_count("top_k", expert_ids.shape[-1], MAX_CHOICES)
     activation = check_activation(activation)
-    for name, bias, features in (("gate_up_bias", gate_up_bias, both), ("down_bias", down_bias, hidden)):
+    for name, bias, n in (("gate_up_bias", gate_up_bias, both), ("down_bias", down_bias, hidden)):
         if bias is not None:
-            check_tensor(name, bias, (experts, features), FLOATS, device)
+            check_tensor(name, bias, (experts, n), FLOATS, device)
     x = _follow_autocast(x)
 
     arguments = x, expert_ids, expert_weights, activation, down_shape[2], *first, gate_up_bias, *second, down_bias
@@ -199,7 +199,7 @@ def _check_weight(
     left_name: str,
     left_shape: torch.Size | None,
     device: torch.device,
-) -> tuple[Stored, torch.Size]:
+) -> tuple[FP4Operand, torch.Size]:
     if not isinstance(weight, (PackedFP4Tensor, FP4Tensor)):
         raise TypeError(f"{name} is a {type(weight).__name__}, but must come from fp4.quantize or fp4.pack")
     data, shape = stored(weight), weight.shape

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from nibtile.fp4.params import LINEAR_BACKWARD_SCHEMA, LINEAR_SCHEMA, MOE_BACKWARD_SCHEMA, MOE_SCHEMA, Stored
+from nibtile.fp4.params import LINEAR_BACKWARD_SCHEMA, LINEAR_SCHEMA, MOE_BACKWARD_SCHEMA, MOE_SCHEMA, FP4Operand
 from nibtile.fp4.tensor import as_rows
 from nibtile.runtime.autograd import (
     as_forward,
@@ -31,9 +31,9 @@ _moe_backward_op = define_op("fp4", "moe_backward", MOE_BACKWARD_SCHEMA)
 
 
 def run_linear(
-    x: Tensor, bias: Tensor | None, input_scale: Tensor | None, weight: Stored, activations: str | None, features: int
+    x: Tensor, bias: Tensor | None, input_scale: Tensor | None, weight: FP4Operand, activations: str | None, n: int
 ) -> Tensor:
-    out = x.new_empty((*x.shape[:-1], features))
+    out = x.new_empty((*x.shape[:-1], n))
     linear_op(as_rows(x), activations, input_scale, *weight, bias, as_rows(out))
     return out
 
@@ -41,41 +41,41 @@ def run_linear(
 class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        x, bias, input_scale, codes, scales, format, layout, global_scale, activations, features = arguments
+        x, bias, input_scale, codes, scales, format, layout, global_scale, activations, n = arguments
         keep_for_backward(ctx, codes, scales, global_scale)
         ctx.settings = format, layout, x.shape[-1], *ctx.needs_input_grad[:2]
-        return run_linear(x, bias, input_scale, (codes, scales, format, layout, global_scale), activations, features)
+        return run_linear(x, bias, input_scale, (codes, scales, format, layout, global_scale), activations, n)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (codes, scales, global_scale), (format, layout, depth, for_x, for_bias) = ctx.saved_tensors, ctx.settings
+        (codes, scales, global_scale), (format, layout, k, for_x, for_bias) = ctx.saved_tensors, ctx.settings
         d_x = None
         if for_x:
             with as_forward(ctx):
-                d_x = d_out.new_empty((*d_out.shape[:-1], depth))
+                d_x = d_out.new_empty((*d_out.shape[:-1], k))
                 _linear_backward_op(as_rows(d_out), codes, scales, format, layout, global_scale, as_rows(d_x))
             d_x = without_backward("fp4.linear's gradient", d_x, d_out)
         return d_x, as_rows(d_out).sum(0, dtype=torch.float32) if for_bias else None, *[None] * 8
 
 
 def tracked_linear(
-    x: Tensor, bias: Tensor | None, input_scale: Tensor | None, weight: Stored, activations: str | None, features: int
+    x: Tensor, bias: Tensor | None, input_scale: Tensor | None, weight: FP4Operand, activations: str | None, n: int
 ) -> Tensor:
     if wants_gradient(x, bias):
-        return Linear.apply(*distinct(x, bias, input_scale, *weight), activations, features)
-    return run_linear(x, bias, input_scale, weight, activations, features)
+        return Linear.apply(*distinct(x, bias, input_scale, *weight), activations, n)
+    return run_linear(x, bias, input_scale, weight, activations, n)
 
 
 def linear_with_tangent(
-    x: Tensor, bias: Tensor | None, input_scale: Tensor | None, weight: Stored, activations: str | None, features: int
+    x: Tensor, bias: Tensor | None, input_scale: Tensor | None, weight: FP4Operand, activations: str | None, n: int
 ) -> Tensor:
     """For forward mode. As a gradient does, the tangent passes straight through the quantising of x."""
     (x, d_x), (bias, d_bias) = primal_and_tangent(x), (None, None) if bias is None else primal_and_tangent(bias)
-    out = tracked_linear(x, bias, input_scale, weight, activations, features)
+    out = tracked_linear(x, bias, input_scale, weight, activations, n)
     if d_x is None and d_bias is None:
         return out
     d_x = torch.zeros_like(x) if d_x is None else d_x.to(x.dtype)
-    return forward_ad.make_dual(out, tracked_linear(d_x, d_bias, None, weight, None, features))
+    return forward_ad.make_dual(out, tracked_linear(d_x, d_bias, None, weight, None, n))
 
 
 def run_experts(x: Tensor, ids: Tensor, weights: Tensor, *others: Any) -> Tensor:
@@ -117,7 +117,7 @@ class Experts(torch.autograd.Function):
 def _through_down_bias(
     ids: Tensor, weights: Tensor, bias: Tensor, d_out: Tensor, d_weights: Tensor, d_bias: Tensor | None
 ) -> None:
-    """Adds to both gradients, by products, since a scatter's sums have no fixed order."""
+    """Adds to both gradients, by GEMMs, since a scatter's sums have no fixed order."""
     experts = torch.arange(len(bias), device=ids.device)
     for part in row_passes(len(ids), ids.shape[1] * len(bias) + bias.shape[1], 2**25):
         chosen, given = ids[part, :, None] == experts, d_out[part].float()

@@ -12,7 +12,7 @@ SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702  # gpt-oss's
 MAX_EXPERTS = 4096  # the routing kernel holds a count for each in registers
 MAX_CHOICES = 4096
 # Every pass reads all the weights, so passes are long.
-_SCRATCH_BYTES = 2**30
+_WORKSPACE_BYTES = 2**30
 
 
 def check_activation(activation: str) -> str:
@@ -33,9 +33,9 @@ def check_expert_shapes(gate_up: Sequence[int], down: Sequence[int]) -> None:
 
 
 def token_passes(ids: Tensor, hidden: int, width: int, itemsize: int) -> Iterator[slice]:
-    """Runs of tokens whose rows between the steps fit the scratch, as two terms too."""
+    """Runs of tokens whose rows between the steps fit the workspace, as two terms too."""
     tokens, choices = ids.shape
-    return row_passes(tokens, choices * max(3 * (hidden + width), 256) * itemsize, _SCRATCH_BYTES)
+    return row_passes(tokens, choices * max(3 * (hidden + width), 256) * itemsize, _WORKSPACE_BYTES)
 
 
 def expert_rows(tokens: int, choices: int, experts: int, most: int) -> int:

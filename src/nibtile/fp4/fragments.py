@@ -48,12 +48,12 @@ def _permute_words(codes: Tensor, inverse: bool) -> Tensor:
 
 def to_fragments(codes: Tensor, scales: Tensor, format: str) -> tuple[Tensor, Tensor]:
     """Plain `[..., N, K / 2]` and `[..., N, K / block]` to new uint8 `[..., N / 64, K / 64, bytes of a unit]`."""
-    *leading, features, width = codes.shape
-    panels, units, blocks = ceil_div(features, UNIT), ceil_div(2 * width, UNIT), UNIT // BLOCK_SIZES[format]
+    *leading, n, width = codes.shape
+    panels, units, blocks = ceil_div(n, UNIT), ceil_div(2 * width, UNIT), UNIT // BLOCK_SIZES[format]
     count = torch.Size(leading).numel() * panels
 
     def padded(data: Tensor, unit_width: int) -> Tensor:
-        extra = 0, units * unit_width - data.shape[-1], 0, panels * UNIT - features
+        extra = 0, units * unit_width - data.shape[-1], 0, panels * UNIT - n
         return pad(data, extra) if any(extra) else data
 
     # Axes: panel, pair, feature, unit, 16 of K, 8 of K, lane.
@@ -64,14 +64,14 @@ def to_fragments(codes: Tensor, scales: Tensor, format: str) -> tuple[Tensor, Te
     return _permute_words(codes, inverse=False).view(*shape, 2048), scales.view(*shape, UNIT * blocks)
 
 
-def from_fragments(codes: Tensor, scales: Tensor, features: int, depth: int) -> tuple[Tensor, Tensor]:
-    """The inverse of `to_fragments`, for the first `features` and `depth`."""
+def from_fragments(codes: Tensor, scales: Tensor, n: int, k: int) -> tuple[Tensor, Tensor]:
+    """The inverse of `to_fragments`, for the first `n` and `k`."""
     *leading, panels, units, _ = codes.shape
     count, blocks = torch.Size(leading).numel() * panels, scales.shape[-1] // UNIT
     codes = _permute_words(codes.clone(memory_format=torch.contiguous_format), inverse=True)
     codes = codes.view(count, units, 32, 4, 4, 2, 2).permute(0, 2, 6, 1, 4, 5, 3)
     scales = scales.reshape(count, units, 32, blocks, 2).permute(0, 2, 4, 1, 3)
     return (
-        codes.reshape(*leading, panels * UNIT, units * 32)[..., :features, : depth // 2].contiguous(),
-        scales.reshape(*leading, panels * UNIT, units * blocks)[..., :features, : depth * blocks // UNIT].contiguous(),
+        codes.reshape(*leading, panels * UNIT, units * 32)[..., :n, : k // 2].contiguous(),
+        scales.reshape(*leading, panels * UNIT, units * blocks)[..., :n, : k * blocks // UNIT].contiguous(),
     )

@@ -30,13 +30,13 @@ def to_blocked(scales: Tensor) -> Tensor:
 
 def from_blocked(blocked: Tensor, rows: int, columns: int) -> Tensor:
     """The inverse of `to_blocked`, for scales of `rows` by `columns`."""
-    data, row_tiles, column_tiles = _bytes("blocked", blocked, 1), ceil_div(rows, 128), ceil_div(columns, 4)
+    data, m_tiles, column_tiles = _bytes("blocked", blocked, 1), ceil_div(rows, 128), ceil_div(columns, 4)
     *batch, size = data.shape
-    if size != row_tiles * column_tiles * 512:
-        needed = row_tiles * column_tiles * 512
+    if size != m_tiles * column_tiles * 512:
+        needed = m_tiles * column_tiles * 512
         raise ValueError(f"blocked has {size} bytes in its last axis, but {rows} x {columns} scales take {needed}")
-    tiles = data.reshape(*batch, row_tiles, column_tiles, 32, 4, 4).transpose(-4, -2)
-    plain = tiles.reshape(*batch, row_tiles * 128, column_tiles * 4)
+    tiles = data.reshape(*batch, m_tiles, column_tiles, 32, 4, 4).transpose(-4, -2)
+    plain = tiles.reshape(*batch, m_tiles * 128, column_tiles * 4)
     return plain[..., :rows, :columns].contiguous().view(blocked.dtype)
 
 

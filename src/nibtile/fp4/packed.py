@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nibtile.fp4.fragments import from_fragments, to_fragments
-from nibtile.fp4.params import Stored
+from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tensor import FP4Tensor
 from nibtile.runtime.tiers import best_tier
 
@@ -23,7 +23,7 @@ class PackedFP4Tensor:
             raise TypeError(f"weight is a {type(weight).__name__}, but must be an FP4Tensor")
         if len(weight.shape) not in (2, 3):
             raise ValueError(f"weight has shape {list(weight.shape)}, but must have [N, K] or [E, N, K]")
-        # A compiled graph could put the copies right in front of a product: see `settle`.
+        # A compiled graph could put the copies right in front of a GEMM: see `weight_fence`.
         if not torch.compiler.is_compiling() and best_tier(weight.device, "fp4") == "hopper" and weight.codes.numel():
             layout, (codes, scales) = "fragments", to_fragments(weight.codes, weight.scales, weight.format)
         else:  # a view with other strides would be copied at every call, and one at an odd address read byte by byte
@@ -33,7 +33,7 @@ class PackedFP4Tensor:
             )
         global_scale = None if weight.global_scale is None else weight.global_scale.clone()
         self._shape, self._stored = weight.shape, (codes, scales, weight.format, layout, global_scale)
-        settle(codes)
+        weight_fence(codes)
 
     @property
     def shape(self) -> torch.Size:
@@ -87,22 +87,22 @@ def unpack(packed: PackedFP4Tensor) -> FP4Tensor:
     return FP4Tensor(codes, scales, format, global_scale)
 
 
-def stored(weight: FP4Tensor | PackedFP4Tensor) -> Stored:
+def stored(weight: FP4Tensor | PackedFP4Tensor) -> FP4Operand:
     if isinstance(weight, PackedFP4Tensor):
         return weight._stored
     return weight.codes, weight.scales, weight.format, "plain", weight.global_scale
 
 
-def as_packed(shape: torch.Size, data: Stored) -> PackedFP4Tensor:
+def as_packed(shape: torch.Size, data: FP4Operand) -> PackedFP4Tensor:
     """The inverse of `stored`."""
     packed = object.__new__(PackedFP4Tensor)
     packed._shape, packed._stored = shape, data
     return packed
 
 
-def settle(written: Tensor) -> None:
+def weight_fence(written: Tensor) -> None:
     """Follow a write of packed bytes with one more kernel.
 
-    The Hopper product starts to read its weight while the kernel in front of it still runs.
+    The Hopper GEMM starts to read its weight while the kernel in front of it still runs.
     """
     written.new_ones(1)

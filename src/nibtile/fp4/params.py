@@ -6,7 +6,7 @@ from torch import Tensor
 
 # Codes, scales, format, layout and tensor scale. That scale has one value or one a row. A layout is "plain", "blocked"
 # (cuBLAS's scales), "aiter" (its codes and its scales) or "fragments" (`pack`'s on Hopper).
-Stored = tuple[Tensor, Tensor, str, str, Tensor | None]
+FP4Operand = tuple[Tensor, Tensor, str, str, Tensor | None]
 
 
 def _stored(name: str) -> str:
@@ -34,21 +34,21 @@ class Layer(NamedTuple):
     weights: Tensor
     activation: str
     width: int  # an expert's intermediate size
-    up: Stored
+    up: FP4Operand
     up_bias: Tensor | None
-    down: Stored
+    down: FP4Operand
 
     @property
     def experts(self) -> int:
         return self.up[0].shape[0]
 
 
-def linear_call(arguments: tuple) -> tuple[Tensor, str | None, Tensor | None, Stored, Tensor | None, Tensor]:
+def linear_call(arguments: tuple) -> tuple[Tensor, str | None, Tensor | None, FP4Operand, Tensor | None, Tensor]:
     """Splits the arguments of `LINEAR_SCHEMA`."""
     return arguments[0], arguments[1], arguments[2], arguments[3:8], arguments[8], arguments[9]
 
 
-def matmul_call(arguments: tuple) -> tuple[Stored, Stored, Tensor]:
+def matmul_call(arguments: tuple) -> tuple[FP4Operand, FP4Operand, Tensor]:
     """Codes, scales and `out [L, M, N]` lead with a batch axis, which the tensor scales do not have."""
     return arguments[:5], arguments[5:10], arguments[10]
 

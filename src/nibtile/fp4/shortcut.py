@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nibtile.fp4.packed import PackedFP4Tensor
-from nibtile.fp4.params import Stored
+from nibtile.fp4.params import FP4Operand
 from nibtile.runtime.library import is_unobserved
 from nibtile.runtime.memory import quick_empty
 from nibtile.runtime.shortcuts import Key, Shortcuts
@@ -28,7 +28,7 @@ def key_of(x: Tensor, weight: object, bias: Tensor | None) -> Key | None:
     return x.shape, x.dtype, device, of_weight, bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device)
 
 
-def repeater(out: Tensor, rows: Tensor, weight: Stored, bias: Tensor | None) -> Callable[..., Tensor] | None:
+def repeater(out: Tensor, rows: Tensor, weight: FP4Operand, bias: Tensor | None) -> Callable[..., Tensor] | None:
     """`rows` is the call's x as a matrix."""
     from nibtile.fp4.tiers.hopper.ops import single_launch
 
@@ -37,7 +37,7 @@ def repeater(out: Tensor, rows: Tensor, weight: Stored, bias: Tensor | None) -> 
     if product is None:
         return None
 
-    def repeat(x: Tensor, weight: Stored, bias: Tensor | None) -> Tensor:
+    def repeat(x: Tensor, weight: FP4Operand, bias: Tensor | None) -> Tensor:
         out = quick_empty(x, shape, strides)
         product(x, None, weight, bias, out)
         note_taken("hopper")

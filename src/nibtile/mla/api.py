@@ -199,7 +199,7 @@ def prefill(
         kv_b_weight: `kv_b_proj.weight`, `[H * (nope + v), L]` or `[H, nope + v, L]`.
         max_seqlen_q: the most queries of a packed request. It only guides the choice of form.
         max_length: a bound on `lengths`, by default what the table or the cache can hold. It guides the choice and
-            sizes the scratch, so the result for a longer request is undefined.
+            sizes the workspace, so the result for a longer request is undefined.
 
     Returns:
         `[B, S, H, v]` or `[tokens, H, v]`, or `(output, lse)`.

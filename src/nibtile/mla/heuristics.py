@@ -16,7 +16,7 @@ def split_count(slots: int, programs: int, key_tiles: int) -> int:
     """Into how many parts to cut each request's keys, so that `programs` fill `slots` in the least time.
 
     The estimate counts waves of programs, each as long as its key tiles plus a fixed cost for the queries and the
-    partial result. At most three waves are tried, which bounds the scratch memory.
+    partial result. At most three waves are tried, which bounds the workspace.
     """
     fixed_cost = 2
     most = max(1, min(MAX_SPLITS, key_tiles, 3 * slots // programs))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nibtile.fp4.formats import BLOCK_SIZES
-from nibtile.fp4.packed import PackedFP4Tensor, as_packed, pack, settle, stored, unpack
+from nibtile.fp4.packed import PackedFP4Tensor, as_packed, pack, stored, unpack, weight_fence
 from nibtile.fp4.tensor import FP4Tensor, check_blocks, check_format
 from nibtile.runtime.checks import FLOATS, check_tensor
 
@@ -122,7 +122,7 @@ class FP4Module(torch.nn.Module):
         with torch.inference_mode(old[0].is_inference()), torch.no_grad():
             for target, source in zip(old, new, strict=True):
                 target.copy_(source)
-        settle(old[0])
+        weight_fence(old[0])
 
     def __getstate__(self) -> dict[str, Any]:
         ours = {buffer for *_, names in self._held.values() for buffer in names}

@@ -11,7 +11,7 @@ class Gpu:
     """One device. `index` is -1 where kernels are interpreted or only compiled."""
 
     arch: str  # "sm_90", "gfx950", or "interpreter"
-    processors: int
+    num_sms: int
     shared_bytes: int  # the most that one program may use
     index: int = -1
 
@@ -25,7 +25,7 @@ class Gpu:
         return self.arch.startswith("gfx")
 
     @property
-    def has_dependent_launch(self) -> bool:
+    def has_pdl(self) -> bool:
         return self.capability >= 90
 
     @property
@@ -34,8 +34,8 @@ class Gpu:
         return "tf32x3" if self.capability else "ieee"
 
 
-# Few processors keep interpreted grids short, while small problems still split.
-_INTERPRETER = Gpu("interpreter", processors=8, shared_bytes=232_448)
+# Few SMs keep interpreted grids short, while small problems still split.
+_INTERPRETER = Gpu("interpreter", num_sms=8, shared_bytes=232_448)
 
 
 @functools.cache

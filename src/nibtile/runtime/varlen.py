@@ -1,4 +1,4 @@
-"""Cutting packed sequences into tiles without reading their boundaries on the host.
+"""Varlen: cutting packed sequences into tiles without reading their boundaries on the host.
 
 N + 1 boundaries cut the rows into N + 2 segments: the rows before the first boundary, the N sequences, and the rows
 past the last boundary. Segment s, starting at row r, owns the tile slots from `r // tile + s` on. That leaves room for

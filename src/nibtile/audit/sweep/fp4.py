@@ -18,9 +18,9 @@ from nibtile.runtime.device import Gpu
 _FORMATS = tuple(RULES)
 _ROWS = (1, 2, 3, 4, 5, 7, 8, 11, 16, 19, 32, 45, 64, 77, 96, 100, 128, 150, 160, 181, 192, 250, 256, 333, 515, 1000)
 _GRID = {
-    "rows": _ROWS,
-    "features": (72, 200, 1000, 2104, 3072, 4200, 8400, 16800),
-    "depth": (256, 1280, 2048, 4352, 8448),
+    "m": _ROWS,
+    "n": (72, 200, 1000, 2104, 3072, 4200, 8400, 16800),
+    "k": (256, 1280, 2048, 4352, 8448),
 }
 # A dtype and format, by the terms that a row needs.
 _KINDS = {
@@ -34,31 +34,31 @@ def _kind(random: Random, terms: int) -> Sizes:
     return dict(zip(("dtype", "format"), random.choice(_KINDS[terms]), strict=True))
 
 
-def _is_small(features: int, depth: int) -> bool:
+def _is_small(n: int, k: int) -> bool:
     """The definition holds several copies of a weight in 64 bits."""
-    return features * depth <= 5 * 2**23
+    return n * k <= 5 * 2**23
 
 
-def _tiles(config: triton_heuristics.ProductConfig) -> dict[str, Any]:
-    tiles = {name.upper(): getattr(config, name) for name in ("row_tile", "feature_tile", "depth_tile", "transposed")}
+def _tiles(config: triton_heuristics.GemmConfig) -> dict[str, Any]:
+    tiles = {name.upper(): getattr(config, name) for name in ("block_m", "block_n", "block_k", "transposed")}
     return tiles | {"num_warps": config.warps}
 
 
 def _products(gpu: Gpu, random: Random) -> Iterator[Layer]:
     for terms in _KINDS:
 
-        def rule(rows: int, features: int, depth: int, terms: int = terms) -> triton_heuristics.ProductConfig | None:
-            config = triton_heuristics.product_config(gpu, 1, rows, features, depth, terms)
-            return replace(config, splits=0) if features * depth <= 2**23 else None
+        def rule(m: int, n: int, k: int, terms: int = terms) -> triton_heuristics.GemmConfig | None:
+            config = triton_heuristics.gemm_config(gpu, 1, m, n, k, terms)
+            return replace(config, splits=0) if n * k <= 2**23 else None
 
         for config, points in by_config(rule, **_GRID).items():
             fixed = _kind(random, terms) | coins(random, "packed", "bias")
             yield Layer("triton", fp4.linear, fixed, among(points), [_tiles(config)])
     for format in _FORMATS:
 
-        def scaled(rows: int, features: int, depth: int) -> triton_heuristics.ProductConfig | None:
-            config = triton_heuristics.scaled_config(gpu, 1, rows, features, depth)
-            return replace(config, splits=0) if _is_small(features, depth) else None
+        def scaled(m: int, n: int, k: int) -> triton_heuristics.GemmConfig | None:
+            config = triton_heuristics.scaled_config(gpu, 1, m, n, k)
+            return replace(config, splits=0) if _is_small(n, k) else None
 
         for config, points in (
             by_config(scaled, **_GRID).items() if triton_heuristics.has_fp4_units(gpu, format) else ()
@@ -66,46 +66,46 @@ def _products(gpu: Gpu, random: Random) -> Iterator[Layer]:
             yield Layer(
                 "triton", fp4.linear, {"format": format, "activations": format}, among(points), [_tiles(config)]
             )
-        for depth in 96, 448, 2048:
+        for k in 96, 448, 2048:
             fixed = {
                 "format": format,
-                "depth": depth,
-                "features": random.randint(64, 300),
+                "k": k,
+                "n": random.randint(64, 300),
                 "dtype": random.choice(FLOATS),
             }
-            yield Layer("triton", fp4.matmul, fixed, within(rows=(1, 200)))
-            yield Layer("triton", fp4.linear, fixed | {"activations": random.choice(_FORMATS)}, within(rows=(1, 60)))
+            yield Layer("triton", fp4.matmul, fixed, within(m=(1, 200)))
+            yield Layer("triton", fp4.linear, fixed | {"activations": random.choice(_FORMATS)}, within(m=(1, 60)))
 
 
 def _conversions(random: Random) -> Iterator[Layer]:
     for format, rules in RULES.items():
-        for depth in 64, 416, 2048:
-            reached = [dict(zip(("ROW_TILE", "DEPTH_TILE"), triton_heuristics.elementwise_tiles(depth), strict=True))]
-            fixed = {"format": format, "depth": depth, "dtype": random.choice(FLOATS)}
-            yield Layer("triton", fp4.dequantize, fixed, within(rows=(1, 300)), reached)
+        for k in 64, 416, 2048:
+            reached = [dict(zip(("BLOCK_M", "BLOCK_K"), triton_heuristics.elementwise_tiles(k), strict=True))]
+            fixed = {"format": format, "k": k, "dtype": random.choice(FLOATS)}
+            yield Layer("triton", fp4.dequantize, fixed, within(m=(1, 300)), reached)
             for rule in rules:
-                yield Layer("triton", fp4.quantize, fixed | {"rule": rule}, within(rows=(1, 200)), reached)
+                yield Layer("triton", fp4.quantize, fixed | {"rule": rule}, within(m=(1, 200)), reached)
 
 
 def _backwards(gpu: Gpu, random: Random) -> Iterator[Layer]:
-    def rule(tokens: int, dtype: torch.dtype) -> triton_heuristics.BackConfig:
-        return triton_heuristics.back_config(gpu, 2 * tokens, 3, 2 * 32 * 256, dtype == torch.bfloat16)
+    def rule(tokens: int, dtype: torch.dtype) -> triton_heuristics.DgradConfig:
+        return triton_heuristics.dgrad_config(gpu, 2 * tokens, 3, 2 * 32 * 256, dtype == torch.bfloat16)
 
     for config, points in by_config(rule, tokens=range(9, 400, 7), dtype=(torch.bfloat16, torch.float32)).items():
-        reached = [{"kernel": "_back_kernel", "ROW_TILE": config.row_tile, "num_warps": config.warps}]
+        reached = [{"kernel": "_dgrad_kernel", "BLOCK_M": config.block_m, "num_warps": config.warps}]
         yield Layer("triton", fp4.moe, {"backward": True, **coins(random, "bias")}, among(points), reached)
     for dtype in FLOATS:
         fixed = {
             "dtype": dtype,
             "format": random.choice(_FORMATS),
-            "features": random.randint(9, 300),
+            "n": random.randint(9, 300),
             "backward": True,
         }
-        yield Layer("triton", fp4.linear, fixed, within(rows=(1, 400)))
-    # A matrix that is too large to decode first.
+        yield Layer("triton", fp4.linear, fixed, within(m=(1, 400)))
+    # A matrix that is too large to dequantise first.
     fixed = {"experts": 1, "hidden": 2**14, "width": 2**12 + 32, "choices": 1, "format": "mxfp4", "backward": True}
     yield Layer(
-        "triton", fp4.moe, fixed, within(tokens=(65, 99)), [{"kernel": "_back_kernel", "ROW_TILE": 128, "num_warps": 8}]
+        "triton", fp4.moe, fixed, within(tokens=(65, 99)), [{"kernel": "_dgrad_kernel", "BLOCK_M": 128, "num_warps": 8}]
     )
 
 
@@ -120,9 +120,9 @@ def _experts(tier: str, random: Random) -> Iterator[Layer]:
 def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
     for packed in True, False:
 
-        def rule(rows: int, features: int, depth: int, packed: bool = packed) -> hopper_heuristics.Tiling | None:
-            tiling = hopper_heuristics.product_plan(gpu, 1, rows, features, depth, 1, packed).tiling
-            return tiling if _is_small(features, depth) else None
+        def rule(m: int, n: int, k: int, packed: bool = packed) -> hopper_heuristics.Tiling | None:
+            tiling = hopper_heuristics.gemm_schedule(gpu, 1, m, n, k, 1, packed).tiling
+            return tiling if _is_small(n, k) else None
 
         for tiling, points in by_config(rule, **_GRID).items():
             reached = [tiling._asdict() | {"packed": packed}]
@@ -131,21 +131,21 @@ def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
             else:
                 yield Layer("hopper", fp4.nvfp4_gemm, {"batch": 1}, among(points), reached)
 
-    def small(rows: int, features: int, depth: int) -> hopper_heuristics.SmallTiling | None:
-        return hopper_heuristics.small_tiling(gpu, rows, features, depth)
+    def small(m: int, n: int, k: int) -> hopper_heuristics.SmallTiling | None:
+        return hopper_heuristics.small_tiling(gpu, m, n, k)
 
-    for sizes, points in by_config(small, rows=_ROWS[:14], features=(64, 2112, 4096), depth=(256, 512, 1536)).items():
-        reached = [{"ROW_TILE": sizes.row_tile, "FEATURE_TILE": sizes.feature_tile, "num_warps": sizes.warps}]
+    for sizes, points in by_config(small, m=_ROWS[:14], n=(64, 2112, 4096), k=(256, 512, 1536)).items():
+        reached = [{"BLOCK_M": sizes.block_m, "BLOCK_N": sizes.block_n, "num_warps": sizes.warps}]
         yield Layer("hopper", fp4.mxfp4_mm, {}, among(points), reached)
     for dtype in HALVES:
         fixed = {
             "dtype": dtype,
             "format": "mxfp4",
-            "features": random.randint(64, 999),
-            "depth": 32 * random.randint(1, 99),
+            "n": random.randint(64, 999),
+            "k": 32 * random.randint(1, 99),
         }
-        yield Layer("hopper", fp4.linear, fixed, within(rows=(1, 300)))
-        yield Layer("hopper", fp4.matmul, fixed | {"packed": True}, within(rows=(1, 300)))
+        yield Layer("hopper", fp4.linear, fixed, within(m=(1, 300)))
+        yield Layer("hopper", fp4.matmul, fixed | {"packed": True}, within(m=(1, 300)))
     yield from _experts("hopper", random)
 
 

@@ -24,7 +24,7 @@ def _options(random: Random) -> Sizes:
 
 
 def _scan(config: heuristics.ScanConfig, kernel: str) -> dict[str, Any]:
-    return {"kernel": kernel, "KEY_TILE": config.key_tile, "VALUE_TILE": config.value_tile, "STAGES": config.stages}
+    return {"kernel": kernel, "BLOCK_K": config.block_k, "BLOCK_V": config.block_v, "STAGES": config.stages}
 
 
 def _rules(gpu: Gpu, random: Random) -> Iterator[Layer]:
@@ -50,7 +50,7 @@ def _rules(gpu: Gpu, random: Random) -> Iterator[Layer]:
     for step, points in by_config(lambda widths: triton_heuristics.recurrent_config(*widths), widths=_WIDTHS).items():
         fixed = random.choice(points) | _options(random) | {"dtype": random.choice(FLOATS)}
         fixed["pool"] = None if fixed["packed"] else random.choice((None, "sequences", "tokens"))
-        reached = [{"KEY_TILE": step.key_tile, "VALUE_TILE": step.value_tile, "num_warps": step.warps}]
+        reached = [{"BLOCK_K": step.block_k, "BLOCK_V": step.block_v, "num_warps": step.warps}]
         yield Layer("triton", gdn.recurrent, fixed, within(batch=(4, 30), tokens=(1, 5)), reached)
 
 
@@ -60,7 +60,7 @@ def _solves(gpu: Gpu, random: Random) -> Iterator[Layer]:
 
     grid = by_config(rule, chunk=(16, 32, 64), width=_KEYS, dtype=FLOATS, output_dtype=(torch.bfloat16, torch.float32))
     for config, points in grid.items():
-        reached = [{"KEY_TILE": config.key_tile, "num_warps": config.warps, "maxnreg": config.max_registers}]
+        reached = [{"BLOCK_K": config.block_k, "num_warps": config.warps, "maxnreg": config.max_registers}]
         yield Layer("triton", gdn.kkt_solve, random.choice(points) | coins(random, "packed"), _SHORT, reached)
     for chunk in 16, 32, 64:
         yield Layer(
@@ -91,8 +91,12 @@ def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
     for key in 64, 128:
 
         def forward(batch: int, tokens: int, heads: tuple[int, int], key: int = key) -> tuple[Any, ...] | None:
-            plan = hopper_heuristics.rule_plan(gpu, batch, batch, tokens, *heads, key, 128)
-            return None if batch * tokens > 6000 else (plan.scan, heads, plan.may_split, plan.overlap is not None)
+            schedule = hopper_heuristics.rule_schedule(gpu, batch, batch, tokens, *heads, key, 128)
+            return (
+                None
+                if batch * tokens > 6000
+                else (schedule.scan, heads, schedule.may_split, schedule.overlap is not None)
+            )
 
         grid = by_config(forward, batch=(1, 2, 3, 5), tokens=(1, 21, 64, 130, 333, 500, 1111, 5500, 5900), heads=heads)
         for (scan, (key_heads, value_heads), may_split, _), points in grid.items():
@@ -103,7 +107,7 @@ def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
             yield Layer("hopper", gdn.chunked, fixed, among(points), reached)
 
         def backward(batch: int, tokens: int, heads: tuple[int, int], key: int = key) -> tuple[Any, ...]:
-            return hopper_heuristics.backward_plan(gpu, batch, batch, tokens, *heads, key, 128).scan, heads
+            return hopper_heuristics.backward_schedule(gpu, batch, batch, tokens, *heads, key, 128).scan, heads
 
         for (scan, _), points in by_config(
             backward, batch=(2, 3, 5), tokens=(20, 31, 65), heads=((1, 3), (8, 16))

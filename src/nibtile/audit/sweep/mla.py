@@ -31,7 +31,7 @@ def _attention(gpu: Gpu, random: Random) -> Iterator[Layer]:
     for config, points in grid.items():
         fixed = dict(random.choice(points)) | coins(random, "left_padded", "return_lse", "into_out")
         fixed |= {"widths": (fixed.pop("latent"), fixed.pop("rope")), "page_size": random.choice(_PAGE_SIZES)}
-        reached = {name.upper(): getattr(config, name) for name in ("row_tile", "key_tile", "latent_tile", "rope_tile")}
+        reached = {name.upper(): getattr(config, name) for name in ("block_m", "block_n", "latent_tile", "rope_tile")}
         reached |= {"num_warps": config.warps, "num_stages": config.stages}
         yield Layer("triton", mla.attention, fixed, within(batch=(2, 20), length=(140, 200)), [reached])
     for _ in range(10):
@@ -53,8 +53,8 @@ def _addressing(random: Random, widths: tuple[int, int]) -> Sizes:
 
 def _merges(gpu: Gpu, random: Random) -> Iterator[Layer]:
     def rule(length: int, latent: int) -> tuple[int, int] | None:
-        key_tiles = -(-(length + 3) // triton_heuristics.attention_config(gpu, 8, latent, 0, 2, False).key_tile)
-        splits = heuristics.split_count(gpu.processors, 1, key_tiles)
+        key_tiles = -(-(length + 3) // triton_heuristics.attention_config(gpu, 8, latent, 0, 2, False).block_n)
+        splits = heuristics.split_count(gpu.num_sms, 1, key_tiles)
         return heuristics.merge_tiles(splits, latent) if splits > 1 else None
 
     grid = by_config(rule, length=range(70, 9000, 37), latent=(16, 32, 64, 128, 256, 512))
@@ -78,7 +78,7 @@ def _prefill(gpu: Gpu, random: Random) -> Iterator[Layer]:
     for config, points in by_config(rule, nope=(32, 128, 256), value=(32, 128, 256), rope=(16, 64, 128)).items():
         fixed = dict(random.choice(points)) | coins(random, "fp8", "left_padded")
         fixed |= {"widths": (512, fixed.pop("rope")), "heads": 2, "dtype": random.choice(HALVES)}
-        reached = {"ROW_TILE": config.row_tile, "KEY_TILE": config.key_tile, "num_stages": config.stages}
+        reached = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "num_stages": config.stages}
         sizes = within(batch=(1, 3), queries=(500, 900), length=(900, 1000))
         yield Layer("triton", mla.prefill, fixed, sizes, [reached | {"kernel": "_expanded_attention_kernel"}])
 

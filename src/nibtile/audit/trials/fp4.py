@@ -28,28 +28,28 @@ def _normal(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
 
 def quantize(
     device: torch.device,
-    rows: int = 9,
-    depth: int = 256,
+    m: int = 9,
+    k: int = 256,
     format: str = "nvfp4",
     dtype: torch.dtype = torch.bfloat16,
     rule: str | None = None,
 ) -> Trial:
-    arguments = {"x": _normal(device, dtype, rows, depth), "format": format, "rule": rule}
+    arguments = {"x": _normal(device, dtype, m, k), "format": format, "rule": rule}
     return Trial(fp4.quantize, reference.quantize, arguments, 0, {"x": 0})
 
 
 def dequantize(
-    device: torch.device, rows: int = 9, depth: int = 256, format: str = "nvfp4", dtype: torch.dtype = torch.float32
+    device: torch.device, m: int = 9, k: int = 256, format: str = "nvfp4", dtype: torch.dtype = torch.float32
 ) -> Trial:
-    arguments = {"x": random_weight(rows, depth, format, device)}
+    arguments = {"x": random_weight(m, k, format, device)}
     return Trial(lambda x: x.dequantize(dtype), reference.dequantize, arguments, LIMITS[dtype], {"x": 0})
 
 
 def linear(
     device: torch.device,
-    rows: int = 9,
-    features: int = 64,
-    depth: int = 1024,
+    m: int = 9,
+    n: int = 64,
+    k: int = 1024,
     format: str = "nvfp4",
     dtype: torch.dtype = torch.bfloat16,
     packed: bool = True,
@@ -57,25 +57,25 @@ def linear(
     activations: str | None = None,
     backward: bool = False,
 ) -> Trial:
-    weight = random_weight(features, depth, format, device)
-    arguments = {"x": _normal(device, dtype, rows, depth), "weight": weight, "activations": activations}
+    weight = random_weight(n, k, format, device)
+    arguments = {"x": _normal(device, dtype, m, k), "weight": weight, "activations": activations}
     if bias:
-        arguments["bias"] = 100 * _normal(device, dtype, features)
+        arguments["bias"] = 100 * _normal(device, dtype, n)
     trial = Trial(fp4.linear, reference.linear, arguments, LIMITS[dtype], {"x": 0}, prepare=_packed if packed else dict)
-    return trial.backward(["x"], trial.limit, d_out=_normal(device, dtype, rows, features)) if backward else trial
+    return trial.backward(["x"], trial.limit, d_out=_normal(device, dtype, m, n)) if backward else trial
 
 
 def matmul(
     device: torch.device,
-    rows: int = 9,
-    features: int = 64,
-    depth: int = 1024,
+    m: int = 9,
+    n: int = 64,
+    k: int = 1024,
     format: str = "nvfp4",
     dtype: torch.dtype = torch.bfloat16,
     packed: bool = False,
 ) -> Trial:
-    a, b = (random_weight(count, depth, format, device) for count in (rows, features))
-    arguments = {"a": a, "b": b, "out": torch.zeros(rows, features, dtype=dtype, device=device)}
+    a, b = (random_weight(count, k, format, device) for count in (m, n))
+    arguments = {"a": a, "b": b, "out": torch.zeros(m, n, dtype=dtype, device=device)}
     batched, prepare = {"a": 0, "out": 0}, _packed if packed else dict
     return Trial(
         fp4.matmul, lambda a, b, out: reference.matmul(a, b), arguments, LIMITS[dtype], batched, ("out",), prepare
@@ -125,33 +125,33 @@ def experts_module(device: torch.device) -> Trial:
     return _as_module(moe(device), nn.FP4Experts.from_weights, "gate_up", "down")
 
 
-def nvfp4_gemm(device: torch.device, rows: int = 9, features: int = 64, depth: int = 1024, batch: int = 3) -> Trial:
+def nvfp4_gemm(device: torch.device, m: int = 9, n: int = 64, k: int = 1024, batch: int = 3) -> Trial:
     def operand(count: int) -> list[Tensor]:
-        made = random_weight(batch * count, depth, "nvfp4", device)
+        made = random_weight(batch * count, k, "nvfp4", device)
         return [each.view(batch, count, -1).permute(1, 2, 0) for each in (made.codes, made.scales)]
 
     def operator(a: Tensor, b: Tensor, sfa: Tensor, sfb_perm: Tensor, c: Tensor) -> Tensor:
         return compat.nvfp4_gemm.custom_kernel((a, b, sfa, None, None, sfb_perm, c))
 
     def definition(a: Tensor, b: Tensor, sfa: Tensor, sfb_perm: Tensor, c: Tensor) -> Tensor:
-        pairs = (a, sfa), (b, layouts.from_permuted(sfb_perm, features, depth // 16))
+        pairs = (a, sfa), (b, layouts.from_permuted(sfb_perm, n, k // 16))
         left, right = (reference.dequantize(FP4Tensor(x.movedim(2, 0), s.movedim(2, 0), "nvfp4")) for x, s in pairs)
         return (left @ right.mT).movedim(0, 2)
 
-    (a, sfa), (b, sfb) = operand(rows), operand(features)
-    c = torch.zeros(batch, rows, features, dtype=torch.bfloat16, device=device).movedim(0, 2)
+    (a, sfa), (b, sfb) = operand(m), operand(n)
+    c = torch.zeros(batch, m, n, dtype=torch.bfloat16, device=device).movedim(0, 2)
     arguments = {"a": a, "b": b, "sfa": sfa, "sfb_perm": layouts.to_permuted(sfb), "c": c}
     return Trial(operator, definition, arguments, LIMITS[c.dtype], dict.fromkeys(("a", "sfa", "c"), 0), ("c",))
 
 
-def mxfp4_mm(device: torch.device, rows: int = 9, features: int = 64, depth: int = 512) -> Trial:
+def mxfp4_mm(device: torch.device, m: int = 9, n: int = 64, k: int = 512) -> Trial:
     def operator(A: Tensor, B_shuffle: Tensor, B_scale_sh: Tensor) -> Tensor:
         return compat.mxfp4_mm.custom_kernel((A, None, None, B_shuffle, B_scale_sh))
 
     def definition(A: Tensor, B_shuffle: Tensor, B_scale_sh: Tensor) -> Tensor:
-        plain = layouts.from_aiter_codes(B_shuffle), layouts.from_aiter_scales(B_scale_sh, features, depth // 32)
+        plain = layouts.from_aiter_codes(B_shuffle), layouts.from_aiter_scales(B_scale_sh, n, k // 32)
         return reference.linear(A, FP4Tensor(*plain, "mxfp4"), activations="mxfp4")
 
-    weight, A = random_weight(features, depth, "mxfp4", device), _normal(device, torch.bfloat16, rows, depth)
+    weight, A = random_weight(n, k, "mxfp4", device), _normal(device, torch.bfloat16, m, k)
     shuffled = {"B_shuffle": layouts.to_aiter_codes(weight.codes), "B_scale_sh": layouts.to_aiter_scales(weight.scales)}
     return Trial(operator, definition, {"A": A, **shuffled}, LIMITS[A.dtype], {"A": 0})

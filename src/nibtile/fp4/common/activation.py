@@ -1,4 +1,4 @@
-"""An expert's activation: from its gate and up halves to the input of its down product, in float32.
+"""An expert's SwiGLU: from its gate and up halves to the input of its down GEMM, in float32.
 
 A program takes 1,024 features of one row.
 """
@@ -10,9 +10,9 @@ from torch import Tensor
 from nibtile.fp4 import experts
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 
-_FEATURE_TILE = 1024
+_BLOCK_N = 1024
 _LIMIT, _SLOPE = tl.constexpr(experts.SWIGLU_LIMIT), tl.constexpr(experts.SWIGLU_SLOPE)
 
 
@@ -28,25 +28,25 @@ def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _gating_kernel(
-    both: tl.tensor,
+def _swiglu_kernel(
+    gate_up: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
     ACTIVATION: tl.constexpr,
-    FEATURE_TILE: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
-    tiles = tl.cdiv(width, FEATURE_TILE)
+    pdl_wait(PDL)
+    tiles = tl.cdiv(width, BLOCK_N)
     row = (tl.program_id(0) // tiles).to(tl.int64)
-    features = tl.program_id(0) % tiles * FEATURE_TILE + tl.arange(0, FEATURE_TILE)
-    gates, inside = both + 2 * row * width + features, features < width
+    features = tl.program_id(0) % tiles * BLOCK_N + tl.arange(0, BLOCK_N)
+    gates, inside = gate_up + 2 * row * width + features, features < width
     gate, up = tl.load(gates, mask=inside).to(tl.float32), tl.load(gates + width, mask=inside).to(tl.float32)
     tl.store(out + row * width + features, activate(gate, up, ACTIVATION), mask=inside)
 
 
-def gating(both: Tensor, activation: str, out: Tensor) -> None:
-    """Fill a dense `out [rows, I]` from a dense `both [rows, 2 * I]`."""
+def swiglu(gate_up: Tensor, activation: str, out: Tensor) -> None:
+    """Fill a dense `out [rows, I]` from a dense `gate_up [rows, 2 * I]`."""
     rows, width = out.shape
-    grid = (rows * ceil_div(width, _FEATURE_TILE),)
-    launch(_gating_kernel, grid, gpu_of(out.device), both, out, width, activation, _FEATURE_TILE)
+    grid = (rows * ceil_div(width, _BLOCK_N),)
+    launch(_swiglu_kernel, grid, gpu_of(out.device), gate_up, out, width, activation, _BLOCK_N)

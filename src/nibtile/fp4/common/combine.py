@@ -10,9 +10,9 @@ from torch import Tensor
 from nibtile.fp4.common.routing import Routes, load_experts
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 
-_FEATURE_TILE = 512
+_BLOCK_N = 512
 
 
 @triton.jit
@@ -28,14 +28,14 @@ def _combine_kernel(
     expert_count: tl.tensor,
     width: tl.tensor,
     CHOICE_TILE: tl.constexpr,
-    FEATURE_TILE: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
-    tiles = tl.cdiv(width, FEATURE_TILE)
+    pdl_wait(PDL)
+    tiles = tl.cdiv(width, BLOCK_N)
     token = (tl.program_id(0) // tiles).to(tl.int64)
-    features = tl.program_id(0) % tiles * FEATURE_TILE + tl.arange(0, FEATURE_TILE)
-    sums = tl.zeros((CHOICE_TILE, FEATURE_TILE), tl.float32)
+    features = tl.program_id(0) % tiles * BLOCK_N + tl.arange(0, BLOCK_N)
+    acc = tl.zeros((CHOICE_TILE, BLOCK_N), tl.float32)
     for start in range(0, choice_count, CHOICE_TILE):
         choices = start + tl.arange(0, CHOICE_TILE)[:, None]
         inside = choices < choice_count
@@ -43,8 +43,8 @@ def _combine_kernel(
         row = tl.load(rows + token * choice_count + choices, mask=inside).to(tl.int64)
         weight = tl.load(weights + token * weight_strides[0] + choices.to(tl.int64) * weight_strides[1], mask=inside)
         values = tl.load(results + row * width + features[None, :], mask=routed & (features < width)[None, :])
-        sums += tl.where(routed, weight.to(tl.float32) * values.to(tl.float32), 0.0)
-    tl.store(out + token * width + features, tl.sum(sums, 0), mask=features < width)
+        acc += tl.where(routed, weight.to(tl.float32) * values.to(tl.float32), 0.0)
+    tl.store(out + token * width + features, tl.sum(acc, 0), mask=features < width)
 
 
 def combine(results: Tensor, routes: Routes, ids: Tensor, weights: Tensor, expert_count: int, out: Tensor) -> None:
@@ -52,10 +52,10 @@ def combine(results: Tensor, routes: Routes, ids: Tensor, weights: Tensor, exper
     (tokens, choices), width = ids.shape, out.shape[1]
     launch(
         _combine_kernel,
-        (tokens * ceil_div(width, _FEATURE_TILE),),
+        (tokens * ceil_div(width, _BLOCK_N),),
         gpu_of(out.device),
         *(results, routes.rows, ids, ids.stride(), weights, weights.stride(), out, choices, expert_count, width),
         CHOICE_TILE=tile_for(choices, 1, 8),
-        FEATURE_TILE=_FEATURE_TILE,
+        BLOCK_N=_BLOCK_N,
         num_warps=2,
     )

@@ -3,7 +3,7 @@
 A code times its block scale is exact in bf16 and, for NVFP4, in fp16, so 16-bit tensor cores multiply FP4 exactly.
 No table is needed: a code's three magnitude bits, placed across the bottom of the exponent field and the top of the
 mantissa, are its value times 2^-126 in bf16 and 2^-14 in fp16, the subnormal 0.5 included. NVFP4 folds as much of the
-missing power into the scale as fits, and leaves `shortfall` to the float32 sum. MXFP4's scales span all of bf16's
+missing power into the scale as fits, and leaves `residual_scale` to the float32 sum. MXFP4's scales span all of bf16's
 range, so it restores the power by a multiplication of its own.
 """
 
@@ -14,15 +14,15 @@ from nibtile.runtime.kernels.minifloats import e4m3_values
 
 
 @triton.constexpr_function
-def shortfall(format: str, dtype: tl.dtype) -> float:
-    """What the results of `decode` must be multiplied by."""
+def residual_scale(format: str, dtype: tl.dtype) -> float:
+    """What the results of `dequantize` must be multiplied by."""
     if format == "mxfp4":
         return 1.0
     return 128.0 if dtype == tl.float16 else 256.0
 
 
 @triton.constexpr_function
-def decode_ptx(format: str, dtype: tl.dtype) -> str:
+def dequantize_ptx(format: str, dtype: tl.dtype) -> str:
     """One word ($8) and its scale ($9) to eight values, a pair to an instruction.
 
     The compiler makes half as many instructions again out of the portable form, by splitting and rejoining the pairs.
@@ -49,10 +49,10 @@ def decode_ptx(format: str, dtype: tl.dtype) -> str:
 
 
 @triton.jit
-def decode(
+def dequantize(
     words: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr, CAPABILITY: tl.constexpr
 ) -> tl.tensor:
-    """Values `[rows, 8 * words]` over `shortfall`. CAPABILITY is NVIDIA's, or 0 for the portable form."""
+    """Values `[rows, 8 * words]` over `residual_scale`. CAPABILITY is NVIDIA's, or 0 for the portable form."""
     ROWS: tl.constexpr = words.shape[0]
     WORDS: tl.constexpr = words.shape[1]
     BLOCKS: tl.constexpr = scales.shape[1]
@@ -67,7 +67,7 @@ def decode(
 
     if CAPABILITY:
         v0, v1, v2, v3, v4, v5, v6, v7 = tl.inline_asm_elementwise(
-            decode_ptx(FORMAT, DTYPE),
+            dequantize_ptx(FORMAT, DTYPE),
             "=h,=h,=h,=h,=h,=h,=h,=h,r,h",
             [words, factors],
             (tl.int16,) * 8,

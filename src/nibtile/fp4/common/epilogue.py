@@ -7,25 +7,25 @@ from nibtile.fp4.common.operand import load_vector
 
 
 @triton.jit
-def finish(
-    sums: tl.tensor,
+def epilogue(
+    acc: tl.tensor,
     out: tl.tensor,
     out_strides: tl.tuple,
-    left_scale: "tl.tuple | None",
+    a_scale: "tl.tuple | None",
     weight_scale: "tl.tuple | None",
     bias: "tl.tuple | None",
     batch: tl.tensor,
-    rows: tl.tensor,
-    features: tl.tensor,
-    row_count: tl.tensor,
-    feature_count: tl.tensor,
+    offs_m: tl.tensor,
+    offs_n: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
 ) -> None:
-    """Store float32 `sums`, along whose axes `rows` and `features` broadcast."""
-    if left_scale is not None:
-        sums *= load_vector(left_scale, rows, row_count)
+    """Store float32 `acc`, along whose axes `offs_m` and `offs_n` broadcast."""
+    if a_scale is not None:
+        acc *= load_vector(a_scale, offs_m, m)
     if weight_scale is not None:
-        sums *= load_vector(weight_scale, features, feature_count, batch)
+        acc *= load_vector(weight_scale, offs_n, n, batch)
     if bias is not None:
-        sums += load_vector(bias, features, feature_count, batch)
-    out += batch * out_strides[0] + rows.to(tl.int64) * out_strides[1] + features.to(tl.int64) * out_strides[2]
-    tl.store(out, sums, mask=(rows < row_count) & (features < feature_count))
+        acc += load_vector(bias, offs_n, n, batch)
+    out += batch * out_strides[0] + offs_m.to(tl.int64) * out_strides[1] + offs_n.to(tl.int64) * out_strides[2]
+    tl.store(out, acc, mask=(offs_m < m) & (offs_n < n))

@@ -11,7 +11,7 @@ from torch import Tensor
 from nibtile.fp4 import formats
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 from nibtile.runtime.kernels.minifloats import INFINITY_BITS, block_amax_bits
 
 _SPAN = 16_384
@@ -27,9 +27,9 @@ def _amax_kernel(
     span: tl.tensor,
     spans: tl.tensor,
     DIVISOR: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     program = tl.program_id(0).to(tl.int64)
     x += program // spans * strides[0]
     tile = tl.arange(0, 256)[:, None] * 16 + tl.arange(0, 16)[None, :]

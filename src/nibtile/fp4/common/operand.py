@@ -83,28 +83,28 @@ def load_tile(
     operand: tl.tuple,
     batch: tl.tensor,
     rows: tl.tensor,
-    row_count: tl.tensor,
+    m: tl.tensor,
     step: tl.tensor,
-    depth: tl.tensor,
+    k: tl.tensor,
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
-    DEPTH_TILE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The `step`th tile along K of `rows`: words of eight codes, and scale bytes. Outside the matrix both are 0.
 
-    `rows` is an aligned run, and `depth` is a multiple of ALIGN.
+    `rows` is an aligned run, and `k` is a multiple of ALIGN.
     """
     words = (operand[0] + batch * operand[2]).to(tl.pointer_type(tl.int32))
-    row, word = rows[:, None], step * (DEPTH_TILE // 8) + tl.arange(0, DEPTH_TILE // 8)[None, :]
-    mask = row < row_count
-    if ALIGN % DEPTH_TILE:
-        mask &= word < depth // 8
+    row, word = rows[:, None], step * (BLOCK_K // 8) + tl.arange(0, BLOCK_K // 8)[None, :]
+    mask = row < m
+    if ALIGN % BLOCK_K:
+        mask &= word < k // 8
     if LAYOUT == "fragments":
-        tile = _gather_words(words, row, word, depth, mask)
+        tile = _gather_words(words, row, word, k, mask)
     else:
-        tile = tl.load(words + word_offsets(row, word, depth // 8, LAYOUT), mask=mask, other=0)
-    return tile, _load_scales(operand, batch, rows, row_count, step, depth, FORMAT, LAYOUT, DEPTH_TILE, ALIGN)
+        tile = tl.load(words + word_offsets(row, word, k // 8, LAYOUT), mask=mask, other=0)
+    return tile, _load_scales(operand, batch, rows, m, step, k, FORMAT, LAYOUT, BLOCK_K, ALIGN)
 
 
 @triton.jit
@@ -112,25 +112,25 @@ def load_tile_as_bytes(
     operand: tl.tuple,
     batch: tl.tensor,
     rows: tl.tensor,
-    row_count: tl.tensor,
+    m: tl.tensor,
     step: tl.tensor,
-    depth: tl.tensor,
+    k: tl.tensor,
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
-    DEPTH_TILE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The same with bytes of two codes, as `tl.dot_scaled` takes them. Not for fragments."""
-    row, byte = rows[:, None], step * (DEPTH_TILE // 2) + tl.arange(0, DEPTH_TILE // 2)[None, :]
-    mask = row < row_count
-    if ALIGN % DEPTH_TILE:
-        mask &= byte < depth // 2
+    row, byte = rows[:, None], step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
+    mask = row < m
+    if ALIGN % BLOCK_K:
+        mask &= byte < k // 2
     if LAYOUT == "aiter":
-        offsets = 4 * word_offsets(row, byte // 16 * 4, depth // 8, LAYOUT) + byte % 16
+        offsets = 4 * word_offsets(row, byte // 16 * 4, k // 8, LAYOUT) + byte % 16
     else:
-        offsets = row.to(tl.int64) * (depth // 2) + byte
+        offsets = row.to(tl.int64) * (k // 2) + byte
     tile = tl.load(operand[0] + batch * operand[2] + offsets, mask=mask, other=0)
-    return tile, _load_scales(operand, batch, rows, row_count, step, depth, FORMAT, LAYOUT, DEPTH_TILE, ALIGN)
+    return tile, _load_scales(operand, batch, rows, m, step, k, FORMAT, LAYOUT, BLOCK_K, ALIGN)
 
 
 @triton.jit
@@ -138,26 +138,26 @@ def _load_scales(
     operand: tl.tuple,
     batch: tl.tensor,
     rows: tl.tensor,
-    row_count: tl.tensor,
+    m: tl.tensor,
     step: tl.tensor,
-    depth: tl.tensor,
+    k: tl.tensor,
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
-    DEPTH_TILE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> tl.tensor:
     BLOCK: tl.constexpr = block_size(FORMAT)
-    scales, row, row_blocks = operand[1] + batch * operand[3], rows[:, None], depth // BLOCK
-    block = step * (DEPTH_TILE // BLOCK) + tl.arange(0, DEPTH_TILE // BLOCK)[None, :]
-    mask = row < row_count
-    if ALIGN % DEPTH_TILE:
+    scales, row, row_blocks = operand[1] + batch * operand[3], rows[:, None], k // BLOCK
+    block = step * (BLOCK_K // BLOCK) + tl.arange(0, BLOCK_K // BLOCK)[None, :]
+    mask = row < m
+    if ALIGN % BLOCK_K:
         mask &= block < row_blocks
     if LAYOUT == "fragments":
         BLOCKS: tl.constexpr = 64 // BLOCK
-        scales += ((row // 64).to(tl.int64) * tl.cdiv(depth, 64) + block // BLOCKS) * (64 * BLOCKS)
+        scales += ((row // 64).to(tl.int64) * tl.cdiv(k, 64) + block // BLOCKS) * (64 * BLOCKS)
         return tl.load(scales + (row % 64 // 2 * BLOCKS + block % BLOCKS) * 2 + row % 2, mask=mask, other=0)
-    elif LAYOUT == "aiter" and DEPTH_TILE == 8 * BLOCK and rows.shape[0] >= 32:
-        return tl.where(mask, _load_aiter_runs(scales, rows, row_count, step, row_blocks), 0)
+    elif LAYOUT == "aiter" and BLOCK_K == 8 * BLOCK and rows.shape[0] >= 32:
+        return tl.where(mask, _load_aiter_runs(scales, rows, m, step, row_blocks), 0)
     else:
         return tl.load(scales + scale_offsets(row, block, row_blocks, LAYOUT), mask=mask, other=0)
 
@@ -170,9 +170,9 @@ def _byte_move(number: int, move: int, part: int) -> int:
 
 
 @triton.jit
-def _gather_words(words: tl.tensor, row: tl.tensor, word: tl.tensor, depth: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _gather_words(words: tl.tensor, row: tl.tensor, word: tl.tensor, k: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Plain words from `fragments`, where their bytes lie with four lanes. This is the slow way to read them."""
-    words += ((row // 64).to(tl.int64) * tl.cdiv(depth, 64) + word // 8) * 512 + row % 64 // 2 * 16 + word % 8 // 2
+    words += ((row // 64).to(tl.int64) * tl.cdiv(k, 64) + word // 8) * 512 + row % 64 // 2 * 16 + word % 8 // 2
     number, plain = word % 2 * 2 + row % 2, tl.zeros(words.shape, tl.uint32)
     for lane in tl.static_range(4):
         packed = tl.load(words + 4 * lane, mask=mask, other=0).to(tl.uint32, bitcast=True)
@@ -187,16 +187,16 @@ def _gather_words(words: tl.tensor, row: tl.tensor, word: tl.tensor, depth: tl.t
 
 @triton.jit
 def _load_aiter_runs(
-    scales: tl.tensor, rows: tl.tensor, row_count: tl.tensor, step: tl.tensor, row_blocks: tl.tensor
+    scales: tl.tensor, rows: tl.tensor, m: tl.tensor, step: tl.tensor, row_blocks: tl.tensor
 ) -> tl.tensor:
     """32 rows by 8 scales are a run of 256 bytes. Read as such they are prefetched, which single bytes are not."""
     RUNS: tl.constexpr = rows.shape[0] // 32
     first_rows = tl.min(tl.reshape(rows, (RUNS, 32)), 1)[:, None]
     starts = ((first_rows // 32).to(tl.int64) * tl.cdiv(row_blocks, 8) + step) * 256
-    runs = tl.load(scales + starts + tl.arange(0, 256)[None, :], mask=first_rows < row_count, other=0)
+    runs = tl.load(scales + starts + tl.arange(0, 256)[None, :], mask=first_rows < m, other=0)
     return tl.reshape(tl.permute(tl.reshape(runs, (RUNS, 4, 16, 2, 2)), 0, 4, 2, 3, 1), (32 * RUNS, 8))
 
 
-def depth_alignment(depth: int) -> int:
+def k_alignment(k: int) -> int:
     """A divisor of K that kernels are compiled for, so that they can load rows of codes and scales as vectors."""
-    return 256 if depth % 256 == 0 else 64 if depth % 64 == 0 else 16
+    return 256 if k % 256 == 0 else 64 if k % 64 == 0 else 16

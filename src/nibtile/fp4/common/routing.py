@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import tile_for
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 
 
 class Routes(NamedTuple):
@@ -37,7 +37,7 @@ def load_experts(
     return tl.where((found >= 0) & (found < count), found, -1).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["pair_count", "row_tile"])
+@triton.jit(do_not_specialize=["pair_count", "block_m"])
 def _route_kernel(
     ids: tl.tensor,
     strides: tl.tuple,
@@ -46,12 +46,12 @@ def _route_kernel(
     rows: tl.tensor,
     pair_count: tl.tensor,
     choices: tl.tensor,
-    row_tile: tl.tensor,
+    block_m: tl.tensor,
     BINS: tl.constexpr,
     PAIR_TILE: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     expert, expert_count, bins = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
     counts = tl.zeros((BINS,), tl.int32)
     for start in range(0, pair_count, PAIR_TILE):
@@ -60,13 +60,13 @@ def _route_kernel(
         counts += tl.histogram(tl.maximum(experts, 0), BINS, mask=experts >= 0)
 
     first_row, count = tl.sum(tl.where(bins < expert, counts, 0)), tl.sum(tl.where(bins == expert, counts, 0))
-    first_tile, tile_count = tl.sum(tl.where(bins < expert, tl.cdiv(counts, row_tile), 0)), tl.cdiv(count, row_tile)
+    first_tile, tile_count = tl.sum(tl.where(bins < expert, tl.cdiv(counts, block_m), 0)), tl.cdiv(count, block_m)
     tl.store(table, first_tile + tile_count, mask=expert == expert_count - 1)
     for start in range(0, tile_count, PAIR_TILE):
         tiles = start + tl.arange(0, PAIR_TILE)
         entries = table + 1 + 3 * (first_tile + tiles)
         tl.store(entries, expert, mask=tiles < tile_count)
-        tl.store(entries + 1, first_row + tiles * row_tile, mask=tiles < tile_count)
+        tl.store(entries + 1, first_row + tiles * block_m, mask=tiles < tile_count)
         tl.store(entries + 2, first_row + count, mask=tiles < tile_count)
 
     for start in range(0, tl.where(count > 0, pair_count, 0), PAIR_TILE):
@@ -78,16 +78,16 @@ def _route_kernel(
         first_row += tl.sum(own.to(tl.int32))
 
 
-def route(ids: Tensor, expert_count: int, row_tile: int) -> Routes:
+def route(ids: Tensor, expert_count: int, block_m: int) -> Routes:
     """Routes for `ids [tokens, choices]`."""
     pairs = ids.numel()
-    most_tiles = min(pairs, pairs // row_tile + expert_count)
+    most_tiles = min(pairs, pairs // block_m + expert_count)
     routes = Routes(*(ids.new_empty((size,), dtype=torch.int32) for size in (1 + 3 * most_tiles, pairs, pairs)))
     launch(
         _route_kernel,
         (expert_count,),
         gpu_of(ids.device),
-        *(ids, ids.stride(), *routes, pairs, ids.shape[1], row_tile),
+        *(ids, ids.stride(), *routes, pairs, ids.shape[1], block_m),
         BINS=tile_for(expert_count, 64, 2**30),
         PAIR_TILE=128 if pairs <= 128 else 1024,
     )

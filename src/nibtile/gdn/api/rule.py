@@ -73,8 +73,8 @@ def chunk_gated_delta_rule(
     if return_intermediate_states:
         raise NotImplementedError("return_intermediate_states is not supported: no chunk's state goes to memory")
     check_choice("chunk_size", chunk_size, CHUNK_SIZES)
-    gating = use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
-    rule = _checked(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, *gating)
+    gate_options = use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
+    rule = _checked(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, *gate_options)
     v_first = bool(state_v_first or transpose_state_layout)
     if wants_gradient(*rule[:7], initial_state):
         return with_backward(rule, v_first, cu_seqlens, initial_state, output_final_state, recurrent=False)
@@ -128,8 +128,8 @@ def fused_recurrent_gated_delta_rule(
     if key is not None and (result := shortcut.known.take(key, tensors)) is not None:
         return result
 
-    gating = use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
-    rule = _checked(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, *gating)
+    gate_options = use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
+    rule = _checked(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, *gate_options)
     if state_indices is None and num_accepted_tokens is None and wants_gradient(*rule[:7], initial_state):
         return with_backward(rule, v_first, cu_seqlens, initial_state, output_final_state, recurrent=True)
     states = initial_state, output_final_state, state_indices, num_accepted_tokens

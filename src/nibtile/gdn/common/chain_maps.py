@@ -16,7 +16,7 @@ from nibtile.gdn.common.sequences import index_vectors
 from nibtile.gdn.params import Batch
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 
 _ROWS = tl.constexpr(16)
 
@@ -39,10 +39,10 @@ def _part(
 
 
 @triton.jit
-def _add_by_halves(sums: tl.tensor, phi: tl.tensor, in_phi: tl.tensor, state: tl.tensor, K: tl.constexpr) -> tl.tensor:
+def _add_by_halves(acc: tl.tensor, phi: tl.tensor, in_phi: tl.tensor, state: tl.tensor, K: tl.constexpr) -> tl.tensor:
     phi_high, phi_low = tl.load(phi, mask=in_phi, other=0.0), tl.load(phi + K, mask=in_phi, other=0.0)
     high, low = halves(state)
-    return tl.dot(phi_high, high, tl.dot(phi_high, low, tl.dot(phi_low, high, sums)))
+    return tl.dot(phi_high, high, tl.dot(phi_high, low, tl.dot(phi_low, high, acc)))
 
 
 @triton.jit
@@ -72,19 +72,19 @@ def _chain(
         before, state = state, ()
         for part in tl.static_range(PARTS):
             own, mask = _part(maps, window - 1 if BACKWARDS else window, head, rows, part, HEADS, K, V, DEPTH)
-            sums = tl.load(own, mask=mask, other=0.0)
+            acc = tl.load(own, mask=mask, other=0.0)
             for inner in tl.static_range(PARTS):
                 made, taken = part * DEPTH + tl.arange(0, DEPTH)[:, None], inner * DEPTH + tl.arange(0, DEPTH)[None, :]
                 phi_rows, keys = made if BACKWARDS else taken, taken if BACKWARDS else made
                 phi = map_rows(maps, window, head - HEADS // 2 if BACKWARDS else head, V + phi_rows, HEADS, K, V)
                 in_phi = (phi_rows < K) & (keys < K)
                 if HALVED:
-                    sums = _add_by_halves(sums, phi.to(tl.pointer_type(tl.bfloat16)) + keys, in_phi, before[inner], K)
+                    acc = _add_by_halves(acc, phi.to(tl.pointer_type(tl.bfloat16)) + keys, in_phi, before[inner], K)
                 else:
                     whole = tl.load(phi + keys, mask=in_phi, other=0.0)
-                    sums = tl.dot(whole, before[inner], sums, input_precision=PRECISION)
-            tl.store(own, sums, mask=mask)
-            state += (sums,)
+                    acc = tl.dot(whole, before[inner], acc, input_precision=PRECISION)
+            tl.store(own, acc, mask=mask)
+            state += (acc,)
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "length", "windows"])
@@ -103,9 +103,9 @@ def _chain_kernel(
     HALVED: tl.constexpr,
     PRECISION: tl.constexpr,
     BOTH_WAYS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     TILES: tl.constexpr = (V + _ROWS - 1) // _ROWS
     rows = tl.program_id(0) % TILES * _ROWS + tl.arange(0, _ROWS)[None, :]
     head, opening = tl.program_id(0) // TILES % HEADS, tl.program_id(0) // (TILES * HEADS)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nibtile.runtime.device import Gpu
 from nibtile.runtime.integers import ceil_div, round_up, tile_for
 
-FLOATS_A_TOKEN = 4  # of scratch, beside its rows of the two matrices
+FLOATS_A_TOKEN = 4  # of workspace, beside its rows of the two matrices
 WHOLE_SEGMENTS = 4  # A split does about 2.3 times the work, so a sequence of this many segments stays whole.
 _LEAST_BACKWARD_CHUNKS = 8  # in a segment, or the split's two further launches would cost more than it saves
 
@@ -14,31 +14,31 @@ _LEAST_BACKWARD_CHUNKS = 8  # in a segment, or the split's two further launches 
 @dataclass(frozen=True)
 class ScanConfig:
     chunk: int
-    key_tile: int  # covers K
-    value_tile: int  # a program's share of V
+    block_k: int  # covers K
+    block_v: int  # a program's share of V
     warps: int  # that hold the state
     stages: int
 
 
 @functools.cache
 def scan_config(gpu: Gpu, key_width: int, value_width: int, element_bytes: int) -> ScanConfig | None:
-    """The largest chunk whose factors take at most twice the result's memory. None if there is none."""
-    key_tile = tile_for(key_width, 16, 256)
-    if key_tile * element_bytes > 512:  # most of the operands would spill
+    """The largest chunk whose WY terms take at most twice the result's memory. None if there is none."""
+    block_k = tile_for(key_width, 16, 256)
+    if block_k * element_bytes > 512:  # most of the operands would spill
         return None
     # A wider state would spill.
-    value_tile = tile_for(value_width, 16, 16 if element_bytes == 4 else 64 if key_tile <= 128 else 32)
+    block_v = tile_for(value_width, 16, 16 if element_bytes == 4 else 64 if block_k <= 128 else 32)
     for chunk in (64, 32, 16):
-        stage_bytes = chunk * (2 * key_tile + 2 * chunk + value_tile) * element_bytes
+        stage_bytes = chunk * (2 * block_k + 2 * chunk + block_v) * element_bytes
         # float32 products keep two halves of each operand.
         stages = min(2, gpu.shared_bytes * 7 // 8 // stage_bytes if element_bytes == 2 else 1)
-        fits = stages > 0 and (element_bytes == 2 or chunk * key_tile <= 4096)
-        if fits and _factor_bytes(chunk, element_bytes) <= 2 * value_width * element_bytes:
-            return ScanConfig(chunk, key_tile, value_tile, 4 if key_tile * element_bytes <= 256 else 8, stages)
+        fits = stages > 0 and (element_bytes == 2 or chunk * block_k <= 4096)
+        if fits and _wy_bytes(chunk, element_bytes) <= 2 * value_width * element_bytes:
+            return ScanConfig(chunk, block_k, block_v, 4 if block_k * element_bytes <= 256 else 8, stages)
     return None
 
 
-def _factor_bytes(chunk: int, element_bytes: int) -> int:
+def _wy_bytes(chunk: int, element_bytes: int) -> int:
     """For one token of one head."""
     return 2 * chunk * element_bytes + 4 * FLOATS_A_TOKEN
 
@@ -46,12 +46,12 @@ def _factor_bytes(chunk: int, element_bytes: int) -> int:
 def segment_length(
     gpu: Gpu, config: ScanConfig, tokens: int, heads: int, key_width: int, value_width: int, element_bytes: int
 ) -> int:
-    """The tokens of one program, if eight warps a processor were to share all `tokens` evenly.
+    """The tokens of one program, if eight warps per SM were to share all `tokens` evenly.
 
-    It is never so short that the segments' maps would take the scratch past twice the result.
+    It is never so short that the segments' maps would take the workspace past twice the result.
     """
-    even = ceil_div(tokens * heads * ceil_div(value_width, config.value_tile), 8 // config.warps * gpu.processors)
-    spare = 2 * value_width * element_bytes - _factor_bytes(config.chunk, element_bytes)
+    even = ceil_div(tokens * heads * ceil_div(value_width, config.block_v), 8 // config.warps * gpu.num_sms)
+    spare = 2 * value_width * element_bytes - _wy_bytes(config.chunk, element_bytes)
     least = ceil_div(4 * key_width * (key_width + value_width), spare) if spare else tokens
     return round_up(min(max(even, least, 4 * config.chunk), tokens), config.chunk)
 
@@ -66,9 +66,9 @@ class ChainConfig:
 @functools.cache
 def chain_config(gpu: Gpu, key_width: int) -> ChainConfig:
     """Where shared memory holds three Phi, the next two are on their way during a product."""
-    key_tile = tile_for(key_width, 16, 256)
-    if 3 * 4 * key_tile**2 <= gpu.shared_bytes:
-        return ChainConfig(key_tile, 4 if key_tile <= 64 else 8, 3)
+    block_k = tile_for(key_width, 16, 256)
+    if 3 * 4 * block_k**2 <= gpu.shared_bytes:
+        return ChainConfig(block_k, 4 if block_k <= 64 else 8, 3)
     return ChainConfig(64, 4, 1)
 
 
@@ -76,6 +76,6 @@ def backward_segment_length(
     gpu: Gpu, config: ScanConfig, tokens: int, heads: int, key_width: int, value_width: int
 ) -> int:
     """The tokens of one program, if the maps of both ways were to fill the GPU twice."""
-    tiles = ceil_div(value_width + key_width, config.value_tile) + ceil_div(value_width, config.value_tile)
-    even = ceil_div(tokens * heads * tiles, 2 * 8 // config.warps * gpu.processors)
+    tiles = ceil_div(value_width + key_width, config.block_v) + ceil_div(value_width, config.block_v)
+    even = ceil_div(tokens * heads * tiles, 2 * 8 // config.warps * gpu.num_sms)
     return round_up(min(max(even, _LEAST_BACKWARD_CHUNKS * config.chunk), tokens), config.chunk)

@@ -17,29 +17,27 @@ from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.launch import launch, token_strides
 
-NUMBERS = tl.constexpr(FLOATS_A_TOKEN)
+SCALARS = tl.constexpr(FLOATS_A_TOKEN)
 
 
-class Factors(NamedTuple):
+class WyTerms(NamedTuple):
     """The Hopper kernels fill the same memory in the order of `gdn.tiers.hopper.workspace`."""
 
     matrices: Tensor  # [HV, B * T, 2 * chunk]: a token's rows of `writing`, or of `solving`, and of `mixing`
-    numbers: Tensor  # float32 [HV, B * T, 4]: recall, reach, decay, and `lasting` or else what scales fp16 keys
+    scalars: Tensor  # float32 [HV, B * T, 4]: recall, reach, decay, and `lasting` or else what scales fp16 keys
 
 
-def launch_factors(
-    kernel: Any, rule: Rule, batch: Batch, chunk: int, programs: int, floats: int, **options: Any
-) -> Factors:
+def launch_wy(kernel: Any, rule: Rule, batch: Batch, chunk: int, programs: int, floats: int, **options: Any) -> WyTerms:
     """Either tier's kernel. It also writes the rows in no sequence."""
     q, k, (entries, tokens, heads, value_width) = rule.q, rule.k, batch.out.shape
     rows = heads, entries * tokens
-    factors = Factors(q.new_empty(*rows, 2 * chunk), q.new_empty(*rows, floats, dtype=torch.float32))
-    (_, packing), (gates, gate_strides) = chunk_slots(batch.out, batch.cu_seqlens, chunk), gate_arguments(rule)
+    wy = WyTerms(q.new_empty(*rows, 2 * chunk), q.new_empty(*rows, floats, dtype=torch.float32))
+    (_, varlen), (gates, gate_strides) = chunk_slots(batch.out, batch.cu_seqlens, chunk), gate_arguments(rule)
     launch(
         kernel,
         (programs,),
         gpu_of(q.device),
-        *(q, k, *gates, *factors, batch.out, *packing, entries * tokens, *gate_strides),
+        *(q, k, *gates, *wy, batch.out, *varlen, entries * tokens, *gate_strides),
         *(token_strides(q), token_strides(k), rule.scale),
         HEADS=heads,
         GROUP=heads // k.shape[2],
@@ -49,14 +47,14 @@ def launch_factors(
         BETA_RANGE=rule.beta_range,
         **options,
     )
-    return factors
+    return wy
 
 
 def launch_scan(
     kernel: Any,
     rule: Rule,
     batch: Batch,
-    factors: Factors,
+    wy: WyTerms,
     split: Split,
     config: ScanConfig,
     for_maps: bool,
@@ -68,32 +66,32 @@ def launch_scan(
     out, final = (None, None) if for_maps else (batch.out, batch.final)
     launch(
         kernel,
-        (jobs * heads * ceil_div(value_width + for_maps * key_width, config.value_tile),),
+        (jobs * heads * ceil_div(value_width + for_maps * key_width, config.block_v),),
         gpu,
-        *(*rule[:3], *factors, index_vectors(batch)[0], batch.initial, out, final, *split),
+        *(*rule[:3], *wy, index_vectors(batch)[0], batch.initial, out, final, *split),
         *(batch.sequences, tokens, entries * tokens, *map(token_strides, rule[:3])),
         *(strides_of(batch.initial, 4), strides_of(final, 4)),
         HEADS=heads,
         GROUP=heads // rule.k.shape[2],
         K=key_width,
         V=value_width,
-        KEY_TILE=config.key_tile,
-        VALUE_TILE=config.value_tile,
+        BLOCK_K=config.block_k,
+        BLOCK_V=config.block_v,
         STAGES=config.stages,
         **constants,
     )
 
 
 def scan_in_segments(
-    kernel: Any, rule: Rule, batch: Batch, factors: Factors, config: ScanConfig, may_split: bool, **constants: Any
+    kernel: Any, rule: Rule, batch: Batch, wy: WyTerms, config: ScanConfig, may_split: bool, **constants: Any
 ) -> None:
     (entries, tokens, heads, value_width), (key_width, size) = batch.out.shape, (rule.k.shape[3], rule.k.element_size())
     length = segment_length(gpu_of(rule.k.device), config, entries * tokens, heads, key_width, value_width, size)
     split = split_for(rule, length if may_split else tokens)
     if split.maps is not None:
-        launch_scan(kernel, rule, batch, factors, split, config, for_maps=True, **constants)
+        launch_scan(kernel, rule, batch, wy, split, config, for_maps=True, **constants)
         chain_maps(batch, split)
-    launch_scan(kernel, rule, batch, factors, split, config, for_maps=False, **constants)
+    launch_scan(kernel, rule, batch, wy, split, config, for_maps=False, **constants)
 
 
 class Trace(NamedTuple):
@@ -108,7 +106,7 @@ def launch_scans(
     rule: Rule,
     batch: Batch,
     grads: Gradients,
-    factors: Factors,
+    wy: WyTerms,
     config: ScanConfig,
     length: int,
     **options: Any,
@@ -122,17 +120,17 @@ def launch_scans(
     def walk(jobs: int, rows: int, states: Tensor | None) -> None:
         launch(
             kernel,
-            (2 * jobs * heads * ceil_div(rows, config.value_tile),),
+            (2 * jobs * heads * ceil_div(rows, config.block_v),),
             gpu_of(rule.q.device),
-            *(*rule[:3], grads.out, *factors, index_vectors(batch)[0], *ends, grads.v, trace.updates, states, *split),
+            *(*rule[:3], grads.out, *wy, index_vectors(batch)[0], *ends, grads.v, trace.updates, states, *split),
             *(batch.sequences, tokens, entries * tokens, *map(token_strides, rule[:3])),
             *(strides_of(each, 4) for each in ends),
             HEADS=heads,
             GROUP=heads // rule.k.shape[2],
             K=key_width,
             V=value_width,
-            KEY_TILE=config.key_tile,
-            VALUE_TILE=config.value_tile,
+            BLOCK_K=config.block_k,
+            BLOCK_V=config.block_v,
             STAGES=config.stages,
             **options,
         )

@@ -48,14 +48,14 @@ def find_walk(
     HEADS: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
-    VALUE_TILE: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     CHUNK: tl.constexpr,
     SPLIT: tl.constexpr,
     FOR_MAPS: tl.constexpr,
 ) -> tl.tuple:
     """The first half of the programs goes backwards, since that is the slower way."""
-    TILES: tl.constexpr = ((V + K if FOR_MAPS else V) + VALUE_TILE - 1) // VALUE_TILE
-    first_value, head = tl.program_id(0) % TILES * VALUE_TILE, (tl.program_id(0) // TILES % HEADS).to(tl.int64)
+    TILES: tl.constexpr = ((V + K if FOR_MAPS else V) + BLOCK_V - 1) // BLOCK_V
+    first_value, head = tl.program_id(0) % TILES * BLOCK_V, (tl.program_id(0) // TILES % HEADS).to(tl.int64)
     job, jobs = tl.program_id(0) // (TILES * HEADS), tl.num_programs(0) // (2 * TILES * HEADS)
     is_backwards = job < jobs
     if FOR_MAPS:

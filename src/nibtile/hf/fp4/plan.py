@@ -15,13 +15,13 @@ from nibtile.checkpoint.weights import Weight
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.tensor import check_format
 from nibtile.fp4.tiers.torch.quantizer import global_scale_for
-from nibtile.hf.fp4.eligible import SIBLINGS, is_experts, objection, obstacle
+from nibtile.hf.fp4.eligible import MERGED_LINEARS, is_experts, objection, obstacle
 from nibtile.hf.fp4.matching import Matches, Matrix, match, warn_of_surplus
 from nibtile.hf.fp4.source import Source
 from nibtile.hf.report import Report
 from nibtile.runtime.checks import check_choice
 
-_LEADERS = {name: group[0] for group in SIBLINGS for name in group}
+_LEADERS = {name: group[0] for group in MERGED_LINEARS for name in group}
 
 
 def check_recipe(format: str | None, rule: str | None) -> tuple[str | None, str]:

@@ -12,11 +12,11 @@ from torch.nn import Module
 
 from nibtile import fp4
 from nibtile.fp4.fragments import UNIT
-from nibtile.fp4.packed import as_packed, settle, stored
+from nibtile.fp4.packed import as_packed, stored, weight_fence
 from nibtile.nn import FP4Linear
 
 
-class Siblings:
+class MergedLinear:
     """The layers' weights become views of the joined one, so it takes no more memory."""
 
     def __init__(self, layers: list[FP4Linear]) -> None:
@@ -34,7 +34,7 @@ class Siblings:
         lengths = [len(each[0]) for each in parts]
         for layer, part, *views in zip(layers, parts, codes.split(lengths), scales.split(lengths), strict=True):
             layer._hold("weight", as_packed(layer.weight.shape, (views[0], views[1], *part[2:])))
-        settle(codes)
+        weight_fence(codes)
         self.input: Tensor | None = None
         self.results: dict[int, Tensor] = {}
 
@@ -47,7 +47,7 @@ class Siblings:
         return out
 
 
-def join(parent: Module, names: tuple[str, ...]) -> Siblings | None:
+def join(parent: Module, names: tuple[str, ...]) -> MergedLinear | None:
     """None unless the children of those names are alike, and their packed bytes can follow each other."""
     layers: list[Any] = [parent._modules.get(name) for name in names]
     if any(type(each) is not FP4Linear or each.activations or "forward" in vars(each) for each in layers):
@@ -56,6 +56,6 @@ def join(parent: Module, names: tuple[str, ...]) -> Siblings | None:
     is_padded = stored(layers[0].weight)[3] == "fragments" and any(each.out_features % UNIT for each in layers[:-1])
     if len(kinds) > 1 or is_padded:
         return None
-    joined = Siblings(layers)
+    joined = MergedLinear(layers)
     torch.cuda.empty_cache()  # no later copy fits the blocks that these weights had
     return joined

@@ -16,8 +16,8 @@ from torch.nn import Module
 
 from nibtile import fp4, gdn
 from nibtile.fp4.api import activate_op
-from nibtile.hf.fp4.eligible import SIBLINGS
-from nibtile.hf.generation.merged_linear import Siblings, join
+from nibtile.hf.fp4.eligible import MERGED_LINEARS
+from nibtile.hf.generation.merged_linear import MergedLinear, join
 from nibtile.nn import FP4Linear
 
 Forwards = dict[Module, Callable[..., Tensor]]
@@ -29,7 +29,7 @@ _WIDEST_NORM = 2**14
 def forwards_for(model: Module, dtype: torch.dtype) -> Forwards:
     forwards: Forwards = {}
     for parent in model.modules():
-        for names in SIBLINGS:
+        for names in MERGED_LINEARS:
             if (group := join(parent, names)) is None:
                 continue
             gated = partial(_gated_mlp, group, parent._modules.get("down_proj"))
@@ -38,7 +38,9 @@ def forwards_for(model: Module, dtype: torch.dtype) -> Forwards:
             ):
                 forwards[parent] = gated
             else:
-                forwards |= {layer: partial(Siblings.result, group, place) for place, layer in enumerate(group.layers)}
+                forwards |= {
+                    layer: partial(MergedLinear.result, group, place) for place, layer in enumerate(group.layers)
+                }
         # The norms of a decoder layer. Those of heads lie deeper, and fuse with the rotations.
         if any(isinstance(each, FP4Linear) for child in parent.children() for each in child.children()):
             forwards |= {each: norm for each in parent.children() if (norm := _norm_like(each, dtype))}
@@ -71,12 +73,12 @@ def _agree(module: Module, forward: Callable[..., Tensor], width: int, dtype: to
     return True
 
 
-def _is_gated_mlp(parent: Any, group: Siblings) -> bool:
+def _is_gated_mlp(parent: Any, group: MergedLinear) -> bool:
     down = parent._modules.get("down_proj")
     return isinstance(down, FP4Linear) and group.sizes == [down.in_features] * 2
 
 
-def _gated_mlp(group: Siblings, down: Any, x: Tensor) -> Tensor:
+def _gated_mlp(group: MergedLinear, down: Any, x: Tensor) -> Tensor:
     both = fp4.linear(x.reshape(-1, x.shape[-1]), group.weight, group.bias)
     gated = both.new_empty(len(both), group.sizes[0])
     activate_op(both, "silu", gated)

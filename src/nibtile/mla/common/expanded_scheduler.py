@@ -22,7 +22,7 @@ _HEADS_TOGETHER = 8
 _PADDING = tl.constexpr(EXPANDED_KEYS)
 
 
-class Plan(NamedTuple):
+class Schedule(NamedTuple):
     """Numbers on the host, and scalars in a kernel."""
 
     requests: int
@@ -50,58 +50,60 @@ class Keys(NamedTuple):
     end_tile: tl.tensor
 
 
-def plan_jobs(call: Call, expanded: Expanded, row_tile: int) -> tuple[Plan, int]:
+def schedule_jobs(call: Call, expanded: Expanded, block_m: int) -> tuple[Schedule, int]:
     """Also returns the number of jobs in each split."""
     (queries, heads), requests, first = call.out.shape[1:3], len(expanded.marks), expanded.first_request
     packed, together = call.cu_seqlens_q is not None, min(heads, _HEADS_TOGETHER)
-    slots = slot_count(queries, call.requests, row_tile) if packed else requests * ceil_div(queries, row_tile)
-    busy, splits = call.busy_requests * ceil_div(call.busy_queries, row_tile) * heads, 1
+    slots = slot_count(queries, call.requests, block_m) if packed else requests * ceil_div(queries, block_m)
+    busy, splits = call.busy_requests * ceil_div(call.busy_queries, block_m) * heads, 1
     if requests == call.requests:  # the merge writes every request's rows
-        splits = split_count(gpu_of(call.out.device).processors, busy, ceil_div(expanded.longest, 256))
-    plan = Plan(call.requests, first, first + requests, queries, slots, expanded.longest, together, splits)
-    return plan, ceil_div(heads, together) * together * slots
+        splits = split_count(gpu_of(call.out.device).num_sms, busy, ceil_div(expanded.longest, 256))
+    schedule = Schedule(call.requests, first, first + requests, queries, slots, expanded.longest, together, splits)
+    return schedule, ceil_div(heads, together) * together * slots
 
 
 @triton.jit
-def _nearest(plan: tl.tuple, request: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(request, 0), plan.requests - 1)
+def _nearest(schedule: tl.tuple, request: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(request, 0), schedule.requests - 1)
 
 
 @triton.jit
 def find_queries(
-    plan: tl.tuple, cu_seqlens: "tl.tensor | None", job: tl.tensor, heads: tl.tensor, ROW_TILE: tl.constexpr
+    schedule: tl.tuple, cu_seqlens: "tl.tensor | None", job: tl.tensor, heads: tl.tensor, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor]:
     """And whether there are any. Packed ones in no request fall to the first or the last request's launch."""
-    head = job // (plan.together * plan.slots) * plan.together + job % plan.together
-    slot = plan.slots - 1 - job // plan.together % plan.slots
+    head = job // (schedule.together * schedule.slots) * schedule.together + job % schedule.together
+    slot = schedule.slots - 1 - job // schedule.together % schedule.slots
     if cu_seqlens is None:
-        row_tiles = tl.cdiv(plan.queries, ROW_TILE)
-        request = plan.first_request + slot // row_tiles
-        batch, first_row, end_row = request, slot % row_tiles * ROW_TILE, plan.queries
+        row_tiles = tl.cdiv(schedule.queries, BLOCK_M)
+        request = schedule.first_request + slot // row_tiles
+        batch, first_row, end_row = request, slot % row_tiles * BLOCK_M, schedule.queries
     else:
-        request, first_row, end_row = find_tile(cu_seqlens, plan.requests, plan.queries, slot, 1, ROW_TILE)
+        request, first_row, end_row = find_tile(cu_seqlens, schedule.requests, schedule.queries, slot, 1, BLOCK_M)
         batch = request * 0
-    ours = (_nearest(plan, request) >= plan.first_request) & (_nearest(plan, request) < plan.end_request)
+    ours = (_nearest(schedule, request) >= schedule.first_request) & (
+        _nearest(schedule, request) < schedule.end_request
+    )
     return Queries(head, request, batch, first_row, end_row), (first_row < end_row) & (head < heads) & ours
 
 
 @triton.jit
 def find_keys(
-    plan: tl.tuple,
+    schedule: tl.tuple,
     lengths: tl.tensor,
     first_keys: "tl.tensor | None",
     queries: tl.tuple,
     split: tl.tensor,
     CAUSAL: tl.constexpr,
-    ROW_TILE: tl.constexpr,
-    KEY_TILE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tl.tuple:
-    nearest = _nearest(plan, queries.request)
-    first_key, length = key_range(lengths, first_keys, queries.request, queries.request == nearest, plan.longest)
+    nearest = _nearest(schedule, queries.request)
+    first_key, length = key_range(lengths, first_keys, queries.request, queries.request == nearest, schedule.longest)
     first_position = length - queries.end_row
-    seen = tl.maximum(tl.minimum(length, first_position + queries.first_row + ROW_TILE), 0) if CAUSAL else length
-    first_tile, end_tile = first_key // KEY_TILE, tl.cdiv(seen, KEY_TILE)
-    run = tl.cdiv(tl.maximum(end_tile - first_tile, 0), plan.splits)
+    seen = tl.maximum(tl.minimum(length, first_position + queries.first_row + BLOCK_M), 0) if CAUSAL else length
+    first_tile, end_tile = first_key // BLOCK_N, tl.cdiv(seen, BLOCK_N)
+    run = tl.cdiv(tl.maximum(end_tile - first_tile, 0), schedule.splits)
     first_tile += split * run
-    origin = (nearest - plan.first_request) * tl.cdiv(plan.longest, _PADDING) * _PADDING
+    origin = (nearest - schedule.first_request) * tl.cdiv(schedule.longest, _PADDING) * _PADDING
     return Keys(origin, first_position, first_tile, tl.minimum(end_tile, first_tile + run))

@@ -1,4 +1,4 @@
-"""Prefill on a GPU, in its absorbed and its expanded form. Both go through the heads in passes of bounded scratch."""
+"""Prefill on a GPU, in its absorbed and its expanded form. Both go through the heads in passes of bounded workspace."""
 
 from collections.abc import Callable, Iterator
 
@@ -11,7 +11,7 @@ from nibtile.mla.params import Call, has_flat_queries
 from nibtile.runtime.integers import round_up, row_passes
 from nibtile.runtime.library import plain_torch
 
-_SCRATCH_BYTES = 3 * 2**28  # of a pass; split keys add at most 64 MiB
+_WORKSPACE_BYTES = 3 * 2**28  # of a pass; split keys add at most 64 MiB
 
 
 def _head_passes(call: Call, weight: Tensor, most: int) -> Iterator[tuple[Call, Tensor]]:
@@ -41,20 +41,20 @@ def _absorbed_pass(call: Call, weight: Tensor, attend: Callable[..., None]) -> N
     (batch, queries, heads, nope), out = call.q_latent.shape, call.out
     q_nope, weight = (each.contiguous() if _is_far(each) else each for each in (call.q_latent, weight))
     absorbed = _by_head(q_nope).bmm(weight[:, :nope])
-    sums = absorbed.new_empty(absorbed.shape)
-    q_latent, latent_out = (each.view(heads, batch, queries, -1).permute(1, 2, 0, 3) for each in (absorbed, sums))
+    acc = absorbed.new_empty(absorbed.shape)
+    q_latent, latent_out = (each.view(heads, batch, queries, -1).permute(1, 2, 0, 3) for each in (absorbed, acc))
     attend(*call._replace(q_latent=q_latent, out=latent_out))
     if has_flat_queries(out) and not _is_far(out):
-        torch.bmm(sums, weight[:, nope:].mT, out=_by_head(out))
+        torch.bmm(acc, weight[:, nope:].mT, out=_by_head(out))
     else:
-        out.copy_(sums.bmm(weight[:, nope:].mT).view(heads, batch, queries, -1).permute(1, 2, 0, 3))
+        out.copy_(acc.bmm(weight[:, nope:].mT).view(heads, batch, queries, -1).permute(1, 2, 0, 3))
 
 
 @plain_torch
 def absorbed(weight: Tensor, call: Call, attend: Callable[..., None]) -> None:
     """`attend` is a tier's `attention`."""
     head_bytes = call.out.shape[0] * call.out.shape[1] * (2 * weight.shape[2] + weight.shape[1]) * weight.element_size()
-    for part, part_weight in _head_passes(call, weight, _SCRATCH_BYTES // head_bytes):
+    for part, part_weight in _head_passes(call, weight, _WORKSPACE_BYTES // head_bytes):
         _absorbed_pass(part, part_weight, attend)
 
 
@@ -69,7 +69,7 @@ def should_expand(tier: str, call: Call, weight: Tensor, most_queries: int, long
     return (
         weight.element_size() == 2
         and max(nope, value, 2 * call.widths[1]) <= 256
-        and sum(_expanded_bytes(weight, min(longest, call.paging.capacity))) <= _SCRATCH_BYTES
+        and sum(_expanded_bytes(weight, min(longest, call.paging.capacity))) <= _WORKSPACE_BYTES
         and expanding_is_cheaper(tier, call, most_queries, longest)
     )
 
@@ -80,7 +80,7 @@ def expanded(
     """`expand` and `attend` are a tier's `expand_cache` and `expanded_attention`."""
     longest = min(longest, call.paging.capacity)
     head_bytes, shared_bytes = _expanded_bytes(weight, longest)
-    most_heads = (_SCRATCH_BYTES // call.requests - shared_bytes) // head_bytes
+    most_heads = (_WORKSPACE_BYTES // call.requests - shared_bytes) // head_bytes
     for part, part_weight in _head_passes(call, weight, most_heads):
-        for requests in row_passes(call.requests, len(part_weight) * head_bytes + shared_bytes, _SCRATCH_BYTES):
+        for requests in row_passes(call.requests, len(part_weight) * head_bytes + shared_bytes, _WORKSPACE_BYTES):
             attend(part, expand(part, part_weight.flatten(0, 1), requests, longest))

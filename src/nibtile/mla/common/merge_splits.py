@@ -15,7 +15,7 @@ from nibtile.mla.common.features import feature_offsets, lanes_of
 from nibtile.mla.heuristics import merge_tiles
 from nibtile.runtime.device import Gpu
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 
 
 @triton.jit(do_not_specialize=["splits", "queries"])
@@ -32,9 +32,9 @@ def _merge_kernel(
     LANES: tl.constexpr,
     SPLIT_TILE: tl.constexpr,
     FEATURE_TILE: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     row, split = tl.program_id(0), tl.arange(0, SPLIT_TILE)
     features = tl.program_id(1) * FEATURE_TILE + tl.arange(0, FEATURE_TILE)
     at = row.to(tl.int64) * splits + split
@@ -42,21 +42,21 @@ def _merge_kernel(
     logs = tl.load(part_lses + at, mask=split < splits, other=-float("inf"))
     written = (logs != -float("inf"))[:, None] & (features < WIDTH)[None, :]  # a split with no keys stores no part
     values = tl.load(parts + at[:, None] * WIDTH + features[None, :], mask=written, other=0.0)
-    largest = tl.max(logs)
-    weights = tl.exp(logs - tl.where(largest == -float("inf"), 0.0, largest))
-    total = tl.sum(weights)
-    merged = tl.sum(values * weights[:, None], 0) / tl.where(total == 0, 1.0, total)
+    row_max = tl.max(logs)
+    weights = tl.exp(logs - tl.where(row_max == -float("inf"), 0.0, row_max))
+    row_sum = tl.sum(weights)
+    merged = tl.sum(values * weights[:, None], 0) / tl.where(row_sum == 0, 1.0, row_sum)
 
     token, head = row // HEADS, (row % HEADS).to(tl.int64)
     out += (token // queries).to(tl.int64) * out_strides[0] + (token % queries).to(tl.int64) * out_strides[1]
     out += head * out_strides[2] + feature_offsets(features, out_strides, LANES)
     tl.store(out, merged, mask=features < WIDTH)
     if lse is not None:
-        tl.store(lse + row, largest + tl.log(total), mask=tl.program_id(1) == 0)
+        tl.store(lse + row, row_max + tl.log(row_sum), mask=tl.program_id(1) == 0)
 
 
 def split_results(out: Tensor, lse: Tensor | None, splits: int) -> tuple[Tensor, Tensor | None]:
-    """Where an attention kernel writes: scratch for `merge_splits`, or with one split the results themselves."""
+    """Where an attention kernel writes: a workspace for `merge_splits`, or with one split the results themselves."""
     if splits == 1:
         return out, lse
     parts = out.new_empty((math.prod(out.shape[:3]), splits, math.prod(out.shape[3:])), dtype=torch.float32)

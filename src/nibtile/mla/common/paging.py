@@ -26,13 +26,13 @@ def load_entries(
     start: tl.tensor,
     end: tl.tensor,
     PAGE_SIZE: tl.constexpr,
-    KEY_TILE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tl.tensor:
     """The table's entries for the tile of keys from `start` on: a scalar if they share one."""
     if table is None:
         return 0
     else:
-        keys = start if PAGE_SIZE % KEY_TILE == 0 else start + tl.arange(0, KEY_TILE)
+        keys = start if PAGE_SIZE % BLOCK_N == 0 else start + tl.arange(0, BLOCK_N)
         return tl.load(table + tl.cast(keys // PAGE_SIZE, tl.int64) * stride, mask=keys < end, other=0)
 
 

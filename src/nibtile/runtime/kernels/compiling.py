@@ -79,7 +79,7 @@ class _DeviceQueue:
 
 @contextlib.contextmanager
 def compiling_together(with_results: bool = False) -> Iterator[None]:
-    """A rehearsal, at whose end every kernel that it met is compiled and loaded."""
+    """A dry run, at whose end every kernel that it met is compiled and loaded."""
     queues: dict[int, _DeviceQueue] = {}
     with contextlib.ExitStack() as stack:
 
@@ -93,10 +93,10 @@ def compiling_together(with_results: bool = False) -> Iterator[None]:
             yield
 
 
-def rehearsed(kind_of: Callable[..., Hashable]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def precompiled(kind_of: Callable[..., Hashable]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """For a tier's function whose kernels would take too long to compile in turn. It must only fill its results.
 
-    The first call of each kind is rehearsed. A kind is only a guess at which calls share their kernels. The rehearsal
+    The first call of each kind is rehearsed. A kind is only a guess at which calls share their kernels. The dry run
     has a thread of its own, so that no interruption can leave the caller's thread rehearsing.
     """
 
@@ -110,7 +110,7 @@ def rehearsed(kind_of: Callable[..., Hashable]) -> Callable[[Callable[..., Any]]
         @functools.wraps(function)
         def run(*arguments: Any) -> Any:
             kind = kind_of(*arguments)
-            if kind not in met and _may_rehearse(arguments[0]):
+            if kind not in met and _may_dry_run(arguments[0]):
                 met.add(kind)
                 building.build(functools.partial(rehearse, torch.cuda.current_stream(arguments[0].device), arguments))
             return function(*arguments)
@@ -120,5 +120,5 @@ def rehearsed(kind_of: Callable[..., Hashable]) -> Callable[[Callable[..., Any]]
     return decorate
 
 
-def _may_rehearse(first: torch.Tensor) -> bool:
+def _may_dry_run(first: torch.Tensor) -> bool:
     return first.is_cuda and dry_run.state.listener is None and not torch.cuda.is_current_stream_capturing()

@@ -17,7 +17,7 @@ def divide(count: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def next_stage(stage: tl.tensor, phase: tl.tensor, STAGES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def advance(stage: tl.tensor, phase: tl.tensor, STAGES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """In a ring. The phase is the parity of the lap."""
     wraps = stage == STAGES - 1
     return tl.where(wraps, 0, stage + 1), phase ^ wraps.to(tl.int32)

@@ -1,4 +1,4 @@
-"""Flags in scratch that is never cleared, by which one program tells another that it has written something.
+"""Flags in a workspace that is never cleared, by which one CTA tells another that it has written something.
 
 A flag is 64 bits, and is raised when it equals a nonce. Its reader lowers it, so that a graph's next replay, which has
 the same nonce, finds it down. A call can be interrupted between two launches, and then nobody lowers it. So where one

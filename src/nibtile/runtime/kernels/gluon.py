@@ -10,13 +10,13 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 # The newer name comes first: the older may remain, and raise.
-copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
-copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
-class Constants:
+class KernelConfig:
     """Values by name, which a kernel and its helpers pass around as one `constexpr`."""
 
     def __init__(self, **values: object) -> None:
@@ -32,7 +32,7 @@ class Constants:
         return repr(self)
 
 
-def is_describable(matrix: Tensor) -> bool:
+def tma_can_describe(matrix: Tensor) -> bool:
     """TMA's limits: aligned rows that do not overlap, less than 2^40 bytes apart, and 32-bit coordinates."""
     (rows, width), (row_stride, stride) = matrix.shape, matrix.stride()
     row_bytes = row_stride * matrix.element_size()
@@ -57,7 +57,7 @@ describer(torch.empty(8, 8, dtype=torch.float32, device="cpu"), [8, 8], gl.NVMMA
 
 
 @gluon.jit
-def fresh_zero() -> gl.tensor:
+def opaque_zero() -> gl.tensor:
     """A zero that the compiler cannot see through, so that it moves nothing made from it out of a loop."""
     return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
 
@@ -69,8 +69,8 @@ def in_pairs(values: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def processor_index() -> gl.tensor:
-    """Preemption can move a program at any time. So its warps agree on one answer, which is only a hint."""
+def sm_id() -> gl.tensor:
+    """Preemption can move a CTA at any time. So its warps agree on one answer, which is only a hint."""
     threads = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     return gl.max(gl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r,r", [threads], gl.int32, False, 1), 0)
 

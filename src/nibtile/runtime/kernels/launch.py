@@ -1,4 +1,4 @@
-"""Launching a kernel through Triton's own call, and what dependent launch asks of it."""
+"""Launching a kernel through Triton's own call, and what PDL asks of it."""
 
 from typing import Any
 
@@ -13,12 +13,12 @@ from nibtile.runtime.kernels.compiling import compiling_aside
 
 
 def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: Any) -> None:
-    """Launch on `gpu`'s current stream. The kernel takes `DEPENDENT` and opens with `await_inputs(DEPENDENT)`."""
+    """Launch on `gpu`'s current stream. The kernel takes `PDL` and opens with `pdl_wait(PDL)`."""
     if 0 in grid:
         return
     options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that its default will change
-    options["DEPENDENT"] = gpu.has_dependent_launch
-    if gpu.has_dependent_launch:
+    options["PDL"] = gpu.has_pdl
+    if gpu.has_pdl:
         options["launch_pdl"] = True
     if gpu.is_amd:
         options.pop("maxnreg", None)
@@ -64,29 +64,29 @@ def token_strides(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 @triton.jit
-def await_inputs(DEPENDENT: tl.constexpr) -> None:
+def pdl_wait(PDL: tl.constexpr) -> None:
     """Wait for the kernel before this one, and let the next one start up meanwhile.
 
-    With dependent launch a kernel starts while its predecessor still runs, so it must touch no memory before this.
+    With PDL a kernel starts while its predecessor still runs, so it must touch no memory before this.
     docs/architecture.md lists the exceptions.
     """
-    if DEPENDENT:
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
-def begin_beside(DEPENDENT: tl.constexpr) -> None:
-    """In place of `await_inputs`, for a kernel that learns by other means what the one before it has written.
+def pdl_launch_dependents(PDL: tl.constexpr) -> None:
+    """In place of `pdl_wait`, for a kernel that learns by other means what the one before it has written.
 
-    That one must open with `await_inputs`, so all earlier ones have ended. This one must close with `end_beside`.
+    That one must open with `pdl_wait`, so all earlier ones have ended. This one must close with `pdl_wait_at_exit`.
     """
-    if DEPENDENT:
+    if PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
-def end_beside(DEPENDENT: tl.constexpr) -> None:
+def pdl_wait_at_exit(PDL: tl.constexpr) -> None:
     """Later kernels wait only for this one, so its last program outlasts the kernel before."""
-    if DEPENDENT and tl.program_id(0) == tl.num_programs(0) - 1:
+    if PDL and tl.program_id(0) == tl.num_programs(0) - 1:
         gdc_wait()

@@ -25,7 +25,7 @@ _thread = _ThreadState()
 
 
 class Launcher:
-    """Launches one compilation of a kernel on a one-axis grid, with dependent launch.
+    """Launches one compilation of a kernel on a one-axis grid, with PDL.
 
     Triton's own call works out anew which compilation the arguments need, and that takes longer than a decode kernel
     runs. Here only the first call does: the later ones must have the same types, and the same alignment wherever the

@@ -1,24 +1,24 @@
-"""From a multiplier's finished sums to the result in memory."""
+"""From a consumer's accumulator to the result in memory."""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.fp4.common.dequantize import shortfall
+from nibtile.fp4.common.dequantize import residual_scale
 from nibtile.fp4.tiers.hopper.scheduler import first_read_row, part_start
 
 _WHOLE_LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
-class Ending(NamedTuple):
+class EpilogueArgs(NamedTuple):
     """Where sums go, and what is applied to them first. Rows count on from one matrix to the next."""
 
     out: gl.tensor
     out_matrix_stride: gl.tensor  # beyond that of the matrix's rows
     out_row_stride: gl.tensor
-    left_scale: gl.tensor
-    left_scale_stride: gl.tensor
+    a_scale: gl.tensor
+    a_scale_stride: gl.tensor
     weight_scale: gl.tensor
     weight_scale_matrix_stride: gl.tensor
     weight_scale_stride: gl.tensor
@@ -39,78 +39,85 @@ def _result_layout(width: int, terms: int, slices: int) -> gl.BlockedLayout | gl
 
 @gluon.jit
 def load_for_features(
-    ending: gl.tuple, problem: gl.tuple, matrix: gl.tensor, panel: gl.tensor, WIDTH: gl.constexpr, KIND: gl.constexpr
+    epilogue: gl.tuple,
+    problem: gl.tuple,
+    matrix: gl.tensor,
+    panel: gl.tensor,
+    WIDTH: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """The tensor scale and the bias, or stand-ins."""
-    LAYOUT: gl.constexpr = _result_layout(WIDTH, KIND.terms, KIND.slices)
-    features = panel * 16 + gl.arange(0, 64 // KIND.slices, gl.SliceLayout(0, LAYOUT))[None, :]
-    inside, matrix, features = features < problem.features, matrix.to(gl.int64), features.to(gl.int64)
+    LAYOUT: gl.constexpr = _result_layout(WIDTH, CONFIG.terms, CONFIG.slices)
+    features = panel * 16 + gl.arange(0, 64 // CONFIG.slices, gl.SliceLayout(0, LAYOUT))[None, :]
+    inside, matrix, features = features < problem.n, matrix.to(gl.int64), features.to(gl.int64)
     factor, bias = 1.0, 0.0
-    if KIND.scales_weight:
-        at = matrix * ending.weight_scale_matrix_stride + features * ending.weight_scale_stride
-        factor = gl.load(ending.weight_scale + at, mask=inside)
-    if KIND.adds_bias:
-        bias = gl.load(ending.bias + matrix * ending.bias_matrix_stride + features * ending.bias_stride, mask=inside)
+    if CONFIG.scales_weight:
+        at = matrix * epilogue.weight_scale_matrix_stride + features * epilogue.weight_scale_stride
+        factor = gl.load(epilogue.weight_scale + at, mask=inside)
+    if CONFIG.adds_bias:
+        bias = gl.load(
+            epilogue.bias + matrix * epilogue.bias_matrix_stride + features * epilogue.bias_stride, mask=inside
+        )
     return factor, bias
 
 
 @gluon.jit
-def _as_rows(sums: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
-    """From `partials.in_register_order` to `[rows, features]`, with terms and slices added up."""
-    WIDTH: gl.constexpr = 8 * sums.shape[0]
-    LAYOUT: gl.constexpr = _result_layout(WIDTH, KIND.terms, KIND.slices)
-    ROWS: gl.constexpr = WIDTH // KIND.slices // KIND.terms
-    sums = sums.reshape([WIDTH // 8, 32, 4, 2, 2]).permute(0, 2, 3, 1, 4)
-    if KIND.terms == 2:
-        sums = gl.sum(sums, 2)
-    if KIND.slices == 1:
-        return gl.convert_layout(sums.reshape([ROWS, 64]), LAYOUT, assert_trivial=True)
+def _as_rows(acc: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    """From `fixup.in_register_order` to `[rows, features]`, with terms and slices added up."""
+    WIDTH: gl.constexpr = 8 * acc.shape[0]
+    LAYOUT: gl.constexpr = _result_layout(WIDTH, CONFIG.terms, CONFIG.slices)
+    ROWS: gl.constexpr = WIDTH // CONFIG.slices // CONFIG.terms
+    acc = acc.reshape([WIDTH // 8, 32, 4, 2, 2]).permute(0, 2, 3, 1, 4)
+    if CONFIG.terms == 2:
+        acc = gl.sum(acc, 2)
+    if CONFIG.slices == 1:
+        return gl.convert_layout(acc.reshape([ROWS, 64]), LAYOUT, assert_trivial=True)
     else:
         # Every slice of the weight met every slice of the rows. Only the matching ones count.
-        sums = sums.reshape([KIND.slices, ROWS, KIND.slices, 64 // KIND.slices]).permute(0, 2, 1, 3)
-        sums = sums.reshape([KIND.slices * KIND.slices, ROWS * 64 // KIND.slices])
-        meeting = gl.arange(0, KIND.slices * KIND.slices, gl.SliceLayout(1, sums.type.layout))[:, None]
-        sums = gl.where(meeting // KIND.slices == meeting % KIND.slices, sums, 0.0)
-        sums = gl.sum(sums.reshape([KIND.slices, KIND.slices, ROWS, 64 // KIND.slices]), 0)
+        acc = acc.reshape([CONFIG.slices, ROWS, CONFIG.slices, 64 // CONFIG.slices]).permute(0, 2, 1, 3)
+        acc = acc.reshape([CONFIG.slices * CONFIG.slices, ROWS * 64 // CONFIG.slices])
+        meeting = gl.arange(0, CONFIG.slices * CONFIG.slices, gl.SliceLayout(1, acc.type.layout))[:, None]
+        acc = gl.where(meeting // CONFIG.slices == meeting % CONFIG.slices, acc, 0.0)
+        acc = gl.sum(acc.reshape([CONFIG.slices, CONFIG.slices, ROWS, 64 // CONFIG.slices]), 0)
         IN_THREADS: gl.constexpr = gl.BlockedLayout(
-            [KIND.slices, 1, 2], [1, KIND.slices, 32 // KIND.slices], [1, 4, 1], [2, 1, 0]
+            [CONFIG.slices, 1, 2], [1, CONFIG.slices, 32 // CONFIG.slices], [1, 4, 1], [2, 1, 0]
         )
-        return gl.convert_layout(gl.sum(gl.convert_layout(sums, IN_THREADS), 0), LAYOUT, assert_trivial=True)
+        return gl.convert_layout(gl.sum(gl.convert_layout(acc, IN_THREADS), 0), LAYOUT, assert_trivial=True)
 
 
 @gluon.jit
 def store(
-    sums: gl.tensor,
+    acc: gl.tensor,
     factor: gl.tensor,
     bias: gl.tensor,
-    ending: gl.tuple,
+    epilogue: gl.tuple,
     problem: gl.tuple,
     matrix: gl.tensor,
     first_row: gl.tensor,
     end_row: gl.tensor,
     panel: gl.tensor,
     PART: gl.constexpr,
-    KIND: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
-    result = _as_rows(sums, KIND)
-    origin = (first_read_row(first_row, end_row, KIND) + part_start(KIND.parts, PART)) // KIND.terms
-    first, end, origin = first_row // KIND.terms - origin, end_row // KIND.terms - origin, origin.to(gl.int64)
-    if KIND.scales_left:
+    result = _as_rows(acc, CONFIG)
+    origin = (first_read_row(first_row, end_row, CONFIG) + part_start(CONFIG.parts, PART)) // CONFIG.terms
+    first, end, origin = first_row // CONFIG.terms - origin, end_row // CONFIG.terms - origin, origin.to(gl.int64)
+    if CONFIG.scales_a:
         rows = gl.arange(0, result.shape[0], gl.SliceLayout(1, result.type.layout))[:, None]
-        result *= gl.load(ending.left_scale + (origin + rows) * ending.left_scale_stride, mask=rows < end)
-    result *= factor * shortfall(KIND.format, KIND.dtype)
-    if KIND.adds_bias:
+        result *= gl.load(epilogue.a_scale + (origin + rows) * epilogue.a_scale_stride, mask=rows < end)
+    result *= factor * residual_scale(CONFIG.format, CONFIG.dtype)
+    if CONFIG.adds_bias:
         result += bias.to(gl.float32)
-    result = result.to(ending.out.dtype.element_ty)
+    result = result.to(epilogue.out.dtype.element_ty)
     if result.shape[0] >= 128:
         result = gl.convert_layout(result, _WHOLE_LINES)
 
     # A worker's arguments lose their known divisibility, so it is stated again here.
     rows = gl.arange(0, result.shape[0], gl.SliceLayout(1, result.type.layout))[:, None]
     features = panel * 16 + gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))[None, :]
-    out = ending.out + (matrix.to(gl.int64) * ending.out_matrix_stride + origin * ending.out_row_stride)
-    if KIND.vector > 1:
+    out = epilogue.out + (matrix.to(gl.int64) * epilogue.out_matrix_stride + origin * epilogue.out_row_stride)
+    if CONFIG.vector > 1:
         out = gl.multiple_of(out, 16)
-    out += rows.to(gl.int64) * (ending.out_row_stride // KIND.vector * KIND.vector) + features
-    own = (rows >= first) & (rows < end) if KIND.tma else rows < end
-    gl.store(out, result, mask=own & (features < problem.features // KIND.vector * KIND.vector))
+    out += rows.to(gl.int64) * (epilogue.out_row_stride // CONFIG.vector * CONFIG.vector) + features
+    own = (rows >= first) & (rows < end) if CONFIG.tma else rows < end
+    gl.store(out, result, mask=own & (features < problem.n // CONFIG.vector * CONFIG.vector))

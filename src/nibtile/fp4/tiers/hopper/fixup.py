@@ -1,14 +1,14 @@
-"""Stream-K's fixup: the partial sums of the programs that share a tile are added up in a fixed order.
+"""Stream-K's fixup: the partial accumulators of the CTAs that share a tile are added up in a fixed order.
 
-Every multiplier of every program has two slots of scratch, each its sums in register order and then one of
-`runtime.kernels.flags`. The program with a tile's last step is its *owner*. The others publish their sums in their
+Every consumer of every CTA has two slots of workspace, each its accumulator in register order and then one of
+`runtime.kernels.flags`. The CTA with a tile's last step is its *owner*. The others publish their accumulators in their
 first slot and raise its flag, and the owner adds them to its own.
 
-CUDA promises no order of programs, so a sharer may not even start until the owner has ended. The owner therefore looks
-at the flags only so many times. Then it leaves its sums in its second slot, and *hands over* to the first sharer that
-is missing, by swapping a mark with its number into that one's flag. A sharer raises its flag by a swap too, so exactly
-one of the two learns of the other. One that finds the mark goes on in the owner's place, and may hand over in turn.
-Nobody waits without a bound, and whoever finishes adds the same sums in the same order.
+CUDA promises no order of CTAs, so a peer may not even start until the owner has ended. The owner therefore looks
+at the flags only so many times. Then it leaves its accumulator in its second slot, and *hands over* to the first peer
+that is missing, by swapping a mark with its number into that one's flag. A peer raises its flag by a swap too, so
+exactly one of the two learns of the other. One that finds the mark goes on in the owner's place, and may hand over in
+turn. Nobody waits without a bound, and whoever finishes adds the same sums in the same order.
 """
 
 from typing import NamedTuple
@@ -24,7 +24,7 @@ _SLOT = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [1, 4], [1, 0]))
 _MOST_OWNERS = gl.constexpr(MARKS - 1)
 _BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 # Gives how many looks were left when the flag was seen, and 0 if it never was.
-_LOOK = gl.constexpr("""{
+_POLL = gl.constexpr("""{
     .reg .pred stop; .reg .b32 left; .reg .b64 flag;
     mov.b32 left, $4;
     setp.eq.u32 stop, $3, 0;
@@ -40,7 +40,7 @@ _LOOK = gl.constexpr("""{
 
 
 class Fixup(NamedTuple):
-    scratch: gl.tensor
+    workspace: gl.tensor
     nonce: gl.tensor
 
 
@@ -49,80 +49,82 @@ def _slot_floats(width: int) -> int:
     return 64 * width + 32
 
 
-def scratch_bytes(multipliers: int, width: int) -> int:
-    return 2 * multipliers * _slot_floats(width) * 4
+def workspace_bytes(consumers: int, width: int) -> int:
+    return 2 * consumers * _slot_floats(width) * 4
 
 
 @gluon.jit
-def in_register_order(sums: gl.tensor) -> gl.tensor:
+def in_register_order(acc: gl.tensor) -> gl.tensor:
     """wgmma's `[64, rows]` as `[rows / 8, 512]`, whose last axis is pair, lane, row, feature."""
-    ROWS: gl.constexpr = sums.shape[1]
-    sums = sums.reshape([4, 2, 8, ROWS // 8, 4, 2]).permute(3, 0, 2, 4, 5, 1).reshape([ROWS // 8, 512])
-    return gl.convert_layout(sums, _SLOT, assert_trivial=True)
+    ROWS: gl.constexpr = acc.shape[1]
+    acc = acc.reshape([4, 2, 8, ROWS // 8, 4, 2]).permute(3, 0, 2, 4, 5, 1).reshape([ROWS // 8, 512])
+    return gl.convert_layout(acc, _SLOT, assert_trivial=True)
 
 
 @gluon.jit
-def _slot(scratch: gl.tensor, number: gl.tensor, GROUP: gl.constexpr, KIND: gl.constexpr) -> gl.tensor:
-    """Program p has the numbers 2p and 2p + 1."""
-    floats = gl.multiple_of(scratch.to(gl.pointer_type(gl.float32)), 16)
-    return floats + (number * KIND.groups + GROUP) * _slot_floats(KIND.width)
+def _slot(workspace: gl.tensor, number: gl.tensor, GROUP: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+    """CTA p has the numbers 2p and 2p + 1."""
+    floats = gl.multiple_of(workspace.to(gl.pointer_type(gl.float32)), 16)
+    return floats + (number * CONFIG.groups + GROUP) * _slot_floats(CONFIG.width)
 
 
 @gluon.jit
-def _flag(slot: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
-    return (slot + 64 * KIND.width).to(gl.pointer_type(gl.int64))
+def _flag(slot: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    return (slot + 64 * CONFIG.width).to(gl.pointer_type(gl.int64))
 
 
 @gluon.jit
-def _offsets(PART: gl.constexpr, KIND: gl.constexpr) -> gl.tensor:
-    lines = part_start(KIND.parts, PART) // 8 + gl.arange(0, KIND.parts[PART] // 8, gl.SliceLayout(1, _SLOT))[:, None]
+def _offsets(PART: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+    lines = (
+        part_start(CONFIG.parts, PART) // 8 + gl.arange(0, CONFIG.parts[PART] // 8, gl.SliceLayout(1, _SLOT))[:, None]
+    )
     return lines * 512 + gl.arange(0, 512, gl.SliceLayout(0, _SLOT))[None, :]
 
 
 @gluon.jit
-def _leave(sums: gl.tuple, slot: gl.tensor, KIND: gl.constexpr) -> None:
-    for part in gl.static_range(len(sums)):
-        gl.store(slot + _offsets(part, KIND), sums[part])
+def _leave(acc: gl.tuple, slot: gl.tensor, CONFIG: gl.constexpr) -> None:
+    for part in gl.static_range(len(acc)):
+        gl.store(slot + _offsets(part, CONFIG), acc[part])
     barrier()  # one thread releases what all wrote
 
 
 @gluon.jit
-def _load(slot: gl.tensor, mask: "gl.tensor | None", KIND: gl.constexpr) -> gl.tuple:
+def _load(slot: gl.tensor, mask: "gl.tensor | None", CONFIG: gl.constexpr) -> gl.tuple:
     parts: gl.tuple = ()
-    for part in gl.static_range(len(KIND.parts)):
-        parts += (gl.load(slot + _offsets(part, KIND), mask, None if mask is None else 0.0, cache_modifier=".cg"),)
+    for part in gl.static_range(len(CONFIG.parts)):
+        parts += (gl.load(slot + _offsets(part, CONFIG), mask, None if mask is None else 0.0, cache_modifier=".cg"),)
     return parts
 
 
 @gluon.jit
-def _add(sums: gl.tuple, slot: gl.tensor, mask: "gl.tensor | None", KIND: gl.constexpr) -> gl.tuple:
-    parts = _load(slot, mask, KIND)
+def _add(acc: gl.tuple, slot: gl.tensor, mask: "gl.tensor | None", CONFIG: gl.constexpr) -> gl.tuple:
+    parts = _load(slot, mask, CONFIG)
     added: gl.tuple = ()
-    for part in gl.static_range(len(sums)):
-        added += (sums[part] + parts[part],)
+    for part in gl.static_range(len(acc)):
+        added += (acc[part] + parts[part],)
     return added
 
 
 @gluon.jit
 def _hand_over(
-    fixup: gl.tuple, first: gl.tensor, owner: gl.tensor, GROUP: gl.constexpr, KIND: gl.constexpr
+    fixup: gl.tuple, first: gl.tensor, owner: gl.tensor, GROUP: gl.constexpr, CONFIG: gl.constexpr
 ) -> gl.tensor:
-    """To the first sharer from `first` on that has not published. Returns whether there was one."""
-    program, is_missing = first, gl.to_tensor(False)
-    while (program < owner) & ~is_missing:
-        flag = _flag(_slot(fixup.scratch, 2 * program, GROUP, KIND), KIND)
+    """To the first peer from `first` on that has not published. Returns whether there was one."""
+    cta, is_missing = first, gl.to_tensor(False)
+    while (cta < owner) & ~is_missing:
+        flag = _flag(_slot(fixup.workspace, 2 * cta, GROUP, CONFIG), CONFIG)
         is_missing = gl.atomic_xchg(flag, fixup.nonce + 1 + owner, sem="acq_rel") != fixup.nonce
-        program += 1
+        cta += 1
     return is_missing
 
 
 @gluon.jit
 def _flags(
-    fixup: gl.tuple, first: gl.tensor, owner: gl.tensor, GROUP: gl.constexpr, KIND: gl.constexpr
+    fixup: gl.tuple, first: gl.tensor, owner: gl.tensor, GROUP: gl.constexpr, CONFIG: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """One for each thread, and whether it is a sharer's."""
-    programs = first + gl.arange(0, 128, _BY_THREAD)
-    return _flag(_slot(fixup.scratch, 2 * programs, GROUP, KIND), KIND), programs < owner
+    """One for each thread, and whether it is a peer's."""
+    ctas = first + gl.arange(0, 128, _BY_THREAD)
+    return _flag(_slot(fixup.workspace, 2 * ctas, GROUP, CONFIG), CONFIG), ctas < owner
 
 
 @gluon.jit
@@ -132,41 +134,41 @@ def _least(values: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def fix_up(
-    sums: gl.tuple,
+def fixup_tile(
+    acc: gl.tuple,
     fixup: gl.tuple,
-    program: gl.tensor,
+    cta: gl.tensor,
     first: gl.tensor,
     owns: gl.tensor,
     GROUP: gl.constexpr,
-    KIND: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> tuple[gl.tuple, gl.tensor]:
-    """For one of the at most 128 programs from `first` on that share a tile.
+    """For one of the at most 128 CTAs from `first` on that share a tile.
 
     Returns whether it is the one to finish the tile, after the tile's sums if it is.
     """
-    owner, finishes, leaves = program, gl.to_tensor(True), gl.to_tensor(True)
+    owner, finishes, leaves = cta, gl.to_tensor(True), gl.to_tensor(True)
     if owns:
-        flags, awaited = _flags(fixup, first, owner, GROUP, KIND)
-        operands = [flags, fixup.nonce, awaited.to(gl.int32), gl.to_tensor(KIND.looks)]
-        left = gl.inline_asm_elementwise(_LOOK, "=r,l,l,r,r", operands, gl.int32, False, 1)
+        flags, awaited = _flags(fixup, first, owner, GROUP, CONFIG)
+        operands = [flags, fixup.nonce, awaited.to(gl.int32), gl.to_tensor(CONFIG.polls)]
+        left = gl.inline_asm_elementwise(_POLL, "=r,l,l,r,r", operands, gl.int32, False, 1)
         leaves = _least(left) <= 0
     if leaves:
-        slot = _slot(fixup.scratch, 2 * program + owns.to(gl.int32), GROUP, KIND)
-        _leave(sums, slot, KIND)
+        slot = _slot(fixup.workspace, 2 * cta + owns.to(gl.int32), GROUP, CONFIG)
+        _leave(acc, slot, CONFIG)
         if not owns:
-            mark = gl.atomic_xchg(_flag(slot, KIND), fixup.nonce, sem="release") - (fixup.nonce + 1)
+            mark = gl.atomic_xchg(_flag(slot, CONFIG), fixup.nonce, sem="release") - (fixup.nonce + 1)
             finishes, owner = mark.to(gl.uint64) < _MOST_OWNERS, mark.to(gl.int32)
-        if finishes:  # a sharer starts at its own flag, by which it acquires what the others released
-            finishes = ~_hand_over(fixup, gl.where(owns, first, program), owner, GROUP, KIND)
+        if finishes:  # a peer starts at its own flag, by which it acquires what the others released
+            finishes = ~_hand_over(fixup, gl.where(owns, first, cta), owner, GROUP, CONFIG)
         if finishes:
-            sums = _load(_slot(fixup.scratch, 2 * owner + 1, GROUP, KIND), None, KIND)
+            acc = _load(_slot(fixup.workspace, 2 * owner + 1, GROUP, CONFIG), None, CONFIG)
     if finishes:
-        flags, awaited = _flags(fixup, first, owner, GROUP, KIND)
+        flags, awaited = _flags(fixup, first, owner, GROUP, CONFIG)
         gl.store(flags, 0, mask=awaited)
-        AT_ONCE: gl.constexpr = 4 if KIND.width <= 16 else 2 if KIND.width == 32 else 1
-        for sharer in range(first, owner, AT_ONCE):
+        AT_ONCE: gl.constexpr = 4 if CONFIG.width <= 16 else 2 if CONFIG.width == 32 else 1
+        for peer in range(first, owner, AT_ONCE):
             for ahead in gl.static_range(AT_ONCE):
-                slot = _slot(fixup.scratch, 2 * (sharer + ahead), GROUP, KIND)
-                sums = _add(sums, slot, sharer + ahead < owner if ahead else None, KIND)
-    return sums, finishes
+                slot = _slot(fixup.workspace, 2 * (peer + ahead), GROUP, CONFIG)
+                acc = _add(acc, slot, peer + ahead < owner if ahead else None, CONFIG)
+    return acc, finishes

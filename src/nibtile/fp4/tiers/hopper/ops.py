@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibtile.fp4.common.activation import gating
+from nibtile.fp4.common.activation import swiglu
 from nibtile.fp4.common.combine import combine
 from nibtile.fp4.common.dense_rows import copy_passes, dense_rows, of_rows, term_count
 from nibtile.fp4.common.global_scale import row_scales
@@ -13,36 +13,43 @@ from nibtile.fp4.common.operand import Operand
 from nibtile.fp4.common.routing import Routes, route
 from nibtile.fp4.experts import token_passes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
-from nibtile.fp4.params import Stored, layer_call, linear_call, matmul_call
-from nibtile.fp4.tiers.hopper.gemm import Product, product
-from nibtile.fp4.tiers.hopper.heuristics import MAX_DEPTH, Plan, expert_plans, product_plan, small_tiling, suits_rows
-from nibtile.fp4.tiers.hopper.small_gemm import small_product
-from nibtile.fp4.tiers.triton.backward.ops import back_through_experts
+from nibtile.fp4.params import FP4Operand, layer_call, linear_call, matmul_call
+from nibtile.fp4.tiers.hopper.gemm import Gemm, gemm
+from nibtile.fp4.tiers.hopper.heuristics import (
+    MAX_K,
+    Schedule,
+    expert_schedules,
+    gemm_schedule,
+    small_tiling,
+    suits_rows,
+)
+from nibtile.fp4.tiers.hopper.small_gemm import small_gemm
+from nibtile.fp4.tiers.triton.backward.ops import experts_backward
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.gluon import is_describable
+from nibtile.runtime.kernels.gluon import tma_can_describe
 
 
-def _reads_weight(codes: Tensor, scales: Tensor, format: str, layout: str, depth: int) -> bool:
-    """The loader copies codes in runs of 16 bytes, and scales in runs of at least 4."""
-    if not 0 < depth <= MAX_DEPTH:
+def _reads_weight(codes: Tensor, scales: Tensor, format: str, layout: str, k: int) -> bool:
+    """The producer copies codes in runs of 16 bytes, and scales in runs of at least 4."""
+    if not 0 < k <= MAX_K:
         return False
     return layout == "fragments" or (
-        depth % (4 * BLOCK_SIZES[format] if layout == "plain" else 32) == 0
+        k % (4 * BLOCK_SIZES[format] if layout == "plain" else 32) == 0
         and codes.is_contiguous()
         and scales.is_contiguous()
         and (codes.data_ptr() | scales.data_ptr()) % 16 == 0
     )
 
 
-def single_launch(x: Tensor, weight: Stored, bias: Tensor | None, out: Tensor) -> Product | None:
+def single_launch(x: Tensor, weight: FP4Operand, bias: Tensor | None, out: Tensor) -> Gemm | None:
     """All of `linear` on rows that are not quantised, if they need no copy."""
-    (rows, features), depth, (_, _, format, layout, _) = out.shape, x.shape[1], weight
-    if layout != "fragments" or term_count(x.dtype, format) > 1 or not is_describable(x):
+    (m, n), k, (_, _, format, layout, _) = out.shape, x.shape[1], weight
+    if layout != "fragments" or term_count(x.dtype, format) > 1 or not tma_can_describe(x):
         return None
-    if rows * features == 0 or depth > MAX_DEPTH:
+    if m * n == 0 or k > MAX_K:
         return None
-    plan = product_plan(gpu_of(x.device), 1, rows, features, depth, 1, True)
-    return Product(x, None, weight, bias, out, plan=plan, depth=depth)
+    schedule = gemm_schedule(gpu_of(x.device), 1, m, n, k, 1, True)
+    return Gemm(x, None, weight, bias, out, schedule=schedule, k=k)
 
 
 def linear(*arguments: Any) -> Any:
@@ -50,52 +57,54 @@ def linear(*arguments: Any) -> Any:
     codes, scales, format, layout, _ = weight
     if activations is None and (whole := single_launch(x, weight, bias, out)):
         return whole(x, None, weight, bias, out)
-    (rows, features), depth, packed = out.shape, x.shape[1], layout == "fragments"
+    (m, n), k, packed = out.shape, x.shape[1], layout == "fragments"
     terms = term_count(x.dtype, format) if activations is None else 1
-    if terms > 2 or rows * features == 0 or not _reads_weight(codes, scales, format, layout, depth):
+    if terms > 2 or m * n == 0 or not _reads_weight(codes, scales, format, layout, k):
         return NotImplemented
     gpu = gpu_of(x.device)
-    if activations == format == "mxfp4" and not packed and x.dtype == torch.bfloat16 and is_describable(x):
-        if tiling := small_tiling(gpu, rows, features, depth):
-            return small_product(x, codes, scales, layout, bias, out, tiling)
-    if not packed and not suits_rows(rows, layout):
+    if activations == format == "mxfp4" and not packed and x.dtype == torch.bfloat16 and tma_can_describe(x):
+        if tiling := small_tiling(gpu, m, n, k):
+            return small_gemm(x, codes, scales, layout, bias, out, tiling)
+    if not packed and not suits_rows(m, layout):
         return NotImplemented
 
     if activations == "nvfp4" and input_scale is None:
-        input_scale = x.new_empty((rows,), dtype=torch.float32)
+        input_scale = x.new_empty((m,), dtype=torch.float32)
         row_scales(x, RULES[activations][0], input_scale)
-    for _, part in copy_passes(1, rows, depth * terms):
-        plan = product_plan(gpu, 1, part.stop - part.start, features, depth, terms, packed)
+    for _, part in copy_passes(1, m, k * terms):
+        schedule = gemm_schedule(gpu, 1, part.stop - part.start, n, k, terms, packed)
         scale = of_rows(input_scale, part)
         left = dense_rows(x[part], activations, scale, terms=terms, reorders=not packed)
-        product(left, scale, weight, bias, out[part], plan=plan, depth=depth, terms=terms)
+        gemm(left, scale, weight, bias, out[part], schedule=schedule, k=k, terms=terms)
         del left
     return None
 
 
 def matmul(*arguments: Any) -> Any:
     a, (b_codes, b_scales, b_format, b_layout, b_global_scale), out = matmul_call(arguments)
-    (batch, rows, _), depth, packed = out.shape, 2 * a[0].shape[2], b_layout == "fragments"
-    if out.numel() == 0 or out.stride(2) != 1 or not _reads_weight(b_codes, b_scales, b_format, b_layout, depth):
+    (batch, m, _), k, packed = out.shape, 2 * a[0].shape[2], b_layout == "fragments"
+    if out.numel() == 0 or out.stride(2) != 1 or not _reads_weight(b_codes, b_scales, b_format, b_layout, k):
         return NotImplemented
-    if not packed and not suits_rows(rows, b_layout):
+    if not packed and not suits_rows(m, b_layout):
         return NotImplemented
     gpu, rows_of_a = gpu_of(out.device), Operand(*a[:4], None)
-    for matrices, part in copy_passes(batch, rows, depth, rows_of_a.layout):
+    for matrices, part in copy_passes(batch, m, k, rows_of_a.layout):
         weight = b_codes[matrices], b_scales[matrices], b_format, b_layout, b_global_scale
         target = out[matrices, part]
-        plan = product_plan(gpu, *target.shape, depth, 1, packed)
+        schedule = gemm_schedule(gpu, *target.shape, k, 1, packed)
         left = dense_rows(rows_of_a.part(matrices, part), reorders=not packed)
-        product(left, of_rows(a[4], part), weight, None, target, plan=plan, depth=depth)
+        gemm(left, of_rows(a[4], part), weight, None, target, schedule=schedule, k=k)
         del left
     return None
 
 
-def _gate_and_up(x: Tensor, routes: Routes, up: Stored, bias: Tensor | None, width: int, plan: Plan) -> Tensor:
-    terms, both = term_count(x.dtype, up[2]), x.new_empty((len(routes.rows), 2 * width))
-    left = dense_rows(x, terms=terms) if terms > 1 or not is_describable(x) else x
-    product(left, None, up, bias, both, routes.table, routes.tokens, plan=plan, depth=x.shape[1], terms=terms)
-    return both
+def _gate_and_up(
+    x: Tensor, routes: Routes, up: FP4Operand, bias: Tensor | None, width: int, schedule: Schedule
+) -> Tensor:
+    terms, gate_up = term_count(x.dtype, up[2]), x.new_empty((len(routes.rows), 2 * width))
+    left = dense_rows(x, terms=terms) if terms > 1 or not tma_can_describe(x) else x
+    gemm(left, None, up, bias, gate_up, routes.table, routes.tokens, schedule=schedule, k=x.shape[1], terms=terms)
+    return gate_up
 
 
 def moe(*arguments: Any) -> Any:
@@ -103,34 +112,38 @@ def moe(*arguments: Any) -> Any:
     x, ids, weights, activation, width, up, up_bias, down = layer
     gpu, experts, hidden = gpu_of(x.device), layer.experts, x.shape[1]
     up_terms, down_terms = term_count(x.dtype, up[2]), term_count(x.dtype, down[2])
-    if not up[3] == down[3] == "fragments" or up_terms > 2 or max(hidden, width) > MAX_DEPTH or not ids.numel():
+    if not up[3] == down[3] == "fragments" or up_terms > 2 or max(hidden, width) > MAX_K or not ids.numel():
         return NotImplemented
 
     for part in token_passes(ids, hidden, width, x.itemsize):
         chosen, pairs = ids[part], ids[part].numel()
-        row_tile, up_plan, down_plan = expert_plans(gpu, *chosen.shape, experts, hidden, width, up_terms, down_terms)
-        routes, gated = route(chosen, experts, row_tile), x.new_empty((pairs, width))
-        both = _gate_and_up(x[part], routes, up, up_bias, width, up_plan)
-        gating(both, activation, gated)
-        del both
-        left, results = gated if down_terms == 1 else dense_rows(gated, terms=2), x.new_empty((pairs, hidden))
-        product(left, None, down, down_bias, results, routes.table, plan=down_plan, depth=width, terms=down_terms)
+        block_m, up_schedule, down_schedule = expert_schedules(
+            gpu, *chosen.shape, experts, hidden, width, up_terms, down_terms
+        )
+        routes, activated = route(chosen, experts, block_m), x.new_empty((pairs, width))
+        gate_up = _gate_and_up(x[part], routes, up, up_bias, width, up_schedule)
+        swiglu(gate_up, activation, activated)
+        del gate_up
+        left, results = activated if down_terms == 1 else dense_rows(activated, terms=2), x.new_empty((pairs, hidden))
+        gemm(left, None, down, down_bias, results, routes.table, schedule=down_schedule, k=width, terms=down_terms)
         combine(results, routes, chosen, weights[part], experts, out[part])
-        del left, gated, results
+        del left, activated, results
     return None
 
 
 def moe_backward(*arguments: Any) -> Any:
-    """Only the forward's first product, which is made again, has a Hopper kernel."""
+    """Only the forward's first GEMM, which is made again, has a Hopper kernel."""
     layer, gradients = layer_call(arguments)
     x, up, width, experts = layer.x, layer.up, layer.width, layer.experts
     terms = term_count(x.dtype, up[2])
-    if up[3] != "fragments" or terms > 2 or max(x.shape[1], width) > MAX_DEPTH:
+    if up[3] != "fragments" or terms > 2 or max(x.shape[1], width) > MAX_K:
         return NotImplemented
 
     def gate_and_up(tokens: Tensor, chosen: Tensor) -> Tensor:
-        row_tile, plan, _ = expert_plans(gpu_of(x.device), *chosen.shape, experts, x.shape[1], width, terms, terms)
-        return _gate_and_up(tokens, route(chosen, experts, row_tile), up, layer.up_bias, width, plan)
+        block_m, schedule, _ = expert_schedules(
+            gpu_of(x.device), *chosen.shape, experts, x.shape[1], width, terms, terms
+        )
+        return _gate_and_up(tokens, route(chosen, experts, block_m), up, layer.up_bias, width, schedule)
 
-    back_through_experts(gate_and_up, layer, *gradients)
+    experts_backward(gate_and_up, layer, *gradients)
     return None

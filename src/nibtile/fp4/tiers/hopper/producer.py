@@ -1,10 +1,10 @@
-"""The warpgroup that fills the ring of stages.
+"""The warpgroup that fills the pipeline.
 
 It copies with `cp.async`: no descriptor costs the host time, and rows can be gathered and masked freely. Only a tile's
 first part, if it has 128 rows or more, comes by TMA, which is 8% faster there.
 
 The first steps' weights are asked for before the kernel in front has ended. That kernel never writes them: `pack` ends
-with `settle`, and other weights always follow `dense_rows`, which lets this kernel start only after its own wait.
+with `weight_fence`, and other weights always follow `dense_rows`, which lets this kernel start only after its own wait.
 """
 
 from typing import NamedTuple
@@ -15,22 +15,22 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from nibtile.fp4.common.operand import block_size, scale_offsets, word_offsets
-from nibtile.fp4.tiers.hopper.scheduler import first_read_row, locate, part_start, plan_share, segment_steps
-from nibtile.runtime.kernels.counting import next_stage
-from nibtile.runtime.kernels.gluon import copy_async, copy_tile
+from nibtile.fp4.tiers.hopper.scheduler import assign_work, first_read_row, locate, part_start, segment_steps
+from nibtile.runtime.kernels.counting import advance
+from nibtile.runtime.kernels.gluon import cp_async, tma_load
 
 # Two hide the wait for the kernel before. More only take bandwidth from that kernel, and delay the first stage.
 _EARLY_STEPS = gl.constexpr(2)
 
 
 class Sources(NamedTuple):
-    """`described` is None, or TMA's descriptor of `left`. `order` is None, or gives the row of `left` for each row of
-    the product. Strides count 16 bytes for `left`, and bytes from matrix to matrix for the weight.
+    """`a_desc` is None, or TMA's descriptor of `a`. `order` is None, or gives the row of `a` for each row of
+    the GEMM. Strides count 16 bytes for `a`, and bytes from matrix to matrix for the weight.
     """
 
-    left: gl.tensor
-    left_stride: gl.tensor
-    described: gl.tensor
+    a: gl.tensor
+    a_stride: gl.tensor
+    a_desc: gl.tensor
     order: gl.tensor
     codes: gl.tensor
     scales: gl.tensor
@@ -45,12 +45,12 @@ class Run(NamedTuple):
     room: gl.tensor
 
 
-class Ring(NamedTuple):
-    left: gl.tuple  # a buffer for each part
+class SharedStorage(NamedTuple):
+    a: gl.tuple  # a buffer for each part
     codes: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
-    filled: gl.shared_memory_descriptor
-    emptied: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
 
 
 @gluon.constexpr_function
@@ -79,19 +79,24 @@ def _indices(
 
 
 @gluon.jit
-def _place(slot: gl.tensor, warp: gl.tensor, panel: gl.tensor, KIND: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """What a multiplier's warp finds in a slot of a stage: which 16 features, and which of the step's units of K."""
-    PANELS: gl.constexpr = 4 // KIND.slices
-    return panel + slot // KIND.units * PANELS + warp % PANELS, warp // PANELS * KIND.units + slot % KIND.units
+def _place(slot: gl.tensor, warp: gl.tensor, panel: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """What a consumer's warp finds in a slot of a stage: which 16 features, and which of the step's units of K."""
+    PANELS: gl.constexpr = 4 // CONFIG.slices
+    return panel + slot // CONFIG.units * PANELS + warp % PANELS, warp // PANELS * CONFIG.units + slot % CONFIG.units
 
 
 @gluon.jit
 def _fragment_run(
-    base: gl.tensor, problem: gl.tuple, panel: gl.tensor, WIDTH: gl.constexpr, VECTOR: gl.constexpr, KIND: gl.constexpr
+    base: gl.tensor,
+    problem: gl.tuple,
+    panel: gl.tensor,
+    WIDTH: gl.constexpr,
+    VECTOR: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> gl.tuple:
-    slot, column = _indices(KIND.groups * KIND.units, WIDTH, VECTOR)
-    panel, unit = _place(slot, column // (WIDTH // 4), panel, KIND)
-    panel, units = gl.minimum(panel, (problem.features - 1) // 16), gl.cdiv(problem.depth, 64)
+    slot, column = _indices(CONFIG.groups * CONFIG.units, WIDTH, VECTOR)
+    panel, unit = _place(slot, column // (WIDTH // 4), panel, CONFIG)
+    panel, units = gl.minimum(panel, (problem.n - 1) // 16), gl.cdiv(problem.k, 64)
     starts = (
         base + ((panel // 4).to(gl.int64) * units + unit) * WIDTH + (panel % 4 * (WIDTH // 4) + column % (WIDTH // 4))
     )
@@ -100,113 +105,116 @@ def _fragment_run(
 
 @gluon.jit
 def _row_place(
-    slot: gl.tensor, thread: gl.tensor, problem: gl.tuple, panel: gl.tensor, KIND: gl.constexpr
+    slot: gl.tensor, thread: gl.tensor, problem: gl.tuple, panel: gl.tensor, CONFIG: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """The feature and the 32 of K that a multiplier's thread finds in a slot, when the weight is not packed."""
-    panel, unit = _place(slot, thread // 32, panel, KIND)
-    feature = gl.minimum(panel * 16 + thread % 32 // 4 * 2 + slot % 2, problem.features - 1)
+    """The feature and the 32 of K that a consumer's thread finds in a slot, when the weight is not packed."""
+    panel, unit = _place(slot, thread // 32, panel, CONFIG)
+    feature = gl.minimum(panel * 16 + thread % 32 // 4 * 2 + slot % 2, problem.n - 1)
     piece = unit // 2 * 4 + thread % 4
-    return feature, piece, (problem.depth // 32 - piece + 1) >> 1
+    return feature, piece, (problem.k // 32 - piece + 1) >> 1
 
 
 @gluon.jit
 def _weight_runs(
-    sources: gl.tuple, problem: gl.tuple, matrix: gl.tensor, panel: gl.tensor, KIND: gl.constexpr
+    sources: gl.tuple, problem: gl.tuple, matrix: gl.tensor, panel: gl.tensor, CONFIG: gl.constexpr
 ) -> tuple[gl.tuple, gl.tuple]:
     """A tile's codes and scales. Past the last features those are read again, and nothing is stored from them."""
-    BLOCK: gl.constexpr = block_size(KIND.format)
+    BLOCK: gl.constexpr = block_size(CONFIG.format)
     codes = (sources.codes + matrix.to(gl.int64) * sources.codes_stride).to(gl.pointer_type(gl.int32))
     scales = sources.scales + matrix.to(gl.int64) * sources.scales_stride
-    if KIND.packed:
+    if CONFIG.packed:
         scales = scales.to(gl.pointer_type(gl.int16))
-        return _fragment_run(codes, problem, panel, 512, 4, KIND), _fragment_run(
-            scales, problem, panel, 2048 // BLOCK, 8, KIND
+        return _fragment_run(codes, problem, panel, 512, 4, CONFIG), _fragment_run(
+            scales, problem, panel, 2048 // BLOCK, 8, CONFIG
         )
     else:
-        slot, column = _indices(KIND.groups * KIND.units, 512, 4, KIND.layout == "aiter")
-        feature, piece, room = _row_place(slot, column // 4, problem, panel, KIND)
-        codes += word_offsets(feature, piece * 4, problem.depth // 8, KIND.layout) + column % 4
+        slot, column = _indices(CONFIG.groups * CONFIG.units, 512, 4, CONFIG.layout == "aiter")
+        feature, piece, room = _row_place(slot, column // 4, problem, panel, CONFIG)
+        codes += word_offsets(feature, piece * 4, problem.k // 8, CONFIG.layout) + column % 4
         codes_run = Run(gl.max_contiguous(gl.multiple_of(codes, [16, 16]), [1, 4]), room)
-        slot, thread = _indices(KIND.groups * KIND.units, 128, 1)
-        feature, piece, room = _row_place(slot, thread, problem, panel, KIND)
-        offsets = scale_offsets(feature, piece * (32 // BLOCK), problem.depth // BLOCK, KIND.layout)
+        slot, thread = _indices(CONFIG.groups * CONFIG.units, 128, 1)
+        feature, piece, room = _row_place(slot, thread, problem, panel, CONFIG)
+        offsets = scale_offsets(feature, piece * (32 // BLOCK), problem.k // BLOCK, CONFIG.layout)
         return codes_run, Run(scales.to(gl.pointer_type(gl.int32)) + (offsets >> 2), room)
 
 
 @gluon.jit
 def _copy_weights(
-    codes: gl.tuple, scales: gl.tuple, step: gl.tensor, ring: gl.tuple, slot: gl.tensor, KIND: gl.constexpr
+    codes: gl.tuple, scales: gl.tuple, step: gl.tensor, smem: gl.tuple, slot: gl.tensor, CONFIG: gl.constexpr
 ) -> None:
-    BLOCK: gl.constexpr = block_size(KIND.format)
-    unit = step * (KIND.depth_tile // 64)
-    if KIND.packed:
+    BLOCK: gl.constexpr = block_size(CONFIG.format)
+    unit = step * (CONFIG.block_k // 64)
+    if CONFIG.packed:
         codes_on, scales_on = unit.to(gl.int64) * 512, unit * (2048 // BLOCK)
-    elif KIND.layout == "aiter":
+    elif CONFIG.layout == "aiter":
         codes_on, scales_on = unit * 128, unit // 4 * 64
-    elif KIND.layout == "blocked":
+    elif CONFIG.layout == "blocked":
         codes_on, scales_on = unit * 8, unit * 128
     else:
-        codes_on, scales_on = unit * 8, step * (KIND.depth_tile // BLOCK // 4)
-    copy_async(ring.codes.index(slot), codes.starts + codes_on, codes.room > unit)
-    copy_async(ring.scales.index(slot), scales.starts + scales_on, scales.room > unit)
+        codes_on, scales_on = unit * 8, step * (CONFIG.block_k // BLOCK // 4)
+    cp_async(smem.codes.index(slot), codes.starts + codes_on, codes.room > unit)
+    cp_async(smem.scales.index(slot), scales.starts + scales_on, scales.room > unit)
 
 
 @gluon.jit
-def _left_run(
+def _a_run(
     sources: gl.tuple,
     problem: gl.tuple,
     first_row: gl.tensor,
     end_row: gl.tensor,
     PART: gl.constexpr,
-    KIND: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> gl.tuple:
     """Here the room is in columns. The stage's rows go slice by slice."""
-    ROWS: gl.constexpr = KIND.parts[PART] // KIND.slices
-    rows, columns = _indices(KIND.parts[PART], 64 * KIND.units, 8)
-    rows, columns = first_row + part_start(KIND.parts, PART) + rows % ROWS, columns + rows // ROWS * (64 * KIND.units)
+    ROWS: gl.constexpr = CONFIG.parts[PART] // CONFIG.slices
+    rows, columns = _indices(CONFIG.parts[PART], 64 * CONFIG.units, 8)
+    rows, columns = (
+        first_row + part_start(CONFIG.parts, PART) + rows % ROWS,
+        columns + rows // ROWS * (64 * CONFIG.units),
+    )
     inside = rows < end_row
-    if KIND.gathers:
-        rows = gl.load(sources.order + rows // KIND.terms, mask=inside, other=0) * KIND.terms + rows % KIND.terms
-    depth = problem.depth if KIND.packed else gl.cdiv(problem.depth, 128) * 128
+    if CONFIG.gathers:
+        rows = gl.load(sources.order + rows // CONFIG.terms, mask=inside, other=0) * CONFIG.terms + rows % CONFIG.terms
+    k = problem.k if CONFIG.packed else gl.cdiv(problem.k, 128) * 128
     return Run(
-        sources.left + rows.to(gl.int64) * (sources.left_stride * 8) + columns,
-        gl.where(inside, depth - columns // 8 * 8, 0),
+        sources.a + rows.to(gl.int64) * (sources.a_stride * 8) + columns,
+        gl.where(inside, k - columns // 8 * 8, 0),
     )
 
 
 @gluon.jit
-def load(sources: gl.tuple, problem: gl.tuple, ring: gl.tuple, KIND: gl.constexpr) -> None:
-    FIRST_COPIED: gl.constexpr = 1 if KIND.tma else 0
-    share = plan_share(problem, KIND)
-    slot, phase = 0, 1  # the first lap finds every stage empty
-    for segment in range(share.segments):
-        tile, first, end, _ = segment_steps(share, segment)
-        matrix, first_row, end_row, panel = locate(problem, share, tile, KIND)
-        codes, scales = _weight_runs(sources, problem, matrix, panel, KIND)
+def producer(sources: gl.tuple, problem: gl.tuple, smem: gl.tuple, CONFIG: gl.constexpr) -> None:
+    FIRST_COPIED: gl.constexpr = 1 if CONFIG.tma else 0
+    work = assign_work(problem, CONFIG)
+    slot, phase = 0, 1  # the first pass finds every stage empty
+    for segment in range(work.segments):
+        tile, first, end, _ = segment_steps(work, segment)
+        matrix, first_row, end_row, panel = locate(problem, work, tile, CONFIG)
+        codes, scales = _weight_runs(sources, problem, matrix, panel, CONFIG)
         runs: gl.tuple = ()
-        for part in gl.static_range(FIRST_COPIED, len(KIND.parts)):
-            runs += (_left_run(sources, problem, first_row, end_row, part, KIND),)
+        for part in gl.static_range(FIRST_COPIED, len(CONFIG.parts)):
+            runs += (_a_run(sources, problem, first_row, end_row, part, CONFIG),)
 
         early = gl.where(segment == 0, gl.minimum(end - first, _EARLY_STEPS), 0)
         for stage in range(early):
-            _copy_weights(codes, scales, first + stage, ring, stage, KIND)
+            _copy_weights(codes, scales, first + stage, smem, stage, CONFIG)
         gdc_wait()
         gdc_launch_dependents()
 
         for step in range(first, end):
-            filled, column = ring.filled.index(slot), step * KIND.depth_tile
-            mbarrier.wait(ring.emptied.index(slot), phase)
-            if KIND.tma:
-                mbarrier.expect(filled, KIND.parts[0] * KIND.depth_tile * 2)
-                origin = first_read_row(first_row, end_row, KIND)
-                copy_tile(sources.described, [origin, column], filled, ring.left[0].index(slot))
+            full, column = smem.full.index(slot), step * CONFIG.block_k
+            mbarrier.wait(smem.empty.index(slot), phase)
+            if CONFIG.tma:
+                mbarrier.expect(full, CONFIG.parts[0] * CONFIG.block_k * 2)
+                origin = first_read_row(first_row, end_row, CONFIG)
+                tma_load(sources.a_desc, [origin, column], full, smem.a[0].index(slot))
             for run in gl.static_range(len(runs)):
                 starts, room = runs[run]
-                copy_async(ring.left[FIRST_COPIED + run].index(slot), starts + column, room > column)
+                cp_async(smem.a[FIRST_COPIED + run].index(slot), starts + column, room > column)
             if step >= first + early:
-                _copy_weights(codes, scales, step, ring, slot, KIND)
-            async_copy.mbarrier_arrive(filled, increment_count=False)
-            slot, phase = next_stage(slot, phase, KIND.stages)
+                _copy_weights(codes, scales, step, smem, slot, CONFIG)
+            async_copy.mbarrier_arrive(full, increment_count=False)
+            slot, phase = advance(slot, phase, CONFIG.stages)
 
     gdc_wait()  # also without work: the next kernel takes this one's end for the end of all before it
     async_copy.commit_group()

@@ -1,9 +1,9 @@
-"""Which steps of which tiles a program computes. Its loader and its multipliers each work that out for themselves.
+"""The stream-K tile scheduler. A CTA's producer and consumers each work out its steps for themselves.
 
-Whole tiles are dealt out in turn while there is one for every program. The steps of the remaining tiles are then laid
-end to end and cut into equal shares, so a share touches at most two tiles. The program that has a tile's last step
-owns the tile, and adds the others' partial sums to its own, as `partials` describes. A program does the part that it
-does not own first, so those sums are ready by the time that they are wanted.
+Whole tiles are dealt out in turn while there is one for every CTA. The steps of the remaining tiles are then laid
+end to end and cut into equal runs, so a run touches at most two tiles. The CTA that has a tile's last step
+owns the tile, and adds the others' partial accumulators to its own, as `fixup` describes. A CTA does the part that
+it does not own first, so those sums are ready by the time that they are wanted.
 """
 
 from typing import NamedTuple
@@ -14,88 +14,88 @@ from triton.language.extra.cuda import gdc_wait
 
 from nibtile.runtime.kernels.counting import divide
 
-# Neighbouring programs walk this many row tiles before the next feature tile, so that both operands stay in L2.
+# Neighbouring CTAs walk this many row tiles before the next feature tile, so that both operands stay in L2.
 _BAND = gl.constexpr(4)
 
 
 class Problem(NamedTuple):
-    """`table` is None for matrices of `rows` rows each. For experts it is `kernels/routing.py`'s list of row tiles."""
+    """`table` is None for matrices of `m` rows each. For experts it is `common/routing.py`'s list of row tiles."""
 
     table: gl.tensor
     matrices: gl.tensor
-    rows: gl.tensor
-    features: gl.tensor
-    depth: gl.tensor
+    m: gl.tensor
+    n: gl.tensor
+    k: gl.tensor
     splits: gl.tensor
 
 
-class Share(NamedTuple):
-    """One program's work, in `segments` runs of steps. The first `rounds` of them are whole tiles."""
+class Work(NamedTuple):
+    """One CTA's work, in `segments` runs of steps. The first `rounds` of them are whole tiles."""
 
-    row_tiles: gl.tensor
+    m_tiles: gl.tensor
     steps: gl.tensor  # of a tile
     rounds: gl.tensor
     segments: gl.tensor
     start: gl.tensor  # among the steps that are shared
     end: gl.tensor
     shared_steps: gl.tensor
-    sharers: gl.tensor
+    peers: gl.tensor
 
 
 @gluon.jit
-def plan_share(problem: gl.tuple, KIND: gl.constexpr) -> gl.tuple:
-    program, programs = gl.program_id(0), gl.num_programs(0)
-    if KIND.grouped:
-        if KIND.gathers:  # only an expert layer's first product comes right after the routing
+def assign_work(problem: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
+    cta, ctas = gl.program_id(0), gl.num_programs(0)
+    if CONFIG.grouped:
+        if CONFIG.gathers:  # only an expert layer's first GEMM comes right after the routing
             gdc_wait()
-        row_tiles = gl.load(problem.table, cache_modifier=".cg")
+        m_tiles = gl.load(problem.table, cache_modifier=".cg")
     else:
-        row_tiles = problem.matrices * gl.cdiv(problem.rows, KIND.row_tile)
-    tiles, steps = row_tiles * gl.cdiv(problem.features, KIND.feature_tile), gl.cdiv(problem.depth, KIND.depth_tile)
-    rounds = divide(tiles, programs)
-    remaining = tiles - rounds * programs
-    shared_steps, sharers = remaining * steps, gl.maximum(gl.minimum(remaining * problem.splits, programs), 1)
-    start = divide(gl.minimum(program, sharers) * shared_steps, sharers)
-    end = divide(gl.minimum(program + 1, sharers) * shared_steps, sharers)
+        m_tiles = problem.matrices * gl.cdiv(problem.m, CONFIG.block_m)
+    tiles, steps = m_tiles * gl.cdiv(problem.n, CONFIG.block_n), gl.cdiv(problem.k, CONFIG.block_k)
+    rounds = divide(tiles, ctas)
+    remaining = tiles - rounds * ctas
+    shared_steps, peers = remaining * steps, gl.maximum(gl.minimum(remaining * problem.splits, ctas), 1)
+    start = divide(gl.minimum(cta, peers) * shared_steps, peers)
+    end = divide(gl.minimum(cta + 1, peers) * shared_steps, peers)
     touched = gl.where(end > start, 1 + (divide(end - 1, steps) * steps > start).to(gl.int32), 0)
-    return Share(row_tiles, steps, rounds, rounds + touched, start, end, shared_steps, sharers)
+    return Work(m_tiles, steps, rounds, rounds + touched, start, end, shared_steps, peers)
 
 
 @gluon.jit
-def segment_steps(share: gl.tuple, segment: gl.tensor) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
-    """A segment's tile, its first and end steps, and the first program that has a part of that tile."""
-    program = gl.program_id(0)
-    tile, first, end, first_program = segment * gl.num_programs(0) + program, 0, share.steps, program
-    if segment >= share.rounds:
-        shared_tile = divide(share.end - 1, share.steps) - (segment - share.rounds)
-        origin = shared_tile * share.steps
-        tile = share.rounds * gl.num_programs(0) + shared_tile
-        first, end = gl.maximum(share.start - origin, 0), gl.minimum(share.end - origin, share.steps)
-        first_program = divide((origin + 1) * share.sharers - 1, share.shared_steps)
-    return tile, first, end, first_program
+def segment_steps(work: gl.tuple, segment: gl.tensor) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+    """A segment's tile, its first and end steps, and the first CTA that has a part of that tile."""
+    cta = gl.program_id(0)
+    tile, first, end, first_cta = segment * gl.num_programs(0) + cta, 0, work.steps, cta
+    if segment >= work.rounds:
+        shared_tile = divide(work.end - 1, work.steps) - (segment - work.rounds)
+        origin = shared_tile * work.steps
+        tile = work.rounds * gl.num_programs(0) + shared_tile
+        first, end = gl.maximum(work.start - origin, 0), gl.minimum(work.end - origin, work.steps)
+        first_cta = divide((origin + 1) * work.peers - 1, work.shared_steps)
+    return tile, first, end, first_cta
 
 
 @gluon.jit
 def locate(
-    problem: gl.tuple, share: gl.tuple, tile: gl.tensor, KIND: gl.constexpr
+    problem: gl.tuple, work: gl.tuple, tile: gl.tensor, CONFIG: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
     """A tile's matrix, its first row and the matrix's end row among all rows, and its first panel of 16 features."""
-    band_tiles = _BAND * gl.cdiv(problem.features, KIND.feature_tile)
+    band_tiles = _BAND * gl.cdiv(problem.n, CONFIG.block_n)
     band = divide(tile, band_tiles)
-    within, height = tile - band * band_tiles, gl.minimum(share.row_tiles - band * _BAND, _BAND)
-    feature_tile = divide(within, height)
-    row_tile = band * _BAND + within - feature_tile * height
-    if KIND.grouped:
-        entry = problem.table + 1 + 3 * row_tile
+    within, height = tile - band * band_tiles, gl.minimum(work.m_tiles - band * _BAND, _BAND)
+    block_n = divide(within, height)
+    block_m = band * _BAND + within - block_n * height
+    if CONFIG.grouped:
+        entry = problem.table + 1 + 3 * block_m
         matrix = gl.load(entry, cache_modifier=".cg")
-        first_row = gl.load(entry + 1, cache_modifier=".cg") * KIND.terms
-        end_row = gl.load(entry + 2, cache_modifier=".cg") * KIND.terms
+        first_row = gl.load(entry + 1, cache_modifier=".cg") * CONFIG.terms
+        end_row = gl.load(entry + 2, cache_modifier=".cg") * CONFIG.terms
     else:
-        per_matrix = gl.cdiv(problem.rows, KIND.row_tile)
-        matrix = divide(row_tile, per_matrix)
-        first_row = matrix * problem.rows + (row_tile - matrix * per_matrix) * KIND.row_tile
-        end_row = (matrix + 1) * problem.rows
-    return matrix, first_row, end_row, feature_tile * (KIND.feature_tile // 16)
+        per_matrix = gl.cdiv(problem.m, CONFIG.block_m)
+        matrix = divide(block_m, per_matrix)
+        first_row = matrix * problem.m + (block_m - matrix * per_matrix) * CONFIG.block_m
+        end_row = (matrix + 1) * problem.m
+    return matrix, first_row, end_row, block_n * (CONFIG.block_n // 16)
 
 
 @gluon.constexpr_function
@@ -104,6 +104,6 @@ def part_start(parts: tuple[int, ...], part: int) -> int:
 
 
 @gluon.jit
-def first_read_row(first_row: gl.tensor, end_row: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
+def first_read_row(first_row: gl.tensor, end_row: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
     """TMA is slow past a tensor's end, so a short last tile reaches back, over rows that it does not store."""
-    return gl.maximum(gl.minimum(first_row, end_row - KIND.parts[0]), 0) if KIND.tma else first_row
+    return gl.maximum(gl.minimum(first_row, end_row - CONFIG.parts[0]), 0) if CONFIG.tma else first_row

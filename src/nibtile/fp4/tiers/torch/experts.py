@@ -1,4 +1,4 @@
-"""An expert layer: gather each expert's tokens, and run them through its two products in float32."""
+"""An expert layer: gather each expert's tokens, and run them through its two GEMMs in float32."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from nibtile.fp4.experts import SWIGLU_LIMIT, SWIGLU_SLOPE, token_passes
-from nibtile.fp4.params import Stored, layer_call
-from nibtile.fp4.tiers.torch.gemm import Operand, multiply, multiply_back
+from nibtile.fp4.params import FP4Operand, layer_call
+from nibtile.fp4.tiers.torch.gemm import Operand, dgrad_gemm, gemm
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.library import plain_torch
 
@@ -27,8 +27,8 @@ def moe(*arguments: Any) -> None:
         routed = (chosen >= 0) & (chosen < experts)
         results = x.new_empty((len(chosen) + 1, hidden), dtype=torch.float32)  # the last row takes what is not wanted
         for expert, pairs in (_exact_groups if x.is_cpu else _padded_groups)(chosen.where(routed, experts), experts):
-            left = tokens[(pairs // choices).clamp(max=len(tokens) - 1)].float()
-            gated = _activate(_project(left, up, up_bias, expert, 2 * width), activation)
+            a = tokens[(pairs // choices).clamp(max=len(tokens) - 1)].float()
+            gated = _activate(_project(a, up, up_bias, expert, 2 * width), activation)
             results[pairs] = _project(gated, down, down_bias, expert, hidden)
         terms = results[:-1].mul_(weights[part].reshape(-1, 1)).masked_fill_(~routed[:, None], 0)
         out[part] = terms.view(len(tokens), choices, hidden).sum(1)
@@ -86,22 +86,22 @@ def _padded_groups(ids: Tensor, experts: int) -> Iterator[tuple[slice | Tensor, 
     return zip(owners, pairs[rows.clamp(max=len(ids) - 1)].where(rows < edges[owners + 1], len(ids)), strict=True)
 
 
-def _operand(weight: Stored, expert: slice | Tensor, depth: int) -> Operand:
+def _operand(weight: FP4Operand, expert: slice | Tensor, k: int) -> Operand:
     codes, scales, format, layout, scale = weight
     if scale is not None and scale.ndim:
         scale = scale[expert][0]
-    return Operand(codes[expert][0], scales[expert][0], format, layout, scale, depth)
+    return Operand(codes[expert][0], scales[expert][0], format, layout, scale, k)
 
 
-def _project_back(left: Tensor, weight: Stored, expert: slice | Tensor, depth: int) -> Tensor:
-    out = left.new_empty((len(left), depth))
-    multiply_back(left, _operand(weight, expert, depth), out)
+def _project_back(a: Tensor, weight: FP4Operand, expert: slice | Tensor, k: int) -> Tensor:
+    out = a.new_empty((len(a), k))
+    dgrad_gemm(a, _operand(weight, expert, k), out)
     return out
 
 
-def _project(left: Tensor, weight: Stored, bias: Tensor | None, expert: slice | Tensor, features: int) -> Tensor:
-    operand, out = _operand(weight, expert, left.shape[1]), left.new_empty((len(left), features))
-    multiply(lambda rows: (left[rows], None), operand, None if bias is None else bias[expert][0], out)
+def _project(a: Tensor, weight: FP4Operand, bias: Tensor | None, expert: slice | Tensor, features: int) -> Tensor:
+    operand, out = _operand(weight, expert, a.shape[1]), a.new_empty((len(a), features))
+    gemm(lambda rows: (a[rows], None), operand, None if bias is None else bias[expert][0], out)
     return out
 
 

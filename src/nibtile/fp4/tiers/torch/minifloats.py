@@ -39,7 +39,7 @@ def scale_values(scales: Tensor, format: str) -> Tensor:
     return magnitudes.where(byte < 128, -magnitudes)
 
 
-class Decoder:
+class Dequantizer:
     """Turns codes and scales of one format into values, by table look-up."""
 
     def __init__(self, format: str, device: torch.device) -> None:
@@ -58,9 +58,9 @@ class Decoder:
         return values.view(codes.shape[0], 2 * codes.shape[1])
 
 
-_kept_decoder = functools.cache(Decoder)
+_kept_dequantizer = functools.cache(Dequantizer)
 
 
-def decoder_for(format: str, device: torch.device) -> Decoder:
-    """The tables take a CPU as long as a small product does. A GPU's are not kept, since a graph could own them."""
-    return (_kept_decoder if device.type == "cpu" else Decoder)(format, device)
+def dequantizer_for(format: str, device: torch.device) -> Dequantizer:
+    """The tables take a CPU as long as a small GEMM does. A GPU's are not kept, since a graph could own them."""
+    return (_kept_dequantizer if device.type == "cpu" else Dequantizer)(format, device)

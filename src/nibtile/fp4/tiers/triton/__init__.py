@@ -1,6 +1,6 @@
 """The triton tier."""
 
-from nibtile.fp4.common.activation import gating as activate
+from nibtile.fp4.common.activation import swiglu as activate
 from nibtile.fp4.tiers.triton.backward.ops import linear_backward, moe_backward
 from nibtile.fp4.tiers.triton.ops import dequantize, linear, matmul, moe, quantize
 

@@ -1,4 +1,4 @@
-"""NVFP4 products through `torch._scaled_mm`. On Blackwell it is tuned, where nibtile's kernel has not been timed."""
+"""NVFP4 GEMMs through `torch._scaled_mm`. On Blackwell it is tuned, where nibtile's kernel has not been timed."""
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ def suits_cublas(a: Operand, b: Operand, out: Tensor) -> bool:
     )
 
 
-def cublas_product(a: Operand, b: Operand, out: Tensor) -> None:
+def cublas_gemm(a: Operand, b: Operand, out: Tensor) -> None:
     """Fill `out [L, M, N]`, from plain or blocked operands."""
     for matrix, target in enumerate(out):
         (a_codes, a_scales), (b_codes, b_scales) = _as_cublas_takes(a, matrix), _as_cublas_takes(b, matrix)

@@ -5,63 +5,63 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.common.dequantize import e2m1_values, e8m0_bits
-from nibtile.fp4.common.operand import Operand, as_vector, block_size, depth_alignment, load_tile, load_vector
+from nibtile.fp4.common.operand import Operand, as_vector, block_size, k_alignment, load_tile, load_vector
 from nibtile.fp4.tiers.triton.heuristics import elementwise_tiles
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 from nibtile.runtime.kernels.minifloats import e4m3_values
 
 
-@triton.jit(do_not_specialize=["row_count", "depth"])
+@triton.jit(do_not_specialize=["m", "k"])
 def _dequantize_kernel(
     operand: tl.tuple,
     out: tl.tensor,
     global_scale: "tl.tuple | None",
-    row_count: tl.tensor,
-    depth: tl.tensor,
+    m: tl.tensor,
+    k: tl.tensor,
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
     ALIGN: tl.constexpr,
-    ROW_TILE: tl.constexpr,
-    DEPTH_TILE: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     BLOCK: tl.constexpr = block_size(FORMAT)
-    depth = depth // ALIGN * ALIGN
-    steps, row_tiles = tl.cdiv(depth, DEPTH_TILE), tl.cdiv(row_count, ROW_TILE)
+    k = k // ALIGN * ALIGN
+    steps, m_tiles = tl.cdiv(k, BLOCK_K), tl.cdiv(m, BLOCK_M)
     step, tile = tl.program_id(0) % steps, tl.program_id(0) // steps
-    batch, rows = (tile // row_tiles).to(tl.int64), tile % row_tiles * ROW_TILE + tl.arange(0, ROW_TILE)
-    words, scales = load_tile(operand, batch, rows, row_count, step, depth, FORMAT, LAYOUT, DEPTH_TILE, ALIGN)
+    batch, rows = (tile // m_tiles).to(tl.int64), tile % m_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
+    words, scales = load_tile(operand, batch, rows, m, step, k, FORMAT, LAYOUT, BLOCK_K, ALIGN)
 
     if FORMAT == "mxfp4":
         factors = e8m0_bits(scales).to(tl.float32, bitcast=True)
     else:
         factors = e4m3_values(scales, 0).to(tl.float32)
-    values = tl.reshape(e2m1_values(words), (ROW_TILE, DEPTH_TILE // BLOCK, BLOCK))
+    values = tl.reshape(e2m1_values(words), (BLOCK_M, BLOCK_K // BLOCK, BLOCK))
     if out.dtype.element_ty == tl.float64:
         values = values.to(tl.float64)
-    values = tl.reshape(values * factors[:, :, None], (ROW_TILE, DEPTH_TILE))
+    values = tl.reshape(values * factors[:, :, None], (BLOCK_M, BLOCK_K))
 
-    rows, columns = rows.to(tl.int64)[:, None], step * DEPTH_TILE + tl.arange(0, DEPTH_TILE)[None, :]
+    rows, columns = rows.to(tl.int64)[:, None], step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     if global_scale is not None:
-        values *= load_vector(global_scale, rows, row_count)
-    tl.store(out + (batch * row_count + rows) * depth + columns, values, mask=(rows < row_count) & (columns < depth))
+        values *= load_vector(global_scale, rows, m)
+    tl.store(out + (batch * m + rows) * k + columns, values, mask=(rows < m) & (columns < k))
 
 
 def dequantize_blocks(operand: Operand, out: Tensor) -> None:
     """Fill a dense `out [L, rows, K]`."""
-    batch, rows, depth = out.shape
-    row_tile, depth_tile = elementwise_tiles(depth)
+    batch, rows, k = out.shape
+    block_m, block_k = elementwise_tiles(k)
     launch(
         _dequantize_kernel,
-        (batch * ceil_div(rows, row_tile) * ceil_div(depth, depth_tile),),
+        (batch * ceil_div(rows, block_m) * ceil_div(k, block_k),),
         gpu_of(out.device),
-        *(operand.arguments(), out, as_vector(operand.global_scale), rows, depth),
+        *(operand.arguments(), out, as_vector(operand.global_scale), rows, k),
         FORMAT=operand.format,
         LAYOUT=operand.layout,
-        ALIGN=depth_alignment(depth),
-        ROW_TILE=row_tile,
-        DEPTH_TILE=depth_tile,
+        ALIGN=k_alignment(k),
+        BLOCK_M=block_m,
+        BLOCK_K=block_k,
     )

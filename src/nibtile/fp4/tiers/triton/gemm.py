@@ -1,9 +1,9 @@
-"""left @ weight.T for an FP4 weight, which is decoded tile by tile on its way to the 16-bit tensor cores.
+"""a @ weight.T for an FP4 weight, which is dequantised tile by tile on its way to the 16-bit tensor cores.
 
-The left operand is dense, or dense and quantised here, or FP4 itself. A dense one that the tensor cores' type cannot
-hold goes as two or three bf16 terms that add up to it exactly. With few rows the time goes into reading and decoding
-the weight, so tiles are narrow and deep, and K is split until all processors are busy. With many rows, tall tiles
-share each decoded weight among more of them. `tuning.product_config` has the sizes.
+The A operand is dense, or dense and quantised here, or FP4 itself. A dense one that the tensor cores' type cannot
+hold goes as two or three bf16 terms that add up to it exactly. With few rows the time goes into reading and
+dequantising the weight, so tiles are narrow and deep, and K is split until all SMs are busy. With many rows, tall tiles
+share each dequantised weight among more of them. `heuristics.gemm_config` has the sizes.
 """
 
 import torch
@@ -12,17 +12,17 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.common.dense_rows import term_count
-from nibtile.fp4.common.dequantize import decode, shortfall, take_term
-from nibtile.fp4.common.epilogue import finish
-from nibtile.fp4.common.operand import Operand, depth_alignment, load_tile, load_vector
+from nibtile.fp4.common.dequantize import dequantize, residual_scale, take_term
+from nibtile.fp4.common.epilogue import epilogue
+from nibtile.fp4.common.operand import Operand, k_alignment, load_tile, load_vector
 from nibtile.fp4.common.rounding import quantize_tile
 from nibtile.fp4.common.routing import Routes
 from nibtile.fp4.formats import RULES
-from nibtile.fp4.tiers.triton.heuristics import ProductConfig
-from nibtile.fp4.tiers.triton.split_k import Ending, batch_strides, keep
+from nibtile.fp4.tiers.triton.heuristics import GemmConfig
+from nibtile.fp4.tiers.triton.split_k import SplitK, batch_strides, store_partial
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 
 # Neighbouring programs walk this many row tiles before the next feature tile, so that both operands stay in L2.
 _ROW_GROUP = tl.constexpr(8)
@@ -31,171 +31,167 @@ _ROW_GROUP = tl.constexpr(8)
 @triton.jit
 def tile_origin(
     program: tl.tensor,
-    row_count: tl.tensor,
-    feature_count: tl.tensor,
-    ROW_TILE: tl.constexpr,
-    FEATURE_TILE: tl.constexpr,
+    m: tl.tensor,
+    n: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A program's matrix, first row and first feature."""
-    row_tiles, feature_tiles = tl.cdiv(row_count, ROW_TILE), tl.cdiv(feature_count, FEATURE_TILE)
-    batch, tile = program // (row_tiles * feature_tiles), program % (row_tiles * feature_tiles)
-    group_start, within = tile // (_ROW_GROUP * feature_tiles) * _ROW_GROUP, tile % (_ROW_GROUP * feature_tiles)
-    group_size = tl.minimum(row_tiles - group_start, _ROW_GROUP)
-    return batch.to(tl.int64), (group_start + within % group_size) * ROW_TILE, within // group_size * FEATURE_TILE
+    m_tiles, n_tiles = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
+    batch, tile = program // (m_tiles * n_tiles), program % (m_tiles * n_tiles)
+    group_start, within = tile // (_ROW_GROUP * n_tiles) * _ROW_GROUP, tile % (_ROW_GROUP * n_tiles)
+    group_size = tl.minimum(m_tiles - group_start, _ROW_GROUP)
+    return batch.to(tl.int64), (group_start + within % group_size) * BLOCK_M, within // group_size * BLOCK_N
 
 
 @triton.jit
-def _dot(left: tl.tensor, weight: tl.tensor, sums: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+def _dot(a: tl.tensor, weight: tl.tensor, acc: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
     if TRANSPOSED:
-        return tl.dot(weight, tl.trans(left), sums)
+        return tl.dot(weight, tl.trans(a), acc)
     else:
-        return tl.dot(left, tl.trans(weight), sums)
+        return tl.dot(a, tl.trans(weight), acc)
 
 
-@triton.jit(do_not_specialize=["row_count", "depth"])
-def _product_kernel(
-    left: "tl.tensor | tl.tuple",
-    left_strides: tl.tuple,
+@triton.jit(do_not_specialize=["m", "k"])
+def _gemm_kernel(
+    a: "tl.tensor | tl.tuple",
+    a_strides: tl.tuple,
     weight: tl.tuple,
     table: "tl.tensor | None",
     order: "tl.tensor | None",
-    parts: "tl.tensor | None",
+    partials: "tl.tensor | None",
     out: tl.tensor,
     out_strides: tl.tuple,
-    left_scale: "tl.tuple | None",
+    a_scale: "tl.tuple | None",
     weight_scale: "tl.tuple | None",
     bias: "tl.tuple | None",
-    row_count: tl.tensor,
-    feature_count: tl.tensor,
-    depth: tl.tensor,
-    LEFT_FORMAT: tl.constexpr,
-    LEFT_LAYOUT: tl.constexpr,
-    LEFT_RULE: tl.constexpr,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    A_FORMAT: tl.constexpr,
+    A_LAYOUT: tl.constexpr,
+    A_RULE: tl.constexpr,
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
     DTYPE: tl.constexpr,
     TERMS: tl.constexpr,
     ALIGN: tl.constexpr,
-    ROW_TILE: tl.constexpr,
-    FEATURE_TILE: tl.constexpr,
-    DEPTH_TILE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     CAPABILITY: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
-    depth = depth // ALIGN * ALIGN
+    pdl_wait(PDL)
+    k = k // ALIGN * ALIGN
 
-    batch, first_row, first_feature = tile_origin(tl.program_id(0), row_count, feature_count, ROW_TILE, FEATURE_TILE)
-    if table is not None:  # the rows are `routing`'s, and `row_count` only bounds its tiles
-        if first_row >= tl.load(table) * ROW_TILE:
+    batch, m_start, n_start = tile_origin(tl.program_id(0), m, n, BLOCK_M, BLOCK_N)
+    if table is not None:  # the rows are `routing`'s, and `m` only bounds its tiles
+        if m_start >= tl.load(table) * BLOCK_M:
             return
-        entry = table + 1 + first_row // ROW_TILE * 3
-        batch, first_row, row_count = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
-    rows = first_row + tl.arange(0, ROW_TILE)
-    features = first_feature + tl.arange(0, FEATURE_TILE)
-    steps, split, splits = tl.cdiv(depth, DEPTH_TILE), tl.program_id(1), tl.num_programs(1)
+        entry = table + 1 + m_start // BLOCK_M * 3
+        batch, m_start, m = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
+    offs_m = m_start + tl.arange(0, BLOCK_M)
+    offs_n = n_start + tl.arange(0, BLOCK_N)
+    steps, split, splits = tl.cdiv(k, BLOCK_K), tl.program_id(1), tl.num_programs(1)
 
-    if LEFT_LAYOUT is None:
-        sources = rows if order is None else tl.load(order + rows, mask=rows < row_count, other=0)
-        left += batch * left_strides[0] + sources.to(tl.int64)[:, None] * left_strides[1]
+    if A_LAYOUT is None:
+        sources = offs_m if order is None else tl.load(order + offs_m, mask=offs_m < m, other=0)
+        a += batch * a_strides[0] + sources.to(tl.int64)[:, None] * a_strides[1]
     row_scales = None
-    if LEFT_RULE is not None and left_scale is not None:
-        row_scales = load_vector(left_scale, rows[:, None], row_count)
+    if A_RULE is not None and a_scale is not None:
+        row_scales = load_vector(a_scale, offs_m[:, None], m)
 
-    sums = tl.zeros((FEATURE_TILE, ROW_TILE) if TRANSPOSED else (ROW_TILE, FEATURE_TILE), tl.float32)
+    acc = tl.zeros((BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N), tl.float32)
     for step in range(steps * split // splits, steps * (split + 1) // splits):
-        words, scales = load_tile(
-            weight, batch, features, feature_count, step, depth, FORMAT, LAYOUT, DEPTH_TILE, ALIGN
-        )
-        values = decode(words, scales, FORMAT, DTYPE, CAPABILITY)
+        words, scales = load_tile(weight, batch, offs_n, n, step, k, FORMAT, LAYOUT, BLOCK_K, ALIGN)
+        values = dequantize(words, scales, FORMAT, DTYPE, CAPABILITY)
 
-        if LEFT_LAYOUT is None:
-            columns = step * DEPTH_TILE + tl.arange(0, DEPTH_TILE)[None, :]
-            inside = rows[:, None] < row_count
-            if ALIGN % DEPTH_TILE:
-                inside &= columns < depth
-            x = tl.load(left + columns.to(tl.int64) * left_strides[2], mask=inside, other=0.0)
-            if LEFT_RULE is not None:
-                _, _, x = quantize_tile(x, row_scales, LEFT_FORMAT, LEFT_RULE)
+        if A_LAYOUT is None:
+            columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+            inside = offs_m[:, None] < m
+            if ALIGN % BLOCK_K:
+                inside &= columns < k
+            x = tl.load(a + columns.to(tl.int64) * a_strides[2], mask=inside, other=0.0)
+            if A_RULE is not None:
+                _, _, x = quantize_tile(x, row_scales, A_FORMAT, A_RULE)
         else:
-            left_words, left_scales = load_tile(
-                left, batch, rows, row_count, step, depth, LEFT_FORMAT, LEFT_LAYOUT, DEPTH_TILE, ALIGN
-            )
-            x = decode(left_words, left_scales, LEFT_FORMAT, DTYPE, CAPABILITY)
+            a_words, a_scales = load_tile(a, batch, offs_m, m, step, k, A_FORMAT, A_LAYOUT, BLOCK_K, ALIGN)
+            x = dequantize(a_words, a_scales, A_FORMAT, DTYPE, CAPABILITY)
 
         if TERMS == 1:
-            sums = _dot(x, values, sums, TRANSPOSED)
+            acc = _dot(x, values, acc, TRANSPOSED)
         else:
             # Tensor cores truncate as they add, which float32 results would show over a long K: start each step anew.
-            rest, step_sums = x.to(tl.float32), tl.zeros_like(sums)
+            rest, step_acc = x.to(tl.float32), tl.zeros_like(acc)
             for _term in tl.static_range(TERMS):
                 term, rest = take_term(rest)
-                step_sums = _dot(term, values, step_sums, TRANSPOSED)
-            sums += step_sums
+                step_acc = _dot(term, values, step_acc, TRANSPOSED)
+            acc += step_acc
 
-    sums *= shortfall(FORMAT, DTYPE) * (1.0 if LEFT_LAYOUT is None else shortfall(LEFT_FORMAT, DTYPE))
+    acc *= residual_scale(FORMAT, DTYPE) * (1.0 if A_LAYOUT is None else residual_scale(A_FORMAT, DTYPE))
     if TRANSPOSED:
-        rows, features = rows[None, :], features[:, None]
+        offs_m, offs_n = offs_m[None, :], offs_n[:, None]
     else:
-        rows, features = rows[:, None], features[None, :]
-    if parts is None:
-        finish(sums, out, out_strides, left_scale, weight_scale, bias, batch, rows, features, row_count, feature_count)
+        offs_m, offs_n = offs_m[:, None], offs_n[None, :]
+    if partials is None:
+        epilogue(acc, out, out_strides, a_scale, weight_scale, bias, batch, offs_m, offs_n, m, n)
     else:
-        keep(sums, parts, batch, rows, features, row_count, feature_count)
+        store_partial(acc, partials, batch, offs_m, offs_n, m, n)
 
 
-def product(
-    left: Tensor | Operand,
+def gemm(
+    a: Tensor | Operand,
     activations: str | None,
-    left_scale: Tensor | None,
+    a_scale: Tensor | None,
     weight: Operand,
     bias: Tensor | None,
     out: Tensor,
-    config: ProductConfig,
+    config: GemmConfig,
     routes: Routes | None = None,
     gathers: bool = False,
 ) -> None:
-    """Fill `out [L, M, N]`. A dense `left [L, M, K]` is first quantised to `activations`, if that names a format.
+    """Fill `out [L, M, N]`. A dense `a [L, M, K]` is first quantised to `activations`, if that names a format.
 
-    With `routes`, L is 1, K is not split, and each row meets its expert's matrix. If it `gathers`, `left` holds tokens.
+    With `routes`, L is 1, K is not split, and each row meets its expert's matrix. If it `gathers`, `a` holds tokens.
     """
-    gpu, (batch, rows, features) = gpu_of(out.device), out.shape
-    depth = 2 * left.codes.shape[2] if isinstance(left, Operand) else left.shape[2]
+    gpu, (batch, m, n) = gpu_of(out.device), out.shape
+    k = 2 * a.codes.shape[2] if isinstance(a, Operand) else a.shape[2]
     table = order = None
     if routes is not None:
-        table, order, rows = routes.table, routes.tokens if gathers else None, routes.most_tiles * config.row_tile
+        table, order, m = routes.table, routes.tokens if gathers else None, routes.most_tiles * config.block_m
     terms, in_fp16 = 1, False
-    left_arguments: tuple[object, object]
-    left_format: str | None
-    if isinstance(left, Operand):
-        left_arguments, left_format, left_layout = (left.arguments(), (0, 0, 0)), left.format, left.layout
+    a_arguments: tuple[object, object]
+    a_format: str | None
+    if isinstance(a, Operand):
+        a_arguments, a_format, a_layout = (a.arguments(), (0, 0, 0)), a.format, a.layout
     else:
-        left_arguments, left_format, left_layout = (left, batch_strides(left)), activations, None
+        a_arguments, a_format, a_layout = (a, batch_strides(a)), activations, None
         if activations is None:
-            terms = term_count(left.dtype, weight.format)
-            in_fp16 = terms == 1 and left.dtype == torch.float16
+            terms = term_count(a.dtype, weight.format)
+            in_fp16 = terms == 1 and a.dtype == torch.float16
 
-    ending = Ending(out, left_scale, weight.global_scale, bias, config.splits)
+    split_k = SplitK(out, a_scale, weight.global_scale, bias, config.splits)
     launch(
-        _product_kernel,
-        (batch * ceil_div(rows, config.row_tile) * ceil_div(features, config.feature_tile), config.splits),
+        _gemm_kernel,
+        (batch * ceil_div(m, config.block_m) * ceil_div(n, config.block_n), config.splits),
         gpu,
-        *(*left_arguments, weight.arguments(), table, order, ending.parts, *ending.arguments, rows, features, depth),
-        LEFT_FORMAT=left_format,
-        LEFT_LAYOUT=left_layout,
-        LEFT_RULE=None if activations is None else RULES[activations][0],
+        *(*a_arguments, weight.arguments(), table, order, split_k.partials, *split_k.arguments, m, n, k),
+        A_FORMAT=a_format,
+        A_LAYOUT=a_layout,
+        A_RULE=None if activations is None else RULES[activations][0],
         FORMAT=weight.format,
         LAYOUT=weight.layout,
         DTYPE=tl.float16 if in_fp16 else tl.bfloat16,
         TERMS=terms,
-        ALIGN=depth_alignment(depth),
-        ROW_TILE=config.row_tile,
-        FEATURE_TILE=config.feature_tile,
-        DEPTH_TILE=config.depth_tile,
+        ALIGN=k_alignment(k),
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k,
         TRANSPOSED=config.transposed,
         CAPABILITY=gpu.capability,
         num_warps=config.warps,
         num_stages=config.stages,
     )
-    ending.sum_splits()
+    split_k.reduce()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibtile.fp4.common.activation import gating
+from nibtile.fp4.common.activation import swiglu
 from nibtile.fp4.common.combine import combine
 from nibtile.fp4.common.dense_rows import copy_passes, dense_rows, of_rows, term_count
 from nibtile.fp4.common.global_scale import row_scales, tensor_scale
@@ -14,19 +14,19 @@ from nibtile.fp4.common.routing import route
 from nibtile.fp4.experts import token_passes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.params import layer_call, linear_call, matmul_call
-from nibtile.fp4.tiers.triton.cublas import cublas_product, suits_cublas
+from nibtile.fp4.tiers.triton.cublas import cublas_gemm, suits_cublas
 from nibtile.fp4.tiers.triton.dequantize_blocks import dequantize_blocks
-from nibtile.fp4.tiers.triton.gemm import product
+from nibtile.fp4.tiers.triton.gemm import gemm
 from nibtile.fp4.tiers.triton.heuristics import (
     expert_config,
-    fuses_decoding,
+    fuses_dequantizing,
     fuses_quantizing,
+    gemm_config,
     has_fp4_units,
-    product_config,
     scaled_config,
 )
 from nibtile.fp4.tiers.triton.quantize_blocks import quantize_blocks
-from nibtile.fp4.tiers.triton.scaled_gemm import scaled_product
+from nibtile.fp4.tiers.triton.scaled_gemm import scaled_gemm
 from nibtile.runtime.device import gpu_of
 
 
@@ -52,25 +52,25 @@ def linear(*arguments: Any) -> None:
     x, activations, input_scale, (codes, scales, format, layout, global_scale), bias, out = linear_call(arguments)
     if out.numel() == 0:
         return
-    gpu, (rows, features), depth = gpu_of(x.device), out.shape, x.shape[1]
+    gpu, (m, n), k = gpu_of(x.device), out.shape, x.shape[1]
     if activations == "nvfp4" and input_scale is None:
-        input_scale = x.new_empty((rows,), dtype=torch.float32)
+        input_scale = x.new_empty((m,), dtype=torch.float32)
         row_scales(x, RULES[activations][0], input_scale)
     weight = Operand(codes[None], scales[None], format, layout, global_scale)
     if activations == format and layout != "fragments" and has_fp4_units(gpu, format):
-        left_codes, left_scales = (codes.new_empty((1, rows, depth // size)) for size in (2, BLOCK_SIZES[format]))
-        quantize_blocks(x, format, RULES[format][0], input_scale, left_codes, left_scales)
-        left = Operand(left_codes, left_scales, format, "plain", input_scale)
-        return scaled_product(left, weight, bias, out[None], scaled_config(gpu, 1, rows, features, depth))
+        a_codes, a_scales = (codes.new_empty((1, m, k // size)) for size in (2, BLOCK_SIZES[format]))
+        quantize_blocks(x, format, RULES[format][0], input_scale, a_codes, a_scales)
+        left = Operand(a_codes, a_scales, format, "plain", input_scale)
+        return scaled_gemm(left, weight, bias, out[None], scaled_config(gpu, 1, m, n, k))
 
-    if activations is None or fuses_quantizing(rows, features * depth, activations):
+    if activations is None or fuses_quantizing(m, n * k, activations):
         terms = term_count(x.dtype, format) if activations is None else 1
-        config = product_config(gpu, 1, rows, features, depth, terms)
-        return product(x[None], activations, input_scale, weight, bias, out[None], config)
+        config = gemm_config(gpu, 1, m, n, k, terms)
+        return gemm(x[None], activations, input_scale, weight, bias, out[None], config)
 
-    for _, part in copy_passes(1, rows, depth):
-        scale, config = of_rows(input_scale, part), product_config(gpu, 1, part.stop - part.start, features, depth, 1)
-        product(dense_rows(x[part], activations, scale)[None], None, scale, weight, bias, out[None, part], config)
+    for _, part in copy_passes(1, m, k):
+        scale, config = of_rows(input_scale, part), gemm_config(gpu, 1, part.stop - part.start, n, k, 1)
+        gemm(dense_rows(x[part], activations, scale)[None], None, scale, weight, bias, out[None, part], config)
 
 
 def matmul(*arguments: Any) -> None:
@@ -78,20 +78,20 @@ def matmul(*arguments: Any) -> None:
     if out.numel() == 0:
         return
     a, b = Operand(*first), Operand(*second)
-    gpu, (batch, rows, features), depth = gpu_of(out.device), out.shape, 2 * a.codes.shape[2]
+    gpu, (batch, m, n), k = gpu_of(out.device), out.shape, 2 * a.codes.shape[2]
     if a.format == b.format and b.layout != "fragments" and has_fp4_units(gpu, a.format):
         if suits_cublas(a, b, out):
-            return cublas_product(a, b, out)
-        return scaled_product(a, b, None, out, scaled_config(gpu, batch, rows, features, depth))
+            return cublas_gemm(a, b, out)
+        return scaled_gemm(a, b, None, out, scaled_config(gpu, batch, m, n, k))
 
-    if fuses_decoding(rows, features * depth):
-        return product(a, None, a.global_scale, b, None, out, product_config(gpu, batch, rows, features, depth, 1))
+    if fuses_dequantizing(m, n * k):
+        return gemm(a, None, a.global_scale, b, None, out, gemm_config(gpu, batch, m, n, k, 1))
 
-    for matrices, part in copy_passes(batch, rows, depth, a.layout):
+    for matrices, part in copy_passes(batch, m, k, a.layout):
         target, weight = out[matrices, part], b._replace(codes=b.codes[matrices], scales=b.scales[matrices])
-        left = dense_rows(a.part(matrices, part)).view(*target.shape[:2], depth)
-        config = product_config(gpu, *target.shape, depth, 1)
-        product(left, None, of_rows(a.global_scale, part), weight, None, target, config)
+        left = dense_rows(a.part(matrices, part)).view(*target.shape[:2], k)
+        config = gemm_config(gpu, *target.shape, k, 1)
+        gemm(left, None, of_rows(a.global_scale, part), weight, None, target, config)
         del left
 
 
@@ -107,10 +107,10 @@ def moe(*arguments: Any) -> None:
     for part in token_passes(ids, hidden, width, x.itemsize):
         chosen = ids[part]
         config, pairs = expert_config(gpu, len(chosen), ids.shape[1], experts, terms), chosen.numel()
-        routes = route(chosen, experts, config.row_tile)
-        both, gated, results = (x.new_empty((pairs, size)) for size in (2 * width, width, hidden))
-        product(x[None, part], None, None, up, up_bias, both[None], config, routes, gathers=True)
-        gating(both, activation, gated)
-        product(gated[None], None, None, down, down_bias, results[None], config, routes)
+        routes = route(chosen, experts, config.block_m)
+        gate_up, activated, results = (x.new_empty((pairs, size)) for size in (2 * width, width, hidden))
+        gemm(x[None, part], None, None, up, up_bias, gate_up[None], config, routes, gathers=True)
+        swiglu(gate_up, activation, activated)
+        gemm(activated[None], None, None, down, down_bias, results[None], config, routes)
         combine(results, routes, chosen, weights[part], experts, out[part])
-        del both, gated, results
+        del gate_up, activated, results

@@ -1,22 +1,22 @@
 """a @ b.T for two FP4 operands of one format, on the block-scaled units of Blackwell and gfx950.
 
 Codes and scales go to `tl.dot_scaled` as they are, from any layout but fragments. With few rows the weight is the first
-operand, so that the rows take the instruction's short side. `tuning.scaled_config` has the sizes. This kernel has been
-compiled for those GPUs, and has run only where Triton emulates `dot_scaled`.
+operand, so that the rows take the instruction's short side. `heuristics.scaled_config` has the sizes. This kernel has
+been compiled for those GPUs, and has run only where Triton emulates `dot_scaled`.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibtile.fp4.common.epilogue import finish
-from nibtile.fp4.common.operand import Operand, depth_alignment, load_tile_as_bytes
+from nibtile.fp4.common.epilogue import epilogue
+from nibtile.fp4.common.operand import Operand, k_alignment, load_tile_as_bytes
 from nibtile.fp4.tiers.triton.gemm import tile_origin
-from nibtile.fp4.tiers.triton.heuristics import ProductConfig
-from nibtile.fp4.tiers.triton.split_k import Ending, keep
+from nibtile.fp4.tiers.triton.heuristics import GemmConfig
+from nibtile.fp4.tiers.triton.split_k import SplitK, store_partial
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 
 
 @triton.jit
@@ -26,83 +26,79 @@ def _by_die(DIES: tl.constexpr) -> tl.tensor:
     return die * (programs // DIES) + tl.minimum(die, programs % DIES) + tl.program_id(0) // DIES
 
 
-@triton.jit(do_not_specialize=["row_count", "depth"])
-def _scaled_product_kernel(
-    left: tl.tuple,
+@triton.jit(do_not_specialize=["m", "k"])
+def _scaled_gemm_kernel(
+    a: tl.tuple,
     weight: tl.tuple,
-    parts: "tl.tensor | None",
+    partials: "tl.tensor | None",
     out: tl.tensor,
     out_strides: tl.tuple,
-    left_scale: "tl.tuple | None",
+    a_scale: "tl.tuple | None",
     weight_scale: "tl.tuple | None",
     bias: "tl.tuple | None",
-    row_count: tl.tensor,
-    feature_count: tl.tensor,
-    depth: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
     FORMAT: tl.constexpr,
-    LEFT_LAYOUT: tl.constexpr,
+    A_LAYOUT: tl.constexpr,
     LAYOUT: tl.constexpr,
     ALIGN: tl.constexpr,
-    ROW_TILE: tl.constexpr,
-    FEATURE_TILE: tl.constexpr,
-    DEPTH_TILE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     DIES: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
-    depth = depth // ALIGN * ALIGN
-    batch, first_row, first_feature = tile_origin(_by_die(DIES), row_count, feature_count, ROW_TILE, FEATURE_TILE)
-    rows, features = first_row + tl.arange(0, ROW_TILE), first_feature + tl.arange(0, FEATURE_TILE)
-    steps, split, splits = tl.cdiv(depth, DEPTH_TILE), tl.program_id(1), tl.num_programs(1)
+    pdl_wait(PDL)
+    k = k // ALIGN * ALIGN
+    batch, m_start, n_start = tile_origin(_by_die(DIES), m, n, BLOCK_M, BLOCK_N)
+    offs_m, offs_n = m_start + tl.arange(0, BLOCK_M), n_start + tl.arange(0, BLOCK_N)
+    steps, split, splits = tl.cdiv(k, BLOCK_K), tl.program_id(1), tl.num_programs(1)
 
-    sums = tl.zeros((FEATURE_TILE, ROW_TILE) if TRANSPOSED else (ROW_TILE, FEATURE_TILE), tl.float32)
+    acc = tl.zeros((BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N), tl.float32)
     for step in range(steps * split // splits, steps * (split + 1) // splits):
-        a, a_scales = load_tile_as_bytes(
-            left, batch, rows, row_count, step, depth, FORMAT, LEFT_LAYOUT, DEPTH_TILE, ALIGN
-        )
-        b, b_scales = load_tile_as_bytes(
-            weight, batch, features, feature_count, step, depth, FORMAT, LAYOUT, DEPTH_TILE, ALIGN
-        )
+        a_tile, a_scales = load_tile_as_bytes(a, batch, offs_m, m, step, k, FORMAT, A_LAYOUT, BLOCK_K, ALIGN)
+        b_tile, b_scales = load_tile_as_bytes(weight, batch, offs_n, n, step, k, FORMAT, LAYOUT, BLOCK_K, ALIGN)
         if FORMAT == "nvfp4":
             a_scales, b_scales = a_scales.to(tl.float8e4nv, bitcast=True), b_scales.to(tl.float8e4nv, bitcast=True)
         if TRANSPOSED:
-            sums = tl.dot_scaled(b, b_scales, "e2m1", tl.trans(a), a_scales, "e2m1", sums)
+            acc = tl.dot_scaled(b_tile, b_scales, "e2m1", tl.trans(a_tile), a_scales, "e2m1", acc)
         else:
-            sums = tl.dot_scaled(a, a_scales, "e2m1", tl.trans(b), b_scales, "e2m1", sums)
+            acc = tl.dot_scaled(a_tile, a_scales, "e2m1", tl.trans(b_tile), b_scales, "e2m1", acc)
 
     if TRANSPOSED:
-        rows, features = rows[None, :], features[:, None]
+        offs_m, offs_n = offs_m[None, :], offs_n[:, None]
     else:
-        rows, features = rows[:, None], features[None, :]
-    if parts is None:
-        finish(sums, out, out_strides, left_scale, weight_scale, bias, batch, rows, features, row_count, feature_count)
+        offs_m, offs_n = offs_m[:, None], offs_n[None, :]
+    if partials is None:
+        epilogue(acc, out, out_strides, a_scale, weight_scale, bias, batch, offs_m, offs_n, m, n)
     else:
-        keep(sums, parts, batch, rows, features, row_count, feature_count)
+        store_partial(acc, partials, batch, offs_m, offs_n, m, n)
 
 
-def scaled_product(left: Operand, weight: Operand, bias: Tensor | None, out: Tensor, config: ProductConfig) -> None:
+def scaled_gemm(a: Operand, weight: Operand, bias: Tensor | None, out: Tensor, config: GemmConfig) -> None:
     """Fill `out [L, M, N]`."""
-    gpu, (batch, rows, features), depth = gpu_of(out.device), out.shape, 2 * left.codes.shape[2]
-    ending = Ending(out, left.global_scale, weight.global_scale, bias, config.splits)
+    gpu, (batch, m, n), k = gpu_of(out.device), out.shape, 2 * a.codes.shape[2]
+    split_k = SplitK(out, a.global_scale, weight.global_scale, bias, config.splits)
     # 16 x 16 instructions and four waves a unit suit AMD's small tiles.
     options = {"matrix_instr_nonkdim": 16, "waves_per_eu": 4 if config.warps == 2 else 0} if gpu.is_amd else {}
     launch(
-        _scaled_product_kernel,
-        (batch * ceil_div(rows, config.row_tile) * ceil_div(features, config.feature_tile), config.splits),
+        _scaled_gemm_kernel,
+        (batch * ceil_div(m, config.block_m) * ceil_div(n, config.block_n), config.splits),
         gpu,
-        *(left.arguments(), weight.arguments(), ending.parts, *ending.arguments, rows, features, depth),
+        *(a.arguments(), weight.arguments(), split_k.partials, *split_k.arguments, m, n, k),
         FORMAT=weight.format,
-        LEFT_LAYOUT=left.layout,
+        A_LAYOUT=a.layout,
         LAYOUT=weight.layout,
-        ALIGN=depth_alignment(depth),
-        ROW_TILE=config.row_tile,
-        FEATURE_TILE=config.feature_tile,
-        DEPTH_TILE=config.depth_tile,
+        ALIGN=k_alignment(k),
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k,
         TRANSPOSED=config.transposed,
         DIES=config.dies,
         num_warps=config.warps,
         num_stages=config.stages,
         **options,
     )
-    ending.sum_splits()
+    split_k.reduce()

@@ -1,4 +1,4 @@
-"""The hopper tier: the chunked rule's two large kernels, in Gluon. They keep their scratch in an order of their own."""
+"""The hopper tier: the chunked rule's two large kernels, in Gluon. Their workspace has an order of its own."""
 
 from nibtile.gdn.tiers.hopper.ops import chunked_rule, rule_backward
 

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from nibtile.gdn.tiers.hopper.tiles import CHUNK, as_left, publish
+from nibtile.gdn.tiers.hopper.tiles import CHUNK, as_operand_a, fence_and_sync
 from nibtile.runtime.kernels.gluon import barrier, in_pairs
 
 BLOCK = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHUNK.value, 16]))
@@ -56,15 +56,15 @@ def diagonal(block: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def product(left: "gl.tensor | gl.shared_memory_descriptor", right: gl.shared_memory_descriptor) -> gl.tensor:
+def mma(left: "gl.tensor | gl.shared_memory_descriptor", right: gl.shared_memory_descriptor) -> gl.tensor:
     return warpgroup_mma(left, right, gl.zeros([CHUNK, CHUNK], gl.float32, BLOCK), use_acc=False)
 
 
 @gluon.jit
-def _times_transposed(left: gl.tensor, right: gl.tensor, sums: gl.tensor) -> gl.tensor:
+def _times_transposed(left: gl.tensor, right: gl.tensor, acc: gl.tensor) -> gl.tensor:
     """Transposed, a product's result is laid out as a right operand is."""
     right = gl.convert_layout(right.permute((0, 2, 1)), gl.DotOperandLayout(1, _SQUARES, 2), True)
-    return mma_v2(as_left(left, _SQUARES), right, sums)
+    return mma_v2(as_operand_a(left, _SQUARES), right, acc)
 
 
 @gluon.jit
@@ -107,14 +107,14 @@ def invert_by_merges(
     by_column = pulls.load(COLUMNS)[None, :]
     for level in gl.static_range(2):
         inverse_tile.store(inverse)
-        publish()
-        left = in_pairs(product(as_left(inverse * by_column, BLOCK), negated_tile).to(gl.float16))
+        fence_and_sync()
+        left = in_pairs(mma(as_operand_a(inverse * by_column, BLOCK), negated_tile).to(gl.float16))
         between = ((rows ^ columns) >> level == 1) & (rows > columns)
         left = (left.reshape([4, 16, 4, 16]) * between.to(gl.float16)).reshape([CHUNK, CHUNK])
-        inverse = in_pairs(inverse + in_pairs(product(as_left(left, BLOCK), inverse_tile).to(gl.float16)))
+        inverse = in_pairs(inverse + in_pairs(mma(as_operand_a(left, BLOCK), inverse_tile).to(gl.float16)))
         barrier()  # every warp has read the tile
     inverse_tile.store(inverse)
-    publish()
+    fence_and_sync()
     return inverse
 
 

@@ -7,72 +7,72 @@ from torch import Tensor
 
 from nibtile.gdn.common.chunks import chunk_slots
 from nibtile.gdn.common.heuristics import FLOATS_A_TOKEN, scan_config
-from nibtile.gdn.common.launch import Factors, launch_factors, launch_scans, scan_in_segments
+from nibtile.gdn.common.launch import WyTerms, launch_scans, launch_wy, scan_in_segments
 from nibtile.gdn.common.sequences import index_vectors
 from nibtile.gdn.params import Batch, Rule, kind_of, rule_and_batch, rule_and_gradients
 from nibtile.gdn.tiers.hopper.backward.gradients import chunk_gradients
 from nibtile.gdn.tiers.hopper.backward.scans import hopper_scans_kernel
-from nibtile.gdn.tiers.hopper.heuristics import CHUNK, RESIDENT_FACTORS, Overlap, backward_plan, rule_plan
+from nibtile.gdn.tiers.hopper.heuristics import CHUNK, RESIDENT_WY_CTAS, Overlap, backward_schedule, rule_schedule
 from nibtile.gdn.tiers.hopper.overlap import new_counters
 from nibtile.gdn.tiers.hopper.scan import hopper_scan_kernel
-from nibtile.gdn.tiers.hopper.workspace import ALL_KINDS
-from nibtile.gdn.tiers.hopper.wy import hopper_factors_kernel
+from nibtile.gdn.tiers.hopper.workspace import ALL_FIELDS
+from nibtile.gdn.tiers.hopper.wy import hopper_wy_kernel
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.compiling import rehearsed
+from nibtile.runtime.kernels.compiling import precompiled
 
 _ALONE = Overlap(0, 1)
 
 
-def _is_in_runs(tensor: Tensor) -> bool:
+def _is_vectorizable(tensor: Tensor) -> bool:
     """Triton knows a stride to be aligned only if it is a multiple of 16."""
     *outer, inner = tensor.stride()
     return inner == 1 and all(each % 16 == 0 for each in (*outer, tensor.shape[3], tensor.data_ptr()))
 
 
 def takes(rule: Rule, batch: Batch) -> bool:
-    if rule.q.dtype != torch.bfloat16 or batch.out.numel() == 0 or not all(map(_is_in_runs, rule[:3])):
+    if rule.q.dtype != torch.bfloat16 or batch.out.numel() == 0 or not all(map(_is_vectorizable, rule[:3])):
         return False
     general = scan_config(gpu_of(rule.q.device), rule.k.shape[3], rule.v.shape[3], 2)
-    return general is not None and general.chunk == CHUNK and general.key_tile <= 128
+    return general is not None and general.chunk == CHUNK and general.block_k <= 128
 
 
-def _factors(
-    rule: Rule, batch: Batch, sharing: int, key_tile: int, counters: Tensor | None, overlap: Overlap, backward: bool
-) -> Factors:
+def _wy_terms(
+    rule: Rule, batch: Batch, sharing: int, block_k: int, counters: Tensor | None, overlap: Overlap, backward: bool
+) -> WyTerms:
     jobs = chunk_slots(batch.out, batch.cu_seqlens, CHUNK)[0] * batch.out.shape[2] // sharing
-    return launch_factors(
-        hopper_factors_kernel,
-        *(rule, batch, CHUNK, jobs if counters is None else RESIDENT_FACTORS * gpu_of(rule.q.device).processors),
-        ALL_KINDS.value if backward else FLOATS_A_TOKEN,
+    return launch_wy(
+        hopper_wy_kernel,
+        *(rule, batch, CHUNK, jobs if counters is None else RESIDENT_WY_CTAS * gpu_of(rule.q.device).num_sms),
+        ALL_FIELDS.value if backward else FLOATS_A_TOKEN,
         counters=counters,
         jobs=jobs,
         **vars(overlap),
-        KEY_TILE=key_tile,
+        BLOCK_K=block_k,
         SHARING=sharing,
         BACKWARD=backward,
         num_warps=4,
-        maxnreg=512 // RESIDENT_FACTORS,  # the last program on a processor gains more than the few spills cost
+        maxnreg=512 // RESIDENT_WY_CTAS,  # the last CTA on an SM gains more than the few spills cost
     )
 
 
-@rehearsed(kind_of)
+@precompiled(kind_of)
 def chunked_rule(*arguments: Any) -> Any:
     rule, batch = rule_and_batch(arguments)
     if not takes(rule, batch):
         return NotImplemented
     (entries, tokens, heads, value_width), (key_heads, key_width) = batch.out.shape, rule.k.shape[2:]
-    # No copy may come between the two kernels: beside the factors, the scan would not wait for it.
+    # No copy may come between the two kernels: beside the WY kernel, the scan would not wait for it.
     gpu, batch = gpu_of(rule.q.device), batch._replace(cu_seqlens=index_vectors(batch)[0])
-    plan = rule_plan(gpu, batch.sequences, entries, tokens, key_heads, heads, key_width, value_width)
+    schedule = rule_schedule(gpu, batch.sequences, entries, tokens, key_heads, heads, key_width, value_width)
     slots = chunk_slots(batch.out, batch.cu_seqlens, CHUNK)[0]
-    counters = None if plan.overlap is None else new_counters(batch.out, slots)
-    factors = _factors(rule, batch, plan.sharing, plan.scan.key_tile, counters, plan.overlap or _ALONE, False)
+    counters = None if schedule.overlap is None else new_counters(batch.out, slots)
+    wy = _wy_terms(rule, batch, schedule.sharing, schedule.scan.block_k, counters, schedule.overlap or _ALONE, False)
     options = {"counters": counters, "num_warps": 4}  # the warps that move the chunks
-    scan_in_segments(hopper_scan_kernel, rule, batch, factors, plan.scan, plan.may_split, **options)
+    scan_in_segments(hopper_scan_kernel, rule, batch, wy, schedule.scan, schedule.may_split, **options)
     return None
 
 
-@rehearsed(kind_of)
+@precompiled(kind_of)
 def rule_backward(*arguments: Any) -> Any:
     rule, batch, grads = rule_and_gradients(arguments)
     if not takes(rule, batch):
@@ -81,8 +81,8 @@ def rule_backward(*arguments: Any) -> Any:
         grads = grads._replace(out=grads.out.clone())
     (entries, tokens, heads, value_width), (key_heads, key_width) = batch.out.shape, rule.k.shape[2:]
     gpu = gpu_of(rule.q.device)
-    plan = backward_plan(gpu, batch.sequences, entries, tokens, key_heads, heads, key_width, value_width)
-    factors = _factors(rule, batch, plan.sharing, plan.scan.key_tile, None, _ALONE, True)
-    trace = launch_scans(hopper_scans_kernel, rule, batch, grads, factors, plan.scan, plan.length, num_warps=4)
-    chunk_gradients(rule, batch, grads, factors, trace)
+    schedule = backward_schedule(gpu, batch.sequences, entries, tokens, key_heads, heads, key_width, value_width)
+    wy = _wy_terms(rule, batch, schedule.sharing, schedule.scan.block_k, None, _ALONE, True)
+    trace = launch_scans(hopper_scans_kernel, rule, batch, grads, wy, schedule.scan, schedule.length, num_warps=4)
+    chunk_gradients(rule, batch, grads, wy, trace)
     return None

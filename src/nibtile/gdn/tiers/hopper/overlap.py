@@ -1,10 +1,10 @@
-"""Running the factors and the scan at once, on different processors.
+"""Running the WY kernel and the scan at once, on different SMs.
 
-The factors' programs fill the GPU, and those on the first processors leave at once. Dependent launch puts the scan's
-programs there. The others draw jobs from a counter, in the order in which the scan needs them, and the scan waits for
+The WY kernel's CTAs fill the GPU, and those on the first SMs leave at once. PDL puts the scan's
+CTAs there. The others draw jobs from a counter, in the order in which the scan needs them, and the scan waits for
 each chunk instead of for the whole kernel.
 
-This cannot hang. The scan starts only when every program of the factors has, those wait for nobody, and not all of
+This cannot hang. The scan starts only when every CTA of the WY kernel has, those wait for nobody, and not all of
 them may leave. Where kernels run one at a time, the scan just finds every chunk ready.
 """
 
@@ -13,13 +13,13 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.gdn.tiers.hopper.heuristics import RESIDENT_FACTORS
+from nibtile.gdn.tiers.hopper.heuristics import RESIDENT_WY_CTAS
 from nibtile.gdn.tiers.hopper.tiles import BY_THREAD, CHUNK
-from nibtile.runtime.kernels.gluon import barrier, load_acquiring, processor_index
+from nibtile.runtime.kernels.gluon import barrier, load_acquiring, sm_id
 
-# Counters of the jobs drawn, of the programs that asked to leave, and of the heads that are ready in each chunk's slot.
+# Counters of the jobs drawn, of the CTAs that asked to leave, and of the heads that are ready in each chunk's slot.
 _DRAWN, _LEAVING, _READY = gl.constexpr(0), gl.constexpr(32), gl.constexpr(64)
-_RESIDENT = gl.constexpr(RESIDENT_FACTORS)
+_RESIDENT = gl.constexpr(RESIDENT_WY_CTAS)
 
 
 def new_counters(like: Tensor, slots: int) -> Tensor:
@@ -32,11 +32,11 @@ def draw(counters: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def first_job(counters: gl.tensor, jobs: gl.tensor, vacated: gl.tensor) -> gl.tensor:
-    """At least `jobs`, if the program is to end at once."""
-    job, stays = jobs, processor_index() >= vacated
+def first_job(counters: gl.tensor, jobs: gl.tensor, scan_sms: gl.tensor) -> gl.tensor:
+    """At least `jobs`, if the CTA is to end at once."""
+    job, stays = jobs, sm_id() >= scan_sms
     if not stays:
-        stays = gl.atomic_add(counters + _LEAVING, 1, sem="relaxed") >= _RESIDENT * vacated
+        stays = gl.atomic_add(counters + _LEAVING, 1, sem="relaxed") >= _RESIDENT * scan_sms
     if stays:
         job = draw(counters)
     return job

@@ -19,12 +19,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from nibtile.gdn.common.chunks import first_slot_of
 from nibtile.gdn.common.segments import find_job, map_rows, store_map
 from nibtile.gdn.common.sequences import state_tile
-from nibtile.gdn.tiers.hopper.producer import SHARE, Traffic, move_chunks, new_ring
-from nibtile.gdn.tiers.hopper.tiles import CHUNK, as_left, sums_layout
-from nibtile.gdn.tiers.hopper.workspace import REACH, RECALL, number_run
-from nibtile.runtime.kernels.counting import next_stage
+from nibtile.gdn.tiers.hopper.producer import CONSUMER_V, Pointers, producer, shared_storage
+from nibtile.gdn.tiers.hopper.tiles import CHUNK, acc_layout, as_operand_a
+from nibtile.gdn.tiers.hopper.workspace import REACH, RECALL, scalar_run
+from nibtile.runtime.kernels.counting import advance
 from nibtile.runtime.kernels.gluon import barrier
-from nibtile.runtime.kernels.launch import await_inputs, begin_beside, end_beside
+from nibtile.runtime.kernels.launch import pdl_launch_dependents, pdl_wait, pdl_wait_at_exit
 
 
 class States(NamedTuple):
@@ -36,7 +36,7 @@ class States(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """What `find_job` says, and the program's place in the state."""
+    """What `find_job` says, and the CTA's place in the state."""
 
     sequence: gl.tensor
     window: gl.tensor
@@ -50,52 +50,52 @@ class Segment(NamedTuple):
 
 @gluon.jit
 def _through_chunk(
-    state: gl.tensor, ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, GROUP: gl.constexpr, ANSWERS: gl.constexpr
+    state: gl.tensor, smem: gl.tuple, stage: gl.tensor, phase: gl.tensor, GROUP: gl.constexpr, ANSWERS: gl.constexpr
 ) -> gl.tensor:
     """Returns the next state, and leaves the result in place of the values."""
-    STATE: gl.constexpr = sums_layout(state.shape[1])
-    BLOCK: gl.constexpr = sums_layout(CHUNK)
-    HAS_ROOM: gl.constexpr = len(ring.v) == 1  # in its registers
-    keys, values, own = ring.k.index(stage), ring.v[GROUP].index(stage).permute((1, 0)), ring.numbers.index(stage)
-    mbarrier.wait(ring.filled.index(stage), phase)
+    STATE: gl.constexpr = acc_layout(state.shape[1])
+    BLOCK: gl.constexpr = acc_layout(CHUNK)
+    HAS_ROOM: gl.constexpr = len(smem.v) == 1  # in its registers
+    keys, values, own = smem.k.index(stage), smem.v[GROUP].index(stage).permute((1, 0)), smem.scalars.index(stage)
+    mbarrier.wait(smem.full.index(stage), phase)
     fence_async_shared()  # wgmma reads through another proxy than `cp.async` wrote
     # Issued after the first two products, these loads would outlast both.
     given, recalls = values.load(BLOCK), own.slice(RECALL * CHUNK, CHUNK)
     if HAS_ROOM:
         recall = recalls.load(gl.SliceLayout(0, BLOCK))
-    decay = ring.decays.index(stage).load(gl.SliceLayout(1, STATE))
+    decay = smem.decays.index(stage).load(gl.SliceLayout(1, STATE))
     if ANSWERS and HAS_ROOM:
         reach = own.slice(REACH * CHUNK, CHUNK).load(gl.SliceLayout(0, BLOCK))
-    rounded, nothing = as_left(state.to(gl.bfloat16), BLOCK), gl.zeros([SHARE, CHUNK], gl.float32, BLOCK)
+    rounded, nothing = as_operand_a(state.to(gl.bfloat16), BLOCK), gl.zeros([CONSUMER_V, CHUNK], gl.float32, BLOCK)
     recalling = warpgroup_mma(rounded, keys.permute((1, 0)), nothing, use_acc=False, is_async=True)
     if ANSWERS:
-        answering = warpgroup_mma(rounded, ring.q.index(stage).permute((1, 0)), nothing, use_acc=False, is_async=True)
+        answering = warpgroup_mma(rounded, smem.q.index(stage).permute((1, 0)), nothing, use_acc=False, is_async=True)
 
     recalled = warpgroup_mma_wait(1 if ANSWERS else 0, deps=[recalling])
     if not HAS_ROOM:  # Triton 3.9 gives each of the two products its own copy of `rounded`
         recall = recalls.load(gl.SliceLayout(0, BLOCK))
-    residual = as_left((given.to(gl.float32) - recalled * recall[None, :]).to(gl.bfloat16), BLOCK)
-    updating = warpgroup_mma(residual, ring.writing.index(stage).permute((1, 0)), nothing, use_acc=False, is_async=True)
+    residual = as_operand_a((given.to(gl.float32) - recalled * recall[None, :]).to(gl.bfloat16), BLOCK)
+    updating = warpgroup_mma(residual, smem.writing.index(stage).permute((1, 0)), nothing, use_acc=False, is_async=True)
     if ANSWERS:
         if not HAS_ROOM:
             reach = own.slice(REACH * CHUNK, CHUNK).load(gl.SliceLayout(0, BLOCK))
         answer = warpgroup_mma_wait(1, deps=[answering]) * reach[None, :]
-        answering = warpgroup_mma(residual, ring.mixing.index(stage).permute((1, 0)), answer, is_async=True)
+        answering = warpgroup_mma(residual, smem.mixing.index(stage).permute((1, 0)), answer, is_async=True)
     # Any earlier, ptxas would wait here for the products that read `rounded`.
     state *= decay[:, None]
-    update = as_left(warpgroup_mma_wait(1 if ANSWERS else 0, deps=[updating]).to(gl.bfloat16), STATE)
+    update = as_operand_a(warpgroup_mma_wait(1 if ANSWERS else 0, deps=[updating]).to(gl.bfloat16), STATE)
     advancing = warpgroup_mma(update, keys, state, is_async=True)
     if ANSWERS:
         values.store(warpgroup_mma_wait(1, deps=[answering]).to(gl.bfloat16))
     state = warpgroup_mma_wait(0, deps=[advancing])
     barrier()  # one thread arrives for all
-    mbarrier.arrive(ring.emptied.index(stage))
+    mbarrier.arrive(smem.empty.index(stage))
     return state
 
 
 @gluon.jit
-def _scan(
-    ring: gl.tuple,
+def _consumer(
+    smem: gl.tuple,
     states: gl.tuple,
     segment: gl.tuple,
     GROUP: gl.constexpr,
@@ -104,11 +104,11 @@ def _scan(
     V: gl.constexpr,
     ANSWERS: gl.constexpr,
 ) -> None:
-    KEY_TILE: gl.constexpr = ring.k.shape[2]
-    STATE: gl.constexpr = sums_layout(KEY_TILE)
-    values = segment.first_value + GROUP * SHARE + gl.arange(0, SHARE, gl.SliceLayout(1, STATE))[:, None]
-    keys = gl.arange(0, KEY_TILE, gl.SliceLayout(0, STATE))[None, :]
-    in_state, state = (values < V) & (keys < K), gl.zeros([SHARE, KEY_TILE], gl.float32, STATE)
+    BLOCK_K: gl.constexpr = smem.k.shape[2]
+    STATE: gl.constexpr = acc_layout(BLOCK_K)
+    values = segment.first_value + GROUP * CONSUMER_V + gl.arange(0, CONSUMER_V, gl.SliceLayout(1, STATE))[:, None]
+    keys = gl.arange(0, BLOCK_K, gl.SliceLayout(0, STATE))[None, :]
+    in_state, state = (values < V) & (keys < K), gl.zeros([CONSUMER_V, BLOCK_K], gl.float32, STATE)
     if states.maps is not None:
         mapped = map_rows(states.maps, segment.window, segment.head, values, HEADS, K, V)
         if ANSWERS:
@@ -121,8 +121,8 @@ def _scan(
 
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
     for _ in range(segment.start, segment.stop, CHUNK):
-        state = _through_chunk(state, ring, stage, phase, GROUP, ANSWERS)
-        stage, phase = next_stage(stage, phase, ring.k.shape[0])
+        state = _through_chunk(state, smem, stage, phase, GROUP, ANSWERS)
+        stage, phase = advance(stage, phase, smem.k.shape[0])
 
     if not ANSWERS:
         store_map(mapped, state, values, keys, K, V, True)
@@ -137,7 +137,7 @@ def hopper_scan_kernel(
     k: gl.tensor,
     v: gl.tensor,
     matrices: gl.tensor,
-    numbers: gl.tensor,
+    scalars: gl.tensor,
     cu_seqlens: "gl.tensor | None",
     initial: "gl.tensor | None",
     out: "gl.tensor | None",
@@ -158,18 +158,18 @@ def hopper_scan_kernel(
     GROUP: gl.constexpr,
     K: gl.constexpr,
     V: gl.constexpr,
-    KEY_TILE: gl.constexpr,
-    VALUE_TILE: gl.constexpr,
+    BLOCK_K: gl.constexpr,
+    BLOCK_V: gl.constexpr,
     STAGES: gl.constexpr,
-    DEPENDENT: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     if counters is None:
-        await_inputs(DEPENDENT)
+        pdl_wait(PDL)
     else:
-        begin_beside(DEPENDENT)
+        pdl_launch_dependents(PDL)
     ANSWERS: gl.constexpr = out is not None
-    TILES: gl.constexpr = ((V if ANSWERS else V + K) + VALUE_TILE - 1) // VALUE_TILE
-    first_value, head = gl.program_id(0) % TILES * VALUE_TILE, (gl.program_id(0) // TILES % HEADS).to(gl.int64)
+    TILES: gl.constexpr = ((V if ANSWERS else V + K) + BLOCK_V - 1) // BLOCK_V
+    first_value, head = gl.program_id(0) % TILES * BLOCK_V, (gl.program_id(0) // TILES % HEADS).to(gl.int64)
     job = gl.program_id(0) // (TILES * HEADS)
     sequence, batch, window, start, stop, opens, closes = find_job(
         cu_seqlens, sequences, tokens, length, windows, job, maps is not None, not ANSWERS
@@ -177,26 +177,26 @@ def hopper_scan_kernel(
     if (start < 0) | (opens & (first_value >= V)):  # a first segment needs no Phi
         return
 
-    traffic = Traffic(
+    pointers = Pointers(
         q + batch * q_strides[0] + head // GROUP * q_strides[2] if ANSWERS else None,
         k + batch * k_strides[0] + head // GROUP * k_strides[2],
         v + batch * v_strides[0] + head * v_strides[2] + first_value,
         out + (batch * tokens * HEADS + head) * V + first_value if ANSWERS else None,
         matrices + (head * all_tokens + batch * tokens) * (2 * CHUNK),
-        number_run(numbers, head, all_tokens, 0, False) + batch * tokens,
+        scalar_run(scalars, head, all_tokens, 0, False) + batch * tokens,
         (q_strides[1], k_strides[1], v_strides[1], HEADS * V, all_tokens.to(gl.int64)),
         gl.multiple_of(V - first_value, 16),
         counters,
         first_slot_of(cu_seqlens, tokens, sequence, start, CHUNK),
     )
-    ring = new_ring(STAGES, KEY_TILE, VALUE_TILE // SHARE, ANSWERS, 2)
+    smem = shared_storage(STAGES, BLOCK_K, BLOCK_V // CONSUMER_V, ANSWERS, 2)
     states = States(initial, initial_strides, final, final_strides, maps)
     segment = Segment(sequence, window, start, stop, opens, closes, head, first_value)
-    if VALUE_TILE == SHARE:
+    if BLOCK_V == CONSUMER_V:
         gl.warp_specialize(
             [
-                (move_chunks, (ring, traffic, start, stop, HEADS, K, False)),
-                (_scan, (ring, states, segment, 0, HEADS, K, V, ANSWERS)),
+                (producer, (smem, pointers, start, stop, HEADS, K, False)),
+                (_consumer, (smem, states, segment, 0, HEADS, K, V, ANSWERS)),
             ],
             [4],
             [248],
@@ -204,12 +204,12 @@ def hopper_scan_kernel(
     else:
         gl.warp_specialize(
             [
-                (move_chunks, (ring, traffic, start, stop, HEADS, K, False)),
-                (_scan, (ring, states, segment, 0, HEADS, K, V, ANSWERS)),
-                (_scan, (ring, states, segment, 1, HEADS, K, V, ANSWERS)),
+                (producer, (smem, pointers, start, stop, HEADS, K, False)),
+                (_consumer, (smem, states, segment, 0, HEADS, K, V, ANSWERS)),
+                (_consumer, (smem, states, segment, 1, HEADS, K, V, ANSWERS)),
             ],
             [4, 4],
             [208, 208],
         )
     if counters is not None:
-        end_beside(DEPENDENT)
+        pdl_wait_at_exit(PDL)

@@ -8,21 +8,21 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from nibtile.runtime.kernels.gluon import barrier, copy_async
+from nibtile.runtime.kernels.gluon import barrier, cp_async
 
 CHUNK = gl.constexpr(64)
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.constexpr_function
-def sums_layout(width: int) -> gl.NVMMADistributedLayout:
+def acc_layout(width: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
 
 
 @gluon.constexpr_function
-def runs_layout(width: int, warps: int = 4) -> gl.BlockedLayout:
+def vector_layout(width: int, warps: int = 4) -> gl.BlockedLayout:
     """A thread has 16 bytes of a row, and a warp has whole rows."""
     return gl.BlockedLayout([1, 8], [256 // width, width // 8], [warps, 1], [1, 0])
 
@@ -34,10 +34,10 @@ def tile_positions(WIDTH: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor
     The first part is the same for all of a thread's rows, and the second is known at compile time. Kept apart, they let
     its addresses and masks differ by immediates. Otherwise a loop would hold three registers for each row.
     """
-    RUNS: gl.constexpr = runs_layout(WIDTH, gl.num_warps())
+    VECTORS: gl.constexpr = vector_layout(WIDTH, gl.num_warps())
     AT_ONCE: gl.constexpr = 256 // WIDTH * gl.num_warps()
-    rows = gl.arange(0, CHUNK, gl.SliceLayout(1, RUNS))[:, None]
-    return rows & (AT_ONCE - 1), rows & -AT_ONCE, gl.arange(0, WIDTH, gl.SliceLayout(0, RUNS))[None, :]
+    rows = gl.arange(0, CHUNK, gl.SliceLayout(1, VECTORS))[:, None]
+    return rows & (AT_ONCE - 1), rows & -AT_ONCE, gl.arange(0, WIDTH, gl.SliceLayout(0, VECTORS))[None, :]
 
 
 @gluon.jit
@@ -51,24 +51,24 @@ def row_addresses(
 
 
 @gluon.jit
-def request(
+def load_async(
     tile: gl.shared_memory_descriptor, first: gl.tensor, stride: gl.tensor, count: gl.tensor, features: gl.tensor
 ) -> None:
     addresses, wanted = row_addresses(first, stride, count, features, tile.shape[1])
-    copy_async(tile, addresses, wanted)
+    cp_async(tile, addresses, wanted)
 
 
 @gluon.jit
-def publish() -> None:
+def fence_and_sync() -> None:
     """Let every warp's wgmma see what this thread put into shared memory."""
     fence_async_shared()
     barrier()
 
 
 @gluon.jit
-def as_left(block: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
+def as_operand_a(block: gl.tensor, ACC: gl.constexpr) -> gl.tensor:
     """As the left operand of a product into the layout SUMS. No value leaves its thread."""
-    return gl.convert_layout(block, gl.DotOperandLayout(0, SUMS, 2), True)
+    return gl.convert_layout(block, gl.DotOperandLayout(0, ACC, 2), True)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""The order in which the Hopper kernels keep a head's `Factors`.
+"""The order in which the Hopper kernels keep a head's `WyTerms`.
 
 Both matrices are triangular, so a row keeps only the squares of 16 that reach the diagonal: those of `writing`, and
 straight after them those of `mixing`. That is five eighths of the bytes. Each kind of number has a run of its own.
@@ -7,13 +7,13 @@ straight after them those of `mixing`. That is five eighths of the bytes. Each k
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.gdn.common.launch import NUMBERS
+from nibtile.gdn.common.launch import SCALARS
 from nibtile.gdn.tiers.hopper.tiles import CHUNK, tile_positions
 
 WRITING, MIXING = gl.constexpr(0), gl.constexpr(1)
 RECALL, REACH, DECAY = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)  # the last is read at a chunk's first token
 # The backward's further kinds: G to the base 2, beta, and what normalises a query and a key.
-LASTING, LOGS, STRENGTH, OF_QUERY, OF_KEY, ALL_KINDS = (gl.constexpr(kind) for kind in range(3, 9))
+LASTING, LOGS, STRENGTH, OF_QUERY, OF_KEY, ALL_FIELDS = (gl.constexpr(field) for field in range(3, 9))
 
 
 @gluon.jit
@@ -28,10 +28,10 @@ def matrix_addresses(
 
 
 @gluon.jit
-def number_run(
-    numbers: gl.tensor, head: gl.tensor, all_tokens: gl.tensor, kind: gl.tensor, BACKWARD: gl.constexpr
+def scalar_run(
+    scalars: gl.tensor, head: gl.tensor, all_tokens: gl.tensor, field: gl.tensor, BACKWARD: gl.constexpr
 ) -> gl.tensor:
-    return numbers + (head * (ALL_KINDS if BACKWARD else NUMBERS) + kind) * all_tokens
+    return scalars + (head * (ALL_FIELDS if BACKWARD else SCALARS) + field) * all_tokens
 
 
 @gluon.jit

@@ -1,6 +1,6 @@
-"""The kernel that makes the factors. A job is one chunk of up to four value heads that share a key head.
+"""The kernel that makes the WY terms. A job is one chunk of up to four value heads that share a key head.
 
-A program does one job. Given `counters`, it runs beside the scan as `gdn.tiers.hopper.overlap` says, and does many.
+A CTA does one job. Given `counters`, it runs beside the scan as `gdn.tiers.hopper.overlap` says, and does many.
 """
 
 from triton.experimental import gluon
@@ -11,13 +11,13 @@ from triton.language import condition
 from nibtile.gdn.common.chunks import locate_chunk
 from nibtile.gdn.common.gates import GATE_STRIDES, load_or
 from nibtile.gdn.tiers.hopper.overlap import announce, draw, first_job, slot_in_turn
-from nibtile.gdn.tiers.hopper.tiles import CHUNK, publish, row_addresses
-from nibtile.gdn.tiers.hopper.wy_chunk import Inputs, Targets, heads_and_tokens, prepare, requested
-from nibtile.runtime.kernels.launch import await_inputs
+from nibtile.gdn.tiers.hopper.tiles import CHUNK, fence_and_sync, row_addresses
+from nibtile.gdn.tiers.hopper.wy_chunk import Inputs, Targets, heads_and_tokens, loaded_async, prepare
+from nibtile.runtime.kernels.launch import pdl_wait
 
 
-@gluon.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "jobs", "vacated", "abreast", *GATE_STRIDES])
-def hopper_factors_kernel(
+@gluon.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "jobs", "scan_sms", "abreast", *GATE_STRIDES])
+def hopper_wy_kernel(
     q: gl.tensor,
     k: gl.tensor,
     g: "gl.tensor | None",
@@ -25,7 +25,7 @@ def hopper_factors_kernel(
     A_log: "gl.tensor | None",
     dt_bias: "gl.tensor | None",
     matrices: gl.tensor,
-    numbers: gl.tensor,
+    scalars: gl.tensor,
     out: gl.tensor,
     cu_seqlens: "gl.tensor | None",
     sequences: gl.tensor,
@@ -42,7 +42,7 @@ def hopper_factors_kernel(
     scale: gl.tensor,
     counters: "gl.tensor | None",
     jobs: gl.tensor,
-    vacated: gl.tensor,
+    scan_sms: gl.tensor,
     abreast: gl.tensor,
     HEADS: gl.constexpr,
     GROUP: gl.constexpr,
@@ -50,14 +50,14 @@ def hopper_factors_kernel(
     V: gl.constexpr,
     L2NORM: gl.constexpr,
     BETA_RANGE: gl.constexpr,
-    KEY_TILE: gl.constexpr,
+    BLOCK_K: gl.constexpr,
     SHARING: gl.constexpr,
     BACKWARD: gl.constexpr,
-    DEPENDENT: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     TEAMS: gl.constexpr = HEADS // SHARING
-    await_inputs(DEPENDENT)
-    job = gl.program_id(0) if counters is None else first_job(counters, jobs, vacated)
+    pdl_wait(PDL)
+    job = gl.program_id(0) if counters is None else first_job(counters, jobs, scan_sms)
     # Whatever LLVM moved out of this loop would spill.
     while condition(job < jobs, disable_licm=True):
         slot, first_head = job // TEAMS, (job % TEAMS * SHARING).to(gl.int64)
@@ -68,8 +68,8 @@ def hopper_factors_kernel(
         # Ask for all inputs, and for the next job.
         own_q = q + batch * q_strides[0] + first * q_strides[1] + first_head // GROUP * q_strides[2]
         own_k = k + batch * k_strides[0] + first * k_strides[1] + first_head // GROUP * k_strides[2]
-        keys = requested(own_k, k_strides[1], count, K, KEY_TILE)
-        queries = requested(own_q, q_strides[1], count, K, KEY_TILE)
+        keys = loaded_async(own_k, k_strides[1], count, K, BLOCK_K)
+        queries = loaded_async(own_q, q_strides[1], count, K, BLOCK_K)
         members, offsets, live = heads_and_tokens(count, SHARING)
         heads, token = first_head + members, first + offsets
         gates = (
@@ -80,11 +80,11 @@ def hopper_factors_kernel(
         )
         job = jobs if counters is None else draw(counters)
         async_copy.wait_group(0)
-        publish()
+        fence_and_sync()
 
         if count > 0:
             inputs = Inputs(queries, keys, gates, own_q, own_k, q_strides[1], k_strides[1], scale)
-            targets = Targets(matrices, numbers, all_tokens, batch * tokens + first, count, first_head)
+            targets = Targets(matrices, scalars, all_tokens, batch * tokens + first, count, first_head)
             prepare(inputs, targets, K, L2NORM, A_log is not None, BETA_RANGE, SHARING, BACKWARD)
         else:  # no scan comes by these rows
             for start in range(0, SHARING * V, 64):

@@ -1,8 +1,8 @@
-"""The factors of `gdn.tiers.triton.wy`, for up to four value heads that share a key head.
+"""The WY terms of `gdn.tiers.triton.wy`, for up to four value heads that share a key head.
 
 One warpgroup forms Q K^T and K K^T once, and takes the vectors' lengths from the diagonals of K K^T and Q Q^T. Each
 warp sums one head's gates. Then the heads take turns, each a chain of dependent products whose latency is hidden by the
-other programs on the processor. Cosines and the inverse are fp16, which halves their registers and arithmetic.
+other CTAs on the SM. Cosines and the inverse are fp16, which halves their registers and arithmetic.
 
 With D = diag(e^G), the inverse is D X D^-1, where X is the inverse without a gate. So the heads share their products'
 operands too, and the gate comes last, in float32.
@@ -22,11 +22,19 @@ from nibtile.gdn.tiers.hopper.inverse import (
     diagonal,
     diagonal_squares,
     invert_by_merges,
+    mma,
     positions,
-    product,
     times_inverse,
 )
-from nibtile.gdn.tiers.hopper.tiles import CHUNK, IN_ORDER, SWIZZLED, in_shared, publish, request, runs_layout
+from nibtile.gdn.tiers.hopper.tiles import (
+    CHUNK,
+    SWIZZLED,
+    UNSWIZZLED,
+    fence_and_sync,
+    in_shared,
+    load_async,
+    vector_layout,
+)
 from nibtile.gdn.tiers.hopper.workspace import (
     DECAY,
     LASTING,
@@ -39,10 +47,10 @@ from nibtile.gdn.tiers.hopper.workspace import (
     STRENGTH,
     WRITING,
     matrix_addresses,
-    number_run,
+    scalar_run,
 )
 from nibtile.runtime.kernels.counting import add
-from nibtile.runtime.kernels.gluon import barrier, fresh_zero
+from nibtile.runtime.kernels.gluon import barrier, opaque_zero
 
 _BY_HEAD = gl.constexpr(gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
 _TOKENS = gl.constexpr(gl.SliceLayout(0, _BY_HEAD.value))
@@ -62,7 +70,7 @@ class Inputs(NamedTuple):
 
 class Targets(NamedTuple):
     matrices: gl.tensor
-    numbers: gl.tensor
+    scalars: gl.tensor
     all_tokens: gl.tensor
     token: gl.tensor  # the chunk's first, among all
     count: gl.tensor
@@ -79,11 +87,11 @@ class Vectors(NamedTuple):
 
 
 @gluon.jit
-def requested(
-    first: gl.tensor, stride: gl.tensor, count: gl.tensor, K: gl.constexpr, KEY_TILE: gl.constexpr
+def loaded_async(
+    first: gl.tensor, stride: gl.tensor, count: gl.tensor, K: gl.constexpr, BLOCK_K: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    tile = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, KEY_TILE], SWIZZLED)
-    request(tile, first, stride, count, K)
+    tile = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, BLOCK_K], SWIZZLED)
+    load_async(tile, first, stride, count, K)
     async_copy.commit_group()
     return tile
 
@@ -115,7 +123,7 @@ def _write_matrix(block: gl.tensor, matrices: gl.tensor, row: gl.tensor, count: 
     tile = in_shared(block.to(gl.bfloat16), SWIZZLED)
     addresses, kept = matrix_addresses(matrices, row, count, WHICH)
     barrier()
-    gl.store(addresses, tile.load(runs_layout(CHUNK)), kept)
+    gl.store(addresses, tile.load(vector_layout(CHUNK)), kept)
 
 
 @gluon.jit
@@ -137,20 +145,20 @@ def prepare(
     BACKWARD: gl.constexpr,
 ) -> None:
     queries, keys, gates, q, k, q_stride, k_stride, scale = inputs
-    matrices, numbers, all_tokens, token, count, first_head = targets
-    KEY_TILE: gl.constexpr = keys.shape[1]
+    matrices, scalars, all_tokens, token, count, first_head = targets
+    BLOCK_K: gl.constexpr = keys.shape[1]
 
     # Cosines.
-    of_queries = gl.rsqrt(diagonal(product(queries, queries.permute((1, 0)))) + EPSILON)
-    overlaps = product(keys, keys.permute((1, 0)))
+    of_queries = gl.rsqrt(diagonal(mma(queries, queries.permute((1, 0)))) + EPSILON)
+    overlaps = mma(keys, keys.permute((1, 0)))
     of_keys = gl.rsqrt(diagonal(overlaps) + EPSILON)
-    query_vector, key_vector = in_shared(of_queries, IN_ORDER), in_shared(of_keys, IN_ORDER)
+    query_vector, key_vector = in_shared(of_queries, UNSWIZZLED), in_shared(of_keys, UNSWIZZLED)
     barrier()
     rows, varying, fixed = positions()
     across = key_vector.load(COLUMNS)[None, :]
     negated = (overlaps * -of_keys[:, None] * across).to(gl.float16)
     negated_tile, negated_squares = in_shared(negated, SWIZZLED), diagonal_squares(negated)
-    scores = product(queries, keys.permute((1, 0))) * of_queries[:, None] * across
+    scores = mma(queries, keys.permute((1, 0))) * of_queries[:, None] * across
     barrier()  # the queries' and keys' memory is used again
     score_tile = in_shared(gl.where(rows - varying >= fixed, scores, 0.0).to(gl.float16), SWIZZLED)
 
@@ -159,7 +167,7 @@ def prepare(
     heads, gate = first_head + members, log_gate(gates[0], gates[2], gates[3], live, RAW_GATE) * LOG2_E
     logs, last = gl.associative_scan(gate, 1, add), gl.sum(gate, 1)[:, None]
     key_scales, query_scales = key_vector.load(_TOKENS)[None, :], query_vector.load(_TOKENS)[None, :]
-    own, decay = number_run(numbers + token + offsets, heads, all_tokens, 0, BACKWARD), gl.exp2(logs)
+    own, decay = scalar_run(scalars + token + offsets, heads, all_tokens, 0, BACKWARD), gl.exp2(logs)
     run, strength = all_tokens.to(gl.int64), write_strength(gates[1], live, BETA_RANGE)
     gl.store(own + RECALL * run, decay * key_scales if L2NORM else decay, live)
     gl.store(own + REACH * run, decay * scale * query_scales if L2NORM else decay * scale, live)
@@ -174,10 +182,10 @@ def prepare(
     key_lengths = 1.0 if L2NORM else 1 / key_scales
     strength *= key_lengths
     vectors = Vectors(
-        in_shared(logs.reshape([4 * CHUNK]), IN_ORDER),
-        in_shared(strength.reshape([4 * CHUNK]), IN_ORDER),
-        in_shared((strength * gl.exp2(last - logs)).reshape([4 * CHUNK]), IN_ORDER),
-        in_shared((strength * key_lengths).to(gl.float16).reshape([4 * CHUNK]), IN_ORDER),
+        in_shared(logs.reshape([4 * CHUNK]), UNSWIZZLED),
+        in_shared(strength.reshape([4 * CHUNK]), UNSWIZZLED),
+        in_shared((strength * gl.exp2(last - logs)).reshape([4 * CHUNK]), UNSWIZZLED),
+        in_shared((strength * key_lengths).to(gl.float16).reshape([4 * CHUNK]), UNSWIZZLED),
     )
     query_length = scale if L2NORM else (scale / of_queries)[:, None]
     barrier()
@@ -189,7 +197,7 @@ def prepare(
         inverse_tile = gl.allocate_shared_memory(gl.float16, [CHUNK, CHUNK], SWIZZLED)
         inverse = invert_by_merges(negated_tile, negated_squares, _of_member(vectors.pulls, member), inverse_tile)
         _of_member(vectors.pulls, member).store(gl.reduce(gl.abs(inverse), 1, larger_or_nan))
-        mixing = product(score_tile, inverse_tile)
+        mixing = mma(score_tile, inverse_tile)
         head_logs = _of_member(vectors.logs, member)
         decays = _decays(head_logs.load(ROWS), head_logs.load(COLUMNS))
         betas = _of_member(vectors.strengths, member).load(COLUMNS)
@@ -207,19 +215,19 @@ def prepare(
     if not gl.reduce(vectors.pulls.load(_IN_EACH_WARP), 0, larger_or_nan) < TRUSTED_MAGNITUDE:
         for turn in range(SHARING):  # unrolled, this rare path would take most of the time to compile
             # Or the common path would keep its addresses and masks for this one. 16 leaves them aligned.
-            anew = 16 * fresh_zero()
-            keys = requested(k + anew, k_stride + anew, count + anew, K, KEY_TILE)
-            queries = requested(q + anew, q_stride + anew, count + anew, K, KEY_TILE)
+            anew = 16 * opaque_zero()
+            keys = loaded_async(k + anew, k_stride + anew, count + anew, K, BLOCK_K)
+            queries = loaded_async(q + anew, q_stride + anew, count + anew, K, BLOCK_K)
             async_copy.wait_group(0)
-            publish()
+            fence_and_sync()
             rows, varying, fixed = positions()
             rows, row = rows + anew, first_row + turn * all_tokens.to(gl.int64) + anew
             weights = _decays(_picked(vectors.logs, turn, SHARING, ROWS), _picked(vectors.logs, turn, SHARING, COLUMNS))
             weights *= key_vector.load(COLUMNS)[None, :]
             pulls = _picked(vectors.strengths, turn, SHARING, ROWS) * (of_keys if L2NORM else 1.0)
-            lower = product(keys, keys.permute((1, 0))) * weights * pulls[:, None]
+            lower = mma(keys, keys.permute((1, 0))) * weights * pulls[:, None]
             lower = gl.where(rows - varying > fixed, lower, 0.0)
-            exact = product(queries, keys.permute((1, 0))) * weights * query_vector.load(ROWS)[:, None]
+            exact = mma(queries, keys.permute((1, 0))) * weights * query_vector.load(ROWS)[:, None]
             exact = times_inverse(gl.where(rows - varying >= fixed, exact, 0.0), lower)
             barrier()
             by_column = _picked(vectors.strengths, turn, SHARING, COLUMNS)[None, :]

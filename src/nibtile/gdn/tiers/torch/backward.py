@@ -12,14 +12,14 @@ from nibtile.gdn.params import LEAST_BETA, NORM_EPSILON, Gradients, Rule, rule_a
 from nibtile.gdn.tiers.torch.chunks import (
     CHUNK,
     Chunks,
-    Factors,
+    WyTerms,
     abreast,
     by_head,
     chunks_a_pass,
-    factors_of,
     longest_first,
     read_chunks,
     state_shape,
+    wy_terms_of,
 )
 from nibtile.gdn.tiers.torch.sequences import first_states
 from nibtile.runtime.integers import tile_for
@@ -40,7 +40,7 @@ def rule_backward(*arguments: Any) -> None:
         passes = list(abreast(some, lengths[done], chunk, steps))
         starts = [first_states(batch, some, shape).flatten(0, 1)]
         for tiles in passes[:-1]:
-            starts.append(_forwards(factors_of(_read(rule, tiles)), starts[-1])[0])
+            starts.append(_forwards(wy_terms_of(_read(rule, tiles)), starts[-1])[0])
         d_states = first_states(batch._replace(initial=grads.final), some, shape).flatten(0, 1)
         for tiles in reversed(passes):
             d_states = _take_pass(rule, grads, tiles, starts.pop(), d_states)
@@ -54,10 +54,10 @@ def _read(rule: Rule, tiles: Tiles) -> Chunks:
     return chunks._replace(beta=chunks.beta.masked_fill(chunks.beta.abs() < LEAST_BETA, LEAST_BETA))
 
 
-def _forwards(factors: Factors, states: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+def _forwards(wy: WyTerms, states: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
     """The last states, and each step's first states and updates."""
     before, updates = [], []
-    for step in factors.split(len(states)):
+    for step in wy.split(len(states)):
         before.append(states)
         updates.append(step.inverse @ step.values.baddbmm(step.keys, states, alpha=-1))
         states = (states * step.decay).baddbmm_(step.written_keys, updates[-1])
@@ -67,9 +67,9 @@ def _forwards(factors: Factors, states: Tensor) -> tuple[Tensor, list[Tensor], l
 def _take_pass(rule: Rule, grads: Gradients, tiles: Tiles, states: Tensor, d_states: Tensor) -> Tensor:
     """Stores the gradients of the pass's tokens, and returns that of its first states."""
     chunks, d_out = _read(rule, tiles), by_head(grads.out, tiles, rule.k.shape[2])
-    factors, after, d_values = factors_of(chunks), list[Tensor](), list[Tensor]()
-    _, before, updates = _forwards(factors, states)
-    for step, given in zip(factors.split(len(states))[::-1], d_out.flatten(0, 2).split(len(states))[::-1], strict=True):
+    wy, after, d_values = wy_terms_of(chunks), list[Tensor](), list[Tensor]()
+    _, before, updates = _forwards(wy, states)
+    for step, given in zip(wy.split(len(states))[::-1], d_out.flatten(0, 2).split(len(states))[::-1], strict=True):
         after.insert(0, d_states)
         d_values.insert(0, step.inverse.mT @ (step.scores.mT @ given).baddbmm_(step.written_keys.mT, d_states))
         d_states = (d_states * step.decay).baddbmm_(step.queries.mT, given)

@@ -27,7 +27,7 @@ class Chunks(NamedTuple):
     from_start: Tensor  # e^G
 
 
-class Factors(NamedTuple):
+class WyTerms(NamedTuple):
     """The first axis counts chunks and heads."""
 
     queries: Tensor  # diag(e^G) Q
@@ -38,8 +38,8 @@ class Factors(NamedTuple):
     written_keys: Tensor  # K^T diag(e^(G_last - G))
     decay: Tensor  # e^G_last
 
-    def split(self, size: int) -> list["Factors"]:
-        return [Factors(*part) for part in zip(*(each.split(size) for each in self), strict=True)]
+    def split(self, size: int) -> list["WyTerms"]:
+        return [WyTerms(*part) for part in zip(*(each.split(size) for each in self), strict=True)]
 
 
 def state_shape(rule: Rule) -> tuple[int, int, int]:
@@ -109,11 +109,11 @@ def read_chunks(rule: Rule, tiles: Tiles) -> Chunks:
     return Chunks(*normalised(rule, q, k), v, beta, decays, _exp_(coarse + fine))
 
 
-def factors_of(chunks: Chunks) -> Factors:
+def wy_terms_of(chunks: Chunks) -> WyTerms:
     q, k, v, beta, decays, from_start = chunks
     lower = (k @ k.mT * decays).mul_(beta)
     inverse = torch.linalg.solve_triangular(lower, torch.diag_embed(beta[..., 0]), upper=False, unitriangular=True)
     inverse.masked_fill_(decays == 0, 0)
     written_keys = (k * decays[..., -1:, :].mT).mT
-    factors = q * from_start, k * from_start, v, inverse, q @ k.mT * decays, written_keys, from_start[..., -1:, :]
-    return Factors(*(each.flatten(0, -3) for each in factors))
+    wy = q * from_start, k * from_start, v, inverse, q @ k.mT * decays, written_keys, from_start[..., -1:, :]
+    return WyTerms(*(each.flatten(0, -3) for each in wy))

@@ -44,18 +44,18 @@ def _convolved(
         live = tiles.live & (tiles.rows < (owners.starts + owners.lengths)[:, None])
         before = _inputs_before(x, batch, owners, (tiles.rows[:, 0] - owners.starts).clamp(min=0), taps - 1)
         inputs = torch.cat([before, gather(x, tiles.rows, live)], 1)
-        sums = inputs[:, :size] * factors[0] if bias is None else torch.addcmul(bias, inputs[:, :size], factors[0])
+        acc = inputs[:, :size] * factors[0] if bias is None else torch.addcmul(bias, inputs[:, :size], factors[0])
         for tap in range(1, taps):
-            sums.addcmul_(inputs[:, tap : tap + size], factors[tap])
-        yield tiles._replace(owned=live), owners, inputs, sums
+            acc.addcmul_(inputs[:, tap : tap + size], factors[tap])
+        yield tiles._replace(owned=live), owners, inputs, acc
 
 
 @plain_torch
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, activate: bool, *others: Any) -> None:
     batch = Batch(*others)
     spans, rows = spans_of(batch), batch.out.zero_().flatten(0, 1)
-    for tiles, _, _, sums in _convolved(x, weight, bias, batch, spans):
-        tiles.add_into(rows, silu(sums, inplace=True) if activate else sums)
+    for tiles, _, _, acc in _convolved(x, weight, bias, batch, spans):
+        tiles.add_into(rows, silu(acc, inplace=True) if activate else acc)
     if batch.final is not None and 0 not in (x.shape[2], batch.sequences):
         _keep_last_inputs(x, batch, spans, batch.final.shape[2])
 
@@ -66,10 +66,10 @@ def conv_backward(x: Tensor, weight: Tensor, bias: Tensor | None, activate: bool
     batch, taps = Batch(cu_seqlens, initial, None, None, d_out, None), weight.shape[1]
     d_rows, factors = x.new_zeros(x.shape, dtype=torch.float32).flatten(0, 1), weight.T.float()
     d_parameters.zero_()
-    for tiles, owners, inputs, sums in _convolved(x, weight, bias, batch, spans_of(batch)):
-        d_sums, size, live = gather(d_out, tiles.rows, tiles.owned), sums.shape[1], tiles.owned[..., None]
+    for tiles, owners, inputs, acc in _convolved(x, weight, bias, batch, spans_of(batch)):
+        d_sums, size, live = gather(d_out, tiles.rows, tiles.owned), acc.shape[1], tiles.owned[..., None]
         if activate:
-            d_sums = (d_sums * _silu_slope(sums)).where(live, 0)
+            d_sums = (d_sums * _silu_slope(acc)).where(live, 0)
         d_parameters[taps] += d_sums.sum((0, 1))
         positions = tiles.rows - owners.starts[:, None]
         for tap in range(taps):  # a tap reaches each input once, so the order of these sums is fixed

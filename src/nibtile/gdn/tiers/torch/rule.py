@@ -8,15 +8,15 @@ from torch import Tensor
 from nibtile.gdn.params import Batch, Rule, rule_and_batch
 from nibtile.gdn.tiers.torch.chunks import (
     CHUNK,
-    Factors,
+    WyTerms,
     abreast,
     chunks_a_pass,
-    factors_of,
     gates_of,
     longest_first,
     normalised,
     read_chunks,
     state_shape,
+    wy_terms_of,
 )
 from nibtile.gdn.tiers.torch.sequences import first_states, keep_states, spans_of
 from nibtile.runtime.integers import tile_for
@@ -39,7 +39,7 @@ def chunked_rule(*arguments: Any) -> None:
 
 
 def _take_one_token(rule: Rule, batch: Batch) -> None:
-    """Decode, for which a chunk's factors would take longer than the rule itself."""
+    """Decode, for which a chunk's WY terms would take longer than the rule itself."""
     spans, (heads, key_width, _) = spans_of(batch), state_shape(rule)
     q, k = normalised(rule, *(each[:, 0].float().repeat_interleave(heads // each.shape[2], 1) for each in rule[:2]))
     gate, beta = gates_of(rule, lambda given: given[:, 0].float(), q.shape[:2])
@@ -63,10 +63,10 @@ def _walk_side_by_side(rule: Rule, batch: Batch) -> None:
         states = first_states(batch, some, shape)
         steps = 1 if batch.drafts else chunks_a_pass(rule, chunk) // together
         for token, tiles in enumerate(abreast(some, lengths[done], chunk, steps)):
-            factors = factors_of(read_chunks(rule, tiles))
-            for step in factors.split(together * shape[0]):
+            wy = wy_terms_of(read_chunks(rule, tiles))
+            for step in wy.split(together * shape[0]):
                 _advance(states.flatten(0, 1), step)
-            _store(factors, tiles, batch.out)
+            _store(wy, tiles, batch.out)
             if batch.drafts:
                 keep_states(batch, some, states, token)
         if not batch.drafts:
@@ -85,21 +85,21 @@ def _walk_in_single_file(rule: Rule, batch: Batch) -> None:
         slots, count = slots._replace(owned=live, live=live), chunks_a_pass(rule, chunk)
         for first in range(0, len(slots.rows), count):
             tiles = slots.part(first, count)
-            factors = factors_of(read_chunks(rule, tiles))
-            steps = zip(tiles.sequence.split(1), tiles.live.any(1), factors.split(shape[0]), strict=True)
+            wy = wy_terms_of(read_chunks(rule, tiles))
+            steps = zip(tiles.sequence.split(1), tiles.live.any(1), wy.split(shape[0]), strict=True)
             for sequence, is_used, step in steps:
                 _advance((state := states[sequence])[0], step)
                 states[sequence] = state.where(is_used, states[sequence])
-            _store(factors, tiles, batch.out)
+            _store(wy, tiles, batch.out)
     keep_states(batch, spans, states)
 
 
-def _advance(states: Tensor, chunk: Factors) -> None:
+def _advance(states: Tensor, chunk: WyTerms) -> None:
     """Updates `states`, and leaves the chunk's result in its `values`."""
     updates = chunk.inverse @ chunk.values.baddbmm_(chunk.keys, states, alpha=-1)
     torch.bmm(chunk.queries, states, out=chunk.values).baddbmm_(chunk.scores, updates)
     states.mul_(chunk.decay).baddbmm_(chunk.written_keys, updates)
 
 
-def _store(factors: Factors, tiles: Tiles, out: Tensor) -> None:
-    tiles.add_into(out.flatten(0, 1), factors.values.unflatten(0, (len(tiles.rows), -1)).transpose(1, 2))
+def _store(wy: WyTerms, tiles: Tiles, out: Tensor) -> None:
+    tiles.add_into(out.flatten(0, 1), wy.values.unflatten(0, (len(tiles.rows), -1)).transpose(1, 2))

@@ -10,7 +10,7 @@ from torch import Tensor
 from nibtile.gdn.common.chunks import chunk_slots, locate_chunk
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "batch_stride"])
@@ -28,9 +28,9 @@ def _cumsum_kernel(
     HEAD_TILE: tl.constexpr,
     CHUNK: tl.constexpr,
     REVERSE: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     head_tiles = tl.cdiv(HEADS, HEAD_TILE)
     batch, first, owned, live = locate_chunk(cu_seqlens, sequences, tokens, tl.program_id(0) // head_tiles, CHUNK)
     rows = tl.arange(0, CHUNK)[:, None]
@@ -45,12 +45,12 @@ def _cumsum_kernel(
 def cumsum(g: Tensor, cu_seqlens: Tensor | None, chunk_size: int, reverse: bool, scale: float, out: Tensor) -> None:
     heads = g.shape[2]
     head_tile = tile_for(heads, 1, 32)
-    slots, packing = chunk_slots(out, cu_seqlens, chunk_size)
+    slots, varlen = chunk_slots(out, cu_seqlens, chunk_size)
     launch(
         _cumsum_kernel,
         (slots * ceil_div(heads, head_tile),),
         gpu_of(g.device),
-        *(g, out, *packing, *g.stride(), scale),
+        *(g, out, *varlen, *g.stride(), scale),
         HEADS=heads,
         HEAD_TILE=head_tile,
         CHUNK=chunk_size,

@@ -7,12 +7,12 @@ from nibtile.gdn.common.launch import scan_in_segments
 from nibtile.gdn.params import kind_of, rule_and_batch
 from nibtile.gdn.tiers.triton.recurrence import run_recurrence
 from nibtile.gdn.tiers.triton.scan import scan_kernel
-from nibtile.gdn.tiers.triton.wy import chunk_factors
+from nibtile.gdn.tiers.triton.wy import wy_terms
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.compiling import rehearsed
+from nibtile.runtime.kernels.compiling import precompiled
 
 
-@rehearsed(kind_of)
+@precompiled(kind_of)
 def chunked_rule(*arguments: Any) -> None:
     rule, batch = rule_and_batch(arguments)
     gpu = gpu_of(rule.k.device)
@@ -20,6 +20,6 @@ def chunked_rule(*arguments: Any) -> None:
     if config is None or batch.out.numel() == 0:
         run_recurrence(rule, batch)
         return
-    factors = chunk_factors(rule, batch, config.chunk)
+    wy = wy_terms(rule, batch, config.chunk)
     options = {"CHUNK": config.chunk, "PRECISION": gpu.float32_dot, "num_warps": config.warps}
-    scan_in_segments(scan_kernel, rule, batch, factors, config, True, **options)
+    scan_in_segments(scan_kernel, rule, batch, wy, config, True, **options)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 
 _VALUES = 2048
 
@@ -34,9 +34,9 @@ def _gated_norm_kernel(
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
     SILU: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     rows, features = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, TILE)[None, :]
     mask = (rows < count) & (features < WIDTH)
     values = rows_of(x, x_strides, rows // inner, rows % inner, features, mask)

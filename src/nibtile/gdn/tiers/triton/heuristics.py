@@ -10,7 +10,7 @@ from nibtile.runtime.integers import tile_for
 
 @dataclass(frozen=True)
 class ChunkConfig:
-    key_tile: int  # features of a key that one dot takes
+    block_k: int  # features of a key that one dot takes
     warps: int
     max_registers: int | None
 
@@ -19,7 +19,7 @@ class ChunkConfig:
 def chunk_config(gpu: Gpu, chunk_size: int, key_width: int, key_bytes: int, float32_inverse: bool) -> ChunkConfig:
     """One warp for each 16 rows of a chunk.
 
-    The inverse is a chain of dependent dots, so throughput comes from the number of programs that share a processor.
+    The inverse is a chain of dependent dots, so throughput comes from the number of programs that share an SM.
     The register cap keeps the rarely taken float32 branch from lowering that number: it spills instead.
     """
     capped = gpu.capability == 90 and chunk_size == 64 and key_bytes == 2 and not float32_inverse
@@ -31,7 +31,7 @@ def chunk_config(gpu: Gpu, chunk_size: int, key_width: int, key_bytes: int, floa
 @dataclass(frozen=True)
 class BackwardConfig:
     scan: ScanConfig
-    value_tile: int  # of one step of the gradients' kernel
+    block_v: int  # of one step of the gradients' kernel
     warps: int
     stages: int
 
@@ -39,25 +39,25 @@ class BackwardConfig:
 @functools.cache
 def backward_config(gpu: Gpu, key_width: int, value_width: int, element_bytes: int) -> BackwardConfig:
     """A program of the gradients holds two sums of the size of a chunk's keys, and that sets the chunk."""
-    key_tile, is_roomy = tile_for(key_width, 16, 256), gpu.shared_bytes > 160_000
-    chunk = max(16, min(64, (2**14 if is_roomy else 2**13) // (key_tile * element_bytes)))
+    block_k, is_roomy = tile_for(key_width, 16, 256), gpu.shared_bytes > 160_000
+    chunk = max(16, min(64, (2**14 if is_roomy else 2**13) // (block_k * element_bytes)))
     if element_bytes == 4:
-        warps = 4 if key_tile <= 64 else 8
-        return BackwardConfig(ScanConfig(min(chunk, 32), key_tile, 16, warps, 1), 16, warps, 1)
-    value_tile = tile_for(value_width, 16, 64 if key_tile <= 128 else 32)
-    scan = ScanConfig(chunk, key_tile, value_tile, 4 if key_tile <= 128 else 8, 2)
-    return BackwardConfig(scan, min(value_tile, 32), 4, 2)
+        warps = 4 if block_k <= 64 else 8
+        return BackwardConfig(ScanConfig(min(chunk, 32), block_k, 16, warps, 1), 16, warps, 1)
+    block_v = tile_for(value_width, 16, 64 if block_k <= 128 else 32)
+    scan = ScanConfig(chunk, block_k, block_v, 4 if block_k <= 128 else 8, 2)
+    return BackwardConfig(scan, min(block_v, 32), 4, 2)
 
 
 @dataclass(frozen=True)
 class RecurrentConfig:
-    key_tile: int  # covers K
-    value_tile: int
+    block_k: int  # covers K
+    block_v: int
     warps: int
 
 
 @functools.cache
 def recurrent_config(key_width: int, value_width: int) -> RecurrentConfig:
     """32 values are a whole line of memory in either layout of the state, and a thread holds 32 floats of it."""
-    key_tile, value_tile = tile_for(key_width, 16, 256), tile_for(value_width, 16, 32)
-    return RecurrentConfig(key_tile, value_tile, max(1, key_tile * value_tile // 1024))
+    block_k, block_v = tile_for(key_width, 16, 256), tile_for(value_width, 16, 32)
+    return RecurrentConfig(block_k, block_v, max(1, block_k * block_v // 1024))

@@ -1,4 +1,4 @@
-"""A chunk's A = tril(beta * decay * K K^T, -1) and, if asked, (I + A)^-1, without A leaving the processor.
+"""A chunk's A = tril(beta * decay * K K^T, -1) and, if asked, (I + A)^-1, without A leaving the SM.
 
 One program takes one chunk of one value head, so A is a single tile of at most 64 x 64: one warpgroup's accumulator.
 Heads are the fastest axis of the grid, so that neighbouring programs read neighbouring memory and share a key head's
@@ -15,7 +15,7 @@ from nibtile.gdn.common.gates import LOG2_E
 from nibtile.gdn.common.inverse import invert_by_merges, invert_by_substitution, is_trusted, positions, store_block
 from nibtile.gdn.tiers.triton.heuristics import chunk_config
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
+from nibtile.runtime.kernels.launch import launch, pdl_wait, token_strides
 from nibtile.runtime.kernels.minifloats import fp16_as_bf16
 
 
@@ -27,7 +27,7 @@ def _lower_block(
     feature_stride: tl.tensor,
     live: tl.tensor,
     WIDTH: tl.constexpr,
-    KEY_TILE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
     ROUND_SUMS: tl.constexpr,
 ) -> tl.tensor:
@@ -42,8 +42,8 @@ def _lower_block(
         beta = tl.load(betas).to(tl.float32)
 
     lower = tl.zeros((CHUNK, CHUNK), tl.float32)
-    for start in range(0, WIDTH, KEY_TILE):
-        features = start + tl.arange(0, KEY_TILE)[None, :]
+    for start in range(0, WIDTH, BLOCK_K):
+        features = start + tl.arange(0, BLOCK_K)[None, :]
         mask = (rows < live)[:, None] & (features < WIDTH)
         tile = tl.load(keys[:, None] + features.to(tl.int64) * feature_stride, mask=mask, other=0.0)
         if ROUND_SUMS:
@@ -80,13 +80,13 @@ def _kkt_kernel(
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
-    KEY_TILE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     SOLVE: tl.constexpr,
     PRECISION: tl.constexpr,
     CAPABILITY: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     head = (tl.program_id(0) % HEADS).to(tl.int64)
     batch, first, owned, live = locate_chunk(cu_seqlens, sequences, tokens, tl.program_id(0) // HEADS, CHUNK)
     out += ((batch * tokens + first) * HEADS + head) * CHUNK
@@ -103,7 +103,7 @@ def _kkt_kernel(
     if beta is not None:
         beta += batch * beta_batch_stride + head * beta_strides[1] + token * beta_strides[0]
 
-    lower = _lower_block(keys, g, beta, k_strides[3], live, WIDTH, KEY_TILE, PRECISION, False)
+    lower = _lower_block(keys, g, beta, k_strides[3], live, WIDTH, BLOCK_K, PRECISION, False)
     if SOLVE:
         OPERANDS: tl.constexpr = tl.float32 if out.dtype.element_ty == tl.float32 else tl.float16
         inverse = invert_by_merges(lower, OPERANDS, PRECISION)
@@ -113,7 +113,7 @@ def _kkt_kernel(
             # Forming A again spares the common path the registers to keep it.
             # A large inverse magnifies a bias in A a hundredfold, which a float32 result would show.
             EXACT: tl.constexpr = out.dtype.element_ty == tl.float32
-            lower = _lower_block(keys, g, beta, k_strides[3], live, WIDTH, 16 if EXACT else KEY_TILE, PRECISION, EXACT)
+            lower = _lower_block(keys, g, beta, k_strides[3], live, WIDTH, 16 if EXACT else BLOCK_K, PRECISION, EXACT)
             store_block(out, invert_by_substitution(lower, GATHER=True), owned, HEADS)
     else:
         store_block(out, lower, owned, HEADS)
@@ -125,19 +125,19 @@ def kkt(k: Tensor, g: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | N
     gpu, (heads, chunk_size) = gpu_of(k.device), out.shape[2:]
     float32_inverse = solve and out.dtype == torch.float32
     config = chunk_config(gpu, chunk_size, k.shape[3], k.element_size(), float32_inverse)
-    slots, packing = chunk_slots(out, cu_seqlens, chunk_size)
+    slots, varlen = chunk_slots(out, cu_seqlens, chunk_size)
     g_strides, beta_strides = ((0, 0, 0) if gate is None else token_strides(gate) for gate in (g, beta))
     launch(
         _kkt_kernel,
         (slots * heads,),
         gpu,
-        *(k, g, beta, out, *packing),
+        *(k, g, beta, out, *varlen),
         *(token_strides(k), g_strides[0], g_strides[1:], beta_strides[0], beta_strides[1:]),
         HEADS=heads,
         GROUP=heads // k.shape[2],
         WIDTH=k.shape[3],
         CHUNK=chunk_size,
-        KEY_TILE=config.key_tile,
+        BLOCK_K=config.block_k,
         SOLVE=solve,
         PRECISION=gpu.float32_dot,
         CAPABILITY=gpu.capability,

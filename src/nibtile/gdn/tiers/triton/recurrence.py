@@ -17,7 +17,7 @@ from nibtile.gdn.params import Batch, Rule, rule_and_batch
 from nibtile.gdn.tiers.triton.heuristics import recurrent_config
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 
 
 @triton.jit
@@ -90,27 +90,27 @@ def recurrent_kernel(
     GROUP: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
-    KEY_TILE: tl.constexpr,
-    VALUE_TILE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     L2NORM: tl.constexpr,
     BETA_RANGE: tl.constexpr,
     DRAFTS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    TILES: tl.constexpr = (V + VALUE_TILE - 1) // VALUE_TILE
-    values = tl.program_id(0) % TILES * VALUE_TILE + tl.arange(0, VALUE_TILE)
-    keys, head = tl.arange(0, KEY_TILE), (tl.program_id(0) // TILES % HEADS).to(tl.int64)
+    TILES: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
+    values = tl.program_id(0) % TILES * BLOCK_V + tl.arange(0, BLOCK_V)
+    keys, head = tl.arange(0, BLOCK_K), (tl.program_id(0) // TILES % HEADS).to(tl.int64)
     sequence = tl.program_id(0) // (TILES * HEADS) - (0 if cu_seqlens is None else 1)
-    if DEPENDENT and initial is not None and not DRAFTS:
+    if PDL and initial is not None and not DRAFTS:
         # A prefetch gives no value, so it may come before the wait, and a slot that is not written yet only wastes it.
         guess = tl.minimum(tl.maximum(sequence, 0), sequences - 1)
         if slots is not None:
             guess = tl.load(slots + guess, mask=sequences > 0, other=0, volatile=True)
             guess = tl.minimum(tl.maximum(guess, 0), pool - 1)
         if guess >= 0:  # The diagonal crosses every line of the tile, in either layout.
-            across = tl.minimum(tl.program_id(0) % TILES * VALUE_TILE + keys % VALUE_TILE, V - 1)
+            across = tl.minimum(tl.program_id(0) % TILES * BLOCK_V + keys % BLOCK_V, V - 1)
             _prefetch(state_tile(initial, initial_strides, guess, head, tl.minimum(keys, K - 1), across))
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
     slot = first_slot(slots, accepted, sequences, columns, pool, sequence)
     last = tl.where(slot < 0, first, tl.minimum(end, first + columns) if DRAFTS else end)
@@ -125,7 +125,7 @@ def recurrent_kernel(
 
     by_key, by_value = keys[:, None], values[None, :]
     in_state = (by_key < K) & (by_value < V)
-    state = tl.zeros((KEY_TILE, VALUE_TILE), tl.float32)
+    state = tl.zeros((BLOCK_K, BLOCK_V), tl.float32)
     if initial is not None:
         source = state_tile(initial, initial_strides, slot, head, by_key, by_value)
         state = tl.load(source, mask=in_state & (slot >= 0), other=0.0).to(tl.float32)
@@ -168,10 +168,10 @@ def plan_recurrence(rule: Rule, batch: Batch) -> tuple[int, tuple[Tensor | None,
         *(batch.sequences, tokens, batch.drafts or 1, 0 if batch.final is None else len(batch.final), *gate_strides),
         *(each.stride() for each in rule[:3]),
         *(strides_of(batch.source, 4), strides_of(batch.final, 4), float(rule.scale)),
-        *(heads, heads // key_heads, key_width, value_width, config.key_tile, config.value_tile),
+        *(heads, heads // key_heads, key_width, value_width, config.block_k, config.block_v),
         *(rule.l2norm, rule.beta_range, batch.drafts > 0),
     )
-    programs = spans * heads * ceil_div(value_width, config.value_tile)
+    programs = spans * heads * ceil_div(value_width, config.block_v)
     return programs, tensors, numbers, {"num_warps": config.warps, "num_stages": 1}
 
 

@@ -13,10 +13,10 @@ its segment again with each row scaled into range. Scaling on every walk would t
 import triton
 import triton.language as tl
 
-from nibtile.gdn.common.launch import NUMBERS
+from nibtile.gdn.common.launch import SCALARS
 from nibtile.gdn.common.segments import find_job, map_rows, store_map
 from nibtile.gdn.common.sequences import state_tile
-from nibtile.runtime.kernels.launch import await_inputs
+from nibtile.runtime.kernels.launch import pdl_wait
 
 
 @triton.jit
@@ -50,7 +50,7 @@ def scan_kernel(
     k: tl.tensor,
     v: tl.tensor,
     matrices: tl.tensor,
-    numbers: tl.tensor,
+    scalars: tl.tensor,
     cu_seqlens: "tl.tensor | None",
     initial: "tl.tensor | None",
     out: "tl.tensor | None",
@@ -71,33 +71,33 @@ def scan_kernel(
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
-    KEY_TILE: tl.constexpr,
-    VALUE_TILE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
-    TILES: tl.constexpr = ((V + K if out is None else V) + VALUE_TILE - 1) // VALUE_TILE
+    pdl_wait(PDL)
+    TILES: tl.constexpr = ((V + K if out is None else V) + BLOCK_V - 1) // BLOCK_V
     OPERANDS: tl.constexpr = k.dtype.element_ty
-    values, keys = tl.program_id(0) % TILES * VALUE_TILE + tl.arange(0, VALUE_TILE), tl.arange(0, KEY_TILE)[None, :]
+    values, keys = tl.program_id(0) % TILES * BLOCK_V + tl.arange(0, BLOCK_V), tl.arange(0, BLOCK_K)[None, :]
     head, job = (tl.program_id(0) // TILES % HEADS).to(tl.int64), tl.program_id(0) // (TILES * HEADS)
     in_state = (values[:, None] < V) & (keys < K)
 
     sequence, batch, window, start, stop, opens, closes = find_job(
         cu_seqlens, sequences, tokens, length, windows, job, maps is not None, out is None
     )
-    if (start < 0) | (opens & (tl.program_id(0) % TILES * VALUE_TILE >= V)):  # a first segment needs no Phi
+    if (start < 0) | (opens & (tl.program_id(0) % TILES * BLOCK_V >= V)):  # a first segment needs no Phi
         return
 
     q += batch * q_strides[0] + head // GROUP * q_strides[2]
     k += batch * k_strides[0] + head // GROUP * k_strides[2]
     v += batch * v_strides[0] + head * v_strides[2]
     rows, row = tl.arange(0, CHUNK), head * all_tokens + batch * tokens
-    state = tl.zeros((VALUE_TILE, KEY_TILE), tl.float32)
+    state = tl.zeros((BLOCK_V, BLOCK_K), tl.float32)
     for SCALES in tl.static_range(2 if tl.float16 == OPERANDS else 1):
         if SCALES == 0 or tl.sum(state * 0.0) != 0.0:
-            state = tl.zeros((VALUE_TILE, KEY_TILE), tl.float32)
+            state = tl.zeros((BLOCK_V, BLOCK_K), tl.float32)
             if maps is not None:
                 mapped = map_rows(maps, window, head, values[:, None], HEADS, K, V) + keys
                 if out is None:
@@ -114,10 +114,10 @@ def scan_kernel(
                 key = chunk_tile(k + token * k_strides[1], k_strides, keys, has_keys)
                 value = chunk_tile(v + token * v_strides[1], v_strides, values[None, :], has_values)
                 matrix = matrices + (row + token) * (2 * CHUNK) + (rows[:, None] * (2 * CHUNK) + rows[None, :])
-                own = numbers + (row + token) * NUMBERS
+                own = scalars + (row + token) * SCALARS
                 writing = tl.load(matrix, mask=live[:, None], other=0.0)
-                recall = tl.load(own + rows * NUMBERS, mask=live, other=0.0)
-                decay = tl.load(own + (tl.minimum(stop - position, CHUNK) - 1) * NUMBERS + 2)
+                recall = tl.load(own + rows * SCALARS, mask=live, other=0.0)
+                decay = tl.load(own + (tl.minimum(stop - position, CHUNK) - 1) * SCALARS + 2)
 
                 rounded, of_state, _ = _rounded(state, 14, SCALES, OPERANDS)
                 recalled = tl.dot(rounded, tl.trans(key), input_precision=PRECISION) * of_state
@@ -126,7 +126,7 @@ def scan_kernel(
                 if out is not None:
                     query = chunk_tile(q + token * q_strides[1], q_strides, keys, has_keys)
                     mixing = tl.load(matrix + CHUNK, mask=live[:, None], other=0.0)
-                    reach = tl.load(own + rows * NUMBERS + 1, mask=live, other=0.0)
+                    reach = tl.load(own + rows * SCALARS + 1, mask=live, other=0.0)
                     answer = tl.dot(rounded, tl.trans(query), input_precision=PRECISION) * reach[None, :]
                     answer *= of_state * shrink
                     answer = tl.dot(residual, tl.trans(mixing), answer, input_precision=PRECISION) * of_residual
@@ -135,7 +135,7 @@ def scan_kernel(
                     tl.store(target, tl.trans(answer.to(OPERANDS)), mask=has_values)
                 update = tl.dot(residual, tl.trans(writing), input_precision=PRECISION).to(OPERANDS)
                 if tl.float16 == OPERANDS:
-                    key = (key * tl.load(own + rows * NUMBERS + 3, mask=live, other=0.0)[:, None]).to(OPERANDS)
+                    key = (key * tl.load(own + rows * SCALARS + 3, mask=live, other=0.0)[:, None]).to(OPERANDS)
                 state = tl.dot(update, key, state * (decay * shrink), input_precision=PRECISION) * of_residual
 
     if out is None:

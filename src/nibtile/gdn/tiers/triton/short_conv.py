@@ -15,7 +15,7 @@ from nibtile.gdn.common.sequences import first_slot, index_vectors, slot_at, spa
 from nibtile.gdn.params import Batch
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 from nibtile.runtime.kernels.varlen import find_tile
 from nibtile.runtime.varlen import slot_count
 
@@ -75,9 +75,9 @@ def _conv_kernel(
     WIDTH: tl.constexpr,
     SILU: tl.constexpr,
     DRAFTS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     TILES: tl.constexpr = (CHANNELS + WIDTH - 1) // WIDTH
     channels = (tl.program_id(0) % TILES * WIDTH + tl.arange(0, WIDTH)).to(tl.int64)
     job = tl.program_id(0) // TILES
@@ -107,12 +107,12 @@ def _conv_kernel(
 
     out += (batch * tokens + start) * CHANNELS + channels
     for row in tl.static_range(TOKENS):
-        sums = biases + factors[0] * inputs[row].to(tl.float32)
+        acc = biases + factors[0] * inputs[row].to(tl.float32)
         for tap in tl.static_range(1, TAPS):
-            sums += factors[tap] * inputs[row + tap].to(tl.float32)
+            acc += factors[tap] * inputs[row + tap].to(tl.float32)
         if SILU:
-            sums *= tl.sigmoid(sums)
-        tl.store(out + row * CHANNELS, tl.where(offset + row < count, sums, 0.0), mask=wanted & (start + row < end))
+            acc *= tl.sigmoid(acc)
+        tl.store(out + row * CHANNELS, tl.where(offset + row < count, acc, 0.0), mask=wanted & (start + row < end))
 
     if final is not None and KEPT > 0:
         if (start == first) & (slot >= 0):

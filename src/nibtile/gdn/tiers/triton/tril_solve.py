@@ -9,7 +9,7 @@ from nibtile.gdn.common.chunks import chunk_slots, locate_chunk
 from nibtile.gdn.common.inverse import invert_by_merges, invert_by_substitution, is_trusted, store_block
 from nibtile.gdn.tiers.triton.heuristics import chunk_config
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 
 
 @triton.jit
@@ -31,9 +31,9 @@ def _solve_tril_kernel(
     HEADS: tl.constexpr,
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     head = (tl.program_id(0) % HEADS).to(tl.int64)
     batch, first, owned, live = locate_chunk(cu_seqlens, sequences, tokens, tl.program_id(0) // HEADS, CHUNK)
     out += ((batch * tokens + first) * HEADS + head) * CHUNK
@@ -53,12 +53,12 @@ def _solve_tril_kernel(
 def solve_tril(A: Tensor, cu_seqlens: Tensor | None, out: Tensor) -> None:
     gpu, (heads, chunk_size) = gpu_of(A.device), out.shape[2:]
     config = chunk_config(gpu, chunk_size, key_width=0, key_bytes=2, float32_inverse=out.dtype == torch.float32)
-    slots, packing = chunk_slots(out, cu_seqlens, chunk_size)
+    slots, varlen = chunk_slots(out, cu_seqlens, chunk_size)
     launch(
         _solve_tril_kernel,
         (slots * heads,),
         gpu,
-        *(A, out, *packing, A.stride()),
+        *(A, out, *varlen, A.stride()),
         HEADS=heads,
         CHUNK=chunk_size,
         PRECISION=gpu.float32_dot,

@@ -1,4 +1,4 @@
-"""Everything about a chunk that needs no state: two triangular matrices, and four numbers a token.
+"""The intra-chunk (WY) terms, which need no state: two triangular matrices, and four scalars a token.
 
 With them, and with q, k and v as the caller gave them, a chunk of the scan is
 
@@ -29,11 +29,11 @@ from nibtile.gdn.common.gates import (
 )
 from nibtile.gdn.common.heuristics import FLOATS_A_TOKEN
 from nibtile.gdn.common.inverse import invert_by_merges, invert_by_substitution, is_trusted, positions, refine
-from nibtile.gdn.common.launch import NUMBERS, Factors, launch_factors
+from nibtile.gdn.common.launch import SCALARS, WyTerms, launch_wy
 from nibtile.gdn.params import Batch, Rule
 from nibtile.gdn.tiers.triton.heuristics import chunk_config
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.launch import await_inputs
+from nibtile.runtime.kernels.launch import pdl_wait
 
 
 @triton.jit
@@ -43,15 +43,15 @@ def _cosines(
     strides: tl.tuple,
     live: tl.tensor,
     K: tl.constexpr,
-    KEY_TILE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """From one pointer a row: Q K^T and K K^T of the unit vectors, and the reciprocal lengths of queries and keys."""
     CHUNK: tl.constexpr = keys.shape[0]
     scores, overlaps = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
     query_squares, key_squares = tl.full((CHUNK,), EPSILON, tl.float32), tl.full((CHUNK,), EPSILON, tl.float32)
-    for start in range(0, K, KEY_TILE):
-        features = start + tl.arange(0, KEY_TILE)[None, :]
+    for start in range(0, K, BLOCK_K):
+        features = start + tl.arange(0, BLOCK_K)[None, :]
         mask = live[:, None] & (features < K)
         query = tl.load(queries[:, None] + features.to(tl.int64) * strides[0], mask=mask, other=0.0)
         key = tl.load(keys[:, None] + features.to(tl.int64) * strides[1], mask=mask, other=0.0)
@@ -79,7 +79,7 @@ def _prepare(
     BACKWARD: tl.constexpr,
 ) -> tl.tensor:
     """Returns the inverse that went into the matrices. With no type for the merges' OPERANDS, it is the slow one."""
-    matrices, numbers = targets
+    matrices, scalars = targets
     scores, overlaps, of_queries, of_keys = cosines
     CHUNK: tl.constexpr = live.shape[0]
     DTYPE: tl.constexpr = matrices.dtype.element_ty
@@ -95,8 +95,8 @@ def _prepare(
     decay = tl.exp(coarse + fine)
     fourth = tl.exp(to_end) * key_factor if BACKWARD else of_keys
     own = tl.join(tl.join(decay * key_factor, decay), tl.join(decay * query_factor, fourth))
-    at = tl.arange(0, CHUNK)[:, None] * NUMBERS + tl.arange(0, NUMBERS)[None, :]
-    tl.store(numbers + at, tl.reshape(own, (CHUNK, NUMBERS)), mask=live[:, None])
+    at = tl.arange(0, CHUNK)[:, None] * SCALARS + tl.arange(0, SCALARS)[None, :]
+    tl.store(scalars + at, tl.reshape(own, (CHUNK, SCALARS)), mask=live[:, None])
 
     rows, varying, fixed = positions(CHUNK)
     logs = coarse[:, None] - coarse[None, :]
@@ -123,7 +123,7 @@ def _prepare(
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "all_tokens", *GATE_STRIDES])
-def _factors_kernel(
+def _wy_kernel(
     q: tl.tensor,
     k: tl.tensor,
     g: "tl.tensor | None",
@@ -131,7 +131,7 @@ def _factors_kernel(
     A_log: "tl.tensor | None",
     dt_bias: "tl.tensor | None",
     matrices: tl.tensor,
-    numbers: tl.tensor,
+    scalars: tl.tensor,
     out: tl.tensor,
     cu_seqlens: "tl.tensor | None",
     sequences: tl.tensor,
@@ -151,14 +151,14 @@ def _factors_kernel(
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
-    KEY_TILE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     L2NORM: tl.constexpr,
     BETA_RANGE: tl.constexpr,
     PRECISION: tl.constexpr,
     BACKWARD: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     OPERANDS: tl.constexpr = tl.float32 if q.dtype.element_ty == tl.float32 else tl.float16
     RAW_GATE: tl.constexpr = A_log is not None
     head, rows = (tl.program_id(0) % HEADS).to(tl.int64), tl.arange(0, CHUNK)
@@ -174,13 +174,13 @@ def _factors_kernel(
     queries = q + batch * q_strides[0] + head // GROUP * q_strides[2] + token * q_strides[1]
     keys = k + batch * k_strides[0] + head // GROUP * k_strides[2] + token * k_strides[1]
     row = head * all_tokens + batch * tokens + first
-    targets = matrices + row * (2 * CHUNK), numbers + row * NUMBERS
+    targets = matrices + row * (2 * CHUNK), scalars + row * SCALARS
     offsets = (
         batch * g_batch + token * g_token + head * g_head,
         batch * beta_batch + token * beta_token + head * beta_head,
     )
     given = load_gates(g, beta, A_log, dt_bias, offsets, head, live)
-    cosines = _cosines(queries, keys, strides, live, K, KEY_TILE, PRECISION)
+    cosines = _cosines(queries, keys, strides, live, K, BLOCK_K, PRECISION)
     inverse = _prepare(
         cosines, given, targets, scale, live, L2NORM, RAW_GATE, BETA_RANGE, PRECISION, OPERANDS, BACKWARD
     )
@@ -191,11 +191,11 @@ def _factors_kernel(
         _prepare(exact, again, targets, scale, live, L2NORM, RAW_GATE, BETA_RANGE, PRECISION, None, BACKWARD)
 
 
-def chunk_factors(rule: Rule, batch: Batch, chunk: int, backward: bool = False) -> Factors:
+def wy_terms(rule: Rule, batch: Batch, chunk: int, backward: bool = False) -> WyTerms:
     k, gpu = rule.k, gpu_of(rule.k.device)
     config = chunk_config(gpu, chunk, k.shape[3], k.element_size(), float32_inverse=k.dtype != torch.bfloat16)
-    constants = {"CHUNK": chunk, "KEY_TILE": config.key_tile, "PRECISION": gpu.float32_dot, "BACKWARD": backward}
-    # The cap is for three programs a processor: this kernel keeps more than the solve, and would spill at its cap.
+    constants = {"CHUNK": chunk, "BLOCK_K": config.block_k, "PRECISION": gpu.float32_dot, "BACKWARD": backward}
+    # The cap is for three programs per SM: this kernel keeps more than the solve, and would spill at its cap.
     options = {"num_warps": config.warps, "num_stages": 1, "maxnreg": config.max_registers and 168}
     programs = chunk_slots(batch.out, batch.cu_seqlens, chunk)[0] * batch.out.shape[2]
-    return launch_factors(_factors_kernel, rule, batch, chunk, programs, FLOATS_A_TOKEN, **constants, **options)
+    return launch_wy(_wy_kernel, rule, batch, chunk, programs, FLOATS_A_TOKEN, **constants, **options)

@@ -1,4 +1,4 @@
-"""Storing a job's sums: into the result, or into scratch if other teams have the rest of the keys."""
+"""Storing a job's accumulator: into the result, or into the workspace if other teams have the rest of the keys."""
 
 from typing import NamedTuple
 
@@ -7,95 +7,97 @@ from triton.experimental.gluon import language as gl
 
 from nibtile.mla.common.softmax import LN_2
 from nibtile.mla.tiers.hopper.keys import ROWWISE, feature_addresses
-from nibtile.mla.tiers.hopper.partials import pair_of, sums_of
+from nibtile.mla.tiers.hopper.partials import acc_of, pair_of
 
 LEAST = gl.constexpr(-3.0e38)  # where a running maximum starts: -inf would be subtracted from itself
 
 
-class Results(NamedTuple):
+class EpilogueArgs(NamedTuple):
     out: gl.tensor
     lse: gl.tensor
-    scratch: gl.tensor
+    workspace: gl.tensor
     out_strides: gl.tuple
     queries: gl.tensor
 
 
 @gluon.jit
 def row_addresses(
-    base: gl.tensor, strides: gl.tuple, batch: gl.tensor, rows: gl.tensor, KIND: gl.constexpr
+    base: gl.tensor, strides: gl.tuple, batch: gl.tensor, rows: gl.tensor, CONFIG: gl.constexpr
 ) -> gl.tensor:
-    return base + (batch * strides[0] + rows // KIND.heads * strides[1] + rows % KIND.heads * strides[2]) * 8
+    return base + (batch * strides[0] + rows // CONFIG.heads * strides[1] + rows % CONFIG.heads * strides[2]) * 8
 
 
 @gluon.jit
-def store_lse(results: gl.tuple, job: gl.tuple, logs: gl.tensor, KIND: gl.constexpr) -> None:
-    index = gl.arange(0, KIND.rows, logs.type.layout)
+def store_lse(epilogue: gl.tuple, job: gl.tuple, logs: gl.tensor, CONFIG: gl.constexpr) -> None:
+    index = gl.arange(0, CONFIG.rows, logs.type.layout)
     rows = job.first_row + index
     if job.slot >= 0:
         for half in gl.static_range(2):
-            gl.store(pair_of(results.scratch, job.slot, index, half), logs)
-    elif KIND.returns_lse:
-        gl.store(results.lse + job.batch * results.queries * KIND.heads + rows, logs * LN_2, rows < job.end_row)
+            gl.store(pair_of(epilogue.workspace, job.slot, index, half), logs)
+    elif CONFIG.returns_lse:
+        gl.store(epilogue.lse + job.batch * epilogue.queries * CONFIG.heads + rows, logs * LN_2, rows < job.end_row)
 
 
 @gluon.jit
-def targets_of(results: gl.tuple, job: gl.tuple, KIND: gl.constexpr) -> gl.tuple:
+def targets_of(epilogue: gl.tuple, job: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
     """The addresses of the job's rows, the stride of their lanes, and which rows exist."""
-    index = gl.arange(0, KIND.rows, gl.SliceLayout(1, ROWWISE))
-    final = row_addresses(results.out, results.out_strides, job.batch, job.first_row + index, KIND)
-    rows = gl.where(job.slot < 0, final, sums_of(results.scratch, job.slot, KIND) + index * (2 * KIND.half))
-    return rows, gl.where(job.slot < 0, results.out_strides[3], 1), job.first_row + index < job.end_row
+    index = gl.arange(0, CONFIG.rows, gl.SliceLayout(1, ROWWISE))
+    final = row_addresses(epilogue.out, epilogue.out_strides, job.batch, job.first_row + index, CONFIG)
+    rows = gl.where(job.slot < 0, final, acc_of(epilogue.workspace, job.slot, CONFIG) + index * (2 * CONFIG.half))
+    return rows, gl.where(job.slot < 0, epilogue.out_strides[3], 1), job.first_row + index < job.end_row
 
 
 @gluon.jit
-def reciprocal(totals: gl.tensor) -> gl.tensor:
+def reciprocal(row_sum: gl.tensor) -> gl.tensor:
     """Or 0. A row's total is 0 if it saw no key, and else at least 1, so the quick reciprocal is accurate."""
-    factors = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [totals], gl.float32, True, 1)
-    return gl.where(totals == 0, 0.0, factors)
+    factors = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [row_sum], gl.float32, True, 1)
+    return gl.where(row_sum == 0, 0.0, factors)
 
 
 @gluon.jit
-def quick_log2(totals: gl.tensor) -> gl.tensor:
+def quick_log2(row_sum: gl.tensor) -> gl.tensor:
     """Good to about 2^-22, in one instruction where `log2` takes 40. It is the last step of a kernel."""
-    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [totals], gl.float32, True, 1)
+    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [row_sum], gl.float32, True, 1)
 
 
 @gluon.jit
-def normalized(sums: gl.tensor, totals: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
-    return (sums * reciprocal(totals)).to(KIND.dtype)
+def normalized(acc: gl.tensor, row_sum: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    return (acc * reciprocal(row_sum)).to(CONFIG.dtype)
 
 
 @gluon.jit
 def partial_factors(
-    results: gl.tuple,
+    epilogue: gl.tuple,
     job: gl.tuple,
     bounds: gl.tensor,
-    totals: gl.tensor,
+    row_sum: gl.tensor,
     FIRST_HALF: gl.constexpr,
     END_HALF: gl.constexpr,
-    KIND: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> gl.tensor:
     """The powers of two that bring `bounds` on rows' magnitudes below 2^15. Stores the scales that undo them.
 
     A sum of magnitudes is bound enough, and additions run at twice the rate of maxima.
     """
     exponents = gl.maximum(bounds.to(gl.int32, bitcast=True) >> 23 & 255, 15)
-    scales = ((exponents - 14) << 23).to(gl.float32, bitcast=True) * reciprocal(totals)
+    scales = ((exponents - 14) << 23).to(gl.float32, bitcast=True) * reciprocal(row_sum)
     for half in gl.static_range(FIRST_HALF, END_HALF):
-        gl.store(pair_of(results.scratch, job.slot, gl.arange(0, KIND.rows, totals.type.layout), half) + 1, scales)
+        gl.store(
+            pair_of(epilogue.workspace, job.slot, gl.arange(0, CONFIG.rows, row_sum.type.layout), half) + 1, scales
+        )
     return ((254 + 14 - exponents) << 23).to(gl.float32, bitcast=True)
 
 
 @gluon.jit
-def as_partial(sums: gl.tensor, factors: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
+def as_partial(acc: gl.tensor, factors: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
     """The bits of fp16, typed as the output is."""
-    return (sums * factors).to(gl.float16).to(KIND.dtype, bitcast=True)
+    return (acc * factors).to(gl.float16).to(CONFIG.dtype, bitcast=True)
 
 
 @gluon.jit
 def store_half(
-    targets: gl.tuple, values: gl.tensor, HALF: gl.constexpr, STAYS_IN_L2: gl.constexpr, KIND: gl.constexpr
+    targets: gl.tuple, values: gl.tensor, HALF: gl.constexpr, STAYS_IN_L2: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
     rows, lane_stride, owned = targets
-    addresses = feature_addresses(rows, lane_stride, HALF * KIND.half, KIND.half, KIND)
+    addresses = feature_addresses(rows, lane_stride, HALF * CONFIG.half, CONFIG.half, CONFIG)
     gl.store(addresses, values, owned[:, None], eviction_policy="evict_last" if STAYS_IN_L2 else "")

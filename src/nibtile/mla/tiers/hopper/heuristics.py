@@ -28,10 +28,10 @@ def scanned_requests(call: Call) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def team_size(processors: int, row_tiles: int) -> int:
-    """How many of the Hopper kernel's programs take the same keys: the most that leaves the fewest idle."""
+def team_size(num_sms: int, row_tiles: int) -> int:
+    """How many of the Hopper kernel's CTAs take the same keys: the most that leaves the fewest idle."""
 
     def busy_share(team: int) -> float:
-        return row_tiles / round_up(row_tiles, team) * (processors // team * team)
+        return row_tiles / round_up(row_tiles, team) * (num_sms // team * team)
 
     return max(range(min(row_tiles, _LARGEST_TEAM), 0, -1), key=lambda team: busy_share(team) * _REUSE.get(team, 1.0))

@@ -1,28 +1,29 @@
 """Absorbed MLA attention on Hopper. docs/mla-hopper.md argues the design.
 
-There is one program a processor. Its loader fills a ring of stages with tiles of 64 keys, and its other warpgroups work
-through jobs of some rows (queries times heads) and a run of those tiles. Up to 32 rows take one `narrow` multiplier.
+There is one CTA per SM. Its producer fills a pipeline with tiles of 64 keys, and its other warpgroups work
+through jobs of some rows (queries times heads) and a run of those tiles. Up to 32 rows take one `narrow` consumer.
 More go in tiles of 64, with two `wide` ones: with 512 + 64 features, their queries and two stages fill shared memory,
-and their sums fill half the registers. For an FP8 cache, two scorers or a decoder stand after the loader.
+and their accumulators fill half the registers. For an FP8 cache, two scorers or a dequantiser stand after the producer.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from nibtile.mla.tiers.hopper.dequantize import decode
-from nibtile.mla.tiers.hopper.epilogue import Results
+from nibtile.mla.tiers.hopper import narrow, wide
+from nibtile.mla.tiers.hopper.dequantize import dequantizer
+from nibtile.mla.tiers.hopper.epilogue import EpilogueArgs
 from nibtile.mla.tiers.hopper.keys import Cache
-from nibtile.mla.tiers.hopper.narrow import make_handover, multiply
-from nibtile.mla.tiers.hopper.producer import Queries, load
+from nibtile.mla.tiers.hopper.narrow import consumer
+from nibtile.mla.tiers.hopper.producer import Queries, producer
 from nibtile.mla.tiers.hopper.scheduler import Problem
-from nibtile.mla.tiers.hopper.scorer import make_scored, score
-from nibtile.mla.tiers.hopper.storage import COPIED, make_desk, make_ring
-from nibtile.mla.tiers.hopper.wide import follow, lead, make_relay
+from nibtile.mla.tiers.hopper.scorer import score, score_storage
+from nibtile.mla.tiers.hopper.storage import COPIED, kv_storage, query_storage
+from nibtile.mla.tiers.hopper.wide import follow, lead
 
 
 def starting_registers(fp8: bool) -> int:
-    """Of a thread, before the warpgroups share them out. The loader gets what the others leave."""
+    """Of a thread, before the warpgroups share them out. The producer gets what the others leave."""
     return 128 if fp8 else 168
 
 
@@ -38,10 +39,10 @@ def hopper_attention_kernel(
     table: gl.tensor,
     first_keys: gl.tensor,
     boundaries: gl.tensor,
-    latent_described: gl.tensor,
-    rope_described: gl.tensor,
+    latent_desc: gl.tensor,
+    rope_desc: gl.tensor,
     out: gl.tensor,
-    scratch: gl.tensor,
+    workspace: gl.tensor,
     lse: gl.tensor,
     q_latent_batch: gl.int64,
     q_latent_query: gl.int64,
@@ -76,7 +77,7 @@ def hopper_attention_kernel(
     teams: gl.int32,
     log2_scale: gl.float32,
     nonce: gl.int64,
-    KIND: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     problem = Problem(lengths, first_keys, boundaries, requests, queries, capacity, causal, earliest, team, teams)
     q = Queries(
@@ -90,8 +91,8 @@ def hopper_attention_kernel(
         rope,
         scales,
         table,
-        latent_described,
-        rope_described,
+        latent_desc,
+        rope_desc,
         (latent_page, latent_lane),
         (rope_page, rope_lane),
         (scales_page, scales_token, scales_group),
@@ -100,54 +101,58 @@ def hopper_attention_kernel(
         pool_size,
         page_tokens,
     )
-    results = Results(out, lse, scratch, (out_batch, out_query, out_head, out_lane), queries)
-    WIDE: gl.constexpr = KIND.rows == 64
-    desk = make_desk(3 if KIND.fp8 else 1 + WIDE, KIND)
-    if WIDE and KIND.fp8:
-        coded, ring = make_ring(1, gl.uint8, COPIED, KIND), make_ring(1, KIND.dtype, 1, KIND)
-        relay = make_relay(KIND)
+    epilogue = EpilogueArgs(out, lse, workspace, (out_batch, out_query, out_head, out_lane), queries)
+    WIDE: gl.constexpr = CONFIG.rows == 64
+    q_smem = query_storage(3 if CONFIG.fp8 else 1 + WIDE, CONFIG)
+    if WIDE and CONFIG.fp8:
+        fp8_smem, kv_smem = kv_storage(1, gl.uint8, COPIED, CONFIG), kv_storage(1, CONFIG.dtype, 1, CONFIG)
+        p_smem = wide.prob_storage(CONFIG)
         gl.warp_specialize(
             [
-                (load, (desk, coded, problem, q, cache, scratch, nonce, KIND)),
-                (lead, (desk, ring, relay, results, log2_scale, KIND)),
-                (follow, (desk, ring, relay, results, KIND)),
-                (decode, (desk, coded, ring, KIND)),
+                (producer, (q_smem, fp8_smem, problem, q, cache, workspace, nonce, CONFIG)),
+                (lead, (q_smem, kv_smem, p_smem, epilogue, log2_scale, CONFIG)),
+                (follow, (q_smem, kv_smem, p_smem, epilogue, CONFIG)),
+                (dequantizer, (q_smem, fp8_smem, kv_smem, CONFIG)),
             ],
             [4, 4, 4],
             [200, 160, 96],
         )
     elif WIDE:
-        ring, relay = make_ring(2, KIND.dtype, COPIED, KIND), make_relay(KIND)
+        kv_smem, p_smem = kv_storage(2, CONFIG.dtype, COPIED, CONFIG), wide.prob_storage(CONFIG)
         fence_async_shared()  # TMA is to arrive at the new barriers
         gl.warp_specialize(
             [
-                (load, (desk, ring, problem, q, cache, scratch, nonce, KIND)),
-                (lead, (desk, ring, relay, results, log2_scale, KIND)),
-                (follow, (desk, ring, relay, results, KIND)),
+                (producer, (q_smem, kv_smem, problem, q, cache, workspace, nonce, CONFIG)),
+                (lead, (q_smem, kv_smem, p_smem, epilogue, log2_scale, CONFIG)),
+                (follow, (q_smem, kv_smem, p_smem, epilogue, CONFIG)),
             ],
             [4, 4],
             [208, 168],
         )
-    elif KIND.fp8:
-        coded, ring, handover = make_ring(2, gl.uint8, COPIED, KIND), make_scored(KIND), make_handover(KIND)
+    elif CONFIG.fp8:
+        fp8_smem, kv_smem, p_smem = (
+            kv_storage(2, gl.uint8, COPIED, CONFIG),
+            score_storage(CONFIG),
+            narrow.prob_storage(CONFIG),
+        )
         fence_async_shared()
         gl.warp_specialize(
             [
-                (load, (desk, coded, problem, q, cache, scratch, nonce, KIND)),
-                (multiply, (desk, ring, handover, results, log2_scale, KIND)),
-                (score, (desk, coded, ring, gl.constexpr(0), KIND)),
-                (score, (desk, coded, ring, gl.constexpr(1), KIND)),
+                (producer, (q_smem, fp8_smem, problem, q, cache, workspace, nonce, CONFIG)),
+                (consumer, (q_smem, kv_smem, p_smem, epilogue, log2_scale, CONFIG)),
+                (score, (q_smem, fp8_smem, kv_smem, gl.constexpr(0), CONFIG)),
+                (score, (q_smem, fp8_smem, kv_smem, gl.constexpr(1), CONFIG)),
             ],
             [4, 4, 4],
-            [144, 128, 128] if KIND.rows == 16 else [216, 120, 120],
+            [144, 128, 128] if CONFIG.rows == 16 else [216, 120, 120],
         )
     else:
-        ring, handover = make_ring(2, KIND.dtype, COPIED, KIND), make_handover(KIND)
+        kv_smem, p_smem = kv_storage(2, CONFIG.dtype, COPIED, CONFIG), narrow.prob_storage(CONFIG)
         gl.warp_specialize(
             [
-                (load, (desk, ring, problem, q, cache, scratch, nonce, KIND)),
-                (multiply, (desk, ring, handover, results, log2_scale, KIND)),
+                (producer, (q_smem, kv_smem, problem, q, cache, workspace, nonce, CONFIG)),
+                (consumer, (q_smem, kv_smem, p_smem, epilogue, log2_scale, CONFIG)),
             ],
             [4],
-            [168 if KIND.rows == 16 else 240],
+            [168 if CONFIG.rows == 16 else 240],
         )

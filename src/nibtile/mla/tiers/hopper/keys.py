@@ -12,9 +12,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from nibtile.mla.common.paging import place_keys
 from nibtile.mla.tiers.hopper.scheduler import KEYS
-from nibtile.mla.tiers.hopper.storage import ABSENT, signal, stage_of
+from nibtile.mla.tiers.hopper.storage import ABSENT, arrive_once, stage_of
 from nibtile.runtime.kernels.counting import divide
-from nibtile.runtime.kernels.gluon import barrier, copy_async, copy_tile, fresh_zero, prefetch
+from nibtile.runtime.kernels.gluon import barrier, cp_async, opaque_zero, prefetch, tma_load
 
 ROWWISE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _LANEWISE = gl.constexpr(gl.BlockedLayout([1, 8], [32, 1], [2, 2], [1, 0]))  # where tokens are adjacent, not features
@@ -32,8 +32,8 @@ class Cache(NamedTuple):
     rope: gl.tensor
     scales: gl.tensor
     table: gl.tensor
-    latent_described: gl.tensor
-    rope_described: gl.tensor
+    latent_desc: gl.tensor
+    rope_desc: gl.tensor
     latent_strides: gl.tuple
     rope_strides: gl.tuple
     scale_strides: gl.tuple
@@ -52,10 +52,10 @@ class Span(NamedTuple):
 
 
 @gluon.jit
-def _pieces(KIND: gl.constexpr) -> gl.tuple:
+def _pieces(CONFIG: gl.constexpr) -> gl.tuple:
     """The numbers of a tile's keys, in the runs that are gathered together."""
-    ROWS: gl.constexpr = gl.SliceLayout(1, _LANEWISE if KIND.lanes else ROWWISE)
-    SIZE: gl.constexpr = 16 if KIND.key_by_key else KEYS
+    ROWS: gl.constexpr = gl.SliceLayout(1, _LANEWISE if CONFIG.lanes else ROWWISE)
+    SIZE: gl.constexpr = 16 if CONFIG.key_by_key else KEYS
     pieces: gl.tuple = ()
     for first in gl.static_range(0, KEYS, SIZE):
         pieces += (first + gl.arange(0, SIZE, ROWS),)
@@ -68,39 +68,39 @@ def _wanted(span: gl.tuple, start: gl.tensor, steps: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def look_up(cache: gl.tuple, span: gl.tuple, start: gl.tensor, KIND: gl.constexpr) -> gl.tuple:
+def look_up(cache: gl.tuple, span: gl.tuple, start: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
     """The table's entries for the tile from `start`: one for all its keys, or a vector for each piece.
 
     Call it a tile early. A load that follows `cp.async` returns only when those copies have.
     """
-    if KIND.mode == "contiguous":
+    if CONFIG.mode == "contiguous":
         entries: gl.tuple = (gl.to_tensor(0),)
     else:
         row, stride = cache.table + span.request * cache.table_strides[0], cache.table_strides[1]
-        if KIND.page_size % KEYS == 0:
-            entries = (gl.load(row + divide(start, KIND.page_size) * stride, start < span.end, 0),)
+        if CONFIG.page_size % KEYS == 0:
+            entries = (gl.load(row + divide(start, CONFIG.page_size) * stride, start < span.end, 0),)
         else:
-            pieces, entries = _pieces(KIND), ()
+            pieces, entries = _pieces(CONFIG), ()
             for each in gl.static_range(len(pieces)):
-                at = row + divide(start + pieces[each], KIND.page_size) * stride
+                at = row + divide(start + pieces[each], CONFIG.page_size) * stride
                 entries += (gl.load(at, _wanted(span, start, pieces[each]), 0),)
     return entries
 
 
 @gluon.jit
 def locate(
-    cache: gl.tuple, span: gl.tuple, start: gl.tensor, steps: gl.tensor, entries: gl.tensor, KIND: gl.constexpr
+    cache: gl.tuple, span: gl.tuple, start: gl.tensor, steps: gl.tensor, entries: gl.tensor, CONFIG: gl.constexpr
 ) -> gl.tuple:
     """Where some of the tile's keys are on the cache's first two axes, and which are present."""
     outer, inner, valid = place_keys(
-        start, steps, entries, span.request, cache.pool_size, cache.page_tokens, KIND.mode, KIND.page_size
+        start, steps, entries, span.request, cache.pool_size, cache.page_tokens, CONFIG.mode, CONFIG.page_size
     )
     return outer, inner, _wanted(span, start, steps) & valid
 
 
 @gluon.jit
 def prefetch_indices(vector: "gl.tensor | None", extent: gl.tensor) -> None:
-    """The programs draw the start of a tensor into L2 between them. That reads no value, so it needs no wait."""
+    """The CTAs draw the start of a tensor into L2 between them. That reads no value, so it needs no wait."""
     if vector is not None:
         at = (gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) * gl.num_programs(0) + gl.program_id(0)) * 8
         prefetch(vector + at, at < extent, 1)
@@ -108,20 +108,20 @@ def prefetch_indices(vector: "gl.tensor | None", extent: gl.tensor) -> None:
 
 @gluon.jit
 def rows_at(base: gl.tensor, strides: gl.tuple, TOKEN_STRIDE: gl.constexpr, place: gl.tuple) -> gl.tensor:
-    RUN: gl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
-    return base + place[0] * strides[0] * RUN + place[1] * (TOKEN_STRIDE * RUN)
+    VECTOR: gl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
+    return base + place[0] * strides[0] * VECTOR + place[1] * (TOKEN_STRIDE * VECTOR)
 
 
 @gluon.jit
 def feature_addresses(
-    rows: gl.tensor, lane_stride: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.constexpr, KIND: gl.constexpr
+    rows: gl.tensor, lane_stride: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.constexpr, CONFIG: gl.constexpr
 ) -> gl.tensor:
     """`[rows, WIDTH]`, from the addresses of the rows."""
     features = FIRST + gl.arange(0, WIDTH, gl.SliceLayout(0, rows.type.layout.parent))
-    if KIND.lanes:
-        features = features // 8 * (lane_stride + fresh_zero()) * 8 + features % 8
-    RUN: gl.constexpr = 128 // rows.dtype.element_ty.primitive_bitwidth
-    return gl.max_contiguous(gl.multiple_of(rows[:, None] + features[None, :], [16, 16]), [1, RUN])
+    if CONFIG.lanes:
+        features = features // 8 * (lane_stride + opaque_zero()) * 8 + features % 8
+    VECTOR: gl.constexpr = 128 // rows.dtype.element_ty.primitive_bitwidth
+    return gl.max_contiguous(gl.multiple_of(rows[:, None] + features[None, :], [16, 16]), [1, VECTOR])
 
 
 @gluon.jit
@@ -131,26 +131,26 @@ def gather(
     present: gl.tensor,
     lane_stride: gl.tensor,
     FIRST: gl.constexpr,
-    KIND: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     present = gl.convert_layout(present, rows.type.layout, True)
-    copy_async(target, feature_addresses(rows, lane_stride, FIRST, target.shape[1], KIND), present[:, None])
+    cp_async(target, feature_addresses(rows, lane_stride, FIRST, target.shape[1], CONFIG), present[:, None])
 
 
 @gluon.jit
-def announce(filled: gl.shared_memory_descriptor) -> None:
-    async_copy.mbarrier_arrive(filled, increment_count=False)
-    signal(filled)
+def commit_cp_async(full: gl.shared_memory_descriptor) -> None:
+    async_copy.mbarrier_arrive(full, increment_count=False)
+    arrive_once(full)
 
 
 @gluon.jit
 def _gather_latent(
-    half: gl.shared_memory_descriptor, cache: gl.tuple, place: gl.tuple, HALF: gl.constexpr, KIND: gl.constexpr
+    half: gl.shared_memory_descriptor, cache: gl.tuple, place: gl.tuple, HALF: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
-    rows = rows_at(cache.latent, cache.latent_strides, KIND.latent_stride, place)
-    if KIND.fp8:
+    rows = rows_at(cache.latent, cache.latent_strides, CONFIG.latent_stride, place)
+    if CONFIG.fp8:
         rows = gl.convert_layout(rows, gl.SliceLayout(1, _CODES), True)
-    gather(half, rows, place[2], cache.latent_strides[1], HALF * KIND.half, KIND)
+    gather(half, rows, place[2], cache.latent_strides[1], HALF * CONFIG.half, CONFIG)
 
 
 @gluon.jit
@@ -160,99 +160,99 @@ def _gather_scales(target: gl.shared_memory_descriptor, cache: gl.tuple, place: 
         cache.scales + place[0] * cache.scale_strides[0] + place[1] * cache.scale_strides[1], ROWS, True
     )
     groups = gl.arange(0, target.shape[1], gl.SliceLayout(0, _SCALES)) * cache.scale_strides[2]
-    copy_async(target, rows[:, None] + groups[None, :], gl.convert_layout(place[2], ROWS, True)[:, None])
+    cp_async(target, rows[:, None] + groups[None, :], gl.convert_layout(place[2], ROWS, True)[:, None])
 
 
 @gluon.jit
-def _gather_rope(target: gl.shared_memory_descriptor, cache: gl.tuple, place: gl.tuple, KIND: gl.constexpr) -> None:
-    if KIND.rope:
-        rows = rows_at(cache.rope, cache.rope_strides, KIND.rope_stride, place)
-        gather(target, rows, place[2], cache.rope_strides[1], 0, KIND)
+def _gather_rope(target: gl.shared_memory_descriptor, cache: gl.tuple, place: gl.tuple, CONFIG: gl.constexpr) -> None:
+    if CONFIG.rope:
+        rows = rows_at(cache.rope, cache.rope_strides, CONFIG.rope_stride, place)
+        gather(target, rows, place[2], cache.rope_strides[1], 0, CONFIG)
 
 
 @gluon.jit
-def _await_front(ring: gl.tuple, stage: gl.tensor, lap: gl.tensor, KIND: gl.constexpr) -> None:
-    """The first lap finds every stage empty. With `key_by_key`, a stage is filled as a whole."""
-    mbarrier.wait(ring.front_emptied.index(stage), lap ^ 1)
-    if KIND.key_by_key:
-        mbarrier.wait(ring.back_emptied.index(stage), lap ^ 1)
+def _await_front(kv_smem: gl.tuple, stage: gl.tensor, phase: gl.tensor, CONFIG: gl.constexpr) -> None:
+    """The first pass finds every stage empty. With `key_by_key`, a stage is filled as a whole."""
+    mbarrier.wait(kv_smem.front_empty.index(stage), phase ^ 1)
+    if CONFIG.key_by_key:
+        mbarrier.wait(kv_smem.back_empty.index(stage), phase ^ 1)
 
 
 @gluon.jit
 def _gather_tile(
-    ring: gl.tuple,
+    kv_smem: gl.tuple,
     cache: gl.tuple,
     span: gl.tuple,
     start: gl.tensor,
     entries: gl.tuple,
     count: gl.tensor,
-    KIND: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     """Front and back as each comes free, or with `key_by_key` in address order, which is a little faster."""
-    stage, lap = stage_of(ring.left, count)
-    pieces = _pieces(KIND)
+    stage, phase = stage_of(kv_smem.left, count)
+    pieces = _pieces(CONFIG)
     SIZE: gl.constexpr = KEYS // len(pieces)
-    _await_front(ring, stage, lap, KIND)
+    _await_front(kv_smem, stage, phase, CONFIG)
     for each in gl.static_range(len(pieces)):
-        place = locate(cache, span, start, pieces[each], entries[each % len(entries)], KIND)
-        _gather_latent(ring.left.index(stage).slice(each * SIZE, SIZE), cache, place, 0, KIND)
-        if KIND.key_by_key:
-            _gather_latent(ring.right.index(stage).slice(each * SIZE, SIZE), cache, place, 1, KIND)
-        _gather_rope(ring.rope.index(stage).slice(each * SIZE, SIZE), cache, place, KIND)
-        if KIND.fp8:
-            _gather_scales(ring.scales.index(stage).slice(each * SIZE, SIZE), cache, place)
-        ring.positions.index(stage).slice(each * SIZE, SIZE).store(gl.where(place[2], start + pieces[each], ABSENT))
-    announce(ring.front_filled.index(stage))
+        place = locate(cache, span, start, pieces[each], entries[each % len(entries)], CONFIG)
+        _gather_latent(kv_smem.left.index(stage).slice(each * SIZE, SIZE), cache, place, 0, CONFIG)
+        if CONFIG.key_by_key:
+            _gather_latent(kv_smem.right.index(stage).slice(each * SIZE, SIZE), cache, place, 1, CONFIG)
+        _gather_rope(kv_smem.rope.index(stage).slice(each * SIZE, SIZE), cache, place, CONFIG)
+        if CONFIG.fp8:
+            _gather_scales(kv_smem.scales.index(stage).slice(each * SIZE, SIZE), cache, place)
+        kv_smem.positions.index(stage).slice(each * SIZE, SIZE).store(gl.where(place[2], start + pieces[each], ABSENT))
+    commit_cp_async(kv_smem.front_full.index(stage))
 
-    if not KIND.key_by_key:
-        mbarrier.wait(ring.back_emptied.index(stage), lap ^ 1)
-        _gather_latent(ring.right.index(stage), cache, place, 1, KIND)
-    announce(ring.back_filled.index(stage))
+    if not CONFIG.key_by_key:
+        mbarrier.wait(kv_smem.back_empty.index(stage), phase ^ 1)
+        _gather_latent(kv_smem.right.index(stage), cache, place, 1, CONFIG)
+    commit_cp_async(kv_smem.back_full.index(stage))
 
 
 @gluon.jit
 def _copy_tile(
-    ring: gl.tuple, cache: gl.tuple, start: gl.tensor, place: gl.tuple, count: gl.tensor, KIND: gl.constexpr
+    kv_smem: gl.tuple, cache: gl.tuple, start: gl.tensor, place: gl.tuple, count: gl.tensor, CONFIG: gl.constexpr
 ) -> None:
-    HALF_BYTES: gl.constexpr = KEYS * KIND.half * (1 if KIND.fp8 else 2)
+    HALF_BYTES: gl.constexpr = KEYS * CONFIG.half * (1 if CONFIG.fp8 else 2)
     row = (place[0] * cache.page_tokens + place[1]).to(gl.int32)
-    stage, lap = stage_of(ring.left, count)
-    front, back = ring.front_filled.index(stage), ring.back_filled.index(stage)
-    _await_front(ring, stage, lap, KIND)
-    mbarrier.expect(front, HALF_BYTES + KEYS * KIND.rope * 2)
-    copy_tile(cache.rope_described, [row, 0], front, ring.rope.index(stage))
-    copy_tile(cache.latent_described, [row, 0], front, ring.left.index(stage))
-    ring.positions.index(stage).store(start + gl.arange(0, KEYS, gl.SliceLayout(1, _LANEWISE)))
+    stage, phase = stage_of(kv_smem.left, count)
+    front, back = kv_smem.front_full.index(stage), kv_smem.back_full.index(stage)
+    _await_front(kv_smem, stage, phase, CONFIG)
+    mbarrier.expect(front, HALF_BYTES + KEYS * CONFIG.rope * 2)
+    tma_load(cache.rope_desc, [row, 0], front, kv_smem.rope.index(stage))
+    tma_load(cache.latent_desc, [row, 0], front, kv_smem.left.index(stage))
+    kv_smem.positions.index(stage).store(start + gl.arange(0, KEYS, gl.SliceLayout(1, _LANEWISE)))
     barrier()
-    if KIND.fp8:
+    if CONFIG.fp8:
         keys = gl.arange(0, KEYS, gl.SliceLayout(1, _SCALES))
-        _gather_scales(ring.scales.index(stage), cache, (place[0], place[1] + keys, keys >= 0))
+        _gather_scales(kv_smem.scales.index(stage), cache, (place[0], place[1] + keys, keys >= 0))
         async_copy.mbarrier_arrive(front, increment_count=False)
     else:
         mbarrier.arrive(front, count=128)
 
-    mbarrier.wait(ring.back_emptied.index(stage), lap ^ 1)
+    mbarrier.wait(kv_smem.back_empty.index(stage), phase ^ 1)
     mbarrier.expect(back, HALF_BYTES)
-    copy_tile(cache.latent_described, [row, KIND.half], back, ring.right.index(stage))
+    tma_load(cache.latent_desc, [row, CONFIG.half], back, kv_smem.right.index(stage))
     mbarrier.arrive(back, count=128)
 
 
 @gluon.jit
 def fill_stage(
-    ring: gl.tuple,
+    kv_smem: gl.tuple,
     cache: gl.tuple,
     span: gl.tuple,
     start: gl.tensor,
     entries: gl.tuple,
     count: gl.tensor,
-    KIND: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
-    """Bring the keys from `start` on, as the program's tile number `count`."""
-    if KIND.tma:
-        place = locate(cache, span, start, gl.to_tensor(0), entries[0], KIND)
+    """Bring the keys from `start` on, as the CTA's tile number `count`."""
+    if CONFIG.tma:
+        place = locate(cache, span, start, gl.to_tensor(0), entries[0], CONFIG)
         if place[2] & (start + KEYS <= span.end):
-            _copy_tile(ring, cache, start, place, count, KIND)
+            _copy_tile(kv_smem, cache, start, place, count, CONFIG)
         else:
-            _gather_tile(ring, cache, span, start, entries, count, KIND)
+            _gather_tile(kv_smem, cache, span, start, entries, count, CONFIG)
     else:
-        _gather_tile(ring, cache, span, start, entries, count, KIND)
+        _gather_tile(kv_smem, cache, span, start, entries, count, CONFIG)

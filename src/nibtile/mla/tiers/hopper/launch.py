@@ -15,13 +15,13 @@ from nibtile.mla.params import Call
 from nibtile.mla.tiers.hopper.heuristics import hopper_tiles, scanned_requests, team_size
 from nibtile.mla.tiers.hopper.kernel import hopper_attention_kernel, starting_registers
 from nibtile.mla.tiers.hopper.merge_partials import BAND, WARPS, merge_partials_kernel
-from nibtile.mla.tiers.hopper.partials import MOST_PROGRAMS, scratch_size
+from nibtile.mla.tiers.hopper.partials import MAX_CTAS, workspace_size
 from nibtile.mla.tiers.hopper.scheduler import KEYS
 from nibtile.mla.tiers.hopper.storage import tile_layout
 from nibtile.runtime.checks import MAX_COUNT
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.flags import new_nonce
-from nibtile.runtime.kernels.gluon import Constants, describer, is_describable
+from nibtile.runtime.kernels.gluon import KernelConfig, describer, tma_can_describe
 from nibtile.runtime.kernels.launcher import Launcher
 from nibtile.runtime.memory import quick_empty
 
@@ -29,7 +29,7 @@ _MOST_ENCODED = 1024  # one for each layer of a model
 _layout = functools.cache(tile_layout.fn)
 
 
-def run_strides(tensor: Tensor, leading_axes: int) -> tuple[int, ...]:
+def vector_strides(tensor: Tensor, leading_axes: int) -> tuple[int, ...]:
     """In 16 bytes, for the leading axes and then the lanes."""
     strides = tuple(stride * tensor.element_size() // 16 for stride in tensor.stride()[:-1])
     return strides if len(strides) > leading_axes else (*strides, 1)
@@ -48,19 +48,19 @@ def _suits_tma(call: Call) -> bool:
     """Whether each cache is one matrix of rows, in which a tile's 64 are adjacent."""
     tokens, mode = call.latent_cache.shape[1], call.paging.mode
     return (mode == "contiguous" or (mode == "pages" and tokens % KEYS.value == 0)) and all(
-        each.stride(0) == tokens * each.stride(1) and is_describable(each.flatten(0, 1))
+        each.stride(0) == tokens * each.stride(1) and tma_can_describe(each.flatten(0, 1))
         for each in (call.latent_cache, call.rope_cache)
     )
 
 
 @functools.cache
-def _launchers(index: int, types: tuple[torch.dtype | None, ...], **kind: Any) -> tuple[Launcher, Launcher]:
-    """`types` are those that `kind` does not imply."""
-    of_merge = {name: kind[name] for name in ("heads", "rows", "half", "dtype", "lanes", "returns_lse", "flags")}
-    registers = starting_registers(kind["fp8"])
+def _launchers(index: int, types: tuple[torch.dtype | None, ...], **config: Any) -> tuple[Launcher, Launcher]:
+    """`types` are those that `config` does not imply."""
+    of_merge = {name: config[name] for name in ("heads", "rows", "half", "dtype", "lanes", "returns_lse", "flags")}
+    registers = starting_registers(config["fp8"])
     return (
-        Launcher(hopper_attention_kernel, index, Constants(**kind), num_warps=4, maxnreg=registers),
-        Launcher(merge_partials_kernel, index, Constants(**of_merge), num_warps=WARPS.value, maxnreg=64),
+        Launcher(hopper_attention_kernel, index, KernelConfig(**config), num_warps=4, maxnreg=registers),
+        Launcher(merge_partials_kernel, index, KernelConfig(**of_merge), num_warps=WARPS.value, maxnreg=64),
     )
 
 
@@ -73,11 +73,15 @@ class Attention:
         out, latent, rope, scales, table = call.out, call.latent_cache, call.rope_cache, call.latent_scales, call.table
         (latent_width, rope_width), (queries, heads) = call.widths, out.shape[1:3]
         gpu, paging, lanes, rows = gpu_of(out.device), call.paging, lanes_of(out, 3), heads * call.busy_queries
-        processors, (tile, row_tiles) = min(gpu.processors, MOST_PROGRAMS), hopper_tiles(call)
-        team, narrow, fp8 = team_size(processors, row_tiles), tile < 64, scales is not None
+        num_sms, (tile, row_tiles) = min(gpu.num_sms, MAX_CTAS), hopper_tiles(call)
+        team, narrow, fp8 = team_size(num_sms, row_tiles), tile < 64, scales is not None
         tma = narrow == fp8 and _suits_tma(call)  # where shared memory is busiest; elsewhere it gains nothing
         indices = (call.lengths, table, call.first_key, call.cu_seqlens_q)
-        latent_strides, rope_strides, out_strides = run_strides(latent, 2), run_strides(rope, 2), run_strides(out, 3)
+        latent_strides, rope_strides, out_strides = (
+            vector_strides(latent, 2),
+            vector_strides(rope, 2),
+            vector_strides(out, 3),
+        )
         self._attend, self._merge = _launchers(
             gpu.index,
             tuple(None if each is None else each.dtype for each in indices),
@@ -100,16 +104,16 @@ class Attention:
             key_by_key=narrow and not lanes,
             flags=tile == BAND.value and not fp8,
         )
-        self._programs = processors // team * team
-        self._merge_programs = self._programs * tile // BAND.value
-        self._scratch_shape = (scratch_size(self._programs, tile, latent_width),)
+        self._ctas = num_sms // team * team
+        self._merge_ctas = self._ctas * tile // BAND.value
+        self._workspace_shape = (workspace_size(self._ctas, tile, latent_width),)
         self._numbers = (
-            *(*run_strides(call.q_latent, 3), *run_strides(call.q_rope, 3)),
+            *(*vector_strides(call.q_latent, 3), *vector_strides(call.q_rope, 3)),
             *(*latent_strides[::2], *rope_strides[::2], *out_strides),
             *((0, 0, 0) if scales is None else scales.stride()),
             *((0, 0, 0) if table is None else (*table.stride(), _extent(table))),
             *(paging.pool_size, latent.shape[1], call.requests, queries, paging.capacity),
-            *(int(call.causal), 0 if call.right_padded else -MAX_COUNT, team, self._programs // team),
+            *(int(call.causal), 0 if call.right_padded else -MAX_COUNT, team, self._ctas // team),
             call.scale / math.log(2),
         )
         self._merge_numbers = *out_strides, queries, team
@@ -122,11 +126,11 @@ class Attention:
 
     def __call__(self, call: Call) -> None:
         pairs = zip(self._describers, (call.latent_cache, call.rope_cache), strict=False)
-        described = [describe(cache) for describe, cache in pairs] or [None, None]
-        results = call.out, quick_empty(call.out, self._scratch_shape, (1,)), call.lse
+        descriptors = [describe(cache) for describe, cache in pairs] or [None, None]
+        results = call.out, quick_empty(call.out, self._workspace_shape, (1,)), call.lse
         nonce = new_nonce()
-        self._attend(self._programs, (*call[:9], *described, *results), (*self._numbers, nonce))
-        self._merge(self._merge_programs, results, (*self._merge_numbers, nonce))
+        self._attend(self._ctas, (*call[:9], *descriptors, *results), (*self._numbers, nonce))
+        self._merge(self._merge_ctas, results, (*self._merge_numbers, nonce))
 
     def repeat(self, addresses: list[Any], out: Tensor, lse: Tensor | None) -> bool:
         """Launch on the addresses of another call's first nine tensors, if that can be done without Triton's help."""
@@ -134,13 +138,13 @@ class Attention:
         stream, target = self._attend.stream(), out.data_ptr()
         if stream is None or not self._merge.is_tried or (q_latent | q_rope | latent | rope | target) & 15:
             return False
-        described = (
+        descriptors = (
             (self._encoded.get((latent, rope)) or self._encode(latent, rope)) if self._describers else (None, None)
         )
-        scratch, nonce = quick_empty(out, self._scratch_shape, (1,)), new_nonce()
-        results = target, scratch.data_ptr(), None if lse is None else lse.data_ptr()
-        self._attend.start(self._programs, stream, *addresses, *described, *results, *self._numbers, nonce)
-        self._merge.start(self._merge_programs, stream, *results, *self._merge_numbers, nonce)
+        workspace, nonce = quick_empty(out, self._workspace_shape, (1,)), new_nonce()
+        results = target, workspace.data_ptr(), None if lse is None else lse.data_ptr()
+        self._attend.start(self._ctas, stream, *addresses, *descriptors, *results, *self._numbers, nonce)
+        self._merge.start(self._merge_ctas, stream, *results, *self._merge_numbers, nonce)
         return True
 
     def _encode(self, latent: int, rope: int) -> Sequence[object]:

@@ -16,7 +16,7 @@ from nibtile.mla.tiers.hopper.scheduler import FIXED_COST, KEYS, LONGEST_LINE
 from nibtile.runtime.integers import ceil_div
 
 
-def _is_in_runs(tensor: Tensor) -> bool:
+def _is_vectorizable(tensor: Tensor) -> bool:
     """Whether the features lie in aligned runs of 16 bytes."""
     *outer, inner = (stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return inner == 1 and math.gcd(16, tensor.data_ptr(), *(each * tensor.element_size() for each in outer)) == 16
@@ -24,7 +24,7 @@ def _is_in_runs(tensor: Tensor) -> bool:
 
 def _suits(cache: Tensor) -> bool:
     """The tokens' stride is compiled in. Where pages lie inside tokens, it would follow their number."""
-    return _is_in_runs(cache) and (cache.stride(1) <= cache.stride(0) or cache.shape[0] == 1)
+    return _is_vectorizable(cache) and (cache.stride(1) <= cache.stride(0) or cache.shape[0] == 1)
 
 
 def _longest_line(call: Call) -> int:
@@ -42,7 +42,7 @@ def _suits_either_form(call: Call) -> bool:
         and 1e-30 < call.scale < 1e30  # the maximum is taken before the scale multiplies
         and out.numel() > 0
         and _suits(call.latent_cache)
-        and (rope == 0 or (_suits(call.rope_cache) and _is_in_runs(call.q_rope)))
+        and (rope == 0 or (_suits(call.rope_cache) and _is_vectorizable(call.q_rope)))
     )
 
 
@@ -55,13 +55,13 @@ def _takes_expanded(call: Call, weight: Tensor) -> bool:
     return (
         _suits_either_form(call)
         and {call.q_latent.shape[3], call.out.shape[3]} <= {32, 64, 128}
-        and all(map(_is_in_runs, (call.q_latent, call.out, weight)))
+        and all(map(_is_vectorizable, (call.q_latent, call.out, weight)))
         and weight.stride(1) >= weight.shape[2]
     )
 
 
 def takes(call: Call) -> bool:
-    return _takes_absorbed(call) and _is_in_runs(call.q_latent) and _is_in_runs(call.out)
+    return _takes_absorbed(call) and _is_vectorizable(call.q_latent) and _is_vectorizable(call.out)
 
 
 def _attend(*arguments: Any) -> None:

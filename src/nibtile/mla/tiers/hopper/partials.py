@@ -1,12 +1,12 @@
-"""The scratch in which teams that share a group leave their results.
+"""The workspace in which teams that share a group leave their results.
 
-Each program has two slots, since only its first and last jobs can be shared. A slot holds the rows' results and
-log-sum-exps, and has a record of who shares what. Every call writes every record, so scratch needs no clearing.
+Each CTA has two slots, since only its first and last jobs can be shared. A slot holds the rows' results and
+log-sum-exps, and has a record of who shares what. Every call writes every record, so the workspace needs no clearing.
 
 Results are fp16, with a float32 scale for each half of a row. In bf16 they would add as much error as the output's own
 rounding does, and in float32 twice the traffic.
 
-The kernel for 16 rows of a 16-bit cache leaves room for the merge to start beside it. A program raises one of
+The kernel for 16 rows of a 16-bit cache leaves room for the merge to start beside it. A CTA raises one of
 `runtime.kernels.flags` once its records are written, and the merge then works out its addresses while the last keys
 arrive.
 """
@@ -20,13 +20,13 @@ from triton.language.extra.cuda import gdc_wait
 from nibtile.mla.tiers.hopper.storage import as_vector
 from nibtile.runtime.kernels.gluon import barrier
 
-MOST_PROGRAMS = 256
+MAX_CTAS = 256
 # Where its parts start, in 32-bit words. Records are first. They and the flags have a sector each.
 _SECTOR = gl.constexpr(8)
-_FLAGS = gl.constexpr(2 * MOST_PROGRAMS * _SECTOR.value)
-_PAIRS = gl.constexpr(_FLAGS.value + MOST_PROGRAMS * _SECTOR.value)
-_SUMS = gl.constexpr(_PAIRS.value + 2 * MOST_PROGRAMS * 64 * 4)
-# It sleeps between looks and acquires only once: each acquiring load would empty the L1 that the loader is using.
+_FLAGS = gl.constexpr(2 * MAX_CTAS * _SECTOR.value)
+_PAIRS = gl.constexpr(_FLAGS.value + MAX_CTAS * _SECTOR.value)
+_ACC = gl.constexpr(_PAIRS.value + 2 * MAX_CTAS * 64 * 4)
+# It sleeps between looks and acquires only once: each acquiring load would empty the L1 that the producer is using.
 _TAKE_FLAG = gl.constexpr("""{
     .reg .pred stop; .reg .b64 flag;
     setp.eq.u32 stop, $3, 0;
@@ -42,7 +42,7 @@ _TAKE_FLAG = gl.constexpr("""{
 
 
 class Record(NamedTuple):
-    sharers: gl.tensor  # how many programs share the rows, or 0 if the slot is unused
+    peers: gl.tensor  # how many CTAs share the rows, or 0 if the slot is unused
     index: gl.tensor  # which of them this is
     opening: gl.tensor  # which of its slots the first of them used; the others used their first
     batch: gl.tensor
@@ -50,56 +50,58 @@ class Record(NamedTuple):
     end_row: gl.tensor
 
 
-def scratch_size(programs: int, rows: int, width: int) -> int:
+def workspace_size(ctas: int, rows: int, width: int) -> int:
     """In 16-bit elements."""
-    return 2 * _SUMS.value + 2 * programs * rows * width
+    return 2 * _ACC.value + 2 * ctas * rows * width
 
 
 @gluon.jit
-def sums_of(scratch: gl.tensor, slot: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
+def acc_of(workspace: gl.tensor, slot: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
     """`[rows, L]`, typed as the output is."""
-    return scratch + (2 * _SUMS + slot * (KIND.rows * 2 * KIND.half))
+    return workspace + (2 * _ACC + slot * (CONFIG.rows * 2 * CONFIG.half))
 
 
 @gluon.jit
-def pair_of(scratch: gl.tensor, slot: gl.tensor, row: gl.tensor, half: gl.tensor) -> gl.tensor:
+def pair_of(workspace: gl.tensor, slot: gl.tensor, row: gl.tensor, half: gl.tensor) -> gl.tensor:
     """The row's log-sum-exp in base 2, and after it that half's scale. The merge reads both in one load."""
-    return scratch.to(gl.pointer_type(gl.float32)) + (_PAIRS + (slot * 64 + row) * 4 + half * 2)
+    return workspace.to(gl.pointer_type(gl.float32)) + (_PAIRS + (slot * 64 + row) * 4 + half * 2)
 
 
 @gluon.jit
-def read_record(scratch: gl.tensor, slot: gl.tensor) -> gl.tuple:
+def read_record(workspace: gl.tensor, slot: gl.tensor) -> gl.tuple:
     numbers: gl.tuple = ()
     for each in gl.static_range(6):
-        numbers += (gl.load(scratch.to(gl.pointer_type(gl.int32)) + slot * _SECTOR + each),)
+        numbers += (gl.load(workspace.to(gl.pointer_type(gl.int32)) + slot * _SECTOR + each),)
     return Record(*numbers)
 
 
 @gluon.jit
-def write_record(scratch: gl.tensor, slot: gl.tensor, numbers: gl.tuple) -> None:
+def write_record(workspace: gl.tensor, slot: gl.tensor, numbers: gl.tuple) -> None:
     vector = as_vector(numbers)
-    gl.store(scratch.to(gl.pointer_type(gl.int32)) + slot * _SECTOR + gl.arange(0, _SECTOR, vector.type.layout), vector)
+    gl.store(
+        workspace.to(gl.pointer_type(gl.int32)) + slot * _SECTOR + gl.arange(0, _SECTOR, vector.type.layout), vector
+    )
 
 
 @gluon.jit
-def _flag(scratch: gl.tensor, program: gl.tensor) -> gl.tensor:
-    return scratch.to(gl.pointer_type(gl.int64)) + (_FLAGS + program * _SECTOR) // 2
+def _flag(workspace: gl.tensor, cta: gl.tensor) -> gl.tensor:
+    return workspace.to(gl.pointer_type(gl.int64)) + (_FLAGS + cta * _SECTOR) // 2
 
 
 @gluon.jit
-def publish_records(scratch: gl.tensor, nonce: gl.tensor, KIND: gl.constexpr) -> None:
-    if KIND.flags:
+def publish_records(workspace: gl.tensor, nonce: gl.tensor, CONFIG: gl.constexpr) -> None:
+    if CONFIG.flags:
         barrier()
-        gl.atomic_xchg(_flag(scratch, gl.program_id(0)), nonce, sem="release")
+        gl.atomic_xchg(_flag(workspace, gl.program_id(0)), nonce, sem="release")
 
 
 @gluon.jit
-def await_records(scratch: gl.tensor, program: gl.tensor, nonce: gl.tensor, KIND: gl.constexpr) -> None:
-    """This cannot hang: the merge starts only when every program before it has, and those wait for nobody."""
-    if KIND.flags:
+def await_records(workspace: gl.tensor, cta: gl.tensor, nonce: gl.tensor, CONFIG: gl.constexpr) -> None:
+    """This cannot hang: the merge starts only when every CTA before it has, and those wait for nobody."""
+    if CONFIG.flags:
         first = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0])) == 0
         gl.inline_asm_elementwise(
-            _TAKE_FLAG, "=r,l,l,r", [_flag(scratch, program), nonce, first.to(gl.int32)], gl.int32, False, 1
+            _TAKE_FLAG, "=r,l,l,r", [_flag(workspace, cta), nonce, first.to(gl.int32)], gl.int32, False, 1
         )
         barrier()
     else:

@@ -1,4 +1,4 @@
-"""The warpgroup that walks its team's stretch of the schedule, hands out the jobs and fills the stages."""
+"""The warpgroup that walks its team's split-KV range of the schedule, hands out the jobs and fills the stages."""
 
 from typing import NamedTuple
 
@@ -8,12 +8,12 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from nibtile.mla.tiers.hopper.epilogue import row_addresses
-from nibtile.mla.tiers.hopper.keys import ROWWISE, Span, announce, fill_stage, gather, look_up, prefetch_indices
+from nibtile.mla.tiers.hopper.keys import ROWWISE, Span, commit_cp_async, fill_stage, gather, look_up, prefetch_indices
 from nibtile.mla.tiers.hopper.partials import Record, publish_records, write_record
-from nibtile.mla.tiers.hopper.scheduler import FIXED_COST, KEYS, cost_of, describe, find_stretch, group_at, team_of
+from nibtile.mla.tiers.hopper.scheduler import FIXED_COST, KEYS, cost_of, describe, find_kv_range, group_at, team_of
 from nibtile.mla.tiers.hopper.storage import Job, as_vector
 from nibtile.runtime.kernels.counting import divide
-from nibtile.runtime.kernels.gluon import fresh_zero
+from nibtile.runtime.kernels.gluon import opaque_zero
 
 
 class Queries(NamedTuple):
@@ -26,82 +26,84 @@ class Queries(NamedTuple):
 
 
 @gluon.jit
-def _post(desk: gl.tuple, queries: gl.tuple, job: gl.tuple, count: gl.tensor, KIND: gl.constexpr) -> None:
-    rows = job.first_row + fresh_zero() + gl.arange(0, KIND.rows, gl.SliceLayout(1, ROWWISE))
+def _load_queries(q_smem: gl.tuple, queries: gl.tuple, job: gl.tuple, count: gl.tensor, CONFIG: gl.constexpr) -> None:
+    rows = job.first_row + opaque_zero() + gl.arange(0, CONFIG.rows, gl.SliceLayout(1, ROWWISE))
     owned = rows < job.end_row
-    latent = row_addresses(queries.latent, queries.latent_strides, job.batch, rows, KIND)
-    rope = row_addresses(queries.rope, queries.rope_strides, job.batch, rows, KIND)
-    mbarrier.wait(desk.emptied, (count & 1) ^ 1)
-    if KIND.rope:
-        gather(desk.rope.index(0), rope, owned, queries.rope_strides[3], 0, KIND)
-    gather(desk.left.index(0), latent, owned, queries.latent_strides[3], 0, KIND)
-    gather(desk.right.index(0), latent, owned, queries.latent_strides[3], KIND.half, KIND)
-    desk.job.store(as_vector(job))
-    announce(desk.filled)
+    latent = row_addresses(queries.latent, queries.latent_strides, job.batch, rows, CONFIG)
+    rope = row_addresses(queries.rope, queries.rope_strides, job.batch, rows, CONFIG)
+    mbarrier.wait(q_smem.empty, (count & 1) ^ 1)
+    if CONFIG.rope:
+        gather(q_smem.rope.index(0), rope, owned, queries.rope_strides[3], 0, CONFIG)
+    gather(q_smem.left.index(0), latent, owned, queries.latent_strides[3], 0, CONFIG)
+    gather(q_smem.right.index(0), latent, owned, queries.latent_strides[3], CONFIG.half, CONFIG)
+    q_smem.job.store(as_vector(job))
+    commit_cp_async(q_smem.full)
 
 
 @gluon.jit
-def load(
-    desk: gl.tuple,
-    ring: gl.tuple,
+def producer(
+    q_smem: gl.tuple,
+    kv_smem: gl.tuple,
     problem: gl.tuple,
     queries: gl.tuple,
     cache: gl.tuple,
-    scratch: gl.tensor,
+    workspace: gl.tensor,
     nonce: gl.tensor,
-    KIND: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
-    program, team = gl.program_id(0), team_of(problem, KIND)
-    own_team = divide(program, team)
+    cta, team = gl.program_id(0), team_of(problem, CONFIG)
+    own_team = divide(cta, team)
     prefetch_indices(problem.lengths, problem.requests)
     prefetch_indices(cache.table, cache.table_extent)
     gdc_wait()
     gdc_launch_dependents()
-    stretch = find_stretch(problem, own_team, KIND)
+    kv_range = find_kv_range(problem, own_team, CONFIG)
     for own in gl.static_range(2):
-        write_record(scratch, 2 * program + own, (0,))
+        write_record(workspace, 2 * cta + own, (0,))
 
-    opening = gl.where(stretch.aligned, 0, 1)  # the slot of a job that others continue
-    request, start, jobs, loaded = stretch.request, stretch.start, 0, 0
-    while start < stretch.end:
-        each = describe(problem, request, KIND)
-        first_position = gl.maximum(each.length - divide(each.end_row, KIND.heads), problem.earliest)
+    opening = gl.where(kv_range.aligned, 0, 1)  # the slot of a job that others continue
+    request, start, jobs, loaded = kv_range.request, kv_range.start, 0, 0
+    while start < kv_range.end:
+        each = describe(problem, request, CONFIG)
+        first_position = gl.maximum(each.length - divide(each.end_row, CONFIG.heads), problem.earliest)
         first_position = gl.where(problem.causal != 0, first_position, each.length)
-        turn, origin = gl.to_tensor(0), start + gl.where(stretch.aligned, 0, FIXED_COST)  # of the group's first tile
-        if not KIND.single:
-            turn = divide(gl.maximum(stretch.begin - start, 0), cost_of(stretch, each.tiles))
-            origin += turn * cost_of(stretch, each.tiles)
-        while (turn < each.groups) & (origin < stretch.end):
-            first_row = each.first_row + (group_at(turn, each.groups) * team + program - own_team * team) * KIND.rows
+        turn, origin = gl.to_tensor(0), start + gl.where(kv_range.aligned, 0, FIXED_COST)  # of the group's first tile
+        if not CONFIG.single:
+            turn = divide(gl.maximum(kv_range.begin - start, 0), cost_of(kv_range, each.tiles))
+            origin += turn * cost_of(kv_range, each.tiles)
+        while (turn < each.groups) & (origin < kv_range.end):
+            first_row = each.first_row + (group_at(turn, each.groups) * team + cta - own_team * team) * CONFIG.rows
             if first_row < each.end_row:
-                first, last = gl.maximum(stretch.begin - origin, 0), gl.minimum(stretch.end - origin, each.tiles)
-                slot = gl.where(last - first < each.tiles, 2 * program + gl.where(first == 0, opening, 0), -1)
+                first, last = gl.maximum(kv_range.begin - origin, 0), gl.minimum(kv_range.end - origin, each.tiles)
+                slot = gl.where(last - first < each.tiles, 2 * cta + gl.where(first == 0, opening, 0), -1)
 
                 # The tile's last row may see fewer keys than the schedule counted.
-                seen = gl.minimum(first_position + divide(first_row + KIND.rows - 1, KIND.heads), each.length - 1) + 1
+                seen = (
+                    gl.minimum(first_position + divide(first_row + CONFIG.rows - 1, CONFIG.heads), each.length - 1) + 1
+                )
                 first_key = (divide(each.first_key, KEYS) + first) * KEYS
                 span = Span(request, each.first_key, gl.minimum(seen, first_key + (last - first) * KEYS))
                 steps = gl.cdiv(gl.maximum(span.end, first_key + 1) - first_key, KEYS)
-                job = Job(steps, request * (1 - KIND.packed), first_row, each.end_row, first_position, slot)
-                entries = look_up(cache, span, first_key, KIND)
+                job = Job(steps, request * (1 - CONFIG.packed), first_row, each.end_row, first_position, slot)
+                entries = look_up(cache, span, first_key, CONFIG)
                 for step in range(steps):
-                    following = look_up(cache, span, first_key + (step + 1) * KEYS, KIND)
-                    fill_stage(ring, cache, span, first_key + step * KEYS, entries, loaded, KIND)
+                    following = look_up(cache, span, first_key + (step + 1) * KEYS, CONFIG)
+                    fill_stage(kv_smem, cache, span, first_key + step * KEYS, entries, loaded, CONFIG)
                     entries, loaded = following, loaded + 1
                     if step == 0:  # only now: a stage comes free before the queries of the last job do
-                        _post(desk, queries, job, jobs, KIND)
+                        _load_queries(q_smem, queries, job, jobs, CONFIG)
                 jobs += 1
                 if slot >= 0:
-                    first_team = divide(origin + fresh_zero(), stretch.size)
-                    sharers = divide(origin + each.tiles - 1, stretch.size) - first_team + 1
-                    record = Record(sharers, own_team - first_team, opening, job.batch, first_row, each.end_row)
-                    write_record(scratch, slot, record)
-            turn, origin = turn + 1, origin + cost_of(stretch, each.tiles + fresh_zero())
-        request, start = request + 1, start + each.groups * cost_of(stretch, each.tiles + fresh_zero())
+                    first_team = divide(origin + opaque_zero(), kv_range.size)
+                    peers = divide(origin + each.tiles - 1, kv_range.size) - first_team + 1
+                    record = Record(peers, own_team - first_team, opening, job.batch, first_row, each.end_row)
+                    write_record(workspace, slot, record)
+            turn, origin = turn + 1, origin + cost_of(kv_range, each.tiles + opaque_zero())
+        request, start = request + 1, start + each.groups * cost_of(kv_range, each.tiles + opaque_zero())
 
-    publish_records(scratch, nonce, KIND)
-    mbarrier.wait(desk.emptied, (jobs & 1) ^ 1)
-    desk.job.store(as_vector((0,)))
-    announce(desk.filled)
+    publish_records(workspace, nonce, CONFIG)
+    mbarrier.wait(q_smem.empty, (jobs & 1) ^ 1)
+    q_smem.job.store(as_vector((0,)))
+    commit_cp_async(q_smem.full)
     async_copy.commit_group()
     async_copy.wait_group(0)

@@ -1,10 +1,10 @@
-"""Sharing out the work, on the device.
+"""The split-KV scheduler, which runs on the device.
 
-A request's rows (queries times heads) go in tiles, and a *team* of adjacent programs takes a *group* of adjacent
+A request's rows (queries times heads) go in tiles, and a *team* of adjacent CTAs takes a *group* of adjacent
 tiles over the same keys, so that those come from memory once. Every group of every request is laid on one line, as
-long as its tiles of keys plus a fixed cost, and each team takes an equal stretch of the line. So only a stretch's first
-and last groups can be shared with other teams. If there are teams enough to start every group on a stretch of its own,
-they are laid so, and no team has a second job.
+long as its tiles of keys plus a fixed cost, and each team takes an equal split-KV range of the line. So only a split-KV
+range's first and last groups can be shared with other teams. If there are teams enough to start every group on a
+split-KV range of its own, they are laid so, and no team has a second job.
 
 With packed queries, the rows before the first boundary and past the last are requests -1 and B, which have no keys.
 """
@@ -46,7 +46,7 @@ class Request(NamedTuple):
     tiles: gl.tensor  # at least one, so that empty rows are written as any others are
 
 
-class Stretch(NamedTuple):
+class KvRange(NamedTuple):
     size: gl.tensor  # of every team's
     begin: gl.tensor
     end: gl.tensor
@@ -61,77 +61,79 @@ def _divide_up(count: gl.tensor, size: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def team_of(problem: gl.tuple, KIND: gl.constexpr) -> gl.tensor:
+def team_of(problem: gl.tuple, CONFIG: gl.constexpr) -> gl.tensor:
     """With `single`, every request is known to be one tile of rows."""
-    return gl.to_tensor(1) if KIND.single else problem.team
+    return gl.to_tensor(1) if CONFIG.single else problem.team
 
 
 @gluon.jit
-def describe(problem: gl.tuple, request: gl.tensor, KIND: gl.constexpr) -> gl.tuple:
+def describe(problem: gl.tuple, request: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
     """For one request, or a vector of them."""
     real, zero = (request >= 0) & (request < problem.requests), request * 0
-    if KIND.packed:
+    if CONFIG.packed:
         first = read_count(problem.boundaries, request, (request >= 0) & (request <= problem.requests), problem.queries)
         end = read_count(problem.boundaries, request + 1, request < problem.requests, problem.queries)
         end = gl.maximum(gl.where(request == problem.requests, problem.queries, end), first)
     else:
         first, end = zero, gl.where(real, problem.queries, zero)
     first_key, length = key_range(problem.lengths, problem.first_keys, request, real, problem.capacity)
-    groups = real.to(gl.int32) if KIND.single else _divide_up((end - first) * KIND.heads, problem.team * KIND.rows)
+    groups = (
+        real.to(gl.int32) if CONFIG.single else _divide_up((end - first) * CONFIG.heads, problem.team * CONFIG.rows)
+    )
     tiles = gl.maximum(_divide_up(length, KEYS) - divide(first_key, KEYS), 1)
-    return Request(first * KIND.heads, end * KIND.heads, first_key, length, groups, tiles)
+    return Request(first * CONFIG.heads, end * CONFIG.heads, first_key, length, groups, tiles)
 
 
 @gluon.jit
-def _groups_and_tiles(problem: gl.tuple, first: gl.tensor, KIND: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def _groups_and_tiles(problem: gl.tuple, first: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """Each warp holds all the requests of a round, so a scan needs no barrier."""
-    steps = gl.arange(0, KIND.scanned, gl.BlockedLayout([KIND.scanned // 32], [32], [4], [0]))
-    each = describe(problem, first + steps, KIND)
+    steps = gl.arange(0, CONFIG.scanned, gl.BlockedLayout([CONFIG.scanned // 32], [32], [4], [0]))
+    each = describe(problem, first + steps, CONFIG)
     return each.groups, each.tiles
 
 
 @gluon.jit
-def find_stretch(problem: gl.tuple, own_team: gl.tensor, KIND: gl.constexpr) -> gl.tuple:
-    FIRST: gl.constexpr = -1 if KIND.packed else 0
-    last, teams = problem.requests + KIND.packed, problem.teams
-    groups, tiles = _groups_and_tiles(problem, FIRST, KIND)
+def find_kv_range(problem: gl.tuple, own_team: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+    FIRST: gl.constexpr = -1 if CONFIG.packed else 0
+    last, teams = problem.requests + CONFIG.packed, problem.teams
+    groups, tiles = _groups_and_tiles(problem, FIRST, CONFIG)
     costs = groups * (tiles + FIXED_COST)
     totals, rough_totals = costs, groups.to(gl.float32) * (tiles + FIXED_COST)
-    for later in range(FIRST + KIND.scanned, last, KIND.scanned):
-        more_groups, more_tiles = _groups_and_tiles(problem, later, KIND)
+    for later in range(FIRST + CONFIG.scanned, last, CONFIG.scanned):
+        more_groups, more_tiles = _groups_and_tiles(problem, later, CONFIG)
         totals += more_groups * (more_tiles + FIXED_COST)
         rough_totals += more_groups.to(gl.float32) * (more_tiles + FIXED_COST)
     total = gl.sum(totals, 0)
-    if KIND.packed:  # only disordered boundaries can make the line too long to count
+    if CONFIG.packed:  # only disordered boundaries can make the line too long to count
         total = gl.where(gl.sum(rough_totals, 0) < 1.5 * LONGEST_LINE, total, 0)
-    share = gl.maximum(_divide_up(total, teams), 1)
+    size = gl.maximum(_divide_up(total, teams), 1)
 
-    stretches = groups * _divide_up(tiles, share)
-    needed = gl.sum(stretches, 0)
-    aligned = (needed <= teams) & (last <= FIRST + KIND.scanned) & (total > 0)
-    costs, total = gl.where(aligned, stretches * share, costs), gl.where(aligned, needed * share, total)
+    ranges = groups * _divide_up(tiles, size)
+    needed = gl.sum(ranges, 0)
+    aligned = (needed <= teams) & (last <= FIRST + CONFIG.scanned) & (total > 0)
+    costs, total = gl.where(aligned, ranges * size, costs), gl.where(aligned, needed * size, total)
 
-    begin = own_team * share
+    begin = own_team * size
     request, start, first = gl.to_tensor(FIRST), gl.to_tensor(0), gl.to_tensor(FIRST)
     while (request == first) & (first < last):
         passed = start + gl.associative_scan(costs, 0, add) <= begin
         request += gl.sum(passed.to(gl.int32), 0)
         start += gl.sum(gl.where(passed, costs, 0), 0)
-        first += KIND.scanned
+        first += CONFIG.scanned
         if request == first:
-            groups, tiles = _groups_and_tiles(problem, first, KIND)
+            groups, tiles = _groups_and_tiles(problem, first, CONFIG)
             costs = groups * (tiles + FIXED_COST)
-    end = gl.where(begin < total, gl.minimum(begin + share, total), -(2**31))
-    return Stretch(share, begin, end, request, start, aligned)
+    end = gl.where(begin < total, gl.minimum(begin + size, total), -(2**31))
+    return KvRange(size, begin, end, request, start, aligned)
 
 
 @gluon.jit
-def cost_of(stretch: gl.tuple, tiles: gl.tensor) -> gl.tensor:
+def cost_of(kv_range: gl.tuple, tiles: gl.tensor) -> gl.tensor:
     """A group's length on the line."""
-    return gl.where(stretch.aligned, _divide_up(tiles, stretch.size) * stretch.size, tiles + FIXED_COST)
+    return gl.where(kv_range.aligned, _divide_up(tiles, kv_range.size) * kv_range.size, tiles + FIXED_COST)
 
 
 @gluon.jit
 def group_at(turn: gl.tensor, groups: gl.tensor) -> gl.tensor:
-    """Late and early groups take turns: under a causal mask their keys then add up to the same on every stretch."""
+    """Late and early groups take turns: under a causal mask their keys then add up to the same in every range."""
     return gl.where(turn & 1 == 0, groups - 1 - (turn >> 1), turn >> 1)

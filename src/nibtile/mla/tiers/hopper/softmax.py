@@ -44,16 +44,16 @@ def _shift(maxima: gl.tensor, scale: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def weigh(scores: gl.tensor, running_max: gl.tensor, scales: gl.tuple) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+def online_softmax(scores: gl.tensor, row_max: gl.tensor, scales: gl.tuple) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """A tile's weights, the factors that rescale the earlier ones, and the new maximum."""
-    old_shift = _shift(running_max, _scale_at(running_max, scales))
-    new_max = gl.maximum(running_max, gl.max(scores, 1))
+    old_shift = _shift(row_max, _scale_at(row_max, scales))
+    new_max = gl.maximum(row_max, gl.max(scores, 1))
     scale = _scale_at(new_max, scales)
     shift = _shift(new_max, scale)
     return gl.exp2(scores * scale[:, None] - shift[:, None]), gl.exp2(old_shift - shift), new_max
 
 
 @gluon.jit
-def log_total(running_max: gl.tensor, totals: gl.tensor, scales: gl.tuple) -> gl.tensor:
+def log_sum_exp(row_max: gl.tensor, row_sum: gl.tensor, scales: gl.tuple) -> gl.tensor:
     """The log-sum-exp in base 2."""
-    return _shift(running_max, scales.true) + quick_log2(totals)
+    return _shift(row_max, scales.true) + quick_log2(row_sum)

@@ -1,4 +1,4 @@
-"""What a program's warpgroups share, and how they pass it on."""
+"""What a CTA's warpgroups share, and how they pass it on."""
 
 from typing import NamedTuple
 
@@ -8,27 +8,27 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from nibtile.mla.params import SCALE_GROUP
 from nibtile.mla.tiers.hopper.scheduler import KEYS
-from nibtile.runtime.kernels.gluon import barrier, fresh_zero
+from nibtile.runtime.kernels.gluon import barrier, opaque_zero
 
 ABSENT = gl.constexpr(2**31 - 1)  # the position of a key that no row sees
 GROUP = gl.constexpr(SCALE_GROUP)
-COPIED = gl.constexpr(128 + 1)  # arrivals: each thread's copies, and then what the loader stored or TMA will bring
-IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+COPIED = gl.constexpr(128 + 1)  # arrivals: each thread's copies, and then what the producer stored or TMA will bring
+UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _IN_ROWS = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
-class Desk(NamedTuple):
+class QueryStorage(NamedTuple):
     """The current job, and its queries."""
 
     left: gl.shared_memory_descriptor
     right: gl.shared_memory_descriptor
     rope: gl.shared_memory_descriptor
     job: gl.shared_memory_descriptor
-    filled: gl.shared_memory_descriptor
-    emptied: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
 
 
-class Ring(NamedTuple):
+class KvStorage(NamedTuple):
     """A stage holds 64 keys in two pieces, each with its own pair of barriers.
 
     The *back* is the right half of the latent features, and the *front* is all else.
@@ -39,21 +39,21 @@ class Ring(NamedTuple):
     rope: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
     positions: gl.shared_memory_descriptor
-    front_filled: gl.shared_memory_descriptor
-    front_emptied: gl.shared_memory_descriptor
-    back_filled: gl.shared_memory_descriptor
-    back_emptied: gl.shared_memory_descriptor
+    front_full: gl.shared_memory_descriptor
+    front_empty: gl.shared_memory_descriptor
+    back_full: gl.shared_memory_descriptor
+    back_empty: gl.shared_memory_descriptor
 
 
 class Job(NamedTuple):
-    """A tile of rows and a run of keys. With no `steps`, the program ends."""
+    """A tile of rows and a run of keys. With no `steps`, the CTA ends."""
 
     steps: gl.tensor
     batch: gl.tensor
     first_row: gl.tensor
     end_row: gl.tensor
     first_position: gl.tensor  # the last key that query 0 of the batch entry would see
-    slot: gl.tensor  # of scratch, or -1 if the run is all of the rows' keys
+    slot: gl.tensor  # of the workspace, or -1 if the run is all of the rows' keys
 
 
 @gluon.constexpr_function
@@ -79,28 +79,28 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 
 
 @gluon.jit
-def make_desk(READERS: gl.constexpr, KIND: gl.constexpr) -> gl.tuple:
-    return Desk(
-        tiles(KIND.dtype, 1, KIND.rows, KIND.half),
-        tiles(KIND.dtype, 1, KIND.rows, KIND.half),
-        tiles(KIND.dtype, 1, KIND.rows, KIND.rope),
-        gl.allocate_shared_memory(gl.int32, [8], IN_ORDER),
+def query_storage(READERS: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
+    return QueryStorage(
+        tiles(CONFIG.dtype, 1, CONFIG.rows, CONFIG.half),
+        tiles(CONFIG.dtype, 1, CONFIG.rows, CONFIG.half),
+        tiles(CONFIG.dtype, 1, CONFIG.rows, CONFIG.rope),
+        gl.allocate_shared_memory(gl.int32, [8], UNSWIZZLED),
         barriers(1, COPIED).index(0),
         barriers(1, READERS).index(0),
     )
 
 
 @gluon.jit
-def make_ring(STAGES: gl.constexpr, LATENT: gl.constexpr, ARRIVALS: gl.constexpr, KIND: gl.constexpr) -> gl.tuple:
+def kv_storage(STAGES: gl.constexpr, LATENT: gl.constexpr, ARRIVALS: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
     """`LATENT` is the type of the latent features."""
-    return Ring(
-        tiles(LATENT, STAGES, KEYS, KIND.half),
-        tiles(LATENT, STAGES, KEYS, KIND.half),
-        tiles(KIND.dtype, STAGES, KEYS, KIND.rope),
+    return KvStorage(
+        tiles(LATENT, STAGES, KEYS, CONFIG.half),
+        tiles(LATENT, STAGES, KEYS, CONFIG.half),
+        tiles(CONFIG.dtype, STAGES, KEYS, CONFIG.rope),
         gl.allocate_shared_memory(
-            gl.float32, [STAGES, KEYS, 2 * KIND.half // GROUP if gl.uint8 == LATENT else 1], _IN_ROWS
+            gl.float32, [STAGES, KEYS, 2 * CONFIG.half // GROUP if gl.uint8 == LATENT else 1], _IN_ROWS
         ),
-        gl.allocate_shared_memory(gl.int32, [STAGES, KEYS], IN_ORDER),
+        gl.allocate_shared_memory(gl.int32, [STAGES, KEYS], UNSWIZZLED),
         barriers(STAGES, ARRIVALS),
         barriers(STAGES, 1),
         barriers(STAGES, ARRIVALS),
@@ -110,20 +110,20 @@ def make_ring(STAGES: gl.constexpr, LATENT: gl.constexpr, ARRIVALS: gl.constexpr
 
 @gluon.jit
 def stage_of(buffer: gl.shared_memory_descriptor, count: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """Where in `buffer` the program's tile number `count` goes, and the parity of that lap."""
+    """Where in `buffer` the CTA's tile number `count` goes, and the parity of that pass."""
     STAGES: gl.constexpr = buffer.shape[0]
     count = count.to(gl.uint32)
-    return fresh_zero() if STAGES == 1 else (count % STAGES).to(gl.int32), (count // STAGES).to(gl.int32) & 1
+    return opaque_zero() if STAGES == 1 else (count % STAGES).to(gl.int32), (count // STAGES).to(gl.int32) & 1
 
 
 @gluon.jit
 def only_tile(buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     """Given a plain 0, the compiler would keep each of its wgmma descriptors in registers."""
-    return buffer.index(fresh_zero())
+    return buffer.index(opaque_zero())
 
 
 @gluon.jit
-def signal(mailbox: gl.shared_memory_descriptor, wanted: gl.tensor = True) -> None:
+def arrive_once(mailbox: gl.shared_memory_descriptor, wanted: gl.tensor = True) -> None:
     """One thread arrives, for the whole warpgroup."""
     barrier()
     mbarrier.arrive(mailbox, pred=wanted)
@@ -139,11 +139,11 @@ def as_vector(numbers: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def read_job(desk: gl.tuple, count: gl.tensor, FIELDS: gl.constexpr) -> gl.tuple:
-    """Wait for the program's job number `count`, and its queries."""
-    mbarrier.wait(desk.filled, count & 1)
+def read_job(q_smem: gl.tuple, count: gl.tensor, FIELDS: gl.constexpr) -> gl.tuple:
+    """Wait for the CTA's job number `count`, and its queries."""
+    mbarrier.wait(q_smem.full, count & 1)
     WHOLE: gl.constexpr = gl.BlockedLayout([8], [32], [gl.num_warps()], [0])  # each thread holds all 8
-    index, vector = gl.arange(0, 8, WHOLE), desk.job.load(WHOLE)
+    index, vector = gl.arange(0, 8, WHOLE), q_smem.job.load(WHOLE)
     numbers: gl.tuple = ()
     for each in gl.static_range(FIELDS):
         numbers += (gl.sum(gl.where(index == each, vector, 0), 0),)
@@ -151,5 +151,5 @@ def read_job(desk: gl.tuple, count: gl.tensor, FIELDS: gl.constexpr) -> gl.tuple
 
 
 @gluon.jit
-def take_job(desk: gl.tuple, count: gl.tensor) -> gl.tuple:
-    return Job(*read_job(desk, count, 6))
+def take_job(q_smem: gl.tuple, count: gl.tensor) -> gl.tuple:
+    return Job(*read_job(q_smem, count, 6))

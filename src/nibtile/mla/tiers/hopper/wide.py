@@ -18,140 +18,147 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from nibtile.mla.tiers.hopper.epilogue import as_partial, normalized, partial_factors, store_half, store_lse, targets_of
 from nibtile.mla.tiers.hopper.keys import ROWWISE
 from nibtile.mla.tiers.hopper.scheduler import KEYS
-from nibtile.mla.tiers.hopper.softmax import log_total, scales_for, weigh
-from nibtile.mla.tiers.hopper.storage import IN_ORDER, barriers, only_tile, signal, stage_of, take_job, tiles
+from nibtile.mla.tiers.hopper.softmax import log_sum_exp, online_softmax, scales_for
+from nibtile.mla.tiers.hopper.storage import UNSWIZZLED, arrive_once, barriers, only_tile, stage_of, take_job, tiles
 from nibtile.runtime.kernels.gluon import barrier
 
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 _ROWS = gl.constexpr(gl.SliceLayout(1, _SCORES.value))
 
 
-class Relay(NamedTuple):
+class ProbStorage(NamedTuple):
     """From the leader to the follower."""
 
-    weights: gl.shared_memory_descriptor
-    shrinks: gl.shared_memory_descriptor
-    totals: gl.shared_memory_descriptor
-    filled: gl.shared_memory_descriptor
-    emptied: gl.shared_memory_descriptor
+    probs: gl.shared_memory_descriptor
+    rescale: gl.shared_memory_descriptor
+    row_sum: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
 
 
 @gluon.jit
-def make_relay(KIND: gl.constexpr) -> gl.tuple:
-    return Relay(
-        tiles(KIND.dtype, 1, KIND.rows, KEYS).index(0),
-        gl.allocate_shared_memory(gl.float32, [KIND.rows], IN_ORDER),
-        gl.allocate_shared_memory(gl.float32, [KIND.rows], IN_ORDER),
+def prob_storage(CONFIG: gl.constexpr) -> gl.tuple:
+    return ProbStorage(
+        tiles(CONFIG.dtype, 1, CONFIG.rows, KEYS).index(0),
+        gl.allocate_shared_memory(gl.float32, [CONFIG.rows], UNSWIZZLED),
+        gl.allocate_shared_memory(gl.float32, [CONFIG.rows], UNSWIZZLED),
         barriers(1, 1).index(0),
         barriers(1, 1).index(0),
     )
 
 
 @gluon.constexpr_function
-def _sums_layout(width: int, fp8: bool) -> gl.NVMMADistributedLayout:
-    """With a decoder, threads start with 128 registers, and ptxas then refuses a wgmma that is 256 wide."""
+def _acc_layout(width: int, fp8: bool) -> gl.NVMMADistributedLayout:
+    """With a dequantiser, threads start with 128 registers, and ptxas then refuses a wgmma that is 256 wide."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(width, 128) if fp8 else width, 16])
 
 
 @gluon.jit
-def _score(desk: gl.tuple, ring: gl.tuple, count: gl.tensor, last_seen: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
-    stage, lap = stage_of(ring.left, count)
-    mbarrier.wait(ring.front_filled.index(stage), lap)
+def _score(
+    q_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, last_seen: gl.tensor, CONFIG: gl.constexpr
+) -> gl.tensor:
+    stage, phase = stage_of(kv_smem.left, count)
+    mbarrier.wait(kv_smem.front_full.index(stage), phase)
     fence_async_shared()  # wgmma reads through another proxy than threads wrote
-    scores, keys = gl.zeros([KIND.rows, KEYS], gl.float32, _SCORES), ring.left.index(stage).permute((1, 0))
-    scores = warpgroup_mma(only_tile(desk.left), keys, scores, use_acc=False, is_async=True)
-    if KIND.rope:
-        scores = warpgroup_mma(only_tile(desk.rope), ring.rope.index(stage).permute((1, 0)), scores, is_async=True)
-    mbarrier.wait(ring.back_filled.index(stage), lap)
+    scores, keys = gl.zeros([CONFIG.rows, KEYS], gl.float32, _SCORES), kv_smem.left.index(stage).permute((1, 0))
+    scores = warpgroup_mma(only_tile(q_smem.left), keys, scores, use_acc=False, is_async=True)
+    if CONFIG.rope:
+        scores = warpgroup_mma(only_tile(q_smem.rope), kv_smem.rope.index(stage).permute((1, 0)), scores, is_async=True)
+    mbarrier.wait(kv_smem.back_full.index(stage), phase)
     fence_async_shared()
-    scores = warpgroup_mma(only_tile(desk.right), ring.right.index(stage).permute((1, 0)), scores, is_async=True)
-    positions = ring.positions.index(stage).load(gl.SliceLayout(0, _SCORES))
+    scores = warpgroup_mma(only_tile(q_smem.right), kv_smem.right.index(stage).permute((1, 0)), scores, is_async=True)
+    positions = kv_smem.positions.index(stage).load(gl.SliceLayout(0, _SCORES))
     return gl.where(positions[None, :] <= last_seen[:, None], warpgroup_mma_wait(0, deps=[scores]), -float("inf"))
 
 
 @gluon.jit
 def _finish(
-    results: gl.tuple,
+    epilogue: gl.tuple,
     job: gl.tuple,
-    sums: gl.tensor,
-    totals: gl.tensor,
+    acc: gl.tensor,
+    row_sum: gl.tensor,
     staging: gl.shared_memory_descriptor,
     HALF: gl.constexpr,
-    KIND: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
-    """Threads trade their sums, to store whole runs. The only room for that is the half stage that made them."""
-    totals = gl.convert_layout(totals, gl.SliceLayout(1, sums.type.layout), True)
+    """Threads trade their values, to store whole vectors. The only room for that is the half stage that made them."""
+    row_sum = gl.convert_layout(row_sum, gl.SliceLayout(1, acc.type.layout), True)
     if job.slot >= 0:
-        factors = partial_factors(results, job, gl.sum(gl.abs(sums), 1), totals, HALF, HALF + 1, KIND)
-        values = as_partial(sums, factors[:, None], KIND)
+        factors = partial_factors(epilogue, job, gl.sum(gl.abs(acc), 1), row_sum, HALF, HALF + 1, CONFIG)
+        values = as_partial(acc, factors[:, None], CONFIG)
     else:
-        values = normalized(sums, totals[:, None], KIND)
+        values = normalized(acc, row_sum[:, None], CONFIG)
     barrier()  # every warp's product has read it
     staging.store(values)
     values = staging.load(ROWWISE)
     fence_async_shared()  # TMA may write here next
-    store_half(targets_of(results, job, KIND), values, HALF, False, KIND)
+    store_half(targets_of(epilogue, job, CONFIG), values, HALF, False, CONFIG)
 
 
 @gluon.jit
 def lead(
-    desk: gl.tuple, ring: gl.tuple, relay: gl.tuple, results: gl.tuple, log2_scale: gl.tensor, KIND: gl.constexpr
+    q_smem: gl.tuple,
+    kv_smem: gl.tuple,
+    p_smem: gl.tuple,
+    epilogue: gl.tuple,
+    log2_scale: gl.tensor,
+    CONFIG: gl.constexpr,
 ) -> None:
-    SUMS: gl.constexpr = _sums_layout(KIND.half, KIND.fp8)
+    ACC: gl.constexpr = _acc_layout(CONFIG.half, CONFIG.fp8)
     jobs, count, scales = gl.to_tensor(0), gl.to_tensor(0), scales_for(log2_scale)
-    job = take_job(desk, jobs)
+    job = take_job(q_smem, jobs)
     while job.steps > 0:
-        last_seen = job.first_position + (job.first_row + gl.arange(0, KIND.rows, _ROWS)) // KIND.heads
-        totals = gl.zeros([KIND.rows], gl.float32, _ROWS)
-        running_max = totals + scales.least
-        sums, last = gl.zeros([KIND.rows, KIND.half], gl.float32, SUMS), count + job.steps - 1
+        last_seen = job.first_position + (job.first_row + gl.arange(0, CONFIG.rows, _ROWS)) // CONFIG.heads
+        row_sum = gl.zeros([CONFIG.rows], gl.float32, _ROWS)
+        row_max = row_sum + scales.least
+        acc, last = gl.zeros([CONFIG.rows, CONFIG.half], gl.float32, ACC), count + job.steps - 1
         for tile in range(count, last + 1):
-            scores = _score(desk, ring, tile, last_seen, KIND)
-            weights, shrinks, new_max = weigh(scores, running_max, scales)
-            sums *= gl.convert_layout(shrinks, gl.SliceLayout(1, SUMS), True)[:, None]
-            rounded, stage = weights.to(KIND.dtype), stage_of(ring.left, tile)[0]
-            operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, SUMS, 2), True)
-            summing = warpgroup_mma(operand, ring.left.index(stage), sums, is_async=True)
+            scores = _score(q_smem, kv_smem, tile, last_seen, CONFIG)
+            probs, rescale, new_max = online_softmax(scores, row_max, scales)
+            acc *= gl.convert_layout(rescale, gl.SliceLayout(1, ACC), True)[:, None]
+            rounded, stage = probs.to(CONFIG.dtype), stage_of(kv_smem.left, tile)[0]
+            operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, ACC, 2), True)
+            summing = warpgroup_mma(operand, kv_smem.left.index(stage), acc, is_async=True)
 
-            running_max, totals = new_max, totals * shrinks + gl.sum(weights, 1)
-            mbarrier.wait(relay.emptied, (tile & 1) ^ 1)
-            relay.weights.store(rounded)
-            relay.shrinks.store(shrinks)
-            relay.totals.store(totals)
-            signal(relay.filled)
-            mbarrier.arrive(desk.emptied, pred=tile == last)
-            sums, operand = warpgroup_mma_wait(0, deps=[summing, operand])
-            signal(ring.front_emptied.index(stage), tile < last)
+            row_max, row_sum = new_max, row_sum * rescale + gl.sum(probs, 1)
+            mbarrier.wait(p_smem.empty, (tile & 1) ^ 1)
+            p_smem.probs.store(rounded)
+            p_smem.rescale.store(rescale)
+            p_smem.row_sum.store(row_sum)
+            arrive_once(p_smem.full)
+            mbarrier.arrive(q_smem.empty, pred=tile == last)
+            acc, operand = warpgroup_mma_wait(0, deps=[summing, operand])
+            arrive_once(kv_smem.front_empty.index(stage), tile < last)
 
-        final = stage_of(ring.left, last)[0]
-        _finish(results, job, sums, totals, ring.left.index(final), 0, KIND)
-        signal(ring.front_emptied.index(final))
-        store_lse(results, job, log_total(running_max, totals, scales), KIND)
+        final = stage_of(kv_smem.left, last)[0]
+        _finish(epilogue, job, acc, row_sum, kv_smem.left.index(final), 0, CONFIG)
+        arrive_once(kv_smem.front_empty.index(final))
+        store_lse(epilogue, job, log_sum_exp(row_max, row_sum, scales), CONFIG)
         jobs, count = jobs + 1, last + 1
-        job = take_job(desk, jobs)
+        job = take_job(q_smem, jobs)
 
 
 @gluon.jit
-def follow(desk: gl.tuple, ring: gl.tuple, relay: gl.tuple, results: gl.tuple, KIND: gl.constexpr) -> None:
-    SUMS: gl.constexpr = _sums_layout(KIND.half, KIND.fp8)
+def follow(q_smem: gl.tuple, kv_smem: gl.tuple, p_smem: gl.tuple, epilogue: gl.tuple, CONFIG: gl.constexpr) -> None:
+    ACC: gl.constexpr = _acc_layout(CONFIG.half, CONFIG.fp8)
     jobs, count = gl.to_tensor(0), gl.to_tensor(0)
-    job = take_job(desk, jobs)
+    job = take_job(q_smem, jobs)
     while job.steps > 0:
-        signal(desk.emptied)
-        sums, last = gl.zeros([KIND.rows, KIND.half], gl.float32, SUMS), count + job.steps - 1
+        arrive_once(q_smem.empty)
+        acc, last = gl.zeros([CONFIG.rows, CONFIG.half], gl.float32, ACC), count + job.steps - 1
         for tile in range(count, last + 1):
-            mbarrier.wait(relay.filled, tile & 1)
+            mbarrier.wait(p_smem.full, tile & 1)
             fence_async_shared()
-            sums *= relay.shrinks.load(gl.SliceLayout(1, SUMS))[:, None]
-            stage = stage_of(ring.right, tile)[0]
-            summing = warpgroup_mma(relay.weights, ring.right.index(stage), sums, is_async=True)
-            sums = warpgroup_mma_wait(0, deps=[summing])
-            signal(ring.back_emptied.index(stage), tile < last)
-            mbarrier.arrive(relay.emptied, pred=tile < last)
+            acc *= p_smem.rescale.load(gl.SliceLayout(1, ACC))[:, None]
+            stage = stage_of(kv_smem.right, tile)[0]
+            summing = warpgroup_mma(p_smem.probs, kv_smem.right.index(stage), acc, is_async=True)
+            acc = warpgroup_mma_wait(0, deps=[summing])
+            arrive_once(kv_smem.back_empty.index(stage), tile < last)
+            mbarrier.arrive(p_smem.empty, pred=tile < last)
 
-        totals, final = relay.totals.load(gl.SliceLayout(1, SUMS)), stage_of(ring.right, last)[0]
-        signal(relay.emptied)
-        _finish(results, job, sums, totals, ring.right.index(final), 1, KIND)
-        signal(ring.back_emptied.index(final))
+        row_sum, final = p_smem.row_sum.load(gl.SliceLayout(1, ACC)), stage_of(kv_smem.right, last)[0]
+        arrive_once(p_smem.empty)
+        _finish(epilogue, job, acc, row_sum, kv_smem.right.index(final), 1, CONFIG)
+        arrive_once(kv_smem.back_empty.index(final))
         jobs, count = jobs + 1, last + 1
-        job = take_job(desk, jobs)
+        job = take_job(q_smem, jobs)

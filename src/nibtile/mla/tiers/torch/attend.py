@@ -85,8 +85,8 @@ def _each_tile(call: Call, attend: _Attend) -> None:
 
 def _attend_absorbed(weight: Tensor, call: Call, q_nope: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
     nope = q_nope.shape[3]
-    sums, logs = _attend(call, torch.einsum("bshn,hnl->bshl", q_nope.float(), weight[:, :nope]), *others)
-    return torch.einsum("bshl,hvl->bshv", sums, weight[:, nope:]), logs
+    acc, logs = _attend(call, torch.einsum("bshn,hnl->bshl", q_nope.float(), weight[:, :nope]), *others)
+    return torch.einsum("bshl,hvl->bshv", acc, weight[:, nope:]), logs
 
 
 def _attend(
@@ -97,15 +97,15 @@ def _attend(
     key_heads, width = (1, math.prod(shape[3:])) if weight is None else (heads, weight.shape[1] - shape[3])
     q, q_rope = (each.flatten(3).transpose(1, 2).flatten(1, 2).float() for each in (q, q_rope))
     q = q.reshape(tiles * key_heads, -1, q.shape[2])
-    sums = q.new_zeros(*q.shape[:2], width)
-    total = q.new_zeros(*q.shape[:2], 1)
-    running_max = torch.full_like(total, -math.inf)
+    acc = q.new_zeros(*q.shape[:2], width)
+    row_sum = q.new_zeros(*q.shape[:2], 1)
+    row_max = torch.full_like(row_sum, -math.inf)
 
     ends = visible.amax(1)
     firsts = torch.zeros_like(ends) if call.first_key is None else call.first_key[requests]
     # A CUDA graph allows no read on the host.
     first, end = (0, call.paging.capacity) if ends.is_cuda else (max(int(firsts.min()), 0), int(ends.max()))
-    step = max(_LEAST_KEYS, min(_PASS_KEYS // len(q), _PASS_SCORES // total.numel()))
+    step = max(_LEAST_KEYS, min(_PASS_KEYS // len(q), _PASS_SCORES // row_sum.numel()))
     for start in range(first, end, step):
         keys = torch.arange(start, min(start + step, end), device=q.device)
         latent, rope, present = gather(call, requests, keys, firsts, ends)
@@ -118,16 +118,16 @@ def _attend(
         hidden = ~present[:, None] | (keys >= visible[..., None])
         scores.view(tiles, heads, queries, -1).masked_fill_(hidden[:, None], -math.inf)
 
-        new_max = running_max.maximum(scores.amax(-1, keepdim=True))
+        new_max = row_max.maximum(scores.amax(-1, keepdim=True))
         shift = new_max.masked_fill(new_max == -math.inf, 0)
-        weights, shrink = scores.sub_(shift).exp_(), (running_max - shift).exp_()
-        total = total * shrink + weights.sum(-1, keepdim=True)
-        sums.mul_(shrink).baddbmm_(weights, values)
-        running_max = new_max
+        weights, rescale = scores.sub_(shift).exp_(), (row_max - shift).exp_()
+        row_sum = row_sum * rescale + weights.sum(-1, keepdim=True)
+        acc.mul_(rescale).baddbmm_(weights, values)
+        row_max = new_max
 
     result = (
-        (sums / total)
-        .masked_fill_(total == 0, 0)
+        (acc / row_sum)
+        .masked_fill_(row_sum == 0, 0)
         .view(tiles, heads, queries, *(shape[3:] if weight is None else [width]))
     )
-    return result.transpose(1, 2), (running_max + total.log()).view(tiles, heads, queries).transpose(1, 2)
+    return result.transpose(1, 2), (row_max + row_sum.log()).view(tiles, heads, queries).transpose(1, 2)

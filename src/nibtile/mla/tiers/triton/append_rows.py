@@ -8,7 +8,7 @@ from nibtile.mla.params import stored_fp8
 from nibtile.mla.tiers.triton.rows import GROUP, load_rows
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 from nibtile.runtime.kernels.minifloats import INFINITY_BITS, block_amax_bits, round_minifloat
 
 _TOKENS = tl.constexpr(4)
@@ -57,9 +57,9 @@ def _append_kernel(
     ROPE: tl.constexpr,
     LATENT_TILE: tl.constexpr,
     ROPE_TILE: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64) * _TOKENS + tl.arange(0, _TOKENS)
     exists = token < tokens
     slot = tl.load(slots + token * slot_stride, mask=exists, other=-1).to(tl.int64)

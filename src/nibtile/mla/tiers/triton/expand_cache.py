@@ -17,7 +17,7 @@ from nibtile.mla.tiers.triton.heuristics import expansion_config
 from nibtile.mla.tiers.triton.rows import dequantized, load_rows
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
+from nibtile.runtime.kernels.launch import launch, pdl_wait, token_strides
 
 
 @triton.jit(do_not_specialize=["table_stride", "first_request", "longest", "pool_size"])
@@ -46,40 +46,40 @@ def _expand_kernel(
     ROPE: tl.constexpr,
     MODE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    KEY_TILE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     COLUMN_TILE: tl.constexpr,
     LATENT_TILE: tl.constexpr,
     ROPE_TILE: tl.constexpr,
     CAPABILITY: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
-    column_tiles, key_tiles = tl.cdiv(columns, COLUMN_TILE), tl.cdiv(longest, KEY_TILE)
+    pdl_wait(PDL)
+    column_tiles, key_tiles = tl.cdiv(columns, COLUMN_TILE), tl.cdiv(longest, BLOCK_N)
     first_column, tile = tl.program_id(0) % column_tiles * COLUMN_TILE, tl.program_id(0) // column_tiles
-    request, start = first_request + tile // key_tiles, tile % key_tiles * KEY_TILE
+    request, start = first_request + tile // key_tiles, tile % key_tiles * BLOCK_N
     first_key, length = key_range(lengths, first_keys, request, True, longest)
-    if start >= length or start + KEY_TILE <= first_key:
+    if start >= length or start + BLOCK_N <= first_key:
         return
 
-    step = tl.arange(0, KEY_TILE)
+    step = tl.arange(0, BLOCK_N)
     if table is not None:
         table += request.to(tl.int64) * table_stride
-    entries = load_entries(table, entry_stride, start, length, PAGE_SIZE, KEY_TILE)
+    entries = load_entries(table, entry_stride, start, length, PAGE_SIZE, BLOCK_N)
     outer, inner, present = place_keys(start, step, entries, request, pool_size, 1, MODE, PAGE_SIZE)
     present &= (step < length - start) & (step >= first_key - start)
     keys = (latent_cache, outer * latent_strides[0] + inner * latent_strides[1], present)
     column = first_column + tl.arange(0, COLUMN_TILE)
     weights = (weight, column.to(tl.int64) * weight_strides[0], column < columns)
 
-    sums = tl.zeros((KEY_TILE, COLUMN_TILE), tl.float32)
+    acc = tl.zeros((BLOCK_N, COLUMN_TILE), tl.float32)
     for feature in range(0, LATENT, LATENT_TILE):
         latent = load_rows(keys, latent_strides, feature, LATENT, LATENT_TILE)
         if latent_scales is not None:
             scales = (latent_scales + outer * scale_strides[0] + inner * scale_strides[1], scale_strides[2], present)
             latent = dequantized(latent, scales, feature, LATENT, CAPABILITY).to(weight.dtype.element_ty)
-        sums = tl.dot(latent, tl.trans(load_rows(weights, weight_strides, feature, LATENT, LATENT_TILE)), sums)
-    rows = tile.to(tl.int64) * KEY_TILE + step
-    tl.store(expanded + rows[:, None] * columns + column[None, :], sums, mask=(column < columns)[None, :])
+        acc = tl.dot(latent, tl.trans(load_rows(weights, weight_strides, feature, LATENT, LATENT_TILE)), acc)
+    rows = tile.to(tl.int64) * BLOCK_N + step
+    tl.store(expanded + rows[:, None] * columns + column[None, :], acc, mask=(column < columns)[None, :])
 
     if first_column == 0:
         tl.store(marks + rows, present)
@@ -106,7 +106,7 @@ def expand_cache(call: Call, weight: Tensor, requests: slice, longest: int) -> E
         ROPE=rope_width,
         MODE=paging.mode,
         PAGE_SIZE=paging.page_size,
-        KEY_TILE=EXPANDED_KEYS,
+        BLOCK_N=EXPANDED_KEYS,
         COLUMN_TILE=config.column_tile,
         LATENT_TILE=config.latent_tile,
         ROPE_TILE=made.rope.shape[2],

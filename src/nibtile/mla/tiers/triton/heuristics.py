@@ -11,8 +11,8 @@ _WIDEST_LATENT, _WIDEST_ROPE = 512, 128  # that stay in one tile
 
 @dataclass(frozen=True)
 class AttentionConfig:
-    row_tile: int  # queries times heads
-    key_tile: int
+    block_m: int  # queries times heads
+    block_n: int
     latent_tile: int
     rope_tile: int
     warps: int
@@ -31,17 +31,17 @@ def attention_config(
     token_bytes = (latent_tile + rope_tile) * item_bytes
     # From 64 rows on, sm_100 sums in its tensor memory, which 512 features and the scores would overflow.
     most_rows = tile_for(rows, 16, 32 if gpu.capability // 10 in (10, 11) else 64)
-    for row_tile, key_tile in ((64, 64), (32, 64), (32, 32), (16, 64), (16, 32), (16, 16)):
+    for block_m, block_n in ((64, 64), (32, 64), (32, 32), (16, 64), (16, 32), (16, 16)):
         # Queries, two tiles of keys, and the weights on their way between the two dots.
-        needed = (row_tile + 2 * key_tile) * token_bytes + row_tile * key_tile * item_bytes
+        needed = (block_m + 2 * block_n) * token_bytes + block_m * block_n * item_bytes
         if fp8:  # the codes pass through shared memory as well
-            needed += key_tile * latent_tile
-        if row_tile <= most_rows and (row_tile <= 32 or not fp8) and needed <= gpu.shared_bytes:
+            needed += block_n * latent_tile
+        if block_m <= most_rows and (block_m <= 32 or not fp8) and needed <= gpu.shared_bytes:
             break
     # Two tiles of keys either way: wgmma reads a stage in place, where the other dots move one to registers.
-    stages = 2 if fp8 or gpu.is_amd or (row_tile == 64 and gpu.capability == 90) else 3
-    warps = 8 if row_tile * latent_tile > 16 * 512 else 4
-    return AttentionConfig(row_tile, key_tile, latent_tile, rope_tile, warps, stages)
+    stages = 2 if fp8 or gpu.is_amd or (block_m == 64 and gpu.capability == 90) else 3
+    warps = 8 if block_m * latent_tile > 16 * 512 else 4
+    return AttentionConfig(block_m, block_n, latent_tile, rope_tile, warps, stages)
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class ExpansionConfig:
 
 @dataclass(frozen=True)
 class ExpandedConfig:
-    row_tile: int  # queries of one head
-    key_tile: int
+    block_m: int  # queries of one head
+    block_n: int
     warps: int
     stages: int
 
@@ -67,9 +67,9 @@ def expansion_config(gpu: Gpu) -> ExpansionConfig:
 @functools.cache
 def expanded_config(gpu: Gpu, nope_tile: int, rope_tile: int, value_tile: int) -> ExpandedConfig:
     """The largest tiles that fit shared memory twice, in as many stages as fit."""
-    for row_tile, key_tile in ((128, 64), (64, 64), (64, 32), (32, 16)):
-        queries, stage = row_tile * (nope_tile + rope_tile), key_tile * (nope_tile + rope_tile + value_tile + 2)
+    for block_m, block_n in ((128, 64), (64, 64), (64, 32), (32, 16)):
+        queries, stage = block_m * (nope_tile + rope_tile), block_n * (nope_tile + rope_tile + value_tile + 2)
         stages = ((gpu.shared_bytes - 4096) // 2 - queries) // stage
         if stages >= 2:
             break
-    return ExpandedConfig(row_tile, key_tile, 8 if row_tile == 128 else 4, 2 if gpu.is_amd else min(stages, 4))
+    return ExpandedConfig(block_m, block_n, 8 if block_m == 128 else 4, 2 if gpu.is_amd else min(stages, 4))

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 
 
 @triton.jit(do_not_specialize=["parts", "rows", "lse_part_stride"])
@@ -21,31 +21,31 @@ def _merge_parts_kernel(
     parts: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
-    ROW_TILE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     FEATURE_TILE: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
-    row = tl.program_id(0).to(tl.int64) * ROW_TILE + tl.arange(0, ROW_TILE)[:, None]
+    pdl_wait(PDL)
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     features = tl.program_id(1).to(tl.int64) * FEATURE_TILE + tl.arange(0, FEATURE_TILE)[None, :]
     outs, lses = outs + row * strides[1] + features * strides[2], lses + row * lse_row_stride
 
-    largest = tl.full((ROW_TILE, 1), -float("inf"), tl.float32)
-    total, sums = tl.zeros((ROW_TILE, 1), tl.float32), tl.zeros((ROW_TILE, FEATURE_TILE), tl.float32)
+    row_max = tl.full((BLOCK_M, 1), -float("inf"), tl.float32)
+    row_sum, acc = tl.zeros((BLOCK_M, 1), tl.float32), tl.zeros((BLOCK_M, FEATURE_TILE), tl.float32)
     for part in range(parts):
         logs = tl.load(lses + tl.cast(part, tl.int64) * lse_part_stride, mask=row < rows, other=0.0)
         values = tl.load(outs + tl.cast(part, tl.int64) * strides[0], mask=(row < rows) & (features < WIDTH))
         empty = tl.abs(logs) == float("inf")
         logs = tl.where(empty, -float("inf"), logs)
-        new_max = tl.maximum(largest, logs)
+        new_max = tl.maximum(row_max, logs)
         shift = tl.where(new_max == -float("inf"), 0.0, new_max)
-        weights, shrink = tl.exp(logs - shift), tl.exp(largest - shift)
-        sums = sums * shrink + tl.where(empty, 0.0, values.to(tl.float32)) * weights
-        largest, total = new_max, total * shrink + weights
+        weights, rescale = tl.exp(logs - shift), tl.exp(row_max - shift)
+        acc = acc * rescale + tl.where(empty, 0.0, values.to(tl.float32)) * weights
+        row_max, row_sum = new_max, row_sum * rescale + weights
 
-    merged = sums / tl.where(total == 0, 1.0, total)
+    merged = acc / tl.where(row_sum == 0, 1.0, row_sum)
     tl.store(out + row * WIDTH + features, merged, mask=(row < rows) & (features < WIDTH))
-    tl.store(lse + row, largest + tl.log(total), mask=(row < rows) & (tl.program_id(1) == 0))
+    tl.store(lse + row, row_max + tl.log(row_sum), mask=(row < rows) & (tl.program_id(1) == 0))
 
 
 def merge(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
@@ -57,7 +57,7 @@ def merge(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
         gpu_of(out.device),
         *(outs, lses, out, lse, outs.stride(), *lses.stride(), parts, rows),
         WIDTH=width,
-        ROW_TILE=2048 // feature_tile,
+        BLOCK_M=2048 // feature_tile,
         FEATURE_TILE=feature_tile,
         num_warps=4,
     )

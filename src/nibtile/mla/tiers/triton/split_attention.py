@@ -16,14 +16,14 @@ import triton.language as tl
 from nibtile.mla.common.features import feature_pointers, lane_alignment, lanes_of
 from nibtile.mla.common.merge_splits import merge_splits, split_results
 from nibtile.mla.common.paging import key_range, load_entries, place_keys
-from nibtile.mla.common.softmax import LN_2, weigh
+from nibtile.mla.common.softmax import LN_2, online_softmax
 from nibtile.mla.heuristics import split_count
 from nibtile.mla.params import Call
 from nibtile.mla.tiers.triton.heuristics import attention_config
 from nibtile.mla.tiers.triton.rows import dequantized, load_rows
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
+from nibtile.runtime.kernels.launch import launch, pdl_wait, token_strides
 from nibtile.runtime.kernels.varlen import find_tile
 from nibtile.runtime.varlen import slot_count
 
@@ -87,29 +87,29 @@ def _attention_kernel(
     CAUSAL: tl.constexpr,
     RIGHT_PADDED: tl.constexpr,
     SPLIT: tl.constexpr,
-    ROW_TILE: tl.constexpr,
-    KEY_TILE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     LATENT_TILE: tl.constexpr,
     ROPE_TILE: tl.constexpr,
     CAPABILITY: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     WIDE: tl.constexpr = LATENT > LATENT_TILE or ROPE > ROPE_TILE
     first_feature = tl.program_id(2) * LATENT_TILE if WIDE else 0
 
     # Which rows of which request.
     if cu_seqlens is None:
         end_row = queries * HEADS
-        row_tiles = tl.cdiv(end_row, ROW_TILE)
-        request, first_row = tl.program_id(0) // row_tiles, tl.program_id(0) % row_tiles * ROW_TILE
+        row_tiles = tl.cdiv(end_row, BLOCK_M)
+        request, first_row = tl.program_id(0) // row_tiles, tl.program_id(0) % row_tiles * BLOCK_M
         batch = tl.cast(request, tl.int64)
     else:
-        request, first_row, end_row = find_tile(cu_seqlens, requests, queries, tl.program_id(0), HEADS, ROW_TILE)
+        request, first_row, end_row = find_tile(cu_seqlens, requests, queries, tl.program_id(0), HEADS, BLOCK_M)
         batch = 0
     if first_row >= end_row:
         return
-    rows = first_row + tl.arange(0, ROW_TILE)
+    rows = first_row + tl.arange(0, BLOCK_M)
     owned, query, head = rows < end_row, (rows // HEADS).to(tl.int64), (rows % HEADS).to(tl.int64)
 
     # Which keys: those that the tile's last row sees, cut into equal runs of whole tiles.
@@ -119,14 +119,14 @@ def _attention_kernel(
         if RIGHT_PADDED:
             first_position = tl.maximum(first_position, 0)
         last_visible = first_position + rows // HEADS
-        length = tl.maximum(tl.minimum(length, first_position + (first_row + ROW_TILE - 1) // HEADS + 1), 0)
-    first_tile = first_key // KEY_TILE
-    run = tl.cdiv(tl.maximum(tl.cdiv(length, KEY_TILE) - first_tile, 0), tl.num_programs(1)) * KEY_TILE
-    start_key = first_tile * KEY_TILE + tl.program_id(1) * run
+        length = tl.maximum(tl.minimum(length, first_position + (first_row + BLOCK_M - 1) // HEADS + 1), 0)
+    first_tile = first_key // BLOCK_N
+    run = tl.cdiv(tl.maximum(tl.cdiv(length, BLOCK_N) - first_tile, 0), tl.num_programs(1)) * BLOCK_N
+    start_key = first_tile * BLOCK_N + tl.program_id(1) * run
     end_key = tl.minimum(start_key + run, length)
     if table is not None:
         table += tl.cast(request, tl.int64) * table_stride
-    entries = load_entries(table, entry_stride, start_key, end_key, PAGE_SIZE, KEY_TILE)
+    entries = load_entries(table, entry_stride, start_key, end_key, PAGE_SIZE, BLOCK_N)
 
     q_rows = batch * q_latent_strides[0] + query * q_latent_strides[1] + head * q_latent_strides[2]
     latent_queries = (q_latent, q_rows, owned)
@@ -137,17 +137,17 @@ def _attention_kernel(
         if ROPE:
             q_rope_tile = load_rows(rope_queries, q_rope_strides, 0, ROPE, ROPE_TILE, LANES, ALIGN)
 
-    running_max = tl.full((ROW_TILE,), -float("inf"), tl.float32)
-    total = tl.zeros((ROW_TILE,), tl.float32)
-    sums = tl.zeros((ROW_TILE, LATENT_TILE), tl.float32)
-    for start in range(start_key, end_key, KEY_TILE):
+    row_max = tl.full((BLOCK_M,), -float("inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    acc = tl.zeros((BLOCK_M, LATENT_TILE), tl.float32)
+    for start in range(start_key, end_key, BLOCK_N):
         # Where the tile's keys are. The table is read one tile ahead, so that the loads of keys can be pipelined.
-        step = tl.arange(0, KEY_TILE)
+        step = tl.arange(0, BLOCK_N)
         outer, inner, present = place_keys(start, step, entries, request, pool_size, page_tokens, MODE, PAGE_SIZE)
         present &= step < end_key - start
         if first_keys is not None:
             present &= step >= first_key - start
-        entries = load_entries(table, entry_stride, start + KEY_TILE, end_key, PAGE_SIZE, KEY_TILE)
+        entries = load_entries(table, entry_stride, start + BLOCK_N, end_key, PAGE_SIZE, BLOCK_N)
         latent_keys = (latent_cache, outer * latent_strides[0] + inner * latent_strides[1], present)
         rope_keys = (rope_cache, outer * rope_strides[0] + inner * rope_strides[1], present)
 
@@ -158,7 +158,7 @@ def _attention_kernel(
             scales = (latent_scales + outer * scale_strides[0] + inner * scale_strides[1], scale_strides[2], present)
             latent = dequantized(latent, scales, first_feature, LATENT, CAPABILITY).to(q_latent.dtype.element_ty)
         if WIDE:
-            scores = tl.zeros((ROW_TILE, KEY_TILE), tl.float32)
+            scores = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
             scores = _add_wide_scores(
                 scores, latent_queries, q_latent_strides, latent_keys, latent_strides, scales, LATENT, LANES, CAPABILITY
             )
@@ -174,21 +174,21 @@ def _attention_kernel(
         if CAUSAL:
             visible &= (start + step)[None, :] <= last_visible[:, None]
         scores = tl.where(visible, scores * log2_scale, -float("inf"))
-        running_max, total, sums = weigh(scores, latent, running_max, total, sums)
+        row_max, row_sum, acc = online_softmax(scores, latent, row_max, row_sum, acc)
 
     # A split's result goes to `[rows, splits, ...]`, for the merge.
-    values = sums * tl.where(total == 0, 0.0, 1.0 / total)[:, None]
+    values = acc * tl.where(row_sum == 0, 0.0, 1.0 / row_sum)[:, None]
     features = first_feature + tl.arange(0, LATENT_TILE)
     flat_rows = batch * queries * HEADS + rows.to(tl.int64)
     if SPLIT:
         flat_rows = flat_rows * tl.num_programs(1) + tl.program_id(1)
-        targets, stored = out + flat_rows[:, None] * LATENT + features[None, :], owned & (total != 0)
+        targets, stored = out + flat_rows[:, None] * LATENT + features[None, :], owned & (row_sum != 0)
     else:
         out_rows = batch * out_strides[0] + query * out_strides[1] + head * out_strides[2]
         targets, stored = feature_pointers(out, out_rows, features, out_strides, LANES, ALIGN), owned
     tl.store(targets, values, mask=stored[:, None] & (features < LATENT)[None, :])
     if lse is not None:
-        tl.store(lse + flat_rows, (running_max + tl.log2(total)) * LN_2, mask=owned & (first_feature == 0))
+        tl.store(lse + flat_rows, (row_max + tl.log2(row_sum)) * LN_2, mask=owned & (first_feature == 0))
 
 
 def attention(*arguments: Any) -> None:
@@ -204,11 +204,11 @@ def attention(*arguments: Any) -> None:
     config = attention_config(
         gpu, min(request_rows, 64), latent_width, rope_width, out.element_size(), scales is not None
     )
-    row_tiles = busy_tiles = call.busy_requests * ceil_div(request_rows, config.row_tile)
+    row_tiles = busy_tiles = call.busy_requests * ceil_div(request_rows, config.block_m)
     if cu_seqlens_q is not None:
-        row_tiles = slot_count(queries * heads, call.requests, config.row_tile)
+        row_tiles = slot_count(queries * heads, call.requests, config.block_m)
     feature_tiles = ceil_div(latent_width, config.latent_tile)
-    splits = split_count(gpu.processors, busy_tiles * feature_tiles, ceil_div(paging.capacity, config.key_tile))
+    splits = split_count(gpu.num_sms, busy_tiles * feature_tiles, ceil_div(paging.capacity, config.block_n))
 
     parts, part_lses = split_results(out, lse, splits)
     launch(
@@ -232,8 +232,8 @@ def attention(*arguments: Any) -> None:
         CAUSAL=call.causal and queries > 1,
         RIGHT_PADDED=call.right_padded,
         SPLIT=splits > 1,
-        ROW_TILE=config.row_tile,
-        KEY_TILE=config.key_tile,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
         LATENT_TILE=config.latent_tile,
         ROPE_TILE=config.rope_tile,
         CAPABILITY=gpu.capability,

@@ -8,9 +8,9 @@ from nibtile.fp4 import experts
 from nibtile.fp4.common.activation import activate
 from nibtile.fp4.common.routing import Routes, load_experts
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 
-_FEATURE_TILE = tl.constexpr(1024)
+_BLOCK_N = tl.constexpr(1024)
 _LIMIT, _SLOPE = tl.constexpr(experts.SWIGLU_LIMIT), tl.constexpr(experts.SWIGLU_SLOPE)
 
 
@@ -27,9 +27,9 @@ def _slopes(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[t
 
 
 @triton.jit
-def _gating_back_kernel(
-    both: tl.tensor,
-    d_gated: tl.tensor,
+def _swiglu_backward_kernel(
+    gate_up: tl.tensor,
+    d_activated: tl.tensor,
     rows: tl.tensor,
     ids: tl.tensor,
     id_strides: tl.tuple,
@@ -40,31 +40,31 @@ def _gating_back_kernel(
     expert_count: tl.tensor,
     width: tl.tensor,
     ACTIVATION: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     pair = tl.program_id(0).to(tl.int64)
     token, choice = pair // choices, pair % choices
     if load_experts(ids, id_strides, token, choice, pair >= 0, expert_count) < 0:
         return
     row = tl.load(rows + pair).to(tl.int64)
     weight = tl.load(weights + token * weight_strides[0] + choice * weight_strides[1]).to(tl.float32)
-    sums = tl.zeros((_FEATURE_TILE,), tl.float32)
-    for start in range(0, width, _FEATURE_TILE):
-        features = start + tl.arange(0, _FEATURE_TILE)
-        gates, inside = both + 2 * row * width + features, features < width
+    acc = tl.zeros((_BLOCK_N,), tl.float32)
+    for start in range(0, width, _BLOCK_N):
+        features = start + tl.arange(0, _BLOCK_N)
+        gates, inside = gate_up + 2 * row * width + features, features < width
         gate, up = tl.load(gates, inside, 0.0).to(tl.float32), tl.load(gates + width, inside, 0.0).to(tl.float32)
-        given = tl.load(d_gated + row * width + features, inside, 0.0).to(tl.float32)
-        sums += given * activate(gate, up, ACTIVATION)
+        given = tl.load(d_activated + row * width + features, inside, 0.0).to(tl.float32)
+        acc += given * activate(gate, up, ACTIVATION)
         by_gate, by_up = _slopes(gate, up, ACTIVATION)
         tl.store(gates, given * weight * by_gate, inside)
         tl.store(gates + width, given * weight * by_up, inside)
-    tl.store(d_weights + pair, tl.sum(sums))
+    tl.store(d_weights + pair, tl.sum(acc))
 
 
-def gating_back(
-    both: Tensor,
-    d_gated: Tensor,
+def swiglu_backward(
+    gate_up: Tensor,
+    d_activated: Tensor,
     routes: Routes,
     ids: Tensor,
     weights: Tensor,
@@ -72,11 +72,11 @@ def gating_back(
     activation: str,
     d_weights: Tensor,
 ) -> None:
-    """`d_gated` is without the router's weights. `both` becomes its own gradient."""
+    """`d_activated` is without the router's weights. `gate_up` becomes its own gradient."""
     launch(
-        _gating_back_kernel,
+        _swiglu_backward_kernel,
         (ids.numel(),),
-        gpu_of(both.device),
-        *(both, d_gated, routes.rows, ids, ids.stride(), weights, weights.stride(), d_weights),
-        *(ids.shape[1], expert_count, d_gated.shape[1], activation),
+        gpu_of(gate_up.device),
+        *(gate_up, d_activated, routes.rows, ids, ids.stride(), weights, weights.stride(), d_weights),
+        *(ids.shape[1], expert_count, d_activated.shape[1], activation),
     )

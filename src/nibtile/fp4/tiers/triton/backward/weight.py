@@ -1,16 +1,16 @@
-"""A weight's values in tiles of 64 rows by 128 of K, for products that sum over its rows."""
+"""A weight's values in tiles of 64 rows by 128 of K, for GEMMs that sum over its rows."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibtile.fp4.common.dequantize import decode, e8m0_bits, shortfall
-from nibtile.fp4.common.operand import Operand, as_vector, block_size, depth_alignment, load_tile, load_vector
+from nibtile.fp4.common.dequantize import dequantize, e8m0_bits, residual_scale
+from nibtile.fp4.common.operand import Operand, as_vector, block_size, k_alignment, load_tile, load_vector
 from nibtile.fp4.fragments import BYTE_MOVES, UNIT
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 from nibtile.runtime.kernels.minifloats import e4m3_values
 
 PANEL, SPAN = tl.constexpr(UNIT), tl.constexpr(2 * UNIT)
@@ -33,7 +33,7 @@ def _from_fragments(
     batch: tl.tensor,
     panel: tl.tensor,
     step: tl.tensor,
-    depth: tl.tensor,
+    k: tl.tensor,
     FORMAT: tl.constexpr,
     CAPABILITY: tl.constexpr,
 ) -> tl.tensor:
@@ -41,7 +41,7 @@ def _from_fragments(
     BLOCKS: tl.constexpr = PANEL // block_size(FORMAT)
     pairs, units = tl.arange(0, 32)[:, None, None, None], 2 * step + tl.arange(0, 2)[None, :, None, None]
     sixteens, lanes = tl.arange(0, 4)[None, None, :, None], tl.arange(0, 4)[None, None, None, :]
-    places, exists = tl.cast(panel, tl.int64) * tl.cdiv(depth, PANEL) + units, units < tl.cdiv(depth, PANEL)
+    places, exists = tl.cast(panel, tl.int64) * tl.cdiv(k, PANEL) + units, units < tl.cdiv(k, PANEL)
     words = (operand[0] + batch * operand[2]).to(tl.pointer_type(tl.uint32))
     words = tl.load(words + places * 512 + (pairs * 16 + lanes * 4 + sixteens), mask=exists, other=0)
     scales = (operand[1] + batch * operand[3]).to(tl.pointer_type(tl.uint16))
@@ -64,61 +64,61 @@ def load_values(
     batch: tl.tensor,
     panel: tl.tensor,
     step: tl.tensor,
-    features: tl.tensor,
-    depth: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
     ALIGN: tl.constexpr,
     CAPABILITY: tl.constexpr,
 ) -> tl.tensor:
-    """In bf16, without the tensor scale and over `shortfall`."""
+    """In bf16, without the tensor scale and over `residual_scale`."""
     if LAYOUT == "fragments":
-        return _from_fragments(operand, batch, panel, step, depth, FORMAT, CAPABILITY)
+        return _from_fragments(operand, batch, panel, step, k, FORMAT, CAPABILITY)
     else:
         rows = panel * PANEL + tl.arange(0, PANEL)
-        words, scales = load_tile(operand, batch, rows, features, step, depth, FORMAT, LAYOUT, SPAN.value, ALIGN)
-        return decode(words, scales, FORMAT, tl.bfloat16, CAPABILITY)
+        words, scales = load_tile(operand, batch, rows, n, step, k, FORMAT, LAYOUT, SPAN.value, ALIGN)
+        return dequantize(words, scales, FORMAT, tl.bfloat16, CAPABILITY)
 
 
-@triton.jit(do_not_specialize=["first", "features", "depth"])
+@triton.jit(do_not_specialize=["first", "n", "k"])
 def _dense_weight_kernel(
     operand: tl.tuple,
     scale: "tl.tuple | None",
     out: tl.tensor,
     first: tl.tensor,
-    features: tl.tensor,
-    depth: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
     ALIGN: tl.constexpr,
     CAPABILITY: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
-    depth = depth // ALIGN * ALIGN
-    tile, step = tl.program_id(0) // tl.cdiv(depth, SPAN), tl.program_id(0) % tl.cdiv(depth, SPAN)
-    matrix, panel = tile // tl.cdiv(features, PANEL), tile % tl.cdiv(features, PANEL)
+    pdl_wait(PDL)
+    k = k // ALIGN * ALIGN
+    tile, step = tl.program_id(0) // tl.cdiv(k, SPAN), tl.program_id(0) % tl.cdiv(k, SPAN)
+    matrix, panel = tile // tl.cdiv(n, PANEL), tile % tl.cdiv(n, PANEL)
     batch = (first + matrix).to(tl.int64)
-    values = load_values(operand, batch, panel, step, features, depth, FORMAT, LAYOUT, ALIGN, CAPABILITY)
+    values = load_values(operand, batch, panel, step, n, k, FORMAT, LAYOUT, ALIGN, CAPABILITY)
     rows, columns = panel * PANEL + tl.arange(0, PANEL)[:, None], step * SPAN + tl.arange(0, SPAN)[None, :]
-    values = values.to(tl.float32) * shortfall(FORMAT, tl.bfloat16)
+    values = values.to(tl.float32) * residual_scale(FORMAT, tl.bfloat16)
     if scale is not None:
-        values *= load_vector(scale, rows, features, batch)
-    tl.store(out + (matrix * features + rows) * depth + columns, values, mask=(rows < features) & (columns < depth))
+        values *= load_vector(scale, rows, n, batch)
+    tl.store(out + (matrix * n + rows) * k + columns, values, mask=(rows < n) & (columns < k))
 
 
-def dense_weight(weight: Operand, matrices: slice, features: int, depth: int) -> Tensor:
+def dense_weight(weight: Operand, matrices: slice, n: int, k: int) -> Tensor:
     """Some of its matrices in bf16. They have fewer than 2^31 values."""
     gpu, count = gpu_of(weight.codes.device), matrices.stop - matrices.start
-    out = weight.codes.new_empty((count, features, depth), dtype=torch.bfloat16)
+    out = weight.codes.new_empty((count, n, k), dtype=torch.bfloat16)
     launch(
         _dense_weight_kernel,
-        (count * ceil_div(features, PANEL.value) * ceil_div(depth, SPAN.value),),
+        (count * ceil_div(n, PANEL.value) * ceil_div(k, SPAN.value),),
         gpu,
-        *(weight.arguments(), as_vector(weight.global_scale), out, matrices.start, features, depth),
+        *(weight.arguments(), as_vector(weight.global_scale), out, matrices.start, n, k),
         FORMAT=weight.format,
         LAYOUT=weight.layout,
-        ALIGN=depth_alignment(depth),
+        ALIGN=k_alignment(k),
         CAPABILITY=gpu.capability,
     )
     return out

@@ -1,6 +1,6 @@
 """The gradients of `gdn.tiers.triton.backward.gradients`, from one reading of every input.
 
-A step's inputs take 128 KiB, so a processor has one program, which goes from job to job. Two warpgroups each hold half
+A step's inputs take 128 KiB, so an SM has one CTA, which goes from job to job. Two warpgroups each hold half
 of every product's columns, and a third loads. A step first does all that needs its large tiles, and hands them back
 before it does the rest. The kernel is bound by memory, and that overlap keeps memory busy.
 """
@@ -16,33 +16,33 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.language import condition
 
 from nibtile.gdn.common.chunks import chunk_slots
-from nibtile.gdn.common.launch import Factors, Trace
+from nibtile.gdn.common.launch import Trace, WyTerms
 from nibtile.gdn.params import Batch, Gradients, Rule
-from nibtile.gdn.tiers.hopper.backward.producer import WIDTH, Sources, load_steps, locate_job, new_staged
-from nibtile.gdn.tiers.hopper.tiles import CHUNK, SWIZZLED, in_shared, publish, row_addresses, runs_layout
+from nibtile.gdn.tiers.hopper.backward.producer import WIDTH, Sources, locate_job, producer, shared_storage
+from nibtile.gdn.tiers.hopper.tiles import CHUNK, SWIZZLED, fence_and_sync, in_shared, row_addresses, vector_layout
 from nibtile.gdn.tiers.hopper.workspace import DECAY, LASTING, LOGS, OF_KEY, OF_QUERY, REACH, RECALL, STRENGTH
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.counting import add
 from nibtile.runtime.kernels.gluon import barrier
-from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
+from nibtile.runtime.kernels.launch import launch, pdl_wait, token_strides
 
-_LOADER_REGISTERS = gl.constexpr(40)
+_PRODUCER_REGISTERS = gl.constexpr(40)
 _WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, WIDTH.value // 2, 16]))
 _SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, CHUNK.value // 2, 16]))
-_RUNS = gl.constexpr(runs_layout(WIDTH.value, 8))
+_VECTORS = gl.constexpr(vector_layout(WIDTH.value, 8))
 _TABLE = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _PARTS = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1, 2], [1, 1, 32], [8, 1, 1], [2, 1, 0])))
 _TOKENS = gl.constexpr(gl.BlockedLayout([2], [32], [8], [0]))  # each warp has them all
 
 
 @gluon.jit
-def _kind(numbers: gl.shared_memory_descriptor, KIND: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    return numbers.slice(KIND * CHUNK, CHUNK).load(LAYOUT)
+def _field(scalars: gl.shared_memory_descriptor, FIELD: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    return scalars.slice(FIELD * CHUNK, CHUNK).load(LAYOUT)
 
 
 @gluon.jit
-def _by_row(numbers: gl.shared_memory_descriptor, KIND: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    return _kind(numbers, KIND, gl.SliceLayout(1, LAYOUT))[:, None]
+def _by_row(scalars: gl.shared_memory_descriptor, FIELD: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    return _field(scalars, FIELD, gl.SliceLayout(1, LAYOUT))[:, None]
 
 
 @gluon.jit
@@ -72,29 +72,29 @@ def _lag(count: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _through_states(
-    d_query: gl.tensor, d_key: gl.tensor, staged: gl.tuple, side: gl.tensor, numbers: gl.shared_memory_descriptor
+    d_query: gl.tensor, d_key: gl.tensor, smem: gl.tuple, side: gl.tensor, scalars: gl.shared_memory_descriptor
 ) -> gl.tuple:
     """All that needs the step's large tiles: the two gradients so far, dO U^T, dV U^T, and five sums for each token."""
     # The two dot products are the diagonals of products. Taken from registers, their operands would spill.
-    valuing = _begin(staged.d_v, staged.v.permute((1, 0)), _SQUARE)
-    carrying = _begin(staged.state.slice(0, CHUNK), staged.d_state.slice(0, CHUNK).permute((1, 0)), _SQUARE)
-    lower_half = staged.d_state.slice(CHUNK, CHUNK).permute((1, 0))
-    carrying = warpgroup_mma(staged.state.slice(CHUNK, CHUNK), lower_half, carrying, is_async=True)
-    asking = _begin(staged.d_out, staged.state, _WIDE)
+    valuing = _begin(smem.d_v, smem.v.permute((1, 0)), _SQUARE)
+    carrying = _begin(smem.state.slice(0, CHUNK), smem.d_state.slice(0, CHUNK).permute((1, 0)), _SQUARE)
+    lower_half = smem.d_state.slice(CHUNK, CHUNK).permute((1, 0))
+    carrying = warpgroup_mma(smem.state.slice(CHUNK, CHUNK), lower_half, carrying, is_async=True)
+    asking = _begin(smem.d_out, smem.state, _WIDE)
     by_value, carried = warpgroup_mma_wait(1, deps=[valuing, carrying])
     by_value = _row_parts(gl.where(_lag(CHUNK) == 0, by_value, 0.0))
     carried = _row_parts(gl.where(_lag(CHUNK) == 0, carried, 0.0))
 
-    recalling = _begin(staged.d_v, staged.state, _WIDE)
-    asked = warpgroup_mma_wait(1, deps=[asking]) * _by_row(numbers, REACH, _WIDE)
-    d_query, by_query = d_query + asked, _row_parts(asked * staged.q.index(side).load(_WIDE))
-    writing = _begin(staged.updates, staged.d_state, _WIDE)
-    keys = staged.k.index(side).load(_WIDE)
-    recalled = warpgroup_mma_wait(1, deps=[recalling]) * -_by_row(numbers, RECALL, _WIDE)
+    recalling = _begin(smem.d_v, smem.state, _WIDE)
+    asked = warpgroup_mma_wait(1, deps=[asking]) * _by_row(scalars, REACH, _WIDE)
+    d_query, by_query = d_query + asked, _row_parts(asked * smem.q.index(side).load(_WIDE))
+    writing = _begin(smem.updates, smem.d_state, _WIDE)
+    keys = smem.k.index(side).load(_WIDE)
+    recalled = warpgroup_mma_wait(1, deps=[recalling]) * -_by_row(scalars, RECALL, _WIDE)
     d_key, by_key = d_key + recalled, _row_parts(recalled * keys)
-    updates = staged.updates.permute((1, 0))
-    pairing, pulling = _begin(staged.d_out, updates, _SQUARE), _begin(staged.d_v, updates, _SQUARE)
-    written = warpgroup_mma_wait(2, deps=[writing]) * _by_row(numbers, LASTING, _WIDE)
+    updates = smem.updates.permute((1, 0))
+    pairing, pulling = _begin(smem.d_out, updates, _SQUARE), _begin(smem.d_v, updates, _SQUARE)
+    written = warpgroup_mma_wait(2, deps=[writing]) * _by_row(scalars, LASTING, _WIDE)
     d_key, writes = d_key + written, _row_parts(written * keys)
     pairs, pulls = warpgroup_mma_wait(0, deps=[pairing, pulling])
     return d_query, d_key, pairs, pulls, (by_query, by_key, writes, by_value, carried)
@@ -105,7 +105,7 @@ def _between_tokens(
     found: gl.tuple,
     queries: gl.shared_memory_descriptor,
     keys: gl.shared_memory_descriptor,
-    numbers: gl.shared_memory_descriptor,
+    scalars: gl.shared_memory_descriptor,
     count: gl.tensor,
     scale: gl.tensor,
 ) -> gl.tuple:
@@ -117,15 +117,15 @@ def _between_tokens(
     scores, overlaps = warpgroup_mma_wait(0, deps=[scoring, meeting])
     COLUMNS: gl.constexpr = gl.SliceLayout(0, _SQUARE)
     lag = _lag(count)
-    decays = gl.exp2(_by_row(numbers, LOGS, _SQUARE) - _kind(numbers, LOGS, COLUMNS)[None, :])
-    decays *= _kind(numbers, OF_KEY, COLUMNS)[None, :]
-    pairs = gl.where(lag >= 0, pairs * decays * (_by_row(numbers, OF_QUERY, _SQUARE) * scale), 0.0)
-    pulls = gl.where(lag > 0, pulls * decays * -_by_row(numbers, OF_KEY, _SQUARE), 0.0)
+    decays = gl.exp2(_by_row(scalars, LOGS, _SQUARE) - _field(scalars, LOGS, COLUMNS)[None, :])
+    decays *= _field(scalars, OF_KEY, COLUMNS)[None, :]
+    pairs = gl.where(lag >= 0, pairs * decays * (_by_row(scalars, OF_QUERY, _SQUARE) * scale), 0.0)
+    pulls = gl.where(lag > 0, pulls * decays * -_by_row(scalars, OF_KEY, _SQUARE), 0.0)
     pair_tile, pull_tile = in_shared(pairs.to(gl.bfloat16), SWIZZLED), in_shared(pulls.to(gl.bfloat16), SWIZZLED)
     answered, corrected = gl.where(lag > 0, pairs * scores, 0.0), pulls * overlaps
     answers, corrections = _row_parts(answered), _row_parts(corrected)
     leaving = in_shared(gl.sum((answered + corrected).reshape([4, CHUNK // 4, CHUNK]), 1), _TABLE)
-    publish()
+    fence_and_sync()
     asking = warpgroup_mma(pair_tile, keys, d_query, is_async=True)
     keying = warpgroup_mma(pair_tile.permute((1, 0)), queries, d_key, is_async=True)
     keying = warpgroup_mma(pull_tile, keys, keying, is_async=True)
@@ -137,8 +137,8 @@ def _between_tokens(
     is_followed = gl.arange(0, CHUNK, _TOKENS) < gl.minimum(count, CHUNK) - 1  # by a gate of this chunk
     written = gl.where(is_followed, _total(writes), 0.0)
     d_gate = gl.associative_scan(reads, 0, add, reverse=True) + (gl.associative_scan(written, 0, add) - written)
-    d_gate += gl.sum(_total(carried), 0) * _kind(numbers, DECAY, _TOKENS)
-    d_beta = (through_keys + _total(by_value)) / _kind(numbers, STRENGTH, _TOKENS)
+    d_gate += gl.sum(_total(carried), 0) * _field(scalars, DECAY, _TOKENS)
+    d_beta = (through_keys + _total(by_value)) / _field(scalars, STRENGTH, _TOKENS)
     d_query, d_key, _, _ = warpgroup_mma_wait(0, deps=[asking, keying, pair_tile, pull_tile])
     return d_query, d_key, d_gate, d_beta
 
@@ -162,12 +162,12 @@ def _finish(
     tile.store(gradient.to(gl.bfloat16))
     barrier()
     addresses, wanted = row_addresses(target, KEY_HEADS * K, owned, K, WIDTH)
-    gl.store(addresses, tile.load(_RUNS), wanted)
+    gl.store(addresses, tile.load(_VECTORS), wanted)
 
 
 @gluon.jit
-def _take_jobs(
-    staged: gl.tuple,
+def _consumer(
+    smem: gl.tuple,
     sources: gl.tuple,
     targets: gl.tuple,
     scale: gl.tensor,
@@ -183,17 +183,17 @@ def _take_jobs(
     index, side, turn = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
     # Whatever LLVM moved out of these loops would spill.
     while condition(index < sources.jobs, disable_licm=True):
-        job, queries, keys = locate_job(sources, index, KEY_HEADS), staged.q.index(side), staged.k.index(side)
+        job, queries, keys = locate_job(sources, index, KEY_HEADS), smem.q.index(side), smem.k.index(side)
         d_query, gate_sum = gl.zeros([CHUNK, WIDTH], gl.float32, _WIDE), gl.zeros([CHUNK], gl.float32, _TOKENS)
         d_key, beta_sum, step, row = d_query, gate_sum, gl.to_tensor(0), job.batch * sources.tokens + job.first
         while condition(step < GROUP * SLICES, disable_licm=True):
-            mbarrier.wait(staged.filled, turn)
+            mbarrier.wait(smem.full, turn)
             fence_async_shared()  # wgmma reads through another proxy than `cp.async` wrote
-            numbers, turn = staged.numbers.index(turn), turn ^ 1
-            found = _through_states(d_query, d_key, staged, side, numbers)
+            scalars, turn = smem.scalars.index(turn), turn ^ 1
+            found = _through_states(d_query, d_key, smem, side, scalars)
             barrier()  # one thread arrives for all
-            mbarrier.arrive(staged.emptied)
-            d_query, d_key, of_gate, of_beta = _between_tokens(found, queries, keys, numbers, job.count, scale)
+            mbarrier.arrive(smem.empty)
+            d_query, d_key, of_gate, of_beta = _between_tokens(found, queries, keys, scalars, job.count, scale)
             gate_sum = gl.where(step % SLICES == 0, of_gate, gate_sum + of_gate)
             beta_sum = gl.where(step % SLICES == 0, of_beta, beta_sum + of_beta)
             offsets = gl.arange(0, CHUNK, _TOKENS)
@@ -203,7 +203,7 @@ def _take_jobs(
             barrier()  # the sums' memory is used again
             step += 1
 
-        last, entry = staged.numbers.index(turn ^ 1), (row * KEY_HEADS + job.key_head) * K
+        last, entry = smem.scalars.index(turn ^ 1), (row * KEY_HEADS + job.key_head) * K
         _finish(d_query, queries, _by_row(last, OF_QUERY, _WIDE), d_q + entry, job.owned, KEY_HEADS, K, L2NORM)
         _finish(d_key, keys, _by_row(last, OF_KEY, _WIDE), d_k + entry, job.owned, KEY_HEADS, K, L2NORM)
         index, side = index + gl.num_programs(0), side ^ 1
@@ -228,31 +228,31 @@ def hopper_gradients_kernel(
     K: gl.constexpr,
     V: gl.constexpr,
     L2NORM: gl.constexpr,
-    DEPENDENT: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     sources = Sources(*tensors, strides, cu_seqlens, sequences, tokens, all_tokens, jobs)  # type: ignore[call-arg]
-    staged = new_staged()
+    smem = shared_storage()
     gl.warp_specialize(
         [
-            (_take_jobs, (staged, sources, (d_q, d_k, d_gate, d_beta), scale, HEADS, GROUP, K, V, L2NORM)),
-            (load_steps, (staged, sources, HEADS, GROUP, K, V)),
+            (_consumer, (smem, sources, (d_q, d_k, d_gate, d_beta), scale, HEADS, GROUP, K, V, L2NORM)),
+            (producer, (smem, sources, HEADS, GROUP, K, V)),
         ],
         [4],
-        [_LOADER_REGISTERS],
+        [_PRODUCER_REGISTERS],
     )
 
 
-def chunk_gradients(rule: Rule, batch: Batch, grads: Gradients, factors: Factors, trace: Trace) -> None:
+def chunk_gradients(rule: Rule, batch: Batch, grads: Gradients, wy: WyTerms, trace: Trace) -> None:
     (entries, tokens, heads, value_width), (key_heads, key_width) = rule.v.shape, rule.k.shape[2:]
-    gpu, (slots, packing) = gpu_of(rule.q.device), chunk_slots(batch.out, batch.cu_seqlens, CHUNK.value)
+    gpu, (slots, varlen) = gpu_of(rule.q.device), chunk_slots(batch.out, batch.cu_seqlens, CHUNK.value)
     launch(
         hopper_gradients_kernel,
-        (min(slots * key_heads, gpu.processors),),
+        (min(slots * key_heads, gpu.num_sms),),
         gpu,
-        (*rule[:3], grads.out, grads.v, *trace, factors.numbers),
+        (*rule[:3], grads.out, grads.v, *trace, wy.scalars),
         tuple(map(token_strides, rule[:3])),
-        *(*packing, entries * tokens, slots * key_heads, rule.scale, grads.q, grads.k, grads.gate, grads.beta),
+        *(*varlen, entries * tokens, slots * key_heads, rule.scale, grads.q, grads.k, grads.gate, grads.beta),
         HEADS=heads,
         GROUP=heads // key_heads,
         K=key_width,

@@ -11,9 +11,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.language import condition
 
 from nibtile.gdn.common.chunks import locate_chunk
-from nibtile.gdn.tiers.hopper.tiles import BY_THREAD, CHUNK, IN_ORDER, SWIZZLED, request
-from nibtile.gdn.tiers.hopper.workspace import ALL_KINDS, number_run, state_offsets
-from nibtile.runtime.kernels.gluon import copy_async, prefetch
+from nibtile.gdn.tiers.hopper.tiles import BY_THREAD, CHUNK, SWIZZLED, UNSWIZZLED, load_async
+from nibtile.gdn.tiers.hopper.workspace import ALL_FIELDS, scalar_run, state_offsets
+from nibtile.runtime.kernels.gluon import cp_async, prefetch
 
 WIDTH = gl.constexpr(128)  # of every tile; narrower keys and values are filled with zeros
 _LINE = gl.constexpr(64)  # the values in a line of L2
@@ -28,7 +28,7 @@ class Sources(NamedTuple):
     d_v: gl.tensor
     updates: gl.tensor
     states: gl.tensor
-    numbers: gl.tensor
+    scalars: gl.tensor
     strides: gl.tuple  # of q, k and v
     cu_seqlens: "gl.tensor | None"
     sequences: gl.tensor
@@ -46,20 +46,20 @@ class Job(NamedTuple):
     count: gl.tensor
 
 
-class Staged(NamedTuple):
+class SharedStorage(NamedTuple):
     """The first three are still in use when the next arrive, so there are two of each."""
 
     q: gl.shared_memory_descriptor
     k: gl.shared_memory_descriptor
-    numbers: gl.shared_memory_descriptor
+    scalars: gl.shared_memory_descriptor
     v: gl.shared_memory_descriptor
     d_out: gl.shared_memory_descriptor
     d_v: gl.shared_memory_descriptor
     updates: gl.shared_memory_descriptor
     state: gl.shared_memory_descriptor
     d_state: gl.shared_memory_descriptor
-    filled: gl.shared_memory_descriptor
-    emptied: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
 
 
 @gluon.jit
@@ -68,16 +68,16 @@ def _tile(SHAPE: gl.constexpr) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def new_staged() -> gl.tuple:
-    filled = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    emptied = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    mbarrier.init(filled, count=128)  # every loading thread's copies
-    mbarrier.init(emptied, count=1)
-    return Staged(
+def shared_storage() -> gl.tuple:
+    full = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(full, count=128)  # every loading thread's copies
+    mbarrier.init(empty, count=1)
+    return SharedStorage(
         *(_tile([2, CHUNK, WIDTH]), _tile([2, CHUNK, WIDTH])),
-        gl.allocate_shared_memory(gl.float32, [2, ALL_KINDS * CHUNK], IN_ORDER),
+        gl.allocate_shared_memory(gl.float32, [2, ALL_FIELDS * CHUNK], UNSWIZZLED),
         *(_tile([CHUNK, WIDTH]), _tile([CHUNK, WIDTH]), _tile([CHUNK, WIDTH]), _tile([CHUNK, WIDTH])),
-        *(_tile([WIDTH, WIDTH]), _tile([WIDTH, WIDTH]), filled, emptied),
+        *(_tile([WIDTH, WIDTH]), _tile([WIDTH, WIDTH]), full, empty),
     )
 
 
@@ -95,15 +95,15 @@ def _rows(source: gl.tensor, strides: gl.tuple, job: gl.tuple, head: gl.tensor) 
 
 
 @gluon.jit
-def _request_job(staged: gl.tuple, side: gl.tensor, sources: gl.tuple, job: gl.tuple, K: gl.constexpr) -> None:
+def _load_job(smem: gl.tuple, side: gl.tensor, sources: gl.tuple, job: gl.tuple, K: gl.constexpr) -> None:
     q_strides, k_strides, _ = sources.strides
-    request(staged.q.index(side), _rows(sources.q, q_strides, job, job.key_head), q_strides[1], job.count, K)
-    request(staged.k.index(side), _rows(sources.k, k_strides, job, job.key_head), k_strides[1], job.count, K)
+    load_async(smem.q.index(side), _rows(sources.q, q_strides, job, job.key_head), q_strides[1], job.count, K)
+    load_async(smem.k.index(side), _rows(sources.k, k_strides, job, job.key_head), k_strides[1], job.count, K)
 
 
 @gluon.jit
-def _request_step(
-    staged: gl.tuple,
+def _load_step(
+    smem: gl.tuple,
     side: gl.tensor,
     sources: gl.tuple,
     job: gl.tuple,
@@ -117,25 +117,25 @@ def _request_step(
     head, first_value = job.key_head * GROUP + step // SLICES, step % SLICES * WIDTH if SLICES > 1 else 0
     row, features, v_strides = job.batch * sources.tokens + job.first, V - first_value, sources.strides[2]
     entry = (row * HEADS + head) * V + first_value
-    request(staged.d_out, sources.d_out + entry, HEADS * V, job.count, features)
-    request(staged.d_v, sources.d_v + entry, HEADS * V, job.count, features)
-    request(staged.updates, sources.updates + entry, HEADS * V, job.count, features)
-    request(staged.v, _rows(sources.v, v_strides, job, head) + first_value, v_strides[1], job.count, features)
+    load_async(smem.d_out, sources.d_out + entry, HEADS * V, job.count, features)
+    load_async(smem.d_v, sources.d_v + entry, HEADS * V, job.count, features)
+    load_async(smem.updates, sources.updates + entry, HEADS * V, job.count, features)
+    load_async(smem.v, _rows(sources.v, v_strides, job, head) + first_value, v_strides[1], job.count, features)
 
     values = gl.arange(0, WIDTH, gl.SliceLayout(1, _IN_SQUARES))[:, None]
     keys = gl.arange(0, WIDTH, gl.SliceLayout(0, _IN_SQUARES))[None, :]
     states = sources.states + (job.slot * HEADS + head) * (2 * V * K) + first_value * K + state_offsets(values, keys, K)
     wanted = (values < gl.where(job.count > 0, features, 0)) & (keys < K)
-    copy_async(staged.state, states, wanted)
-    copy_async(staged.d_state, states + V * K, wanted)
+    cp_async(smem.state, states, wanted)
+    cp_async(smem.d_state, states + V * K, wanted)
 
-    entries = gl.arange(0, ALL_KINDS * CHUNK, BY_THREAD)
-    numbers = number_run(sources.numbers + row + entries % CHUNK, head, sources.all_tokens, entries // CHUNK, True)
-    copy_async(staged.numbers.index(side), numbers, entries % CHUNK < job.count)
+    entries = gl.arange(0, ALL_FIELDS * CHUNK, BY_THREAD)
+    scalars = scalar_run(sources.scalars + row + entries % CHUNK, head, sources.all_tokens, entries // CHUNK, True)
+    cp_async(smem.scalars.index(side), scalars, entries % CHUNK < job.count)
 
 
 @gluon.jit
-def _foresee_rows(first: gl.tensor, stride: gl.tensor, count: gl.tensor, features: gl.tensor) -> None:
+def _prefetch_rows(first: gl.tensor, stride: gl.tensor, count: gl.tensor, features: gl.tensor) -> None:
     PIECES: gl.constexpr = WIDTH // _LINE
     pieces = gl.arange(0, CHUNK * PIECES, BY_THREAD)
     rows, columns = pieces // PIECES, pieces % PIECES * _LINE
@@ -143,7 +143,7 @@ def _foresee_rows(first: gl.tensor, stride: gl.tensor, count: gl.tensor, feature
 
 
 @gluon.jit
-def _foresee_step(
+def _prefetch_step(
     sources: gl.tuple,
     job: gl.tuple,
     step: gl.tensor,
@@ -158,22 +158,22 @@ def _foresee_step(
     features = V - first_value
     q_strides, k_strides, v_strides = sources.strides
     entry = ((job.batch * sources.tokens + job.first) * HEADS + head) * V + first_value
-    _foresee_rows(sources.d_out + entry, HEADS * V, job.count, features)
-    _foresee_rows(sources.d_v + entry, HEADS * V, job.count, features)
-    _foresee_rows(sources.updates + entry, HEADS * V, job.count, features)
-    _foresee_rows(_rows(sources.v, v_strides, job, head) + first_value, v_strides[1], job.count, features)
+    _prefetch_rows(sources.d_out + entry, HEADS * V, job.count, features)
+    _prefetch_rows(sources.d_v + entry, HEADS * V, job.count, features)
+    _prefetch_rows(sources.updates + entry, HEADS * V, job.count, features)
+    _prefetch_rows(_rows(sources.v, v_strides, job, head) + first_value, v_strides[1], job.count, features)
     offsets = gl.arange(0, WIDTH * WIDTH // _LINE, BY_THREAD) * _LINE
     states = sources.states + (job.slot * HEADS + head) * (2 * V * K) + first_value * K + offsets
     prefetch(states, (offsets < features * K) & (job.count > 0), 1)
     prefetch(states + V * K, (offsets < features * K) & (job.count > 0), 1)
     count = gl.where(step == 0, job.count, 0)
-    _foresee_rows(_rows(sources.q, q_strides, job, job.key_head), q_strides[1], count, K)
-    _foresee_rows(_rows(sources.k, k_strides, job, job.key_head), k_strides[1], count, K)
+    _prefetch_rows(_rows(sources.q, q_strides, job, job.key_head), q_strides[1], count, K)
+    _prefetch_rows(_rows(sources.k, k_strides, job, job.key_head), k_strides[1], count, K)
 
 
 @gluon.jit
-def load_steps(
-    staged: gl.tuple,
+def producer(
+    smem: gl.tuple,
     sources: gl.tuple,
     HEADS: gl.constexpr,
     GROUP: gl.constexpr,
@@ -184,13 +184,13 @@ def load_steps(
     index, step, side, turn = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     while condition(index < sources.jobs, disable_licm=True):
         job = locate_job(sources, index, HEADS // GROUP)
-        _foresee_step(sources, job, step, HEADS, GROUP, K, V)
-        mbarrier.wait(staged.emptied, turn ^ 1)
+        _prefetch_step(sources, job, step, HEADS, GROUP, K, V)
+        mbarrier.wait(smem.empty, turn ^ 1)
         if step == 0:
-            _request_job(staged, side, sources, job, K)
+            _load_job(smem, side, sources, job, K)
             side ^= 1
-        _request_step(staged, turn, sources, job, step, HEADS, GROUP, K, V)
-        async_copy.mbarrier_arrive(staged.filled, increment_count=False)
+        _load_step(smem, turn, sources, job, step, HEADS, GROUP, K, V)
+        async_copy.mbarrier_arrive(smem.full, increment_count=False)
         step, turn = (step + 1) % STEPS, turn ^ 1
         index += gl.where(step == 0, gl.num_programs(0), 0)
     async_copy.commit_group()

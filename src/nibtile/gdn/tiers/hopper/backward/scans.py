@@ -1,6 +1,6 @@
-"""The walks of `gdn.tiers.triton.backward.scans`, on the ring and with the warpgroups of the forward's scan.
+"""The walks of `gdn.tiers.triton.backward.scans`, on the pipeline and with the warpgroups of the forward's scan.
 
-U or dV leaves through the ring, in place of the values. A state goes straight from the registers, during a product.
+U or dV leaves through the pipeline, in place of the values. A state goes straight from the registers, during a product.
 """
 
 from typing import NamedTuple
@@ -15,14 +15,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from nibtile.gdn.common.walks import Ends, find_walk, first_state, store_last_state
-from nibtile.gdn.tiers.hopper.producer import SHARE, Traffic, move_chunks, new_ring
-from nibtile.gdn.tiers.hopper.tiles import CHUNK, as_left, sums_layout
-from nibtile.gdn.tiers.hopper.workspace import LASTING, REACH, RECALL, number_run, state_offsets
-from nibtile.runtime.kernels.counting import next_stage
+from nibtile.gdn.tiers.hopper.producer import CONSUMER_V, Pointers, producer, shared_storage
+from nibtile.gdn.tiers.hopper.tiles import CHUNK, acc_layout, as_operand_a
+from nibtile.gdn.tiers.hopper.workspace import LASTING, REACH, RECALL, scalar_run, state_offsets
+from nibtile.runtime.kernels.counting import advance
 from nibtile.runtime.kernels.gluon import barrier
-from nibtile.runtime.kernels.launch import await_inputs
+from nibtile.runtime.kernels.launch import pdl_wait
 
-_BLOCK = gl.constexpr(sums_layout(CHUNK.value))
+_BLOCK = gl.constexpr(acc_layout(CHUNK.value))
 
 
 class Task(NamedTuple):
@@ -32,47 +32,55 @@ class Task(NamedTuple):
 
 
 @gluon.jit
-def _by_token(ring: gl.tuple, stage: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
-    return ring.numbers.index(stage).slice(KIND * CHUNK, CHUNK).load(gl.SliceLayout(0, _BLOCK))[None, :]
+def _by_token(smem: gl.tuple, stage: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
+    return smem.scalars.index(stage).slice(FIELD * CHUNK, CHUNK).load(gl.SliceLayout(0, _BLOCK))[None, :]
 
 
 @gluon.jit
 def _through_chunk(
     state: gl.tensor,
-    ring: gl.tuple,
+    smem: gl.tuple,
     stage: gl.tensor,
     kept: "gl.tensor | None",
     in_state: gl.tensor,
     GROUP: gl.constexpr,
     BACKWARDS: gl.constexpr,
 ) -> gl.tensor:
-    STATE: gl.constexpr = sums_layout(state.shape[1])
-    keys, values, solving = ring.k.index(stage), ring.v[GROUP].index(stage).permute((1, 0)), ring.writing.index(stage)
-    given, rounded, nothing = values.load(_BLOCK), state.to(gl.bfloat16), gl.zeros([SHARE, CHUNK], gl.float32, _BLOCK)
-    HAS_ROOM: gl.constexpr = len(ring.v) == 1 or not BACKWARDS  # in its registers
+    STATE: gl.constexpr = acc_layout(state.shape[1])
+    keys, values, solving = smem.k.index(stage), smem.v[GROUP].index(stage).permute((1, 0)), smem.writing.index(stage)
+    given, rounded, nothing = (
+        values.load(_BLOCK),
+        state.to(gl.bfloat16),
+        gl.zeros([CONSUMER_V, CHUNK], gl.float32, _BLOCK),
+    )
+    HAS_ROOM: gl.constexpr = len(smem.v) == 1 or not BACKWARDS  # in its registers
     if HAS_ROOM:
-        opening = _by_token(ring, stage, LASTING if BACKWARDS else RECALL)
-    decay = ring.decays.index(stage).load(gl.SliceLayout(1, STATE))[:, None]
-    recalling = warpgroup_mma(as_left(rounded, _BLOCK), keys.permute((1, 0)), nothing, use_acc=False, is_async=True)
+        opening = _by_token(smem, stage, LASTING if BACKWARDS else RECALL)
+    decay = smem.decays.index(stage).load(gl.SliceLayout(1, STATE))[:, None]
+    recalling = warpgroup_mma(
+        as_operand_a(rounded, _BLOCK), keys.permute((1, 0)), nothing, use_acc=False, is_async=True
+    )
     if BACKWARDS:
-        finding = warpgroup_mma(as_left(given, _BLOCK), ring.mixing.index(stage), nothing, use_acc=False, is_async=True)
+        finding = warpgroup_mma(
+            as_operand_a(given, _BLOCK), smem.mixing.index(stage), nothing, use_acc=False, is_async=True
+        )
     if kept is not None:
         gl.store(kept, rounded, in_state)
     recalled = warpgroup_mma_wait(0, deps=[recalling])
-    recalled *= opening if HAS_ROOM else _by_token(ring, stage, LASTING)
+    recalled *= opening if HAS_ROOM else _by_token(smem, stage, LASTING)
     if BACKWARDS:
         found = warpgroup_mma_wait(0, deps=[finding])
-        finding = warpgroup_mma(as_left(recalled.to(gl.bfloat16), _BLOCK), solving, found, is_async=True)
-        asking = as_left((given.to(gl.float32) * _by_token(ring, stage, REACH)).to(gl.bfloat16), STATE)
-        closing = -_by_token(ring, stage, RECALL)
-        advancing = warpgroup_mma(asking, ring.q.index(stage), state * decay, is_async=True)
+        finding = warpgroup_mma(as_operand_a(recalled.to(gl.bfloat16), _BLOCK), solving, found, is_async=True)
+        asking = as_operand_a((given.to(gl.float32) * _by_token(smem, stage, REACH)).to(gl.bfloat16), STATE)
+        closing = -_by_token(smem, stage, RECALL)
+        advancing = warpgroup_mma(asking, smem.q.index(stage), state * decay, is_async=True)
         found = warpgroup_mma_wait(1, deps=[finding])
     else:
-        residual = as_left((given.to(gl.float32) - recalled).to(gl.bfloat16), _BLOCK)
+        residual = as_operand_a((given.to(gl.float32) - recalled).to(gl.bfloat16), _BLOCK)
         finding = warpgroup_mma(residual, solving.permute((1, 0)), nothing, use_acc=False, is_async=True)
-        closing, advancing = _by_token(ring, stage, LASTING), state * decay
+        closing, advancing = _by_token(smem, stage, LASTING), state * decay
         found = warpgroup_mma_wait(0, deps=[finding])
-    advancing = warpgroup_mma(as_left((found * closing).to(gl.bfloat16), STATE), keys, advancing, is_async=True)
+    advancing = warpgroup_mma(as_operand_a((found * closing).to(gl.bfloat16), STATE), keys, advancing, is_async=True)
     if kept is not None:
         values.store(found.to(gl.bfloat16))
     return warpgroup_mma_wait(0, deps=[advancing])
@@ -80,7 +88,7 @@ def _through_chunk(
 
 @gluon.jit
 def _walk(
-    ring: gl.tuple,
+    smem: gl.tuple,
     task: gl.tuple,
     GROUP: gl.constexpr,
     HEADS: gl.constexpr,
@@ -89,13 +97,13 @@ def _walk(
     BACKWARDS: gl.constexpr,
 ) -> None:
     walk, ends, states = task.walk, task.ends, task.states
-    KEY_TILE: gl.constexpr = ring.k.shape[2]
-    STATE: gl.constexpr = sums_layout(KEY_TILE)
+    BLOCK_K: gl.constexpr = smem.k.shape[2]
+    STATE: gl.constexpr = acc_layout(BLOCK_K)
     WAY: gl.constexpr = 1 if BACKWARDS else 0
     FOR_MAPS: gl.constexpr = task.states is None
-    values = walk.first_value + GROUP * SHARE + gl.arange(0, SHARE, gl.SliceLayout(1, STATE))[:, None]
-    keys = gl.arange(0, KEY_TILE, gl.SliceLayout(0, STATE))[None, :]
-    in_state, state = (values < V) & (keys < K), gl.zeros([SHARE, KEY_TILE], gl.float32, STATE)
+    values = walk.first_value + GROUP * CONSUMER_V + gl.arange(0, CONSUMER_V, gl.SliceLayout(1, STATE))[:, None]
+    keys = gl.arange(0, BLOCK_K, gl.SliceLayout(0, STATE))[None, :]
+    in_state, state = (values < V) & (keys < K), gl.zeros([CONSUMER_V, BLOCK_K], gl.float32, STATE)
     state = first_state(state, walk, ends, values, keys, HEADS, K, V, BACKWARDS, FOR_MAPS)
 
     stage, phase, chunks = gl.to_tensor(0), gl.to_tensor(0), gl.cdiv(walk.stop - walk.start, CHUNK)
@@ -103,31 +111,31 @@ def _walk(
     for step in range(chunks):
         index = gl.cast(chunks - 1 - step if BACKWARDS else step, gl.int64)
         kept = None if FOR_MAPS else states + (index * (2 * HEADS) + WAY) * (V * K) + offsets
-        mbarrier.wait(ring.filled.index(stage), phase)
+        mbarrier.wait(smem.full.index(stage), phase)
         fence_async_shared()  # wgmma reads through another proxy than `cp.async` wrote
-        state = _through_chunk(state, ring, stage, kept, in_state, GROUP, BACKWARDS)
+        state = _through_chunk(state, smem, stage, kept, in_state, GROUP, BACKWARDS)
         barrier()  # one thread arrives for all
-        mbarrier.arrive(ring.emptied.index(stage))
-        stage, phase = next_stage(stage, phase, ring.k.shape[0])
+        mbarrier.arrive(smem.empty.index(stage))
+        stage, phase = advance(stage, phase, smem.k.shape[0])
     store_last_state(state, walk, ends, values, keys, HEADS, K, V, BACKWARDS, FOR_MAPS, True)
 
 
 @gluon.jit
-def _scan(
-    ring: gl.tuple, task: gl.tuple, GROUP: gl.constexpr, HEADS: gl.constexpr, K: gl.constexpr, V: gl.constexpr
+def _consumer(
+    smem: gl.tuple, task: gl.tuple, GROUP: gl.constexpr, HEADS: gl.constexpr, K: gl.constexpr, V: gl.constexpr
 ) -> None:
     if task.walk.is_backwards:
-        _walk(ring, task, GROUP, HEADS, K, V, True)
+        _walk(smem, task, GROUP, HEADS, K, V, True)
     else:
-        _walk(ring, task, GROUP, HEADS, K, V, False)
+        _walk(smem, task, GROUP, HEADS, K, V, False)
 
 
 @gluon.jit
-def _move(ring: gl.tuple, walk: gl.tuple, ways: gl.tuple, HEADS: gl.constexpr, K: gl.constexpr) -> None:
+def _producer(smem: gl.tuple, walk: gl.tuple, ways: gl.tuple, HEADS: gl.constexpr, K: gl.constexpr) -> None:
     if walk.is_backwards:
-        move_chunks(ring, ways[1], walk.start, walk.stop, HEADS, K, True)
+        producer(smem, ways[1], walk.start, walk.stop, HEADS, K, True)
     else:
-        move_chunks(ring, ways[0], walk.start, walk.stop, HEADS, K, False)
+        producer(smem, ways[0], walk.start, walk.stop, HEADS, K, False)
 
 
 @gluon.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "length", "windows"])
@@ -137,7 +145,7 @@ def hopper_scans_kernel(
     v: gl.tensor,
     d_out: gl.tensor,
     matrices: gl.tensor,
-    numbers: gl.tensor,
+    scalars: gl.tensor,
     cu_seqlens: "gl.tensor | None",
     initial: "gl.tensor | None",
     d_final: "gl.tensor | None",
@@ -161,15 +169,15 @@ def hopper_scans_kernel(
     GROUP: gl.constexpr,
     K: gl.constexpr,
     V: gl.constexpr,
-    KEY_TILE: gl.constexpr,
-    VALUE_TILE: gl.constexpr,
+    BLOCK_K: gl.constexpr,
+    BLOCK_V: gl.constexpr,
     STAGES: gl.constexpr,
-    DEPENDENT: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     FOR_MAPS: gl.constexpr = states is None
     walk = find_walk(
-        cu_seqlens, sequences, tokens, length, windows, HEADS, K, V, VALUE_TILE, CHUNK, maps is not None, FOR_MAPS
+        cu_seqlens, sequences, tokens, length, windows, HEADS, K, V, BLOCK_V, CHUNK, maps is not None, FOR_MAPS
     )
     if walk.is_idle:
         return
@@ -179,25 +187,29 @@ def hopper_scans_kernel(
     k += batch * k_strides[0] + head // GROUP * k_strides[2]
     v += batch * v_strides[0] + head * v_strides[2] + first_value
     matrices += (head * all_tokens + batch * tokens) * (2 * CHUNK)
-    numbers = number_run(numbers, head, all_tokens, 0, True) + batch * tokens
+    scalars = scalar_run(scalars, head, all_tokens, 0, True) + batch * tokens
     entry, features = (batch * tokens * HEADS + head) * V + first_value, gl.multiple_of(V - first_value, 16)
     given = q_strides[1], k_strides[1], v_strides[1], HEADS * V, all_tokens.to(gl.int64)
     dense = q_strides[1], k_strides[1], HEADS * V, HEADS * V, all_tokens.to(gl.int64)
     ways = (
-        Traffic(None, k, v, None if FOR_MAPS else updates + entry, matrices, numbers, given, features, None, slot),
-        Traffic(q, k, d_out + entry, None if FOR_MAPS else d_v + entry, matrices, numbers, dense, features, None, slot),
+        Pointers(None, k, v, None if FOR_MAPS else updates + entry, matrices, scalars, given, features, None, slot),
+        Pointers(
+            q, k, d_out + entry, None if FOR_MAPS else d_v + entry, matrices, scalars, dense, features, None, slot
+        ),
     )
     ends = Ends(initial, d_final, d_initial, maps, (initial_strides, d_final_strides, d_initial_strides))
     task = Task(walk, ends, None if FOR_MAPS else states + (slot * HEADS + head) * (2 * V * K))
-    ring = new_ring(STAGES, KEY_TILE, VALUE_TILE // SHARE, True, 4)
-    if VALUE_TILE == SHARE:
-        gl.warp_specialize([(_move, (ring, walk, ways, HEADS, K)), (_scan, (ring, task, 0, HEADS, K, V))], [4], [248])
+    smem = shared_storage(STAGES, BLOCK_K, BLOCK_V // CONSUMER_V, True, 4)
+    if BLOCK_V == CONSUMER_V:
+        gl.warp_specialize(
+            [(_producer, (smem, walk, ways, HEADS, K)), (_consumer, (smem, task, 0, HEADS, K, V))], [4], [248]
+        )
     else:
         gl.warp_specialize(
             [
-                (_move, (ring, walk, ways, HEADS, K)),
-                (_scan, (ring, task, 0, HEADS, K, V)),
-                (_scan, (ring, task, 1, HEADS, K, V)),
+                (_producer, (smem, walk, ways, HEADS, K)),
+                (_consumer, (smem, task, 0, HEADS, K, V)),
+                (_consumer, (smem, task, 1, HEADS, K, V)),
             ],
             [4, 4],
             [208, 208],

@@ -15,7 +15,7 @@ from nibtile.gdn.common.sequences import span_of, strides_of
 from nibtile.gdn.tiers.triton.short_conv import inputs_before
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 from nibtile.runtime.kernels.varlen import find_tile
 
 _RUN, _STEP, _WIDTH = tl.constexpr(125), tl.constexpr(8), tl.constexpr(256)  # four taps make it whole steps
@@ -30,7 +30,7 @@ def _conv_backward_kernel(
     d_out: tl.tensor,
     d_x: tl.tensor,
     d_window: "tl.tensor | None",
-    shares: tl.tensor,
+    partials: tl.tensor,
     cu_seqlens: "tl.tensor | None",
     sequences: tl.tensor,
     tokens: tl.tensor,
@@ -41,9 +41,9 @@ def _conv_backward_kernel(
     TAPS: tl.constexpr,
     KEPT: tl.constexpr,
     SILU: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     TILES: tl.constexpr = (CHANNELS + _WIDTH - 1) // _WIDTH
     channels, job = (tl.program_id(0) % TILES * _WIDTH + tl.arange(0, _WIDTH)).to(tl.int64), tl.program_id(0) // TILES
     if cu_seqlens is None:
@@ -81,10 +81,10 @@ def _conv_backward_kernel(
         for row in tl.static_range(_STEP):
             inputs, d_sum = inputs[1:] + (arrivals[2 * row].to(tl.float32),), arrivals[2 * row + 1].to(tl.float32)
             if SILU:
-                sums = biases + factors[0] * inputs[0]
+                acc = biases + factors[0] * inputs[0]
                 for tap in tl.static_range(1, TAPS):
-                    sums += factors[tap] * inputs[tap]
-                d_sum *= tl.sigmoid(sums) * (1 + sums * (1 - tl.sigmoid(sums)))
+                    acc += factors[tap] * inputs[tap]
+                d_sum *= tl.sigmoid(acc) * (1 + acc * (1 - tl.sigmoid(acc)))
             d_sums, d_input, owned = d_sums[1:] + (d_sum,), zeros, tl.where(position + row < stop, d_sum, 0.0)
             d_bias += owned
             for tap in tl.static_range(TAPS):
@@ -98,7 +98,7 @@ def _conv_backward_kernel(
 
     d_factors += (d_bias,)
     for tap in tl.static_range(TAPS + 1):
-        tl.store(shares + (job.to(tl.int64) * (TAPS + 1) + tap) * CHANNELS + channels, d_factors[tap], mask=wanted)
+        tl.store(partials + (job.to(tl.int64) * (TAPS + 1) + tap) * CHANNELS + channels, d_factors[tap], mask=wanted)
 
 
 def conv_backward(
@@ -113,13 +113,13 @@ def conv_backward(
     d_parameters: Tensor,
     d_window: Tensor | None,
 ) -> None:
-    jobs, packing = chunk_slots(x, cu_seqlens, _RUN.value)
-    shares = d_parameters.new_empty(jobs, *d_parameters.shape)
+    jobs, varlen = chunk_slots(x, cu_seqlens, _RUN.value)
+    partials = d_parameters.new_empty(jobs, *d_parameters.shape)
     launch(
         _conv_backward_kernel,
         (jobs * ceil_div(x.shape[2], _WIDTH.value),),
         gpu_of(x.device),
-        *(x, weight, None if bias is None else bias.contiguous(), initial, d_out, d_x, d_window, shares, *packing),
+        *(x, weight, None if bias is None else bias.contiguous(), initial, d_out, d_x, d_window, partials, *varlen),
         *(x.stride(), weight.stride(), strides_of(initial, 3)),
         CHANNELS=x.shape[2],
         TAPS=weight.shape[1],
@@ -128,4 +128,4 @@ def conv_backward(
         num_warps=4,
         num_stages=1,
     )
-    torch.sum(shares, 0, out=d_parameters)
+    torch.sum(partials, 0, out=d_parameters)

@@ -25,12 +25,12 @@ from nibtile.gdn.common.gates import (
     running_sums,
     write_strength,
 )
-from nibtile.gdn.common.launch import NUMBERS, Factors, Trace
+from nibtile.gdn.common.launch import SCALARS, Trace, WyTerms
 from nibtile.gdn.params import Batch, Gradients, Rule
 from nibtile.gdn.tiers.triton.heuristics import BackwardConfig
 from nibtile.gdn.tiers.triton.scan import chunk_tile
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.launch import await_inputs, launch, token_strides
+from nibtile.runtime.kernels.launch import launch, pdl_wait, token_strides
 
 
 @triton.jit
@@ -78,25 +78,25 @@ def _times_state(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A chunk's rows times a transposed state, and that state's dot product with another, if there is one."""
     STRIDES: tl.constexpr = (0, HEADS * V, 0, 1)
-    sums, overlap = tl.zeros((live.shape[0], keys.shape[1]), tl.float32), tl.zeros((STEP,), tl.float32)
+    acc, overlap = tl.zeros((live.shape[0], keys.shape[1]), tl.float32), tl.zeros((STEP,), tl.float32)
     for start in tl.range(0, V, STEP, num_stages=STAGES):
         values = start + tl.arange(0, STEP)
         rows = chunk_tile(source, STRIDES, values[None, :], live[:, None] & (values[None, :] < V))
         offsets, mask = values[:, None] * K + keys, (values[:, None] < V) & (keys < K)
         state = tl.load(states + offsets, mask=mask, other=0.0)
-        sums = tl.dot(rows, state, sums, input_precision=PRECISION)
+        acc = tl.dot(rows, state, acc, input_precision=PRECISION)
         if others is not None:
             overlap += tl.sum(state.to(tl.float32) * tl.load(others + offsets, mask=mask, other=0.0), 1)
-    return sums, tl.sum(overlap, 0)
+    return acc, tl.sum(overlap, 0)
 
 
 @triton.jit
 def _add_to(addresses: tl.tensor, values: tl.tensor, live: tl.tensor) -> None:
     """Several threads may hold one token's value, and an earlier one may have come from another."""
     tl.debug_barrier()
-    sums = tl.load(addresses, mask=live, other=0.0) + values
+    acc = tl.load(addresses, mask=live, other=0.0) + values
     tl.debug_barrier()
-    tl.store(addresses, sums, mask=live)
+    tl.store(addresses, acc, mask=live)
 
 
 @triton.jit
@@ -123,7 +123,7 @@ def _gradients_kernel(
     A_log: "tl.tensor | None",
     dt_bias: "tl.tensor | None",
     d_out: tl.tensor,
-    numbers: tl.tensor,
+    scalars: tl.tensor,
     updates: tl.tensor,
     states: tl.tensor,
     d_q: tl.tensor,
@@ -152,13 +152,13 @@ def _gradients_kernel(
     L2NORM: tl.constexpr,
     BETA_RANGE: tl.constexpr,
     CHUNK: tl.constexpr,
-    KEY_TILE: tl.constexpr,
-    VALUE_TILE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     OPERANDS: tl.constexpr = k.dtype.element_ty
     KEY_HEADS: tl.constexpr = HEADS // GROUP
     gate_strides = g_batch, g_token, g_head, beta_batch, beta_token, beta_head
@@ -166,7 +166,7 @@ def _gradients_kernel(
     batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, slot, CHUNK)
     if owned <= 0:
         return
-    rows, keys, row = tl.arange(0, CHUNK), tl.arange(0, KEY_TILE)[None, :], batch * tokens + first
+    rows, keys, row = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :], batch * tokens + first
     live, token = rows < count, first + rows
     q += batch * q_strides[0] + first * q_strides[1] + key_head * q_strides[2]
     k += batch * k_strides[0] + first * k_strides[1] + key_head * k_strides[2]
@@ -178,8 +178,8 @@ def _gradients_kernel(
     first_head, members = key_head * GROUP, GROUP if count > 0 else 0
     entry, own = (row * HEADS + first_head) * V, (row + rows) * HEADS + first_head
     states += (slot.to(tl.int64) * HEADS + first_head) * (2 * V * K)
-    numbers += (first_head * all_tokens + row) * NUMBERS
-    head_numbers = all_tokens.to(tl.int64) * NUMBERS
+    scalars += (first_head * all_tokens + row) * SCALARS
+    head_scalars = all_tokens.to(tl.int64) * SCALARS
 
     # What passes from token to token.
     all_pairs, all_pulls = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
@@ -188,7 +188,7 @@ def _gradients_kernel(
         given = _gates_of((g, beta, A_log, dt_bias), gate_strides, batch, token, head, live)
         own_v = v + batch * v_strides[0] + first * v_strides[1] + head * v_strides[2]
         pairs, pulls, by_value = _between_tokens(
-            d_out + at, d_v + at, updates + at, own_v, v_strides, live, HEADS, V, VALUE_TILE, STAGES, PRECISION
+            d_out + at, d_v + at, updates + at, own_v, v_strides, live, HEADS, V, BLOCK_V, STAGES, PRECISION
         )
         gate = tl.max(log_gate(given[0], given[2], given[3], live[:, None], A_log is not None), 1)
         coarse, fine, _ = running_sums(gate, tl.bfloat16 != OPERANDS)
@@ -219,11 +219,11 @@ def _gradients_kernel(
             K,
             HEADS,
             V,
-            VALUE_TILE,
+            BLOCK_V,
             STAGES,
             PRECISION,
         )
-        asked *= tl.load(numbers + member * head_numbers + rows * NUMBERS + 1, mask=live, other=0.0)[:, None]
+        asked *= tl.load(scalars + member * head_scalars + rows * SCALARS + 1, mask=live, other=0.0)[:, None]
         d_query += asked
         _add_to(
             d_gate + own + member,
@@ -241,17 +241,17 @@ def _gradients_kernel(
     d_key = tl.dot(rounded_pulls, key, d_key, input_precision=PRECISION)
     d_key = tl.dot(tl.trans(rounded_pulls), key, d_key, input_precision=PRECISION)
     for member in range(members):
-        at, state, factors = entry + member * V, states + member * (2 * V * K), numbers + member * head_numbers
-        recalled, _ = _times_state(d_v + at, state, None, live, keys, K, HEADS, V, VALUE_TILE, STAGES, PRECISION)
-        recalled *= -tl.load(factors + rows * NUMBERS, mask=live, other=0.0)[:, None]
+        at, state, wy = entry + member * V, states + member * (2 * V * K), scalars + member * head_scalars
+        recalled, _ = _times_state(d_v + at, state, None, live, keys, K, HEADS, V, BLOCK_V, STAGES, PRECISION)
+        recalled *= -tl.load(wy + rows * SCALARS, mask=live, other=0.0)[:, None]
         d_key, by_key = d_key + recalled, tl.sum(recalled * chunk_tile(k, k_strides, keys, has_keys), 1)
         written, carried = _times_state(
-            updates + at, state + V * K, state, live, keys, K, HEADS, V, VALUE_TILE, STAGES, PRECISION
+            updates + at, state + V * K, state, live, keys, K, HEADS, V, BLOCK_V, STAGES, PRECISION
         )
-        written *= tl.load(factors + rows * NUMBERS + 3, mask=live, other=0.0)[:, None]
+        written *= tl.load(wy + rows * SCALARS + 3, mask=live, other=0.0)[:, None]
         d_key, writes = d_key + written, tl.sum(written * chunk_tile(k, k_strides, keys, has_keys), 1)
         writes = tl.where(rows < tl.minimum(count, CHUNK) - 1, writes, 0.0)  # no gate follows the last
-        carried *= tl.load(factors + (tl.minimum(count, CHUNK) - 1) * NUMBERS + 2)
+        carried *= tl.load(wy + (tl.minimum(count, CHUNK) - 1) * SCALARS + 2)
         gained = tl.cumsum(by_key, 0, reverse=True) + (tl.cumsum(writes, 0) - writes) + carried
         _add_to(d_gate + own + member, gained, live)
         given = _gates_of((g, beta, A_log, dt_bias), gate_strides, batch, token, first_head + member, live)
@@ -266,17 +266,17 @@ def _gradients_kernel(
 
 
 def chunk_gradients(
-    rule: Rule, batch: Batch, grads: Gradients, factors: Factors, trace: Trace, config: BackwardConfig
+    rule: Rule, batch: Batch, grads: Gradients, wy: WyTerms, trace: Trace, config: BackwardConfig
 ) -> None:
     """Of the rows in no sequence it writes q's and k's."""
     (entries, tokens, heads, value_width), (key_heads, key_width) = rule.v.shape, rule.k.shape[2:]
     (gates, gate_strides), gpu = gate_arguments(rule), gpu_of(rule.q.device)
-    slots, packing = chunk_slots(batch.out, batch.cu_seqlens, config.scan.chunk)
+    slots, varlen = chunk_slots(batch.out, batch.cu_seqlens, config.scan.chunk)
     launch(
         _gradients_kernel,
         (slots * key_heads,),
         gpu,
-        *(*rule[:3], *gates, grads.out, factors.numbers, *trace, *grads[2:7], *packing, entries * tokens),
+        *(*rule[:3], *gates, grads.out, wy.scalars, *trace, *grads[2:7], *varlen, entries * tokens),
         *(*gate_strides, *map(token_strides, rule[:3]), rule.scale),
         HEADS=heads,
         GROUP=heads // key_heads,
@@ -285,8 +285,8 @@ def chunk_gradients(
         L2NORM=rule.l2norm,
         BETA_RANGE=rule.beta_range,
         CHUNK=config.scan.chunk,
-        KEY_TILE=config.scan.key_tile,
-        VALUE_TILE=config.value_tile,
+        BLOCK_K=config.scan.block_k,
+        BLOCK_V=config.block_v,
         STAGES=config.stages,
         PRECISION=gpu.float32_dot,
         num_warps=config.warps,

@@ -8,7 +8,7 @@ from torch import Tensor
 from nibtile.gdn.tiers.triton.gated_norm import rows_of
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
-from nibtile.runtime.kernels.launch import await_inputs, launch
+from nibtile.runtime.kernels.launch import launch, pdl_wait
 
 _VALUES = 1024  # in a block
 
@@ -21,7 +21,7 @@ def _norm_backward_kernel(
     d_out: tl.tensor,
     d_x: tl.tensor,
     d_gate: tl.tensor,
-    shares: "tl.tensor | None",
+    partials: "tl.tensor | None",
     count: tl.tensor,
     inner: tl.tensor,
     x_strides: tl.tuple,
@@ -31,10 +31,10 @@ def _norm_backward_kernel(
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
     SILU: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
-    features, share = tl.arange(0, TILE)[None, :], tl.zeros((ROWS, TILE), tl.float32)
+    pdl_wait(PDL)
+    features, partial = tl.arange(0, TILE)[None, :], tl.zeros((ROWS, TILE), tl.float32)
     weights = 1.0 if weight is None else tl.load(weight + features, mask=features < WIDTH, other=0.0).to(tl.float32)
     for block in range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0)):
         rows = block * ROWS + tl.arange(0, ROWS)[:, None]
@@ -47,13 +47,13 @@ def _norm_backward_kernel(
         slope = opening * (1 + gates * (1 - opening)) if SILU else opening * (1 - opening)
         tl.store(d_gate + offsets, given * normed * weights * slope, mask=mask)
         given *= gates * opening if SILU else opening
-        share += given * normed
+        partial += given * normed
         given *= weights
         along = tl.sum(given * normed, 1, keep_dims=True) / WIDTH
         tl.store(d_x + offsets, (given - normed * along) * scales, mask=mask)
-    if shares is not None:
-        own = shares + tl.program_id(0) * WIDTH + features
-        tl.store(own, tl.sum(share, 0, keep_dims=True), mask=features < WIDTH)
+    if partials is not None:
+        own = partials + tl.program_id(0) * WIDTH + features
+        tl.store(own, tl.sum(partial, 0, keep_dims=True), mask=features < WIDTH)
 
 
 def norm_backward(
@@ -69,13 +69,13 @@ def norm_backward(
 ) -> None:
     gpu, count, tile = gpu_of(x.device), x.shape[0] * x.shape[1], tile_for(x.shape[2], 16, 2**14)
     rows, is_narrow = max(1, _VALUES // tile), tile <= _VALUES
-    programs = min(ceil_div(count, rows), gpu.processors * (8 if is_narrow else 2)) if x.shape[2] else 0
-    shares = None if d_weight is None else d_weight.new_empty(programs, x.shape[2])
+    programs = min(ceil_div(count, rows), gpu.num_sms * (8 if is_narrow else 2)) if x.shape[2] else 0
+    partials = None if d_weight is None else d_weight.new_empty(programs, x.shape[2])
     launch(
         _norm_backward_kernel,
         (programs,),
         gpu,
-        *(x, gate, None if weight is None else weight.contiguous(), d_out, d_x, d_gate, shares, count, x.shape[1]),
+        *(x, gate, None if weight is None else weight.contiguous(), d_out, d_x, d_gate, partials, count, x.shape[1]),
         *(x.stride(), gate.stride(), eps),
         WIDTH=x.shape[2],
         TILE=tile,
@@ -84,5 +84,5 @@ def norm_backward(
         num_warps=4 if is_narrow else 16,
         num_stages=1,
     )
-    if shares is not None:
-        torch.sum(shares, 0, out=d_weight)
+    if partials is not None:
+        torch.sum(partials, 0, out=d_weight)

@@ -1,4 +1,4 @@
-"""The rule's backward: the factors, both scans, and each chunk's gradients."""
+"""The rule's backward: the WY terms, both scans, and each chunk's gradients."""
 
 from typing import Any
 
@@ -10,12 +10,12 @@ from nibtile.gdn.params import Batch, Gradients, Rule, kind_of, rule_and_gradien
 from nibtile.gdn.tiers.triton.backward.gradients import chunk_gradients
 from nibtile.gdn.tiers.triton.backward.scans import scans_kernel
 from nibtile.gdn.tiers.triton.heuristics import backward_config
-from nibtile.gdn.tiers.triton.wy import chunk_factors
+from nibtile.gdn.tiers.triton.wy import wy_terms
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.compiling import rehearsed
+from nibtile.runtime.kernels.compiling import precompiled
 
 
-@rehearsed(kind_of)
+@precompiled(kind_of)
 def rule_backward(*arguments: Any) -> None:
     rule, batch, grads = rule_and_gradients(arguments)
     if grads.v.dtype != torch.float16:
@@ -32,9 +32,9 @@ def rule_backward(*arguments: Any) -> None:
 def _backward(rule: Rule, batch: Batch, grads: Gradients) -> None:
     gpu = gpu_of(rule.k.device)
     config = backward_config(gpu, rule.k.shape[3], rule.v.shape[3], rule.k.element_size())
-    scan, factors = config.scan, chunk_factors(rule, batch, config.scan.chunk, backward=True)
+    scan, wy = config.scan, wy_terms(rule, batch, config.scan.chunk, backward=True)
     options = {"CHUNK": scan.chunk, "PRECISION": gpu.float32_dot, "num_warps": scan.warps}
     (entries, tokens, heads, value_width), key_width = rule.v.shape, rule.k.shape[3]
     length = backward_segment_length(gpu, scan, entries * tokens, heads, key_width, value_width)
-    trace = launch_scans(scans_kernel, rule, batch, grads, factors, scan, length, **options)
-    chunk_gradients(rule, batch, grads, factors, trace, config)
+    trace = launch_scans(scans_kernel, rule, batch, grads, wy, scan, length, **options)
+    chunk_gradients(rule, batch, grads, wy, trace, config)

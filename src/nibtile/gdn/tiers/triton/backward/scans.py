@@ -5,17 +5,17 @@
     backwards:  dV = mixing^T dO + solving^T diag(lasting) K dS'
                 dS = decay dS' + Q^T diag(reach) dO - K^T diag(recall) dV
 
-Each leaves the state with which it enters a chunk in memory. As in `gdn.tiers.triton.scan`, a program holds that transposed.
-Without `states`, the walks find maps instead: see `gdn.common.walks`.
+Each leaves the state with which it enters a chunk in memory. As in `gdn.tiers.triton.scan`, a program holds that
+transposed. Without `states`, the walks find maps instead: see `gdn.common.walks`.
 """
 
 import triton
 import triton.language as tl
 
-from nibtile.gdn.common.launch import NUMBERS
+from nibtile.gdn.common.launch import SCALARS
 from nibtile.gdn.common.walks import Ends, find_walk, first_state, store_last_state
 from nibtile.gdn.tiers.triton.scan import chunk_tile
-from nibtile.runtime.kernels.launch import await_inputs
+from nibtile.runtime.kernels.launch import pdl_wait
 
 
 @triton.jit
@@ -29,20 +29,20 @@ def _walk(
     HEADS: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
-    VALUE_TILE: tl.constexpr,
-    KEY_TILE: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     CHUNK: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     BACKWARDS: tl.constexpr,
 ) -> None:
     """Backwards, `v` is dO."""
-    q, k, v, matrices, numbers = sources
+    q, k, v, matrices, scalars = sources
     OPERANDS: tl.constexpr = k.dtype.element_ty
     FOR_MAPS: tl.constexpr = states is None
-    values, keys = walk.first_value + tl.arange(0, VALUE_TILE), tl.arange(0, KEY_TILE)[None, :]
+    values, keys = walk.first_value + tl.arange(0, BLOCK_V), tl.arange(0, BLOCK_K)[None, :]
     rows, first, end, chunks = tl.arange(0, CHUNK), walk.start, walk.stop, tl.cdiv(walk.stop - walk.start, CHUNK)
-    state = tl.zeros((VALUE_TILE, KEY_TILE), tl.float32)
+    state = tl.zeros((BLOCK_V, BLOCK_K), tl.float32)
     state = first_state(state, walk, ends, values[:, None], keys, HEADS, K, V, BACKWARDS, FOR_MAPS)
     for step in tl.range(chunks, num_stages=STAGES):
         index = tl.cast(chunks - 1 - step if BACKWARDS else step, tl.int64)
@@ -52,10 +52,10 @@ def _walk(
         key = chunk_tile(k + token * strides[1][1], strides[1], keys, has_keys)
         value = tl.trans(chunk_tile(v + token * strides[2][1], strides[2], values[None, :], has_values))
         matrix = matrices + token * (2 * CHUNK) + (rows[:, None] * (2 * CHUNK) + rows[None, :])
-        solving, own = tl.load(matrix, mask=live[:, None], other=0.0), numbers + token * NUMBERS
-        recall = tl.load(own + rows * NUMBERS, mask=live, other=0.0)[None, :]
-        lasting = tl.load(own + rows * NUMBERS + 3, mask=live, other=0.0)[None, :]
-        decay = tl.load(own + (tl.minimum(end - token, CHUNK) - 1) * NUMBERS + 2)
+        solving, own = tl.load(matrix, mask=live[:, None], other=0.0), scalars + token * SCALARS
+        recall = tl.load(own + rows * SCALARS, mask=live, other=0.0)[None, :]
+        lasting = tl.load(own + rows * SCALARS + 3, mask=live, other=0.0)[None, :]
+        decay = tl.load(own + (tl.minimum(end - token, CHUNK) - 1) * SCALARS + 2)
 
         rounded = state.to(OPERANDS)
         if not FOR_MAPS:
@@ -64,7 +64,7 @@ def _walk(
         recalled = tl.dot(rounded, tl.trans(key), input_precision=PRECISION)
         if BACKWARDS:
             query = chunk_tile(q + token * strides[0][1], strides[0], keys, has_keys)
-            reach = tl.load(own + rows * NUMBERS + 1, mask=live, other=0.0)[None, :]
+            reach = tl.load(own + rows * SCALARS + 1, mask=live, other=0.0)[None, :]
             found = tl.dot(value, tl.load(matrix + CHUNK, mask=live[:, None], other=0.0), input_precision=PRECISION)
             found = tl.dot((recalled * lasting).to(OPERANDS), solving, found, input_precision=PRECISION)
             state = tl.dot((value * reach).to(OPERANDS), query, state * decay, input_precision=PRECISION)
@@ -85,7 +85,7 @@ def scans_kernel(
     v: tl.tensor,
     d_out: tl.tensor,
     matrices: tl.tensor,
-    numbers: tl.tensor,
+    scalars: tl.tensor,
     cu_seqlens: "tl.tensor | None",
     initial: "tl.tensor | None",
     d_final: "tl.tensor | None",
@@ -109,16 +109,16 @@ def scans_kernel(
     GROUP: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
-    VALUE_TILE: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     STAGES: tl.constexpr,
     CHUNK: tl.constexpr,
-    KEY_TILE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     walk = find_walk(
-        cu_seqlens, sequences, tokens, length, windows, HEADS, K, V, VALUE_TILE, CHUNK, maps is not None, states is None
+        cu_seqlens, sequences, tokens, length, windows, HEADS, K, V, BLOCK_V, CHUNK, maps is not None, states is None
     )
     if walk.is_idle:
         return
@@ -128,14 +128,14 @@ def scans_kernel(
     k += batch * k_strides[0] + head // GROUP * k_strides[2]
     v += batch * v_strides[0] + head * v_strides[2]
     row, entry = head * all_tokens + batch * tokens, (batch * tokens * HEADS + head) * V
-    matrices, numbers = matrices + row * (2 * CHUNK), numbers + row * NUMBERS
+    matrices, scalars = matrices + row * (2 * CHUNK), scalars + row * SCALARS
     if walk.is_backwards:
         _walk(
-            *(walk, ends, (q, k, d_out + entry, matrices, numbers), (q_strides, k_strides, (0, HEADS * V, V, 1))),
-            *(d_v + entry, states, HEADS, K, V, VALUE_TILE, KEY_TILE, CHUNK, STAGES, PRECISION, True),
+            *(walk, ends, (q, k, d_out + entry, matrices, scalars), (q_strides, k_strides, (0, HEADS * V, V, 1))),
+            *(d_v + entry, states, HEADS, K, V, BLOCK_V, BLOCK_K, CHUNK, STAGES, PRECISION, True),
         )
     else:
         _walk(
-            *(walk, ends, (q, k, v, matrices, numbers), (q_strides, k_strides, v_strides)),
-            *(updates + entry, states, HEADS, K, V, VALUE_TILE, KEY_TILE, CHUNK, STAGES, PRECISION, False),
+            *(walk, ends, (q, k, v, matrices, scalars), (q_strides, k_strides, v_strides)),
+            *(updates + entry, states, HEADS, K, V, BLOCK_V, BLOCK_K, CHUNK, STAGES, PRECISION, False),
         )

@@ -1,6 +1,6 @@
 """Attention of unabsorbed queries over the keys and values that `expand_cache` made.
 
-There is one program a processor, which draws the jobs of `expanded_jobs` from a counter. With 128 + 64 features and
+There is one CTA per SM, which draws the jobs of `expanded_scheduler` from a counter. With 128 + 64 features and
 values of 128, a job's 128 queries and two stages of 128 keys fill shared memory.
 """
 
@@ -14,15 +14,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from nibtile.mla.common.expanded_cache import Expanded
-from nibtile.mla.common.expanded_scheduler import Plan, plan_jobs
+from nibtile.mla.common.expanded_scheduler import Schedule, schedule_jobs
 from nibtile.mla.common.merge_splits import merge_splits, split_results
 from nibtile.mla.params import Call
-from nibtile.mla.tiers.hopper.expanded.consumer import Results, multiply
-from nibtile.mla.tiers.hopper.expanded.producer import Inputs, load
-from nibtile.mla.tiers.hopper.expanded.storage import KEYS, ROWS, make_desk, make_ring
-from nibtile.mla.tiers.hopper.launch import run_strides, tile_describer
+from nibtile.mla.tiers.hopper.expanded.consumer import EpilogueArgs, consumer
+from nibtile.mla.tiers.hopper.expanded.producer import Inputs, producer
+from nibtile.mla.tiers.hopper.expanded.storage import KEYS, ROWS, kv_storage, query_storage
+from nibtile.mla.tiers.hopper.launch import tile_describer, vector_strides
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.gluon import Constants
+from nibtile.runtime.kernels.gluon import KernelConfig
 from nibtile.runtime.kernels.launcher import Launcher
 
 
@@ -30,9 +30,9 @@ from nibtile.runtime.kernels.launcher import Launcher
 def hopper_expanded_kernel(
     q_nope: gl.tensor,
     q_rope: gl.tensor,
-    nope_described: gl.tensor,
-    rope_described: gl.tensor,
-    values_described: gl.tensor,
+    nope_desc: gl.tensor,
+    rope_desc: gl.tensor,
+    values_desc: gl.tensor,
     marks: gl.tensor,
     lengths: gl.tensor,
     first_keys: gl.tensor,
@@ -60,31 +60,31 @@ def hopper_expanded_kernel(
     heads: gl.int32,
     jobs: gl.int32,
     log2_scale: gl.float32,
-    KIND: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
-    plan = Plan(requests, first_request, end_request, queries, slots, longest, together, splits)
+    schedule = Schedule(requests, first_request, end_request, queries, slots, longest, together, splits)
     inputs = Inputs(
         q_nope,
         q_rope,
         (q_nope_batch, q_nope_query, q_nope_head),
         (q_rope_batch, q_rope_query, q_rope_head),
-        nope_described,
-        rope_described,
-        values_described,
+        nope_desc,
+        rope_desc,
+        values_desc,
         marks,
         lengths,
         first_keys,
         boundaries,
         heads,
     )
-    results = Results(out, lse, (out_batch, out_query, out_head), queries, heads, splits)
-    desks, ring = (make_desk(KIND), make_desk(KIND)), make_ring(KIND)
+    epilogue = EpilogueArgs(out, lse, (out_batch, out_query, out_head), queries, heads, splits)
+    q_smems, kv_smem = (query_storage(CONFIG), query_storage(CONFIG)), kv_storage(CONFIG)
     fence_async_shared()  # TMA is to arrive at the new barriers
     gl.warp_specialize(
         [
-            (load, (desks, ring, inputs, plan, drawn, jobs, KIND)),
-            (multiply, (desks[0], ring, results, log2_scale, gl.constexpr(0), KIND)),
-            (multiply, (desks[1], ring, results, log2_scale, gl.constexpr(1), KIND)),
+            (producer, (q_smems, kv_smem, inputs, schedule, drawn, jobs, CONFIG)),
+            (consumer, (q_smems[0], kv_smem, epilogue, log2_scale, gl.constexpr(0), CONFIG)),
+            (consumer, (q_smems[1], kv_smem, epilogue, log2_scale, gl.constexpr(1), CONFIG)),
         ],
         [4, 4],
         [216, 216],
@@ -92,17 +92,17 @@ def hopper_expanded_kernel(
 
 
 @functools.cache
-def _launcher(index: int, types: tuple[torch.dtype | None, ...], **kind: Any) -> Launcher:
-    """`types` are those that `kind` does not imply."""
-    return Launcher(hopper_expanded_kernel, index, Constants(lanes=0, **kind), num_warps=4, maxnreg=168)
+def _launcher(index: int, types: tuple[torch.dtype | None, ...], **config: Any) -> Launcher:
+    """`types` are those that `config` does not imply."""
+    return Launcher(hopper_expanded_kernel, index, KernelConfig(lanes=0, **config), num_warps=4, maxnreg=168)
 
 
 def expanded_attention(call: Call, expanded: Expanded) -> None:
     """Fill the rows of the requests that `expanded` holds."""
     out, (heads, value), nope, rope = call.out, call.out.shape[2:], call.q_latent.shape[3], call.widths[1]
-    gpu, (plan, jobs) = gpu_of(out.device), plan_jobs(call, expanded, 2 * ROWS.value)
-    parts, part_lses = split_results(out, call.lse, plan.splits)
-    vectors, jobs = (call.lengths, call.first_key, call.cu_seqlens_q), jobs * plan.splits
+    gpu, (schedule, jobs) = gpu_of(out.device), schedule_jobs(call, expanded, 2 * ROWS.value)
+    parts, part_lses = split_results(out, call.lse, schedule.splits)
+    vectors, jobs = (call.lengths, call.first_key, call.cu_seqlens_q), jobs * schedule.splits
     launcher = _launcher(
         gpu.index,
         tuple(None if each is None else each.dtype for each in (*vectors, part_lses)),
@@ -111,25 +111,25 @@ def expanded_attention(call: Call, expanded: Expanded) -> None:
         v=value,
         dtype=gl.float16 if out.dtype == torch.float16 else gl.bfloat16,
         causal=call.causal,
-        split=plan.splits > 1,
+        split=schedule.splits > 1,
     )
     both, turned = expanded.keys_and_values.flatten(0, 1), expanded.rope.flatten(0, 1)
-    described = [
+    descriptors = [
         tile_describer(each, KEYS.value, width)(each)
         for each, width in ((both, nope), (turned, turned.shape[1]), (both, value))
     ]
     drawn = out.new_zeros(1, dtype=torch.int32)
     by_row = call.q_latent, call.q_rope, parts.view(*out.shape[:3], -1)
     launcher(
-        min(gpu.processors, jobs),
-        (*by_row[:2], *described, expanded.marks, *vectors, drawn, parts, part_lses),
+        min(gpu.num_sms, jobs),
+        (*by_row[:2], *descriptors, expanded.marks, *vectors, drawn, parts, part_lses),
         (
-            *(stride for each in by_row for stride in run_strides(each, 3)[:3]),
-            *plan,
+            *(stride for each in by_row for stride in vector_strides(each, 3)[:3]),
+            *schedule,
             heads,
             jobs,
             call.scale / math.log(2),
         ),
     )
-    if plan.splits > 1:
+    if schedule.splits > 1:
         merge_splits(gpu, parts, part_lses, out, call.lse)

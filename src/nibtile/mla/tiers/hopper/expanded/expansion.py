@@ -1,6 +1,6 @@
-"""What `kernels.expand_cache` makes, on Hopper.
+"""What `triton.expand_cache` makes, on Hopper.
 
-A program takes 128 keys and a run of the weight's columns. Each of its two multipliers keeps 64 keys in registers, so
+A CTA takes 128 keys and a run of the weight's columns. Each of its two consumers keeps 64 keys in registers, so
 only the weight streams through L2, whose speed would otherwise be the limit.
 """
 
@@ -24,28 +24,28 @@ from nibtile.mla.common.expanded_cache import Expanded, empty_expanded
 from nibtile.mla.common.paging import key_range
 from nibtile.mla.heuristics import split_count
 from nibtile.mla.params import Call
-from nibtile.mla.tiers.hopper.dequantize import decoded
+from nibtile.mla.tiers.hopper.dequantize import dequantized
 from nibtile.mla.tiers.hopper.expanded.storage import KEYS
 from nibtile.mla.tiers.hopper.keys import ROWWISE, Cache, Span, feature_addresses, locate, look_up, rows_at
-from nibtile.mla.tiers.hopper.launch import run_strides, tile_describer
-from nibtile.mla.tiers.hopper.storage import GROUP, barriers, signal, stage_of, tiles
+from nibtile.mla.tiers.hopper.launch import tile_describer, vector_strides
+from nibtile.mla.tiers.hopper.storage import GROUP, arrive_once, barriers, stage_of, tiles
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.gluon import Constants, barrier, copy_tile, store_tile
+from nibtile.runtime.kernels.gluon import KernelConfig, barrier, tma_load, tma_store
 from nibtile.runtime.kernels.launcher import Launcher
 
 _OWN_KEYS = gl.constexpr(KEYS.value // 2)
 _COLUMNS = gl.constexpr(128)  # of a stage, which is one scale's `GROUP` of features deep
-_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _COLUMNS.value, 16]))
+_ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _COLUMNS.value, 16]))
 
 
-class Ring(NamedTuple):
+class WeightStorage(NamedTuple):
     weights: gl.shared_memory_descriptor
-    filled: gl.shared_memory_descriptor
-    emptied: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
 
 
-class Share(NamedTuple):
+class Work(NamedTuple):
     start: gl.tensor  # among the request's keys
     row: gl.tensor  # among the expanded ones
     first_tile: gl.tensor  # of columns
@@ -53,95 +53,95 @@ class Share(NamedTuple):
 
 
 @gluon.jit
-def _place(cache: gl.tuple, span: gl.tuple, start: gl.tensor, KIND: gl.constexpr) -> gl.tuple:
+def _place(cache: gl.tuple, span: gl.tuple, start: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
     steps = gl.arange(0, _OWN_KEYS, gl.SliceLayout(1, ROWWISE))
-    return locate(cache, span, start, steps, look_up(cache, span, start, KIND)[0], KIND)
+    return locate(cache, span, start, steps, look_up(cache, span, start, CONFIG)[0], CONFIG)
 
 
 @gluon.jit
 def _read(
-    rows: gl.tensor, present: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.constexpr, KIND: gl.constexpr
+    rows: gl.tensor, present: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.constexpr, CONFIG: gl.constexpr
 ) -> gl.tensor:
-    return gl.load(feature_addresses(rows, 1, FIRST, WIDTH, KIND), present[:, None], 0)
+    return gl.load(feature_addresses(rows, 1, FIRST, WIDTH, CONFIG), present[:, None], 0)
 
 
 @gluon.jit
-def _load(
-    ring: gl.tuple,
+def _producer(
+    smem: gl.tuple,
     cache: gl.tuple,
     span: gl.tuple,
-    share: gl.tuple,
-    weight_described: gl.tensor,
+    work: gl.tuple,
+    weight_desc: gl.tensor,
     rope: gl.tensor,
     marks: gl.tensor,
-    KIND: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
-    GROUPS: gl.constexpr = KIND.latent // GROUP
-    for count in range((share.end_tile - share.first_tile) * GROUPS):
-        stage, lap = stage_of(ring.weights, count)
-        mbarrier.wait(ring.emptied.index(stage), lap ^ 1)
-        mbarrier.expect(ring.filled.index(stage), _COLUMNS * GROUP * 2)
-        corner = (share.first_tile + count // GROUPS) * _COLUMNS, count % GROUPS * GROUP
-        copy_tile(weight_described, corner, ring.filled.index(stage), ring.weights.index(stage))
+    GROUPS: gl.constexpr = CONFIG.latent // GROUP
+    for count in range((work.end_tile - work.first_tile) * GROUPS):
+        stage, phase = stage_of(smem.weights, count)
+        mbarrier.wait(smem.empty.index(stage), phase ^ 1)
+        mbarrier.expect(smem.full.index(stage), _COLUMNS * GROUP * 2)
+        corner = (work.first_tile + count // GROUPS) * _COLUMNS, count % GROUPS * GROUP
+        tma_load(weight_desc, corner, smem.full.index(stage), smem.weights.index(stage))
 
-    if share.first_tile == 0:
+    if work.first_tile == 0:
         for first in gl.static_range(0, KEYS, _OWN_KEYS):
-            place = _place(cache, span, share.start + first, KIND)
-            rows = (share.row + first).to(gl.int64) + gl.arange(0, _OWN_KEYS, gl.SliceLayout(1, ROWWISE))
+            place = _place(cache, span, work.start + first, CONFIG)
+            rows = (work.row + first).to(gl.int64) + gl.arange(0, _OWN_KEYS, gl.SliceLayout(1, ROWWISE))
             gl.store(marks + rows, place[2].to(gl.int32))
-            if KIND.rope:
-                source = rows_at(cache.rope, cache.rope_strides, KIND.rope_stride, place)
-                targets = feature_addresses(rope + rows * KIND.rope, 1, 0, KIND.rope, KIND)
-                gl.store(targets, _read(source, place[2], 0, KIND.rope, KIND))
+            if CONFIG.rope:
+                source = rows_at(cache.rope, cache.rope_strides, CONFIG.rope_stride, place)
+                targets = feature_addresses(rope + rows * CONFIG.rope, 1, 0, CONFIG.rope, CONFIG)
+                gl.store(targets, _read(source, place[2], 0, CONFIG.rope, CONFIG))
 
 
 @gluon.jit
-def _multiply(
-    ring: gl.tuple,
+def _consumer(
+    smem: gl.tuple,
     staging: gl.shared_memory_descriptor,
     cache: gl.tuple,
     span: gl.tuple,
-    share: gl.tuple,
-    out_described: gl.tensor,
+    work: gl.tuple,
+    out_desc: gl.tensor,
     FIRST: gl.constexpr,
-    KIND: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     """`staging` takes the keys on their way in, and the products on their way out."""
-    GROUPS: gl.constexpr = KIND.latent // GROUP
-    place = _place(cache, span, share.start + FIRST, KIND)
-    rows = rows_at(cache.latent, cache.latent_strides, KIND.latent_stride, place)
+    GROUPS: gl.constexpr = CONFIG.latent // GROUP
+    place = _place(cache, span, work.start + FIRST, CONFIG)
+    rows = rows_at(cache.latent, cache.latent_strides, CONFIG.latent_stride, place)
     groups: gl.tuple = ()
     for group in gl.static_range(GROUPS):
-        values = _read(rows, place[2], group * GROUP, GROUP, KIND)
-        if KIND.fp8:
+        values = _read(rows, place[2], group * GROUP, GROUP, CONFIG)
+        if CONFIG.fp8:
             strides = cache.scale_strides
             scales = gl.load(
                 cache.scales + place[0] * strides[0] + place[1] * strides[1] + group * strides[2], place[2], 0
             )
-            values = decoded(values, scales[:, None], KIND.dtype)
+            values = dequantized(values, scales[:, None], CONFIG.dtype)
         groups += (values,)
     keys: gl.tuple = ()
     for group in gl.static_range(GROUPS):
         staging.store(groups[group])
-        keys += (staging.load(gl.DotOperandLayout(0, _SUMS, 2)),)
+        keys += (staging.load(gl.DotOperandLayout(0, _ACC, 2)),)
 
-    for tile in range(share.first_tile, share.end_tile):
-        sums, count = gl.zeros([_OWN_KEYS, _COLUMNS], gl.float32, _SUMS), (tile - share.first_tile) * GROUPS
+    for tile in range(work.first_tile, work.end_tile):
+        acc, count = gl.zeros([_OWN_KEYS, _COLUMNS], gl.float32, _ACC), (tile - work.first_tile) * GROUPS
         for group in gl.static_range(GROUPS):
-            stage, lap = stage_of(ring.weights, count + group)
-            mbarrier.wait(ring.filled.index(stage), lap)
-            weights = ring.weights.index(stage).permute((1, 0))
-            sums = warpgroup_mma(keys[group], weights, sums, use_acc=group > 0, is_async=True)
+            stage, phase = stage_of(smem.weights, count + group)
+            mbarrier.wait(smem.full.index(stage), phase)
+            weights = smem.weights.index(stage).permute((1, 0))
+            acc = warpgroup_mma(keys[group], weights, acc, use_acc=group > 0, is_async=True)
             if group > 0:
-                sums = warpgroup_mma_wait(1, deps=[sums])
-                signal(ring.emptied.index(stage_of(ring.weights, count + group - 1)[0]))
+                acc = warpgroup_mma_wait(1, deps=[acc])
+                arrive_once(smem.empty.index(stage_of(smem.weights, count + group - 1)[0]))
         tma.store_wait(0)
-        sums = warpgroup_mma_wait(0, deps=[sums])
-        signal(ring.emptied.index(stage))
-        staging.store(sums.to(KIND.dtype))
+        acc = warpgroup_mma_wait(0, deps=[acc])
+        arrive_once(smem.empty.index(stage))
+        staging.store(acc.to(CONFIG.dtype))
         fence_async_shared()
         barrier()
-        store_tile(out_described, [share.row + FIRST, tile * _COLUMNS], staging)
+        tma_store(out_desc, [work.row + FIRST, tile * _COLUMNS], staging)
     tma.store_wait(0)
 
 
@@ -153,8 +153,8 @@ def hopper_expansion_kernel(
     lengths: gl.tensor,
     table: gl.tensor,
     first_keys: gl.tensor,
-    weight_described: gl.tensor,
-    out_described: gl.tensor,
+    weight_desc: gl.tensor,
+    out_desc: gl.tensor,
     rope: gl.tensor,
     marks: gl.tensor,
     latent_page: gl.int64,
@@ -169,27 +169,30 @@ def hopper_expansion_kernel(
     longest: gl.int32,
     column_tiles: gl.int32,
     run: gl.int32,
-    KIND: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     strides = (latent_page,), (rope_page,), (scales_page, scales_token, scales_group), (table_request, table_entry)
     cache = Cache(latent, rope_cache, scales, table, None, None, *strides, None, pool_size, None)
-    ring = Ring(tiles(KIND.dtype, 6, _COLUMNS, GROUP), barriers(6, 1), barriers(6, 2))
-    stagings = tiles(KIND.dtype, 1, _OWN_KEYS, _COLUMNS).index(0), tiles(KIND.dtype, 1, _OWN_KEYS, _COLUMNS).index(0)
+    smem = WeightStorage(tiles(CONFIG.dtype, 6, _COLUMNS, GROUP), barriers(6, 1), barriers(6, 2))
+    stagings = (
+        tiles(CONFIG.dtype, 1, _OWN_KEYS, _COLUMNS).index(0),
+        tiles(CONFIG.dtype, 1, _OWN_KEYS, _COLUMNS).index(0),
+    )
     fence_async_shared()  # TMA is to arrive at the new barriers
 
     runs, key_tiles = gl.cdiv(column_tiles, run), gl.cdiv(longest, KEYS)
     first_tile, tile = gl.program_id(0) % runs * run, gl.program_id(0) // runs
     request = first_request + tile // key_tiles
-    share = Share(tile % key_tiles * KEYS, tile * KEYS, first_tile, gl.minimum(first_tile + run, column_tiles))
+    work = Work(tile % key_tiles * KEYS, tile * KEYS, first_tile, gl.minimum(first_tile + run, column_tiles))
     gdc_wait()
     gdc_launch_dependents()
     span = Span(request, *key_range(lengths, first_keys, request, True, longest))
-    if (share.start < span.end) & (share.start + KEYS > span.first):
+    if (work.start < span.end) & (work.start + KEYS > span.first):
         gl.warp_specialize(
             [
-                (_load, (ring, cache, span, share, weight_described, rope, marks, KIND)),
-                (_multiply, (ring, stagings[0], cache, span, share, out_described, gl.constexpr(0), KIND)),
-                (_multiply, (ring, stagings[1], cache, span, share, out_described, _OWN_KEYS, KIND)),
+                (_producer, (smem, cache, span, work, weight_desc, rope, marks, CONFIG)),
+                (_consumer, (smem, stagings[0], cache, span, work, out_desc, gl.constexpr(0), CONFIG)),
+                (_consumer, (smem, stagings[1], cache, span, work, out_desc, _OWN_KEYS, CONFIG)),
             ],
             [4, 4],
             [224, 224],  # with fewer, ptxas spills and then waits after every wgmma
@@ -197,9 +200,9 @@ def hopper_expansion_kernel(
 
 
 @functools.cache
-def _launcher(index: int, types: tuple[torch.dtype | None, ...], **kind: Any) -> Launcher:
-    """`types` are those that `kind` does not imply."""
-    constants = Constants(lanes=0, key_by_key=False, **kind)
+def _launcher(index: int, types: tuple[torch.dtype | None, ...], **config: Any) -> Launcher:
+    """`types` are those that `config` does not imply."""
+    constants = KernelConfig(lanes=0, key_by_key=False, **config)
     return Launcher(hopper_expansion_kernel, index, constants, num_warps=4, maxnreg=168)
 
 
@@ -207,7 +210,7 @@ def expand_cache(call: Call, weight: Tensor, requests: slice, longest: int) -> E
     """`weight` is `[heads * (nope + v), L]`."""
     latent, rope, scales, lengths, table, first_key = tensors = call[2:8]
     gpu, paging, (latent_width, rope_width) = gpu_of(weight.device), call.paging, call.widths
-    latent_strides, rope_strides = run_strides(latent, 2), run_strides(rope, 2)
+    latent_strides, rope_strides = vector_strides(latent, 2), vector_strides(rope, 2)
     launcher = _launcher(
         gpu.index,
         tuple(None if each is None else each.dtype for each in (lengths, table, first_key)),
@@ -222,14 +225,14 @@ def expand_cache(call: Call, weight: Tensor, requests: slice, longest: int) -> E
     )
     made = empty_expanded(call, weight, requests, longest)
     key_tiles, column_tiles = made.marks.numel() // KEYS.value, ceil_div(len(weight), _COLUMNS.value)
-    run = ceil_div(column_tiles, split_count(gpu.processors, key_tiles, column_tiles))
-    described = [
+    run = ceil_div(column_tiles, split_count(gpu.num_sms, key_tiles, column_tiles))
+    descriptors = [
         tile_describer(each, rows.value, _COLUMNS.value)(each)
         for each, rows in ((weight, _COLUMNS), (made.keys_and_values.flatten(0, 1), _OWN_KEYS))
     ]
     launcher(
         key_tiles * ceil_div(column_tiles, run),
-        (*tensors, *described, made.rope, made.marks),
+        (*tensors, *descriptors, made.rope, made.marks),
         (
             *(latent_strides[0], rope_strides[0], *((0, 0, 0) if scales is None else scales.stride())),
             *((0, 0) if table is None else table.stride()),

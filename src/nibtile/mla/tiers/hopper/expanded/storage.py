@@ -1,4 +1,4 @@
-"""What the loader and the two multipliers share."""
+"""What the producer and the two consumers share."""
 
 from typing import NamedTuple
 
@@ -6,36 +6,36 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibtile.mla.heuristics import EXPANDED_KEYS
-from nibtile.mla.tiers.hopper.storage import COPIED, IN_ORDER, barriers, tiles
+from nibtile.mla.tiers.hopper.storage import COPIED, UNSWIZZLED, barriers, tiles
 
 KEYS = gl.constexpr(EXPANDED_KEYS)  # in a tile
-ROWS = gl.constexpr(64)  # of each multiplier
+ROWS = gl.constexpr(64)  # of each consumer
 
 
-class Desk(NamedTuple):
-    """The current job, and one multiplier's queries."""
+class QueryStorage(NamedTuple):
+    """The current job, and one consumer's queries."""
 
     nope: gl.shared_memory_descriptor
     rope: gl.shared_memory_descriptor
     job: gl.shared_memory_descriptor
-    filled: gl.shared_memory_descriptor
-    emptied: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
 
 
-class Ring(NamedTuple):
+class KvStorage(NamedTuple):
     nope: gl.shared_memory_descriptor
     rope: gl.shared_memory_descriptor
     present: gl.shared_memory_descriptor  # a bit for each key
     v: gl.shared_memory_descriptor  # Triton's tuples keep the name `values` for themselves
-    keys_filled: gl.shared_memory_descriptor
-    keys_emptied: gl.shared_memory_descriptor
-    values_filled: gl.shared_memory_descriptor
-    values_emptied: gl.shared_memory_descriptor
-    turns: gl.shared_memory_descriptor  # of each multiplier at the tensor cores
+    keys_full: gl.shared_memory_descriptor
+    keys_empty: gl.shared_memory_descriptor
+    values_full: gl.shared_memory_descriptor
+    values_empty: gl.shared_memory_descriptor
+    turns: gl.shared_memory_descriptor  # of each consumer at the tensor cores
 
 
 class Job(NamedTuple):
-    """With no `steps`, the program ends."""
+    """With no `steps`, the CTA ends."""
 
     steps: gl.tensor
     batch: gl.tensor
@@ -47,23 +47,23 @@ class Job(NamedTuple):
 
 
 @gluon.jit
-def make_desk(KIND: gl.constexpr) -> gl.tuple:
-    return Desk(
-        tiles(KIND.dtype, 1, ROWS, KIND.nope),
-        tiles(KIND.dtype, 1, ROWS, KIND.rope),
-        gl.allocate_shared_memory(gl.int32, [8], IN_ORDER),
+def query_storage(CONFIG: gl.constexpr) -> gl.tuple:
+    return QueryStorage(
+        tiles(CONFIG.dtype, 1, ROWS, CONFIG.nope),
+        tiles(CONFIG.dtype, 1, ROWS, CONFIG.rope),
+        gl.allocate_shared_memory(gl.int32, [8], UNSWIZZLED),
         barriers(1, COPIED).index(0),
         barriers(1, 1).index(0),
     )
 
 
 @gluon.jit
-def make_ring(KIND: gl.constexpr) -> gl.tuple:
-    return Ring(
-        tiles(KIND.dtype, 2, KEYS, KIND.nope),
-        tiles(KIND.dtype, 2, KEYS, KIND.rope),
-        gl.allocate_shared_memory(gl.int32, [2, KEYS // 32], IN_ORDER),
-        tiles(KIND.dtype, 2, KEYS, KIND.v),
+def kv_storage(CONFIG: gl.constexpr) -> gl.tuple:
+    return KvStorage(
+        tiles(CONFIG.dtype, 2, KEYS, CONFIG.nope),
+        tiles(CONFIG.dtype, 2, KEYS, CONFIG.rope),
+        gl.allocate_shared_memory(gl.int32, [2, KEYS // 32], UNSWIZZLED),
+        tiles(CONFIG.dtype, 2, KEYS, CONFIG.v),
         barriers(2, 2),
         barriers(2, 2),
         barriers(2, 1),

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nibtile.gdn.common.heuristics import WHOLE_SEGMENTS
-from nibtile.gdn.tiers.hopper.heuristics import Overlap, backward_plan, rule_plan
+from nibtile.gdn.tiers.hopper.heuristics import Overlap, backward_schedule, rule_schedule
 from nibtile.runtime.device import Gpu
 
 H100 = Gpu("sm_90", 132, 232_448)
@@ -26,8 +26,8 @@ H100 = Gpu("sm_90", 132, 232_448)
 )
 def test_on_an_h100(sizes, tile, may_split, overlap):
     """The sizes are the sequences, B, T, H and HV."""
-    plan = rule_plan(H100, *sizes, 128, 128)
-    assert (plan.scan.value_tile, plan.may_split, plan.overlap) == (tile, may_split, overlap)
+    schedule = rule_schedule(H100, *sizes, 128, 128)
+    assert (schedule.scan.block_v, schedule.may_split, schedule.overlap) == (tile, may_split, overlap)
 
 
 @pytest.mark.parametrize(
@@ -42,17 +42,15 @@ def test_on_an_h100(sizes, tile, may_split, overlap):
     ],
 )
 def test_the_backward_on_an_h100(sizes, tile, may_split):
-    plan = backward_plan(H100, *sizes, 128, 128)
-    assert (plan.scan.value_tile, sizes[2] > WHOLE_SEGMENTS * plan.length) == (tile, may_split)
+    schedule = backward_schedule(H100, *sizes, 128, 128)
+    assert (schedule.scan.block_v, sizes[2] > WHOLE_SEGMENTS * schedule.length) == (tile, may_split)
 
 
 @settings(max_examples=300)
-@given(
-    processors=st.integers(1, 144), batch=st.integers(1, 200), tokens=st.integers(1, 2**17), heads=st.integers(1, 99)
-)
-def test_the_factors_keep_half_of_any_gpu(processors, batch, tokens, heads):
-    plan = rule_plan(Gpu("sm_90", processors, 232_448), batch, batch, tokens, 1, heads, 128, 128)
-    if plan.overlap:
-        assert not plan.may_split
-        assert 0 < 2 * plan.overlap.vacated <= processors
-        assert 0 < plan.overlap.abreast <= batch
+@given(num_sms=st.integers(1, 144), batch=st.integers(1, 200), tokens=st.integers(1, 2**17), heads=st.integers(1, 99))
+def test_the_factors_keep_half_of_any_gpu(num_sms, batch, tokens, heads):
+    schedule = rule_schedule(Gpu("sm_90", num_sms, 232_448), batch, batch, tokens, 1, heads, 128, 128)
+    if schedule.overlap:
+        assert not schedule.may_split
+        assert 0 < 2 * schedule.overlap.scan_sms <= num_sms
+        assert 0 < schedule.overlap.abreast <= batch

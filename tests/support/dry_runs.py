@@ -1,4 +1,4 @@
-"""The audit's trials on an H100 that is not there. Run as `python -m tests.support.rehearsed TASK`; prints JSON."""
+"""The audit's trials on an H100 that is not there. Run as `python -m tests.support.precompiled TASK`; prints JSON."""
 
 import json
 import sys

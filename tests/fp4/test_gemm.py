@@ -8,7 +8,7 @@ from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.audit.inputs.views import scattered
 from nibtile.audit.inputs.weights import random_weight
 from nibtile.fp4 import reference
-from nibtile.fp4.tiers.torch import gemm as products
+from nibtile.fp4.tiers.torch import gemm as torch_tier
 from nibtile.runtime.tiers import best_tier
 from tests.support.helpers import FLOATS
 from tests.support.weights import every_code_and_scale, in_fragments
@@ -36,12 +36,12 @@ def normal(device, *shape, dtype=torch.bfloat16):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("rows", [1, 9, 33, 130])
 def test_linear(device, format, dtype, rows):
-    for depth in (256, 1024):  # whole and split
-        check(normal(device, rows, depth, dtype=dtype), random_weight(80, depth, format, device))
+    for k in (256, 1024):  # whole and split
+        check(normal(device, rows, k, dtype=dtype), random_weight(80, k, format, device))
 
 
 @pytest.mark.parametrize(
-    ("format", "features", "depth"),
+    ("format", "features", "k"),
     [
         ("nvfp4", 1, 32),
         ("mxfp4", 1, 32),
@@ -55,9 +55,9 @@ def test_linear(device, format, dtype, rows):
     ],
 )
 @pytest.mark.parametrize("rows", [3, 70])
-def test_unaligned_sizes(device, format, features, depth, rows):
-    x = torch.full((rows + 1, depth + 256), torch.nan, dtype=torch.bfloat16, device=device)[:rows, :depth].normal_()
-    check(x, random_weight(features, depth, format, device), normal(device, features))
+def test_unaligned_sizes(device, format, features, k, rows):
+    x = torch.full((rows + 1, k + 256), torch.nan, dtype=torch.bfloat16, device=device)[:rows, :k].normal_()
+    check(x, random_weight(features, k, format, device), normal(device, features))
 
 
 @both_formats
@@ -100,13 +100,13 @@ def test_inf_and_nan_stay_in_their_rows(device, dtype):
 
 
 @pytest.mark.parametrize("rows", [2, 70])
-@pytest.mark.parametrize("depth", [64, 1024])
-def test_strided_views_bias_and_a_scale_for_each_feature(device, rows, depth):
-    weight = random_weight(40, depth, "nvfp4", device)
+@pytest.mark.parametrize("k", [64, 1024])
+def test_strided_views_bias_and_a_scale_for_each_feature(device, rows, k):
+    weight = random_weight(40, k, "nvfp4", device)
     weight = fp4.FP4Tensor(
         *map(scattered, (weight.codes, weight.scales)), "nvfp4", scattered(torch.rand(40, device=device))
     )
-    x, bias = scattered(normal(device, rows, depth)), scattered(50 * torch.randn(40, device=device))
+    x, bias = scattered(normal(device, rows, k)), scattered(50 * torch.randn(40, device=device))
     check(x, weight, bias)
 
 
@@ -128,11 +128,11 @@ def test_codes_and_scales_at_odd_addresses(device):
 
 
 @pytest.mark.parametrize(
-    ("leading", "features", "depth"),
+    ("leading", "features", "k"),
     [((), 8, 32), ((2, 3), 8, 32), ((0,), 8, 32), ((2, 0), 8, 32), ((2,), 0, 32), ((2,), 8, 0)],
 )
-def test_leading_axes_and_empty_sizes(device, leading, features, depth):
-    check(normal(device, *leading, depth), random_weight(features, depth, "nvfp4", device), normal(device, features))
+def test_leading_axes_and_empty_sizes(device, leading, features, k):
+    check(normal(device, *leading, k), random_weight(features, k, "nvfp4", device), normal(device, features))
 
 
 @both_formats
@@ -170,10 +170,10 @@ def test_linear_follows_autocast(device):
 
 @both_formats
 @pytest.mark.parametrize("left_format", ["nvfp4", "mxfp4"])
-@pytest.mark.parametrize(("rows", "depth"), [(5, 96), (16, 1024), (130, 576)])
-def test_matmul(device, format, left_format, rows, depth):
-    a = random_weight(rows, depth, left_format, device, torch.rand(rows, device=device))
-    b = random_weight(50, depth, format, device)
+@pytest.mark.parametrize(("rows", "k"), [(5, 96), (16, 1024), (130, 576)])
+def test_matmul(device, format, left_format, rows, k):
+    a = random_weight(rows, k, left_format, device, torch.rand(rows, device=device))
+    b = random_weight(50, k, format, device)
     assert relative_error(fp4.matmul(a, fp4.pack(b), out_dtype=torch.float32), reference.matmul(a, b)) <= 5e-6
 
 
@@ -206,7 +206,7 @@ def test_copies_of_the_rows_go_in_passes(device, monkeypatch):
 
 
 def test_the_torch_tier_in_many_passes(monkeypatch):
-    monkeypatch.setattr(products, "_LEFT_ELEMENTS", 1)
+    monkeypatch.setattr(torch_tier, "_LEFT_ELEMENTS", 1)
     weight = random_weight(300, 8192, "nvfp4", "cpu", torch.rand(300))
     check(normal("cpu", 260, 8192), weight, normal("cpu", 300), activations="nvfp4", input_scale=torch.rand(260))
     assert relative_error(fp4.matmul(weight, in_fragments(weight)), reference.matmul(weight, weight)) <= 2**-8
@@ -228,8 +228,8 @@ def test_any_shape(device, rows, features, blocks, format):
 @pytest.mark.parametrize("rows", [1, 16, 32, 64, 1100])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_layer_sizes(format, rows, dtype):
-    for features, depth in ((14336, 1024), (2112, 7168)):
-        check(normal("cuda", rows, depth, dtype=dtype), random_weight(features, depth, format, "cuda"))
+    for features, k in ((14336, 1024), (2112, 7168)):
+        check(normal("cuda", rows, k, dtype=dtype), random_weight(features, k, format, "cuda"))
 
 
 @pytest.mark.gpu(gib=14)
