@@ -46,6 +46,23 @@ def paged_case(group: str, heads: int, queries: int, batch: int, length: int, pa
     return Case(group, shape, read_bytes, make_inputs, error, partial(bind, mla.attention), rivals)
 
 
+def append_case(batch: int, queries: int) -> Case:
+    """Its shape is (B, S)."""
+
+    def make() -> tuple[Tensor, ...]:
+        slots = torch.randperm(1024 * 64, device="cuda")[: batch * queries].view(batch, queries)
+        return harness.normal(batch, queries, 576), harness.normal(1024, 64, 576), slots
+
+    def ours(tokens: Tensor, cache: Tensor, slots: Tensor) -> Call:
+        return partial(mla.append, *tokens.split(WIDTHS, -1), *cache.split(WIDTHS, -1), slots)
+
+    def written_error(name: str, result: None, tokens: Tensor, cache: Tensor, slots: Tensor) -> float:
+        return harness.relative_error(cache.flatten(0, 1)[slots], tokens.double())
+
+    # The pool is not read, but its size keeps the number of pools within memory.
+    return Case("append", (batch, queries), 1024 * 64 * 576 * 2, make, written_error, ours)
+
+
 def lane_case(heads: int, batch: int, length: int) -> Case:
     """The same problem through `compat.lane_mla`, in fp16."""
     paged = paged_case("lane_mla", heads, 1, batch, length)
@@ -185,6 +202,7 @@ if __name__ == "__main__":
                 for cache in CACHES[1::2]
             ),
             *(paged_case("wide_table", 16, 1, *cache) for cache in CACHES),
+            *(append_case(batch, 1) for batch in (1, 64)),
             *(lane_case(16, *cache) for cache in CACHES),
             *(fp8_case(heads, *cache) for heads in (16, 32, 128) for cache in CACHES[1::2]),
             *(sparse_case(heads, 32, length) for heads in (16, 128) for length in (4096, 32768, 131072)),

@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import nibtile
-from nibtile.runtime import memory
+from nibtile.runtime import plans
 from tests.support.helpers import has_hopper
 
 HAS_GPU = torch.cuda.is_available()
@@ -55,8 +55,18 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _start_afresh():
     torch.manual_seed(0)
+    plans.forget()
+
+
+def _patch_and_forget(*args, patch=pytest.MonkeyPatch.setattr, **kwargs):
+    """A plan would go on replaying what the code did before."""
+    patch(*args, **kwargs)
+    plans.forget()
+
+
+pytest.MonkeyPatch.setattr = _patch_and_forget
 
 
 @pytest.fixture(autouse=True)
@@ -64,13 +74,12 @@ def _poison_new_tensors(request, monkeypatch):
     """Results and scratch start as NaN, or as bytes that decode to it, so that an unwritten value shows."""
     if request.node.get_closest_marker("unpoisoned"):
         return
-    for owner, name in (torch.Tensor, "new_empty"), (memory, "_empty_on_current_device"):
 
-        def poisoned(*args, allocate=getattr(owner, name), **kwargs):  # noqa: B008
-            made = allocate(*args, **kwargs)
-            return made.fill_(torch.nan if made.is_floating_point() else 0xFF)
+    def poisoned(*args, allocate=torch.Tensor.new_empty, **kwargs):
+        made = allocate(*args, **kwargs)
+        return made.fill_(torch.nan if made.is_floating_point() else 0xFF)
 
-        monkeypatch.setattr(owner, name, poisoned)
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
 
 @pytest.hookimpl(optionalhook=True)

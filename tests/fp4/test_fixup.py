@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from nibtile.fp4.tiers.hopper.fixup import Fixup, fixup_tile, workspace_bytes
 from nibtile.runtime.kernels.flags import new_nonce
-from nibtile.runtime.kernels.gluon import KernelConfig
+from nibtile.runtime.kernels.gluon import kernel_config
 
 FIRST, WIDTH = 3, 16
 
@@ -35,7 +35,7 @@ def _one_program(parts, out, finished, workspace, nonce: gl.int64, cta, first, o
 def test_one_program_finishes_with_the_same_bits(count):
     """All orders share their workspace and their nonce, as a graph's replays do."""
     workspace = torch.full((workspace_bytes(FIRST + count, WIDTH),), 0xFF, dtype=torch.uint8, device="cuda")
-    owner, nonce, kind = FIRST + count - 1, new_nonce(), KernelConfig(groups=1, width=WIDTH, parts=(WIDTH,), polls=4)
+    owner, nonce, kind = FIRST + count - 1, new_nonce(), kernel_config(groups=1, width=WIDTH, parts=(WIDTH,), polls=4)
     for order in itertools.permutations(range(FIRST, owner + 1)):
         parts, finished = torch.randn(count, 1024, device="cuda"), torch.zeros(1, dtype=torch.int32, device="cuda")
         out = torch.full_like(parts[0], torch.nan)

@@ -114,6 +114,6 @@ def test_other_shapes_go_to_torch(pretend, monkeypatch, blocked, place):
         result = reference.matmul(*operands).to(out_dtype)
         return result if out is None else out.copy_(result)
 
-    monkeypatch.setattr(torch, "_scaled_mm", stand_in)
+    monkeypatch.setattr("nibtile.fp4.tiers.triton.cublas.scaled_mm", stand_in)
     assert gemm_error(130, 144, 320, blocked, place) <= 2**-11
     assert (len(calls), launches) == (2, [])

@@ -9,8 +9,8 @@ import nibtile
 from nibtile import fp4
 from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.audit.inputs.weights import random_weight
-from nibtile.fp4 import layouts, reference, shortcut
-from nibtile.fp4.autograd import linear_op
+from nibtile.fp4 import layouts, reference
+from nibtile.fp4.params import FP4Operand, LinearParams, linear_op
 from nibtile.fp4.tiers.hopper.heuristics import (
     BLOCK_MS,
     BRIEF,
@@ -46,7 +46,6 @@ def force(monkeypatch):
 
     def use(plan):
         monkeypatch.setattr(ops, "gemm_schedule", lambda *args: plan)
-        shortcut.known.clear()
 
     return use
 
@@ -125,7 +124,10 @@ def test_every_tiling_on_weights_that_are_not_packed(force, tiling, format, layo
         force(Schedule(tiling, ctas, splits))
         out = x.new_empty((len(x), 176))
         assert (
-            nibtile.tier_of(linear_op, x, None, None, *stored, format, layout, weight.global_scale, None, out)
+            nibtile.tier_of(
+                linear_op,
+                LinearParams(x, None, None, FP4Operand(*stored, format, layout, weight.global_scale), None, out),
+            )
             == "hopper"
         )
         assert relative_error(out, reference.linear(x, weight)) <= 2**-8
@@ -144,7 +146,12 @@ def test_every_small_tiling(monkeypatch, tiling, layout):
         if layout == "aiter":
             stored = layouts.to_aiter_codes(weight.codes), layouts.to_aiter_scales(weight.scales)
             stored[1][stored[1] == 0] = 0xFF
-        assert nibtile.tier_of(linear_op, x, "mxfp4", None, *stored, "mxfp4", layout, None, bias, out) == "hopper"
+        assert (
+            nibtile.tier_of(
+                linear_op, LinearParams(x, "mxfp4", None, FP4Operand(*stored, "mxfp4", layout, None), bias, out)
+            )
+            == "hopper"
+        )
         assert relative_error(out, reference.linear(x, weight, bias, "mxfp4")) <= 2**-8
 
 

@@ -33,7 +33,7 @@ def dispatch(monkeypatch):
         if torch.cuda.is_available():
             pytest.skip("needs an sm_90 GPU, or none")
         importlib.import_module("tests.support.gluon_model").import_modelled("nibtile.gdn.tiers.hopper")
-        monkeypatch.setattr(tiers, "_obstacle", lambda tier, device: None)
+        monkeypatch.setattr(tiers, "_obstacles", lambda device, forced: {})
     with nibtile.use_tier("hopper"):
         yield importlib.import_module("nibtile.gdn.tiers.hopper.ops")
 

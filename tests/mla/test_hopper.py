@@ -10,7 +10,7 @@ from nibtile import mla
 from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.audit.inputs.caches import FULL, in_fp8, problem, with_indices
 from nibtile.mla import reference
-from nibtile.mla.params import Call
+from nibtile.mla.params import AttentionParams
 from nibtile.mla.tiers.hopper import heuristics as hopper_heuristics
 from tests.support.caches import check
 
@@ -30,8 +30,8 @@ def test_teams_keep_most_processors_busy(num_sms, row_tiles):
 )
 def test_the_tile_for_eight_packed_requests(heads, tokens, expected):
     q = torch.empty(1, tokens, heads, 512, device="meta")
-    call = Call(q, q, q, q, None, None, None, None, torch.empty(9), 1.0, True, False, "pages", q, None)
-    assert hopper_heuristics.hopper_tiles(call) == expected
+    params = AttentionParams(q, q, q, q, None, None, None, None, torch.empty(9), 1.0, True, False, "pages", q, None)
+    assert hopper_heuristics.hopper_tiles(params) == expected
 
 
 @on_hopper

@@ -14,7 +14,7 @@ from nibtile.audit.large import far_trials
 from nibtile.audit.table import VARIANTS
 from nibtile.audit.trial import seeded
 from nibtile.mla import heuristics, reference
-from nibtile.mla.params import Call
+from nibtile.mla.params import AttentionParams
 from nibtile.mla.tiers.torch import attend
 
 pytestmark = pytest.mark.hopper_too
@@ -166,8 +166,10 @@ def test_any_mixed_batch(device, form, requests):
 def test_the_choice_of_form(requests, tokens, most_queries, longest, expands):
     q, cache = torch.empty(1, tokens, 16, 128, device="meta"), torch.empty(requests, longest, 576, device="meta")
     edges = torch.empty(requests + 1)
-    call = Call(q, q, *cache.split(FULL, -1), None, None, None, None, edges, 1.0, True, False, "pages", q, None)
-    assert heuristics.expanding_is_cheaper("hopper", call, most_queries, longest) == expands
+    params = AttentionParams(
+        q, q, *cache.split(FULL, -1), None, None, None, None, edges, 1.0, True, False, "pages", q, None
+    )
+    assert heuristics.expanding_is_cheaper("hopper", params, most_queries, longest) == expands
 
 
 @pytest.mark.gpu(hopper=True)

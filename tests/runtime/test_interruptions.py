@@ -15,11 +15,11 @@ import nibtile
 from nibtile.audit.comparing import same_bits
 from nibtile.audit.table import TABLE
 from nibtile.audit.trial import seeded
-from nibtile.runtime import building, dry_run, tiers
+from nibtile.runtime import building, dry_run, plans, tiers, torch_internals
 from tests.support.helpers import run_python
 
 SOURCE = str(Path(nibtile.__file__).parent)
-# Every way in which kernels or programs hand results to each other, and the three shortcuts.
+# Every way in which kernels or programs hand results to each other, and a decode step.
 ON_A_GPU = [
     "mla.attention, 16 heads",
     "mla.attention, 128 heads",
@@ -42,7 +42,7 @@ def cut_short(call, line):
     def trace(frame, event, _):
         if event == "line" and next(lines) == line:
             raise Deadline
-        return trace if frame.f_code.co_filename.startswith(SOURCE) else None
+        return trace if frame.f_code.co_filename.startswith((SOURCE, "<nibtile plan>")) else None
 
     before = sys.gettrace()
     with torch.set_grad_enabled(torch.is_grad_enabled()):  # a tracer can raise where `with` is about to restore it
@@ -57,19 +57,17 @@ def cut_short(call, line):
     return False
 
 
-def forget_shortcuts():
-    for family in "mla", "fp4", "gdn":
-        sys.modules[f"nibtile.{family}.shortcut"].known.clear()
-
-
-def interrupt_everywhere(name, device, before_each=lambda: None, step=1):
+def interrupt_everywhere(name, device, calls_before=0, step=1):
     first, second = (seeded(TABLE[name], torch.device(device), seed).runner() for seed in (1, 2))
     first(), second()
     tier, expected = nibtile.tier_of(second), [each.cpu() for each in second()]
     for line in itertools.count(1, step):
-        before_each()
+        plans.forget()
+        for _ in range(calls_before):
+            first()
         if not cut_short(first, line):
             break
+        assert not torch_internals.is_observed(), line
         gc.collect(0)  # frees the call's workspace, for the next to take
         if device == "cuda":
             torch.cuda._sleep(500_000)  # as in a model, the host is ahead of the GPU
@@ -86,19 +84,35 @@ def test_on_the_torch_tier(name):
 @pytest.mark.gpu
 @pytest.mark.unpoisoned
 @pytest.mark.parametrize("name", ON_A_GPU)
-@pytest.mark.parametrize("repeated", [False, True])
-def test_on_a_gpu(name, repeated):
-    interrupt_everywhere(name, "cuda", (lambda: None) if repeated else forget_shortcuts)
+@pytest.mark.parametrize("calls_before", [0, 1, 2], ids=["in full", "recorded", "replayed"])
+def test_on_a_gpu(name, calls_before):
+    interrupt_everywhere(name, "cuda", calls_before, step=[3, 17, 1][calls_before])
+
+
+@pytest.mark.slow
+def test_while_a_call_is_recorded(monkeypatch):
+    launch = pytest.importorskip("nibtile.runtime.kernels.launch")
+
+    def untraced(call, through_triton=launch._through_triton):  # the interpreter would wrap the exception
+        trace = sys.gettrace()
+        sys.settrace(None)
+        compiled = through_triton(call)
+        sys.settrace(trace)
+        return compiled
+
+    monkeypatch.setattr(launch, "_through_triton", untraced)
+    with nibtile.use_tier("triton"):
+        interrupt_everywhere("gdn.gated_rms_norm", "cuda" if torch.cuda.is_available() else "cpu", 1, step=3)
 
 
 @pytest.mark.gpu
 @pytest.mark.unpoisoned
-def test_in_a_first_call_that_is_rehearsed():
+def test_in_a_first_call_with_a_dry_run():
     from nibtile.runtime.kernels.compiling import precompiled
 
     ones = torch.ones(1, device="cuda")
     for line in itertools.count(1):
-        if not cut_short(lambda: precompiled(lambda *_: None)(nibtile.gdn.gated_rms_norm)(ones, ones), line):
+        if not cut_short(lambda: precompiled(len)(lambda pair: nibtile.gdn.gated_rms_norm(*pair))((ones, ones)), line):
             break
         assert dry_run.state.listener is None
 
@@ -107,25 +121,25 @@ def test_in_a_first_call_that_is_rehearsed():
 @pytest.mark.unpoisoned
 def test_a_merge_that_fails_to_launch(monkeypatch):
     """The attention kernel's flags stay raised, in the workspace that the next call gets."""
-    from nibtile.runtime.kernels.launcher import Launcher
 
-    def fail_to_merge(self, *arguments, launch=Launcher.__call__):
-        if "merge" in self._kernel.__name__:
+    from nibtile.runtime.kernels import launch
+
+    def fail_to_merge(call, through_triton=launch._through_triton):
+        if "merge" in call.kernel.__name__:
             raise RuntimeError("Triton Error [CUDA]: too many resources requested for launch")
-        launch(self, *arguments)
+        return through_triton(call)
 
     first, second = (seeded(TABLE[ON_A_GPU[0]], torch.device("cuda"), seed).runner() for seed in (1, 2))
     expected = second()[0].cpu()
     for _ in range(50):
-        forget_shortcuts()
         with monkeypatch.context() as patch:
-            patch.setattr(Launcher, "__call__", fail_to_merge)
+            patch.setattr(launch, "_through_triton", fail_to_merge)
             with pytest.raises(RuntimeError, match="too many resources"):
                 first()
         gc.collect(0)
         torch.cuda._sleep(1_000_000)
         assert same_bits(second()[0].cpu(), expected)
-    assert not tiers._without_hopper
+    assert not tiers.unbuilt
 
 
 def raise_deadline(*_):

@@ -275,7 +275,7 @@ def test_a_gradient_of_a_gradient_raises(name):
 def test_a_backward_on_another_thread_takes_the_forwards_tier(device, name):
     call, tensors = call_of(seeded(SMALL[name], device), wanting_gradients=True)
     result, forward, taken = call(tensors)[0], tiers.forced_tier(), []
-    next(iter(tensors.values())).register_hook(lambda _: taken.append(tiers._state.last_taken))
+    next(iter(tensors.values())).register_hook(lambda _: taken.append(tiers.state.taken))
     with ThreadPoolExecutor(1) as pool:
         pool.submit(result.sum().backward).result()
     assert taken[0] in ([forward, "triton"] if forward == "hopper" else [forward])
@@ -284,7 +284,7 @@ def test_a_backward_on_another_thread_takes_the_forwards_tier(device, name):
 @pytest.mark.parametrize("name", [name for name in FORWARDS if not name.startswith(ON_BYTES)])
 @pytest.mark.parametrize("functional", [False, True])
 def test_no_tangent_is_dropped(name, functional):
-    """On a GPU the calls before leave a shortcut. The linear layer's tangents are tested with its gradients."""
+    """On a GPU the calls before leave a plan. The linear layer's tangents are tested with its gradients."""
     trial = seeded(SMALL[name], torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     call, tensors = call_of(trial)
     call(tensors), call(tensors)

@@ -1,3 +1,4 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +16,28 @@ def taken(device):
 
 def test_a_cpu_takes_the_torch_tier():
     assert taken("cpu") == "torch"
+    assert list(taken("cpu").declined) == ["hopper", "triton"]
+    assert taken("cpu").declined["hopper"] == "it needs an sm_90 GPU"
+    with nibtile.use_tier("torch"):
+        assert json.dumps(taken("cpu")) == '"torch"'
+
+
+@pytest.mark.slow
+def test_a_tier_says_why_it_declines():
+    """On an H100 that is not there."""
+    pytest.importorskip("triton")
+    assert json.loads(run_python("-m", "tests.support.dry_runs", "reasons").splitlines()[-1]) == {
+        "bf16 rows": ["hopper", {}],
+        "float32 rows": ["triton", {"hopper": "x is float32"}],
+        "a plain weight": [
+            "triton",
+            {"hopper": "the weight is not packed, and with so few rows the triton tier is faster"},
+        ],
+        "a narrow cache": ["triton", {"hopper": "it needs L of 128 (not FP8), 256 or 512, and R of 0, 32 or 64"}],
+        "an fp16 rule": ["triton", {"hopper": "it needs bf16"}],
+        "a solve": ["triton", {"hopper": "it has no kernel for gdn.kkt"}],
+        "forced": ["triton", {"hopper": "use_tier forces triton"}],
+    }
 
 
 @pytest.mark.gpu
@@ -56,14 +79,14 @@ def test_the_hopper_tier_needs_its_gpu():
 def test_each_gpus_fastest_tier(monkeypatch, arch, tier):
     pytest.importorskip("triton")
     monkeypatch.setattr(tiers, "gpu_of", lambda device: Gpu(arch, 100, 65536))
-    monkeypatch.setattr(tiers, "_obstacle", tiers._obstacle.__wrapped__)
-    assert tiers._fastest_tier.__wrapped__(torch.device("cuda", 0)) == tier
+    monkeypatch.setattr(tiers, "_obstacles", tiers._obstacles.__wrapped__)
+    assert tiers.best_tier(torch.device("cuda", 0), "mla") == tier
 
 
 def test_a_gpu_never_falls_back_in_silence(monkeypatch):
     monkeypatch.setattr(tiers, "gpu_of", lambda device: Gpu("sm_75", 40, 65536))
     with pytest.warns(RuntimeWarning, match="slow torch tier on cuda:99"):
-        assert tiers.choose_tier(torch.device("cuda", 99), "mla") == "torch"
+        assert tiers.best_tier(torch.device("cuda", 99), "mla") == "torch"
 
 
 def test_bad_arguments():

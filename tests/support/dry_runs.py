@@ -1,5 +1,8 @@
 """The audit's trials on an H100 that is not there. Run as `python -m tests.support.precompiled TASK`; prints JSON."""
 
+import builtins
+import gc
+import itertools
 import json
 import sys
 from collections import Counter
@@ -8,11 +11,16 @@ import torch
 import triton
 
 import nibtile
+from nibtile import fp4, gdn
 from nibtile.audit.launches import launches_of
 from nibtile.audit.sweep.drawing import draws, hold_configs, layers_of
 from nibtile.audit.table import SMALL, TABLE
 from nibtile.audit.trial import seeded
-from tests.support.offline import GPUS, pretend
+from nibtile.runtime import plans
+from nibtile.runtime.dry_run import instead_of_launching
+from nibtile.runtime.kernels import launch, triton_internals
+from tests.support import offline
+from tests.support.offline import GPUS, empty, pretend
 
 CPU, H100 = torch.device("cpu"), GPUS["sm_90"]
 
@@ -24,10 +32,10 @@ def each_row(table):
                 yield f"{name}, {tier}", seeded(make, CPU)
 
 
-def variant_of(launch):
+def variant_of(call):
     """What Triton keys a compilation on."""
-    specialise = launch.kernel.device_caches[0][-1]
-    return launch.kernel.__name__, repr(specialise(*launch.arguments, **launch.options)[1:])
+    specialise = call.kernel.device_caches[0][-1]
+    return call.kernel.__name__, repr(specialise(*call.arguments, **call.options)[1:])
 
 
 def batches():
@@ -55,6 +63,69 @@ def sweep():
         with nibtile.use_tier(layer.tier):
             hold_configs(layer, next(draws(CPU, 0, number))[1])
     return sum(len(layer.reaches) for layer in layers)
+
+
+def reasons():
+    weight = offline.weight(64, 256, "nvfp4")
+    calls = {
+        "bf16 rows": lambda: fp4.linear(empty(1, 256), fp4.pack(weight)),
+        "float32 rows": lambda: fp4.linear(empty(1, 256, dtype=torch.float32), fp4.pack(weight)),
+        "a plain weight": lambda: fp4.linear(empty(1, 256), weight),
+        "a narrow cache": lambda: offline.attend(1, 16, (64, 16)),
+        "an fp16 rule": lambda: offline.delta_rule(gdn.chunk_gated_delta_rule, dtype=torch.float16),
+        "a solve": offline.solve,
+        "forced": nibtile.use_tier("triton")(lambda: offline.attend(1, 16)),
+    }
+    with instead_of_launching(lambda call: None):
+        return {name: [taken := nibtile.tier_of(call), taken.declined] for name, call in calls.items()}
+
+
+def replays():
+    """How many launches each trial replays on new tensors. Raises if their arguments are not those of a full call."""
+    heard, in_full, counts = [], [], {}
+
+    def through_triton(call):
+        given = launch._all_arguments(call)
+        flat = [(each.base, *each.shape) if triton_internals.is_descriptor(each) else [each] for each in given]
+        in_full.append(call)
+        heard.append(((*call.grid, 1, 1)[:3], launch._addresses_of(tuple(itertools.chain(*flat)))))
+
+    def hear(run, storages):
+        """Of a temporary's address only its alignment counts, and of a nonce which launches share it."""
+
+        def canonical(value):
+            if isinstance(value, tuple):
+                return [*map(canonical, value)]
+            if type(value) is not int or value < 2**36 or any(value in each for each in storages):
+                return value
+            return value % 64 if value < 2**62 else nonces.setdefault(value, len(nonces))
+
+        heard.clear(), in_full.clear()
+        nonces = {}
+        run()
+        return canonical(tuple(heard))
+
+    direct = triton_internals.CLauncher(lambda *given: heard.append((given[:3], given[5:])), (0,), False, [None] * 9)
+    launch._through_triton, launch._c_launcher, launch._bind_context = through_triton, lambda *_: direct, bool
+    triton_internals.encode = lambda descriptor, format, address: [address, *descriptor.shape]
+    builtins.stream = 0  # a CPU's plan looks up none
+    gc.freeze()
+    for name, trial in each_row(TABLE):
+        first, second = (trial.mapped(copy_of).runner() for _ in range(2))
+        plans.forget()
+        first(), first()
+        alive = [each.untyped_storage() for each in gc.get_objects() if isinstance(each, torch.Tensor)]
+        storages = [range(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in alive]
+        replayed = hear(second, storages)
+        assert not in_full, name
+        plans.forget()
+        assert replayed == hear(second, storages), name
+        counts[name] = len(replayed)
+    return counts
+
+
+def copy_of(tensor):
+    return tensor.new_empty(tensor.untyped_storage().size()).as_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 if __name__ == "__main__":

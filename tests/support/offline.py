@@ -58,7 +58,7 @@ def pretend(gpu):
     """From now on, CPU tensors count as being on `gpu`."""
     triton.runtime.driver.set_active(AbsentDriver(gpu))
     device._INTERPRETER = gpu
-    tiers._obstacle = lambda tier, device: None
+    tiers._obstacles = lambda device, forced: {}
 
 
 def empty(*shape, dtype=BF16):

@@ -5,12 +5,13 @@ import torch
 from nibtile import fp4
 from nibtile.fp4.fragments import to_fragments
 from nibtile.fp4.packed import as_packed
+from nibtile.fp4.params import FP4Operand
 
 
 def in_fragments(weight):
     """Packed as on Hopper, on any device."""
     codes, scales = to_fragments(weight.codes, weight.scales, weight.format)
-    return as_packed(weight.shape, (codes, scales, weight.format, "fragments", weight.global_scale))
+    return as_packed(weight.shape, FP4Operand(codes, scales, weight.format, "fragments", weight.global_scale))
 
 
 def every_code_and_scale(format, device):

@@ -51,7 +51,7 @@ def hostile_indices(make: Maker, device: torch.device, rounds: int = 8) -> int:
         if not all(same_bits(*pair) for pair in margins):
             raise Fault("a bad index wrote outside a tensor")
         margins.clear()
-    _hold_bits(run(), before, "after calls with bad indices")
+    hold_bits(run(), before, "after calls with bad indices")
     return len(hostile)
 
 
@@ -101,16 +101,16 @@ def graphs(makers: Sequence[Maker], device: torch.device, rounds: int = 10) -> i
     for _ in range(rounds):
         for number in torch.randperm(len(runs)).tolist():
             shared[number][0].replay()
-            _hold_bits(shared[number][1], eager[number], f"in graph {number} of a shared pool")
+            hold_bits(shared[number][1], eager[number], f"in graph {number} of a shared pool")
         for place, number in enumerate(torch.randperm(len(runs)).tolist()):
             with torch.cuda.stream(streams[place % 2]):
                 apart[number][0].replay()
         torch.cuda.synchronize(device)
         for number, (_, results) in enumerate(apart):
-            _hold_bits(results, eager[number], f"in graph {number}, beside others")
+            hold_bits(results, eager[number], f"in graph {number}, beside others")
     return 2 * rounds * len(runs)
 
 
-def _hold_bits(results: Sequence[Tensor], wanted: Sequence[Tensor], when: str) -> None:
+def hold_bits(results: Sequence[Tensor], wanted: Sequence[Tensor], when: str) -> None:
     if not all(same_bits(*pair) for pair in zip(results, wanted, strict=True)):
         raise Fault(f"a result has other bits {when}")

@@ -10,6 +10,7 @@ from nibtile import mla
 from nibtile.mla.checks import check_scale
 from nibtile.mla.params import SCALE_GROUP
 from nibtile.runtime.checks import FLOATS, INDICES, check_tensor
+from nibtile.runtime.plans import planned
 
 __all__ = ["flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -34,6 +35,7 @@ def _split_cache(cache: Tensor, latent: int, is_fp8: bool) -> tuple[Tensor, Tens
     return codes, rope, scales
 
 
+@planned
 def flash_mla_with_kvcache(
     q: Tensor,
     k_cache: Tensor,

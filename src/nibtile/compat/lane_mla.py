@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nibtile.mla.api import attention_op
+from nibtile.mla.params import AttentionParams, attention_op
 from nibtile.runtime.autograd import without_backward
 from nibtile.runtime.checks import INDICES, check_count, check_output, check_tensor
+from nibtile.runtime.plans import planned
 
 __all__ = ["create_mla_kernel"]
 
@@ -41,6 +42,7 @@ def create_mla_kernel(
     width = num_hidden_nope + num_hidden_pe
     groups, latent_groups = width // _LANES, num_hidden_nope // _LANES
 
+    @planned
     def kernel(Q: Tensor, KV_cache: Tensor, block_tables: Tensor, cache_pos: Tensor, Output: Tensor) -> None:
         queries = "S" if q_seq_len is None else q_seq_len
         check_tensor("Q", Q, (batch_size, num_head, groups, queries, _LANES), (torch.float16, torch.bfloat16))
@@ -51,12 +53,24 @@ def create_mla_kernel(
         check_count("the number of queries times heads", Q.numel() // width)
 
         q, cache, out = Q.permute(0, 3, 1, 2, 4), KV_cache.transpose(1, 2), Output.permute(0, 3, 1, 2, 4)
-        attention_op(
-            *(q[:, :, :, :latent_groups], q[:, :, :, latent_groups:]),
-            *(cache[:, :, :latent_groups], cache[:, :, latent_groups:]),
-            *(None, cache_pos, block_tables, None, None, width**-0.5, True, True, "slabs"),
-            *(out[:, :, :, :latent_groups], None),
+        params = AttentionParams(
+            q_latent=q[:, :, :, :latent_groups],
+            q_rope=q[:, :, :, latent_groups:],
+            latent_cache=cache[:, :, :latent_groups],
+            rope_cache=cache[:, :, latent_groups:],
+            latent_scales=None,
+            lengths=cache_pos,
+            table=block_tables,
+            first_key=None,
+            cu_seqlens_q=None,
+            scale=width**-0.5,
+            causal=True,
+            right_padded=True,
+            addressing="slabs",
+            out=out[:, :, :, :latent_groups],
+            lse=None,
         )
+        attention_op(params)
         Output[:, :, latent_groups:].zero_()
         without_backward("compat.lane_mla", Output, Q, KV_cache)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibtile.fp4.autograd import linear_op
+from nibtile.fp4.params import FP4Operand, LinearParams, linear_op
 from nibtile.fp4.tensor import CODE_DTYPES, SCALE_DTYPES, as_bytes
 from nibtile.runtime.autograd import without_backward
 from nibtile.runtime.checks import check_count, check_tensor
@@ -37,5 +37,6 @@ def custom_kernel(data: Sequence[Any]) -> Tensor:
     check_count("the largest of M, N and K", max(m, n, k))
 
     out = A.new_empty((m, n))
-    linear_op(A, "mxfp4", None, as_bytes(B_shuffle), as_bytes(B_scale_sh), "mxfp4", "aiter", None, None, out)
+    weight = FP4Operand(as_bytes(B_shuffle), as_bytes(B_scale_sh), "mxfp4", "aiter", None)
+    linear_op(LinearParams(A, "mxfp4", None, weight, None, out))
     return without_backward("compat.mxfp4_mm", out, A)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nibtile.fp4.api import matmul_op
+from nibtile.fp4.params import FP4Operand, MatmulParams, matmul_op
 from nibtile.fp4.tensor import CODE_DTYPES, SCALE_DTYPES, as_bytes, check_blocks
 from nibtile.runtime.checks import FLOATS, check_count, check_output, check_tensor
 from nibtile.runtime.integers import ceil_div
@@ -29,11 +29,11 @@ def custom_kernel(data: Sequence[Any]) -> Tensor:
     check_blocks("a", (2 * a.shape[1],), "nvfp4")
     check_count("the largest of M, N and K", max(a.shape[0], b.shape[0], 2 * a.shape[1]))
     check_output("c", c, (a.shape[0], b.shape[0], a.shape[2]), FLOATS, a)
-    matmul_op(*_operand("sfa", a, sfa, sfa_perm), *_operand("sfb", b, sfb, sfb_perm), c.permute(2, 0, 1))
+    matmul_op(MatmulParams(_operand("sfa", a, sfa, sfa_perm), _operand("sfb", b, sfb, sfb_perm), c.permute(2, 0, 1)))
     return c
 
 
-def _operand(name: str, codes: Tensor, plain: Tensor, permuted: Tensor | None) -> tuple[Tensor, Tensor, str, str, None]:
+def _operand(name: str, codes: Tensor, plain: Tensor, permuted: Tensor | None) -> FP4Operand:
     rows, width, batch = codes.shape
     if permuted is None:
         check_tensor(name, plain, (rows, width // 8, batch), SCALE_DTYPES["nvfp4"], codes.device)
@@ -43,4 +43,4 @@ def _operand(name: str, codes: Tensor, plain: Tensor, permuted: Tensor | None) -
         check_tensor(f"{name}_perm", permuted, shape, SCALE_DTYPES["nvfp4"], codes.device)
         # With the usual strides this is a view.
         scales, layout = as_bytes(permuted).permute(5, 2, 4, 0, 1, 3).flatten(1), "blocked"
-    return as_bytes(codes).permute(2, 0, 1), scales, "nvfp4", layout, None
+    return FP4Operand(as_bytes(codes).permute(2, 0, 1), scales, "nvfp4", layout, None)

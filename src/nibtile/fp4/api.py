@@ -5,28 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from nibtile.fp4 import shortcut
-from nibtile.fp4.autograd import Experts, linear_with_tangent, run_experts, tracked_linear
+from nibtile.fp4.autograd import linear_with_tangent, tracked_experts, tracked_linear
 from nibtile.fp4.experts import MAX_CHOICES, check_activation, check_expert_shapes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
-from nibtile.fp4.packed import PackedFP4Tensor, stored
-from nibtile.fp4.params import MATMUL_SCHEMA, FP4Operand
-from nibtile.fp4.tensor import FP4Tensor, as_rows, check_blocks, check_format, check_global_scale, flat
-from nibtile.runtime.autograd import distinct, wants_gradient, without_backward
+from nibtile.fp4.packed import PackedFP4Tensor, operand_of
+from nibtile.fp4.params import FP4Operand, Layer, MatmulParams, QuantizeParams, matmul_op, quantize_op
+from nibtile.fp4.tensor import FP4Tensor, as_matrix, as_rows, check_blocks, check_format, check_global_scale, flat
+from nibtile.runtime.autograd import without_backward
 from nibtile.runtime.checks import FLOATS, INDICES, check_choice, check_count, check_output, check_tensor
-from nibtile.runtime.forward_mode import in_forward_mode
-from nibtile.runtime.library import define_op
-
-# In all ops a tensor scale has one value or one a row.
-# For NVFP4, `quantize` either reads `given_scale` or derives one for the tensor and writes it to `found_scale`.
-_quantize_op = define_op(
-    "fp4",
-    "quantize",
-    "Tensor x, str format, str rule, Tensor? given_scale, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? found_scale",
-)
-matmul_op = define_op("fp4", "matmul", MATMUL_SCHEMA)
-# The activation between an expert's two GEMMs, for a dense layer's. Both matrices are contiguous.
-activate_op = define_op("fp4", "activate", "Tensor both, str activation, Tensor(a!) out")
+from nibtile.runtime.plans import planned
+from nibtile.runtime.torch_internals import in_forward_mode
 
 
 def quantize(
@@ -57,10 +45,13 @@ def quantize(
     codes = x.new_empty((*x.shape[:-1], x.shape[-1] // 2), dtype=torch.uint8)
     scales = codes.new_empty((*x.shape[:-1], x.shape[-1] // BLOCK_SIZES[format]))
     found_scale = x.new_empty((), dtype=torch.float32) if format == "nvfp4" and given_scale is None else None
-    _quantize_op(as_rows(x), format, rule, flat(given_scale), as_rows(codes), as_rows(scales), found_scale)
+    quantize_op(
+        QuantizeParams(as_rows(x), format, rule, flat(given_scale), as_rows(codes), as_rows(scales), found_scale)
+    )
     return FP4Tensor(codes, scales, format, found_scale if given_scale is None else given_scale)
 
 
+@planned
 def linear(
     x: Tensor,
     weight: FP4Tensor | PackedFP4Tensor,
@@ -82,9 +73,6 @@ def linear(
     Gradients reach x and the bias. They pass straight through the quantising of x.
     """
     check_tensor("x", x, None, FLOATS)
-    key = shortcut.key_of(x, weight, bias) if activations is None and input_scale is None else None
-    if key is not None and (result := shortcut.known.take(key, x, stored(weight), bias)) is not None:
-        return result
 
     shape, device = x.shape, x.device
     operand, (n, _) = _check_weight("weight", weight, "N, K", "x", shape, device)
@@ -100,11 +88,10 @@ def linear(
     check_count("the number of rows of x", math.prod(shape[:-1]))
     run = linear_with_tangent if in_forward_mode() else tracked_linear
     out = run(x, bias, input_scale, operand, activations, n)
-    if key is not None:
-        shortcut.known.learn(key, shortcut.repeater, out, as_rows(x), operand, bias)
-    return without_backward("fp4.linear", out, input_scale, operand[-1])
+    return without_backward("fp4.linear", out, input_scale, operand.global_scale)
 
 
+@planned
 def matmul(
     a: FP4Tensor,
     b: FP4Tensor | PackedFP4Tensor,
@@ -118,7 +105,7 @@ def matmul(
     """
     if not isinstance(a, FP4Tensor):
         raise TypeError(f"a is a {type(a).__name__}, but must be an FP4Tensor")
-    (b_codes, b_scales, *b_others), (n, _) = _check_weight("b", b, "N, K", "a", a.shape, a.device)
+    weight, (n, _) = _check_weight("b", b, "N, K", "a", a.shape, a.device)
     if out_dtype is not None:
         check_choice("out_dtype", out_dtype, FLOATS)
     shape = (*a.shape[:-1], n)
@@ -126,18 +113,18 @@ def matmul(
         out = a.codes.new_empty(shape, dtype=out_dtype or torch.bfloat16)
     else:
         check_output("out", out, shape, FLOATS if out_dtype is None else (out_dtype,), a.codes)
-    codes, scales = as_rows(a.codes), as_rows(a.scales)
-    check_count("the number of rows of a", codes.shape[0])
+    matrix = as_matrix(a)
+    check_count("the number of rows of a", matrix.codes.shape[0])
 
     # Leading axes with gaps between them cannot be viewed as rows.
     target = out if out.ndim == 2 or out.is_contiguous() else out.new_empty(shape)
-    left = codes[None], scales[None], a.format, "plain", flat(a.global_scale)
-    matmul_op(*left, b_codes[None], b_scales[None], *b_others, as_rows(target)[None])
+    matmul_op(MatmulParams(matrix.at(None), weight.at(None), as_rows(target)[None]))
     if target is not out:
         out.copy_(target)
-    return without_backward("fp4.matmul", out, a.global_scale, stored(b)[-1])
+    return without_backward("fp4.matmul", out, a.global_scale, weight.global_scale)
 
 
+@planned
 def moe(
     x: Tensor,
     gate_up: FP4Tensor | PackedFP4Tensor,
@@ -177,12 +164,8 @@ def moe(
             check_tensor(name, bias, (experts, n), FLOATS, device)
     x = _follow_autocast(x)
 
-    arguments = x, expert_ids, expert_weights, activation, down_shape[2], *first, gate_up_bias, *second, down_bias
-    if wants_gradient(x, expert_weights, gate_up_bias, down_bias):
-        out = Experts.apply(*distinct(*arguments))
-    else:
-        out = run_experts(*arguments)
-    return without_backward("fp4.moe", out, first[-1], second[-1])
+    layer = Layer(x, expert_ids, expert_weights, activation, down_shape[2], first, gate_up_bias, second)
+    return without_backward("fp4.moe", tracked_experts(layer, down_bias), first.global_scale, second.global_scale)
 
 
 def _follow_autocast(x: Tensor) -> Tensor:
@@ -202,13 +185,13 @@ def _check_weight(
 ) -> tuple[FP4Operand, torch.Size]:
     if not isinstance(weight, (PackedFP4Tensor, FP4Tensor)):
         raise TypeError(f"{name} is a {type(weight).__name__}, but must come from fp4.quantize or fp4.pack")
-    data, shape = stored(weight), weight.shape
+    data, shape = operand_of(weight), weight.shape
     if len(shape) != axes.count(",") + 1:
         raise ValueError(f"{name} has shape {list(shape)}, but must have [{axes}]")
     if left_shape is not None and (not left_shape or left_shape[-1] != shape[-1]):
         raise ValueError(f"{left_name} has shape {list(left_shape)}, but must have [..., {shape[-1]}] to match {name}")
-    if data[0].device != device:
-        raise ValueError(f"{name} is on {data[0].device}, but must be on {device} with {left_name}")
+    if data.codes.device != device:
+        raise ValueError(f"{name} is on {data.codes.device}, but must be on {device} with {left_name}")
     check_count("N", shape[-2])
     check_count("K", shape[-1])
     return data, shape

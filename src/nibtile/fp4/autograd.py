@@ -1,16 +1,28 @@
-"""The ops of the linear layer and of the experts, and autograd's view of them.
+"""Autograd's view of the linear layer and of the experts.
 
 A backward multiplies by the same FP4 bytes as its forward. The linear layer keeps nothing else, and the experts keep
 their inputs.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from nibtile.fp4.params import LINEAR_BACKWARD_SCHEMA, LINEAR_SCHEMA, MOE_BACKWARD_SCHEMA, MOE_SCHEMA, FP4Operand
+from nibtile.fp4.params import (
+    FP4Operand,
+    Layer,
+    LinearBackwardParams,
+    LinearParams,
+    MoeBackwardParams,
+    MoeParams,
+    linear_backward_op,
+    linear_op,
+    moe_backward_op,
+    moe_op,
+)
 from nibtile.fp4.tensor import as_rows
 from nibtile.runtime.autograd import (
     as_forward,
@@ -20,31 +32,37 @@ from nibtile.runtime.autograd import (
     wants_gradient,
     without_backward,
 )
+from nibtile.runtime.dispatch import flattened
 from nibtile.runtime.forward_mode import primal_and_tangent
 from nibtile.runtime.integers import row_passes
-from nibtile.runtime.library import define_op, plain_torch
-
-linear_op = define_op("fp4", "linear", LINEAR_SCHEMA)
-_linear_backward_op = define_op("fp4", "linear_backward", LINEAR_BACKWARD_SCHEMA)
-_moe_op = define_op("fp4", "moe", MOE_SCHEMA)
-_moe_backward_op = define_op("fp4", "moe_backward", MOE_BACKWARD_SCHEMA)
 
 
 def run_linear(
     x: Tensor, bias: Tensor | None, input_scale: Tensor | None, weight: FP4Operand, activations: str | None, n: int
 ) -> Tensor:
     out = x.new_empty((*x.shape[:-1], n))
-    linear_op(as_rows(x), activations, input_scale, *weight, bias, as_rows(out))
+    linear_op(LinearParams(as_rows(x), activations, input_scale, weight, bias, as_rows(out)))
     return out
 
 
 class Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        x, bias, input_scale, codes, scales, format, layout, global_scale, activations, n = arguments
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        input_scale: Tensor | None,
+        codes: Tensor,
+        scales: Tensor,
+        format: str,
+        layout: str,
+        global_scale: Tensor | None,
+        activations: str | None,
+        n: int,
+    ) -> Tensor:
         keep_for_backward(ctx, codes, scales, global_scale)
         ctx.settings = format, layout, x.shape[-1], *ctx.needs_input_grad[:2]
-        return run_linear(x, bias, input_scale, (codes, scales, format, layout, global_scale), activations, n)
+        return run_linear(x, bias, input_scale, FP4Operand(codes, scales, format, layout, global_scale), activations, n)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -53,7 +71,8 @@ class Linear(torch.autograd.Function):
         if for_x:
             with as_forward(ctx):
                 d_x = d_out.new_empty((*d_out.shape[:-1], k))
-                _linear_backward_op(as_rows(d_out), codes, scales, format, layout, global_scale, as_rows(d_x))
+                weight = FP4Operand(codes, scales, format, layout, global_scale)
+                linear_backward_op(LinearBackwardParams(as_rows(d_out), weight, as_rows(d_x)))
             d_x = without_backward("fp4.linear's gradient", d_x, d_out)
         return d_x, as_rows(d_out).sum(0, dtype=torch.float32) if for_bias else None, *[None] * 8
 
@@ -78,42 +97,56 @@ def linear_with_tangent(
     return forward_ad.make_dual(out, tracked_linear(d_x, d_bias, None, weight, None, n))
 
 
-def run_experts(x: Tensor, ids: Tensor, weights: Tensor, *others: Any) -> Tensor:
-    out = x.new_empty(x.shape)
-    _moe_op(as_rows(x), as_rows(ids), as_rows(weights), *others, as_rows(out))
+def _by_token(layer: Layer) -> Layer:
+    return Layer(as_rows(layer.x), as_rows(layer.ids), as_rows(layer.weights), *layer[3:])
+
+
+def run_experts(layer: Layer, down_bias: Tensor | None) -> Tensor:
+    out = layer.x.new_empty(layer.x.shape)
+    moe_op(MoeParams(_by_token(layer), down_bias, as_rows(out)))
     return out
 
 
+def tracked_experts(layer: Layer, down_bias: Tensor | None) -> Tensor:
+    if wants_gradient(layer.x, layer.weights, layer.up_bias, down_bias):
+        return Experts.apply(*distinct(down_bias, *flattened(layer)))
+    return run_experts(layer, down_bias)
+
+
+def _layer_from(fields: Sequence[Any]) -> Layer:
+    return Layer._make((*fields[:5], FP4Operand(*fields[5:10]), fields[10], FP4Operand(*fields[11:])))
+
+
 class Experts(torch.autograd.Function):
-    """Takes the arguments of the op."""
+    """Autograd sees no tensor inside a tuple, so a `Layer` comes flattened."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        keep_for_backward(ctx, *[each if isinstance(each, Tensor) else None for each in arguments])
-        ctx.settings = [None if isinstance(each, Tensor) else each for each in arguments]
-        return run_experts(*arguments)
+    def forward(ctx: Any, down_bias: Tensor | None, *fields: Tensor | str | int | None) -> Tensor:
+        keep_for_backward(ctx, down_bias, *[each if isinstance(each, Tensor) else None for each in fields])
+        ctx.settings = [None if isinstance(each, Tensor) else each for each in fields]
+        return run_experts(_layer_from(fields), down_bias)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
-        x, ids, weights, *layer, down_bias = [setting if tensor is None else tensor for tensor, setting in pairs]
-        up_bias = layer[7]
+        down_bias, *saved = ctx.saved_tensors
+        layer = _layer_from([each if each is not None else ctx.settings[at] for at, each in enumerate(saved)])
+        x, weights, up_bias = layer.x, layer.weights, layer.up_bias
         with as_forward(ctx):
-            routed, given = (as_rows(x), as_rows(ids), as_rows(weights)), as_rows(d_out)
-            d_x, d_weights = x.new_empty(x.shape), x.new_zeros(ids.shape, dtype=torch.float32)
-            d_up_bias, d_down_bias = (
-                x.new_zeros(each.shape, dtype=torch.float32) if ctx.needs_input_grad[place] else None
-                for each, place in ((up_bias, 10), (down_bias, 16))
+            routed, given = _by_token(layer), as_rows(d_out)
+            d_x, d_weights = x.new_empty(x.shape), x.new_zeros(weights.shape, dtype=torch.float32)
+            d_down_bias, d_up_bias = (
+                x.new_zeros(each.shape, dtype=torch.float32) if each is not None and ctx.needs_input_grad[at] else None
+                for each, at in ((down_bias, 0), (up_bias, 11))
             )
-            _moe_backward_op(*routed, *layer, given, as_rows(d_x), as_rows(d_weights), d_up_bias)
+            moe_backward_op(MoeBackwardParams(routed, given, as_rows(d_x), as_rows(d_weights), d_up_bias))
             if down_bias is not None:
-                _through_down_bias(*routed[1:], down_bias, given, as_rows(d_weights), d_down_bias)
+                with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+                    _through_down_bias(routed.ids, routed.weights, down_bias, given, as_rows(d_weights), d_down_bias)
         gradients, inputs = (d_x, d_weights, d_up_bias, d_down_bias), (x, weights, up_bias, down_bias)
-        d_x, d_weights, d_up_bias, d_down_bias = first_order("fp4.moe", gradients, inputs, d_out)
-        return d_x, None, d_weights, *[None] * 7, d_up_bias, *[None] * 5, d_down_bias
+        by_x, by_weights, by_up_bias, by_down_bias = first_order("fp4.moe", gradients, inputs, d_out)
+        return by_down_bias, by_x, None, by_weights, *[None] * 7, by_up_bias, *[None] * 5
 
 
-@plain_torch
 def _through_down_bias(
     ids: Tensor, weights: Tensor, bias: Tensor, d_out: Tensor, d_weights: Tensor, d_bias: Tensor | None
 ) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from nibtile.fp4.fragments import from_fragments, to_fragments
 from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tensor import FP4Tensor
+from nibtile.runtime.plans import CONTAINERS
 from nibtile.runtime.tiers import best_tier
 
 
@@ -32,7 +33,7 @@ class PackedFP4Tensor:
                 data.clone(memory_format=torch.contiguous_format) for data in (weight.codes, weight.scales)
             )
         global_scale = None if weight.global_scale is None else weight.global_scale.clone()
-        self._shape, self._stored = weight.shape, (codes, scales, weight.format, layout, global_scale)
+        self._shape, self._operand = weight.shape, FP4Operand(codes, scales, weight.format, layout, global_scale)
         weight_fence(codes)
 
     @property
@@ -41,11 +42,11 @@ class PackedFP4Tensor:
 
     @property
     def format(self) -> str:
-        return self._stored[2]
+        return self._operand.format
 
     @property
     def device(self) -> torch.device:
-        return self._stored[0].device
+        return self._operand.codes.device
 
     @property
     def dtype(self) -> torch.dtype:
@@ -59,7 +60,7 @@ class PackedFP4Tensor:
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in self._stored if isinstance(each, Tensor))
+        return sum(each.nbytes for each in self._operand if isinstance(each, Tensor))
 
     def to(self, device: torch.device | str | int) -> "PackedFP4Tensor":
         """The same weight, packed for another device."""
@@ -72,6 +73,9 @@ class PackedFP4Tensor:
         return f"PackedFP4Tensor(shape={list(self.shape)}, format={self.format!r}, device={str(self.device)!r})"
 
 
+CONTAINERS[PackedFP4Tensor] = lambda packed: (packed._shape, *packed._operand)
+
+
 def pack(weight: FP4Tensor | PackedFP4Tensor) -> PackedFP4Tensor:
     """Copy a weight `[N, K]`, or experts' weights `[E, N, K]`, once, into the layout that its device reads fastest."""
     return weight if isinstance(weight, PackedFP4Tensor) else PackedFP4Tensor(weight)
@@ -81,22 +85,22 @@ def unpack(packed: PackedFP4Tensor) -> FP4Tensor:
     """The bytes that `pack` was given. They may share memory with `packed`."""
     if not isinstance(packed, PackedFP4Tensor):
         raise TypeError(f"packed is a {type(packed).__name__}, but must be a result of fp4.pack")
-    codes, scales, format, layout, global_scale = packed._stored
+    codes, scales, format, layout, global_scale = packed._operand
     if layout == "fragments":
         codes, scales = from_fragments(codes, scales, *packed.shape[-2:])
     return FP4Tensor(codes, scales, format, global_scale)
 
 
-def stored(weight: FP4Tensor | PackedFP4Tensor) -> FP4Operand:
+def operand_of(weight: FP4Tensor | PackedFP4Tensor) -> FP4Operand:
     if isinstance(weight, PackedFP4Tensor):
-        return weight._stored
-    return weight.codes, weight.scales, weight.format, "plain", weight.global_scale
+        return weight._operand
+    return FP4Operand(weight.codes, weight.scales, weight.format, "plain", weight.global_scale)
 
 
 def as_packed(shape: torch.Size, data: FP4Operand) -> PackedFP4Tensor:
-    """The inverse of `stored`."""
+    """The inverse of `operand_of`."""
     packed = object.__new__(PackedFP4Tensor)
-    packed._shape, packed._stored = shape, data
+    packed._shape, packed._operand = shape, data
     return packed
 
 

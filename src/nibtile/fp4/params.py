@@ -1,29 +1,77 @@
-"""The ops' arguments, as every tier takes them."""
+"""The ops, each with the Params that every tier takes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-# Codes, scales, format, layout and tensor scale. That scale has one value or one a row. A layout is "plain", "blocked"
-# (cuBLAS's scales), "aiter" (its codes and its scales) or "fragments" (`pack`'s on Hopper).
-FP4Operand = tuple[Tensor, Tensor, str, str, Tensor | None]
+from nibtile.fp4.tiers import load
+from nibtile.runtime.dispatch import Op, OptionalOut, Out
+from nibtile.runtime.integers import ceil_div
 
 
-def _stored(name: str) -> str:
-    kinds = {"codes": "Tensor", "scales": "Tensor", "format": "str", "layout": "str", "global_scale": "Tensor?"}
-    return ", ".join(f"{kind} {name}_{field}" for field, kind in kinds.items())
+class FP4Operand(NamedTuple):
+    """`codes [..., rows, K / 2]` with their scales. The tensor scale has one value or one a row.
+
+    A layout is "plain", "blocked" (cuBLAS's scales), "aiter" (its codes and scales) or "fragments" (Hopper's `pack`).
+    """
+
+    codes: Tensor
+    scales: Tensor
+    format: str
+    layout: str
+    global_scale: Tensor | None
+
+    def at(self, matrices: int | slice | None) -> "FP4Operand":
+        """Indexed along a leading axis, or with None given one. The tensor scale stays as it is."""
+        return FP4Operand(self.codes[matrices], self.scales[matrices], self.format, self.layout, self.global_scale)
+
+    def part(self, matrices: slice, rows: slice) -> "FP4Operand":
+        """Of a plain one, or of a blocked one from a multiple of 128 rows on."""
+        scale_rows = rows
+        if self.layout == "blocked":
+            tile_bytes = ceil_div(self.codes.shape[2], 32) * 512
+            scale_rows = slice(rows.start // 128 * tile_bytes, ceil_div(rows.stop, 128) * tile_bytes)
+        return self._replace(codes=self.codes[matrices, rows], scales=self.scales[matrices, scale_rows])
 
 
-LINEAR_SCHEMA = f"Tensor x, str? activations, Tensor? input_scale, {_stored('weight')}, Tensor? bias, Tensor(a!) out"
-LINEAR_BACKWARD_SCHEMA = f"Tensor d_out, {_stored('weight')}, Tensor(a!) d_x"
-MATMUL_SCHEMA = f"{_stored('a')}, {_stored('b')}, Tensor(a!) out"
-_LAYER = (
-    "Tensor x, Tensor ids, Tensor weights, str activation, SymInt width, "
-    f"{_stored('up')}, Tensor? up_bias, {_stored('down')}"
-)
-MOE_SCHEMA = f"{_LAYER}, Tensor? down_bias, Tensor(a!) out"
-# It leaves out the bias of `down`. The last two are float32, and `d_weights` comes filled with zeros.
-MOE_BACKWARD_SCHEMA = f"{_LAYER}, Tensor d_out, Tensor(a!) d_x, Tensor(b!) d_weights, Tensor(c!)? d_up_bias"
+class QuantizeParams(NamedTuple):
+    """For NVFP4 the op either reads `given_scale`, or derives one for the tensor and writes it to `found_scale`."""
+
+    x: Tensor
+    format: str
+    rule: str
+    given_scale: Tensor | None
+    codes: Out
+    scales: Out
+    found_scale: OptionalOut
+
+
+class DequantizeParams(NamedTuple):
+    operand: FP4Operand  # a plain matrix
+    out: Out
+
+
+class LinearParams(NamedTuple):
+    x: Tensor
+    activations: str | None
+    input_scale: Tensor | None
+    weight: FP4Operand
+    bias: Tensor | None
+    out: Out
+
+
+class LinearBackwardParams(NamedTuple):
+    d_out: Tensor
+    weight: FP4Operand
+    d_x: Out
+
+
+class MatmulParams(NamedTuple):
+    """Codes, scales and `out [L, M, N]` lead with a batch axis, which the tensor scales do not have."""
+
+    a: FP4Operand
+    b: FP4Operand
+    out: Out
 
 
 class Layer(NamedTuple):
@@ -40,19 +88,38 @@ class Layer(NamedTuple):
 
     @property
     def experts(self) -> int:
-        return self.up[0].shape[0]
+        return self.up.codes.shape[0]
 
 
-def linear_call(arguments: tuple) -> tuple[Tensor, str | None, Tensor | None, FP4Operand, Tensor | None, Tensor]:
-    """Splits the arguments of `LINEAR_SCHEMA`."""
-    return arguments[0], arguments[1], arguments[2], arguments[3:8], arguments[8], arguments[9]
+class MoeParams(NamedTuple):
+    layer: Layer
+    down_bias: Tensor | None
+    out: Out
 
 
-def matmul_call(arguments: tuple) -> tuple[FP4Operand, FP4Operand, Tensor]:
-    """Codes, scales and `out [L, M, N]` lead with a batch axis, which the tensor scales do not have."""
-    return arguments[:5], arguments[5:10], arguments[10]
+class MoeBackwardParams(NamedTuple):
+    """It leaves out the bias of `down`. The last two are float32, and `d_weights` comes filled with zeros."""
+
+    layer: Layer
+    d_out: Tensor
+    d_x: Out
+    d_weights: Out
+    d_up_bias: OptionalOut
 
 
-def layer_call(arguments: tuple) -> tuple[Layer, tuple[Any, ...]]:
-    """Splits the arguments of `MOE_SCHEMA` or `MOE_BACKWARD_SCHEMA`."""
-    return Layer._make((*arguments[:5], arguments[5:10], arguments[10], arguments[11:16])), arguments[16:]
+class ActivateParams(NamedTuple):
+    """The SwiGLU between an expert's two GEMMs, for a dense layer's. Both matrices are contiguous."""
+
+    gate_up: Tensor
+    activation: str
+    out: Out
+
+
+quantize_op = Op("fp4", "quantize", QuantizeParams, load)
+dequantize_op = Op("fp4", "dequantize", DequantizeParams, load)
+linear_op = Op("fp4", "linear", LinearParams, load)
+linear_backward_op = Op("fp4", "linear_backward", LinearBackwardParams, load)
+matmul_op = Op("fp4", "matmul", MatmulParams, load)
+moe_op = Op("fp4", "moe", MoeParams, load)
+moe_backward_op = Op("fp4", "moe_backward", MoeBackwardParams, load)
+activate_op = Op("fp4", "activate", ActivateParams, load)

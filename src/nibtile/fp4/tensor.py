@@ -1,23 +1,20 @@
 """FP4 data in the plain, row-major layout that checkpoints use."""
 
 import math
+import operator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from nibtile.fp4.formats import BLOCK_SIZES
+from nibtile.fp4.params import DequantizeParams, FP4Operand, dequantize_op
 from nibtile.runtime.autograd import without_backward
 from nibtile.runtime.checks import FLOATS, check_choice, check_tensor
-from nibtile.runtime.library import define_op
+from nibtile.runtime.plans import CONTAINERS
 
 CODE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 SCALE_DTYPES = {"nvfp4": (torch.uint8, torch.float8_e4m3fn), "mxfp4": (torch.uint8, torch.float8_e8m0fnu)}
-
-# All tensors are matrices, and `global_scale` has one value or one a row.
-_dequantize_op = define_op(
-    "fp4", "dequantize", "Tensor codes, Tensor scales, str format, Tensor? global_scale, Tensor(a!) out"
-)
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -73,7 +70,7 @@ class FP4Tensor:
         """The values as a dense tensor. In float64 they are exact; other types are rounded from float32."""
         check_choice("dtype", dtype, (*FLOATS, torch.float64))
         out = self.codes.new_empty(self.shape, dtype=dtype)
-        _dequantize_op(as_rows(self.codes), as_rows(self.scales), self.format, flat(self.global_scale), as_rows(out))
+        dequantize_op(DequantizeParams(as_matrix(self), as_rows(out)))
         return without_backward("fp4.FP4Tensor.dequantize", out, self.global_scale)
 
     def __reduce__(self) -> tuple[type["FP4Tensor"], tuple[object, ...]]:
@@ -129,3 +126,10 @@ def as_rows(data: Tensor) -> Tensor:
 def flat(scale: Tensor | None) -> Tensor | None:
     """A tensor scale as the ops take it: of shape `()` or `[rows]`."""
     return scale if scale is None or scale.ndim < 2 else scale.flatten()
+
+
+def as_matrix(tensor: FP4Tensor) -> FP4Operand:
+    return FP4Operand(as_rows(tensor.codes), as_rows(tensor.scales), tensor.format, "plain", flat(tensor.global_scale))
+
+
+CONTAINERS[FP4Tensor] = operator.attrgetter("codes", "scales", "format", "global_scale")

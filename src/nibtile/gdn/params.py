@@ -1,25 +1,17 @@
-"""The ops' arguments, as every tier takes them."""
+"""The ops, each with the Params that every tier takes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
+
+from nibtile.gdn.tiers import load
+from nibtile.runtime.dispatch import Op, OptionalOut, Out, flattened
 
 NORM_EPSILON = 1e-6  # under l2norm's root
 LEAST_GATE = -100.0  # Its exponential is no normal float32. Clamping a lower one keeps sums of gates finite and small.
 GATE_GRID = 64  # Multiples of its reciprocal add up exactly over a chunk, so a strong gate costs weak ones no digits.
 # The backward divides v's gradient by beta, so it takes a smaller beta for this one. No sum feels the difference.
 LEAST_BETA = 2.0**-40
-
-BATCH_SCHEMA = "Tensor? cu_seqlens, Tensor? initial, Tensor? slots, Tensor? accepted, Tensor(a!) out, Tensor(b!)? final"
-_RULE = (
-    "Tensor q, Tensor k, Tensor v, Tensor? g, Tensor? beta, Tensor? A_log, Tensor? dt_bias, "
-    "float scale, bool l2norm, int beta_range, bool v_first"
-)
-RULE_SCHEMA = f"{_RULE}, {BATCH_SCHEMA}"
-BACKWARD_SCHEMA = (
-    f"{_RULE}, Tensor? cu_seqlens, Tensor? initial, Tensor d_out, Tensor? d_final, Tensor(a!) d_q, Tensor(b!) d_k, "
-    "Tensor(c!) d_v, Tensor(d!) d_gate, Tensor(e!) d_beta, Tensor(f!)? d_initial"
-)
 
 
 class Batch(NamedTuple):
@@ -29,8 +21,8 @@ class Batch(NamedTuple):
     initial: Tensor | None
     slots: Tensor | None  # [N], or [N, drafts]
     accepted: Tensor | None
-    out: Tensor  # contiguous [B, T, ...]
-    final: Tensor | None
+    out: Out  # contiguous [B, T, ...]
+    final: OptionalOut
 
     @property
     def sequences(self) -> int:
@@ -65,42 +57,124 @@ class Gradients(NamedTuple):
 
     out: Tensor
     final: Tensor | None
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    gate: Tensor  # float32, of the log gate and not of its raw input
-    beta: Tensor  # the same, of the write strength
+    q: Out
+    k: Out
+    v: Out
+    gate: Out  # float32, of the log gate and not of its raw input
+    beta: Out  # the same, of the write strength
+    initial: OptionalOut
+
+
+def _keys_first(states: Tensor | None, v_first: bool) -> Tensor | None:
+    return states.mT if v_first and states is not None else states
+
+
+class RuleParams(NamedTuple):
+    rule: Rule
+    v_first: bool
+    batch: Batch
+
+    def keys_first(self) -> tuple[Rule, Batch]:
+        """With the states as `[N, HV, K, V]` views."""
+        initial, final = (_keys_first(each, self.v_first) for each in (self.batch.initial, self.batch.final))
+        return self.rule, self.batch._replace(initial=initial, final=final)
+
+
+class RuleBackwardParams(NamedTuple):
+    rule: Rule
+    v_first: bool
+    cu_seqlens: Tensor | None
     initial: Tensor | None
+    d: Gradients
+
+    def keys_first(self) -> tuple[Rule, Batch, Gradients]:
+        """The same. The batch's result is v's gradient."""
+        states = self.initial, self.d.final, self.d.initial
+        initial, d_final, d_initial = (_keys_first(each, self.v_first) for each in states)
+        batch = Batch(self.cu_seqlens, initial, None, None, self.d.v, None)
+        return self.rule, batch, self.d._replace(final=d_final, initial=d_initial)
 
 
-def with_keys_first(batch: Batch, v_first: bool) -> Batch:
-    """With its states as `[N, HV, K, V]` views."""
-    if not v_first:
-        return batch
-    initial, final = (None if each is None else each.mT for each in (batch.initial, batch.final))
-    return batch._replace(initial=initial, final=final)
-
-
-def rule_and_batch(arguments: tuple) -> tuple[Rule, Batch]:
-    """Splits the arguments of `RULE_SCHEMA`."""
-    count = len(Rule._fields)
-    return Rule(*arguments[:count]), with_keys_first(Batch(*arguments[count + 1 :]), arguments[count])
-
-
-def rule_and_gradients(arguments: tuple) -> tuple[Rule, Batch, Gradients]:
-    """Splits the arguments of `BACKWARD_SCHEMA`. The batch's result is v's gradient."""
-    count = len(Rule._fields)
-    v_first, cu_seqlens, initial = arguments[count : count + 3]
-    grads = Gradients(*arguments[count + 3 :])
-    initial, d_final, d_initial = (
-        each.mT if v_first and each is not None else each for each in (initial, grads.final, grads.initial)
-    )
-    batch = Batch(cu_seqlens, initial, None, None, grads.v, None)
-    return Rule(*arguments[:count]), batch, grads._replace(final=d_final, initial=d_initial)
-
-
-def kind_of(*arguments: Any) -> tuple[object, ...]:
-    """Calls of either schema with the same kind are likely to share their kernels."""
-    q, v = arguments[0], arguments[2]
+def kind_of(params: RuleParams | RuleBackwardParams) -> tuple[object, ...]:
+    """Calls of the same kind are likely to share their kernels."""
+    q, v = params.rule.q, params.rule.v
     sizes = q.shape[2:], v.shape[2:], v.shape[0].bit_length(), v.shape[1].bit_length()
-    return q.device, q.dtype, sizes, *[each is None for each in arguments]
+    return q.device, q.dtype, sizes, *[each is None for each in flattened(params)]
+
+
+class ConvParams(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    silu: bool
+    batch: Batch
+
+
+class ConvBackwardParams(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    silu: bool
+    cu_seqlens: Tensor | None
+    initial: Tensor | None
+    d_out: Tensor
+    d_x: Out
+    d_parameters: Out  # [W + 1, D]: the weight's gradient above the bias's
+    d_window: OptionalOut  # [N, L, D], which comes filled with zeros
+
+
+class NormParams(NamedTuple):
+    x: Tensor  # three axes
+    gate: Tensor
+    weight: Tensor | None
+    eps: float
+    silu: bool  # or else the sigmoid
+    out: Out
+
+
+class NormBackwardParams(NamedTuple):
+    x: Tensor
+    gate: Tensor
+    weight: Tensor | None
+    eps: float
+    silu: bool
+    d_out: Tensor
+    d_x: Out
+    d_gate: Out
+    d_weight: OptionalOut
+
+
+class KktParams(NamedTuple):
+    k: Tensor
+    g: Tensor | None
+    beta: Tensor | None
+    cu_seqlens: Tensor | None
+    solve: bool
+    out: Out
+
+
+class SolveTrilParams(NamedTuple):
+    A: Tensor
+    cu_seqlens: Tensor | None
+    out: Out
+
+
+class CumsumParams(NamedTuple):
+    g: Tensor
+    cu_seqlens: Tensor | None
+    chunk_size: int
+    reverse: bool
+    scale: float
+    out: Out
+
+
+chunked_op = Op("gdn", "chunked_rule", RuleParams, load)
+recurrent_op = Op("gdn", "recurrent_rule", RuleParams, load)
+rule_backward_op = Op("gdn", "rule_backward", RuleBackwardParams, load)
+conv_op = Op("gdn", "conv", ConvParams, load)
+conv_backward_op = Op("gdn", "conv_backward", ConvBackwardParams, load)
+norm_op = Op("gdn", "norm", NormParams, load)
+norm_backward_op = Op("gdn", "norm_backward", NormBackwardParams, load)
+kkt_op = Op("gdn", "kkt", KktParams, load)
+solve_tril_op = Op("gdn", "solve_tril", SolveTrilParams, load)
+cumsum_op = Op("gdn", "cumsum", CumsumParams, load)

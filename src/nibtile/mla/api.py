@@ -1,13 +1,11 @@
 """The public MLA operators: check, allocate, call the op."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from nibtile.mla import shortcut
 from nibtile.mla.checks import (
     check_bound,
     check_cache,
@@ -17,27 +15,25 @@ from nibtile.mla.checks import (
     check_writable,
     typed_cache,
 )
-from nibtile.mla.params import SCHEMA, Call, has_flat_queries
+from nibtile.mla.params import (
+    AppendParams,
+    AttentionParams,
+    MergeParams,
+    PrefillParams,
+    append_op,
+    attention_op,
+    has_flat_queries,
+    merge_op,
+    prefill_op,
+)
 from nibtile.runtime.autograd import without_backward
 from nibtile.runtime.checks import FLOATS, INDICES, MAX_COUNT, check_count, check_output, check_tensor
-from nibtile.runtime.library import define_op
-
-attention_op = define_op("mla", "attention", SCHEMA)
-# Its call has the unabsorbed queries for `q_latent`, and its weight is `[H, nope + v, L]`.
-prefill_op = define_op("mla", "prefill", f"Tensor weight, SymInt most_queries, SymInt longest, {SCHEMA}")
-# Here an FP8 cache keeps the types that it came in: Inductor cannot write through a view of another.
-append_op = define_op(
-    "mla",
-    "append",
-    "Tensor latent, Tensor rope, Tensor slots, "
-    "Tensor(a!) latent_cache, Tensor(b!) rope_cache, Tensor(c!)? latent_scales",
-)
-merge_op = define_op("mla", "merge", "Tensor outs, Tensor lses, Tensor(a!) out, Tensor(b!) lse")
+from nibtile.runtime.plans import planned
 
 
 def _run(
     operator: str,
-    op: Callable[..., None],
+    op: Callable[[AttentionParams], None],
     inputs: tuple[Any, ...],
     indices: Tensor | None,
     scale: float,
@@ -45,25 +41,25 @@ def _run(
     out: Tensor,
     return_lse: bool,
     *tracked: Tensor,
-) -> tuple[Call, Tensor | tuple[Tensor, Tensor]]:
-    """Call `op` on checked `inputs`, the first nine of a `Call`. Returns that call and the operator's result."""
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Call `op` on checked `inputs`, the first nine of an `AttentionParams`. Returns the operator's result."""
     lse = out.new_empty(out.shape[:-1], dtype=torch.float32) if return_lse else None
-    call = Call._make((*inputs, scale, causal, False, "pages", out, lse))
+    params = AttentionParams._make((*inputs, scale, causal, False, "pages", out, lse))
     if indices is not None:  # each query is a request of its own, with a table of slots
-        call = call.with_rows(lambda rows: rows.flatten(0, indices.ndim - 2)[:, None])
-        call = call._replace(
+        params = params.with_rows(lambda rows: rows.flatten(0, indices.ndim - 2)[:, None])
+        params = params._replace(
             lengths=None, table=indices.flatten(0, -2), cu_seqlens_q=None, causal=False, addressing="slots"
         )
-    elif call.cu_seqlens_q is not None:
-        call = call.with_rows(lambda rows: rows[None])
-    if call.latent_scales is not None:  # Triton has no such type on some GPUs
-        call = call._replace(latent_cache=call.latent_cache.view(torch.uint8))
-    op(*call)
+    elif params.cu_seqlens_q is not None:
+        params = params.with_rows(lambda rows: rows[None])
+    if params.latent_scales is not None:  # Triton has no such type on some GPUs
+        params = params._replace(latent_cache=params.latent_cache.view(torch.uint8))
+    op(params)
     if indices is not None and out.ndim == 4 and not has_flat_queries(out):
-        out.copy_(call.out.view(out.shape))
+        out.copy_(params.out.view(out.shape))
 
     out = without_backward(operator, out, *inputs[:5], *tracked)
-    return call, out if lse is None else (out, without_backward(operator, lse, *inputs[:5], *tracked))
+    return out if lse is None else (out, without_backward(operator, lse, *inputs[:5], *tracked))
 
 
 def _output(out: Tensor | None, shape: tuple[int, ...], like: Tensor) -> Tensor:
@@ -113,6 +109,7 @@ def attention(
 ) -> tuple[Tensor, Tensor]: ...
 
 
+@planned
 def attention(
     q_latent: Tensor,
     q_rope: Tensor,
@@ -153,23 +150,16 @@ def attention(
     Returns:
         The output, shaped like `q_latent`, or `(output, lse)`. A row with no keys gives 0 and -inf.
     """
-    inputs = q_latent, q_rope, latent_cache, rope_cache, latent_scales, lengths, block_table, first_key, cu_seqlens_q
-    tensors = (*inputs, out) if indices is None else (*inputs[:5], None, indices, first_key, None, out)
-    key = shortcut.key_of(tensors, scale, causal, return_lse, indices is None, cu_seqlens_q is None)
-    if key is not None and (result := shortcut.known.take(key, tensors)) is not None:
-        return result
-
     check_queries("q_latent", q_latent, q_rope, "L", cu_seqlens_q is not None)
-    inputs = q_latent, q_rope, *typed_cache(*inputs[2:5], q_rope.dtype), *inputs[5:]
+    caches = typed_cache(latent_cache, rope_cache, latent_scales, q_rope.dtype)
+    inputs = q_latent, q_rope, *caches, lengths, block_table, first_key, cu_seqlens_q
     check_keys(q_rope, q_latent.shape[-1], *inputs[2:], indices)
     check_scale("scale", scale)
     out = _output(out, q_latent.shape, q_latent)
-    call, result = _run("mla.attention", attention_op, inputs, indices, scale, causal, out, return_lse)
-    if key is not None:
-        shortcut.known.learn(key, shortcut.repeater, out, tensors, call)
-    return result
+    return _run("mla.attention", attention_op, inputs, indices, scale, causal, out, return_lse)
 
 
+@planned
 def prefill(
     q_nope: Tensor,
     q_rope: Tensor,
@@ -222,10 +212,15 @@ def prefill(
     out = _output(out, (*q_nope.shape[:-1], weight.shape[1] - nope), q_nope)
 
     most_queries = q_nope.shape[-3] if max_seqlen_q is None or cu_seqlens_q is None else max_seqlen_q
-    op = partial(prefill_op, weight, most_queries, MAX_COUNT if max_length is None else min(max_length, MAX_COUNT))
-    return _run("mla.prefill", op, inputs, indices, scale, causal, out, return_lse, kv_b_weight)[1]
+    longest = MAX_COUNT if max_length is None else min(max_length, MAX_COUNT)
+
+    def op(params: AttentionParams) -> None:
+        prefill_op(PrefillParams(weight, most_queries, longest, params))
+
+    return _run("mla.prefill", op, inputs, indices, scale, causal, out, return_lse, kv_b_weight)
 
 
+@planned
 def append(
     latent: Tensor,
     rope: Tensor,
@@ -256,11 +251,12 @@ def append(
     tokens = slots.numel()
     check_count("the number of tokens", tokens)
     rows = latent.reshape(tokens, latent.shape[-1]), rope.reshape(tokens, rope.shape[-1]), slots.reshape(tokens)
-    append_op(*rows, latent_cache, rope_cache, latent_scales)
+    append_op(AppendParams(*rows, latent_cache, rope_cache, latent_scales))
     without_backward("mla.append", latent_cache, latent)
     without_backward("mla.append", rope_cache, rope)
 
 
+@planned
 def merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     """Join the results of attention over separate sets of keys into that over them all.
 
@@ -279,5 +275,6 @@ def merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     parts, rows, width = outs.shape[0], lse.numel(), outs.shape[-1]
     check_count("the number of rows", rows)
     check_count("the width", width, 2**26)
-    merge_op(outs.reshape(parts, rows, width), lses.reshape(parts, rows), out.view(rows, width), lse.view(rows))
+    given = outs.reshape(parts, rows, width), lses.reshape(parts, rows)
+    merge_op(MergeParams(*given, out.view(rows, width), lse.view(rows)))
     return without_backward("mla.merge", out, outs, lses), without_backward("mla.merge", lse, outs, lses)

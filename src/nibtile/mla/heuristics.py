@@ -2,7 +2,7 @@
 
 import functools
 
-from nibtile.mla.params import Call
+from nibtile.mla.params import AttentionParams
 from nibtile.runtime.integers import ceil_div, round_up, tile_for
 
 MAX_SPLITS = 256
@@ -32,15 +32,15 @@ def merge_tiles(splits: int, width: int) -> tuple[int, int]:
     return split_tile, tile_for(width, 16, min(512, 8192 // split_tile))
 
 
-def expanding_is_cheaper(tier: str, call: Call, most_queries: int, longest: int) -> bool:
+def expanding_is_cheaper(tier: str, params: AttentionParams, most_queries: int, longest: int) -> bool:
     """Which form of prefill takes less time, if every request is as long as it may be."""
-    longest = min(longest, call.paging.capacity)
-    if call.addressing == "slots" or longest == 0 or call.requests == 0:
+    longest = min(longest, params.paging.capacity)
+    if params.addressing == "slots" or longest == 0 or params.requests == 0:
         return False
-    (latent, rope), projected = call.widths, call.q_latent.shape[3] + call.out.shape[3]
-    tokens = call.out.shape[0] * call.out.shape[1]
-    pairs = tokens * (longest - min(most_queries, longest) / 2 if call.causal else longest)
+    (latent, rope), projected = params.widths, params.q_latent.shape[3] + params.out.shape[3]
+    tokens = params.out.shape[0] * params.out.shape[1]
+    pairs = tokens * (longest - min(most_queries, longest) / 2 if params.causal else longest)
     absorbed = pairs * (2 * latent + rope) + tokens * latent * projected
     keys = longest if tier == "torch" else round_up(longest, EXPANDED_KEYS)
-    expanded = pairs * (projected + rope) + call.requests * keys * latent * projected
+    expanded = pairs * (projected + rope) + params.requests * keys * latent * projected
     return expanded * _EXPANDED_SLOWDOWN[tier] < absorbed

@@ -1,4 +1,4 @@
-"""The arguments of the private attention op, and what their shapes say. Every tier starts from these."""
+"""The ops, each with the Params that every tier takes."""
 
 import math
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nibtile.mla.tiers import load
+from nibtile.runtime.dispatch import Op, OptionalOut, Out
 from nibtile.runtime.integers import ceil_div
 
 SCALE_GROUP = 128  # features of an FP8 cache that share a scale
@@ -20,7 +22,7 @@ class Paging(NamedTuple):
     capacity: int  # the most keys that a request can have
 
 
-class Call(NamedTuple):
+class AttentionParams(NamedTuple):
     """It holds more than `mla.attention` offers, to serve sparse attention and the adapters.
 
     - Every feature axis may be two axes, `[..., width / lanes, lanes]`.
@@ -45,8 +47,8 @@ class Call(NamedTuple):
     causal: bool
     right_padded: bool
     addressing: str
-    out: Tensor
-    lse: Tensor | None
+    out: Out
+    lse: OptionalOut
 
     @property
     def requests(self) -> int:
@@ -78,15 +80,15 @@ class Call(NamedTuple):
             return Paging("slots", 1, outer * tokens, entries)
         return Paging("pages", tokens, outer, entries * tokens)
 
-    def with_rows(self, view: Callable[[Tensor], Tensor]) -> "Call":
+    def with_rows(self, view: Callable[[Tensor], Tensor]) -> "AttentionParams":
         """The call on a view of each tensor that goes by query and head."""
         lse = None if self.lse is None else view(self.lse)
         return self._replace(q_latent=view(self.q_latent), q_rope=view(self.q_rope), out=view(self.out), lse=lse)
 
-    def with_heads(self, heads: slice) -> "Call":
+    def with_heads(self, heads: slice) -> "AttentionParams":
         return self.with_rows(lambda rows: rows[:, :, heads])
 
-    def with_contiguous_vectors(self) -> "Call":
+    def with_contiguous_vectors(self) -> "AttentionParams":
         """Kernels take no strides for the tensors that hold one number a request."""
         lengths, first_key, edges = (
             None if each is None else each.contiguous() for each in (self.lengths, self.first_key, self.cu_seqlens_q)
@@ -106,8 +108,32 @@ def has_flat_queries(rows: Tensor) -> bool:
     return rows.shape[0] == 1 or rows.shape[1] == 1 or rows.stride(0) == rows.shape[1] * rows.stride(1)
 
 
-SCHEMA = (
-    "Tensor q_latent, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, Tensor? latent_scales, Tensor? lengths, "
-    "Tensor? table, Tensor? first_key, Tensor? cu_seqlens_q, float scale, bool causal, bool right_padded, "
-    "str addressing, Tensor(a!) out, Tensor(b!)? lse"
-)
+class PrefillParams(NamedTuple):
+    weight: Tensor  # [H, nope + v, L]
+    most_queries: int
+    longest: int
+    attention: AttentionParams  # with the unabsorbed queries for `q_latent`
+
+
+class AppendParams(NamedTuple):
+    """Here an FP8 cache keeps the types that it came in: Inductor cannot write through a view of another."""
+
+    latent: Tensor
+    rope: Tensor
+    slots: Tensor
+    latent_cache: Out
+    rope_cache: Out
+    latent_scales: OptionalOut
+
+
+class MergeParams(NamedTuple):
+    outs: Tensor
+    lses: Tensor
+    out: Out
+    lse: Out
+
+
+attention_op = Op("mla", "attention", AttentionParams, load)
+prefill_op = Op("mla", "prefill", PrefillParams, load)
+append_op = Op("mla", "append", AppendParams, load)
+merge_op = Op("mla", "merge", MergeParams, load)

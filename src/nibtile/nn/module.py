@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from nibtile.fp4.formats import BLOCK_SIZES
-from nibtile.fp4.packed import PackedFP4Tensor, as_packed, pack, stored, unpack, weight_fence
+from nibtile.fp4.packed import PackedFP4Tensor, as_packed, operand_of, pack, unpack, weight_fence
+from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tensor import FP4Tensor, check_blocks, check_format
 from nibtile.runtime.checks import FLOATS, check_tensor
 
@@ -26,11 +27,11 @@ class FP4Module(torch.nn.Module):
     def _packed(self, name: str) -> PackedFP4Tensor:
         shape, format, layout, (codes, scales, global_scale) = self._held[name]
         buffers: dict[str, Any] = self._buffers
-        return as_packed(shape, (buffers[codes], buffers[scales], format, layout, buffers[global_scale]))
+        return as_packed(shape, FP4Operand(buffers[codes], buffers[scales], format, layout, buffers[global_scale]))
 
     def _hold(self, name: str, weight: FP4Tensor | PackedFP4Tensor) -> None:
         packed = pack(weight)
-        codes, scales, format, layout, global_scale = stored(packed)
+        codes, scales, format, layout, global_scale = operand_of(packed)
         if format == "nvfp4":  # it always has one, so that every NVFP4 layer has the same keys
             global_scale = codes.new_ones((), dtype=torch.float32) if global_scale is None else global_scale.detach()
         names = tuple(f"_{name}{suffix}" for suffix in _SUFFIXES)
@@ -115,7 +116,7 @@ class FP4Module(torch.nn.Module):
     def _overwrite(self, name: str, weight: PackedFP4Tensor) -> None:
         """In place where that is possible, so that a captured graph sees the new values."""
         old, new = (
-            [each for each in stored(packed) if isinstance(each, Tensor)] for packed in (self._packed(name), weight)
+            [each for each in operand_of(packed) if isinstance(each, Tensor)] for packed in (self._packed(name), weight)
         )
         if [each.shape for each in old] != [each.shape for each in new]:
             return self._hold(name, weight)
@@ -147,14 +148,14 @@ def zero_weight(shape: tuple[int, ...], format: str, device: torch.device | str 
 
 
 def _moved(weight: PackedFP4Tensor, fn: Callable[[Tensor], Tensor]) -> FP4Tensor | PackedFP4Tensor:
-    codes, scales, format, layout, global_scale = stored(weight)
+    codes, scales, format, layout, global_scale = operand_of(weight)
     probe = fn(codes.new_empty(0))
     if probe.dtype != torch.uint8:  # `Module.type` casts integers too
         return weight if probe.device == weight.device else weight.to(probe.device)
     if global_scale is not None:
         global_scale = fn(global_scale.view(torch.int32)).view(torch.float32)
     if probe.device == weight.device:
-        return as_packed(weight.shape, (fn(codes), fn(scales), format, layout, global_scale))
+        return as_packed(weight.shape, FP4Operand(fn(codes), fn(scales), format, layout, global_scale))
     plain = unpack(weight)
     return FP4Tensor(fn(plain.codes), fn(plain.scales), format, global_scale)
 

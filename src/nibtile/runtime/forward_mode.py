@@ -4,18 +4,14 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-
-def in_forward_mode() -> bool:
-    """Inside `forward_ad.dual_level`, as in `torch.func.jvp`."""
-    return forward_ad._current_level >= 0
+from nibtile.runtime.torch_internals import in_nested_jvp
 
 
 def primal_and_tangent(value: Tensor) -> tuple[Tensor, Tensor | None]:
-    if eager_transforms.JVP_NESTING > 1:  # an outer call's tangents cannot be seen from here
+    if in_nested_jvp():  # an outer call's tangents cannot be seen from here
         raise NotImplementedError("nibtile's operators have no forward-mode derivative under a nested jvp")
     if not torch.compiler.is_compiling() and get_proxy_mode() is not None:
         # It folds a result's allocation into a constant, without the op that fills it.

@@ -1,4 +1,4 @@
-"""Which implementation a call takes."""
+"""The table of tiers, and which of them a call on a device may take."""
 
 import contextlib
 import functools
@@ -6,8 +6,9 @@ import importlib.util
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,16 +16,52 @@ from nibtile.runtime.building import BuildError
 from nibtile.runtime.checks import check_choice
 from nibtile.runtime.device import gpu_of
 
-TIERS = ("hopper", "triton", "torch")
-_without_hopper: set[str] = set()  # families whose Hopper kernels could not be built
+
+def _hopper_obstacle(device: torch.device) -> str | None:
+    is_hopper = device.type == "cuda" and gpu_of(device).capability == 90
+    return _triton_obstacle(device) if is_hopper else "it needs an sm_90 GPU"
+
+
+def _triton_obstacle(device: torch.device) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if device.type != "cuda":
+        interprets = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+        return None if interprets else "it needs a CUDA or ROCm device"
+    gpu = gpu_of(device)
+    return f"it needs sm_80 or later, and this GPU is {gpu.arch}" if 0 < gpu.capability < 80 else None
+
+
+class Tier(NamedTuple):
+    obstacle: Callable[[torch.device], str | None]  # why a device cannot run it
+    is_experimental: bool = False  # a later Triton may not build it, and calls then go on to the next tier
+
+
+# Best first. A family's `tiers.load` imports each.
+TIERS = {
+    "hopper": Tier(_hopper_obstacle, is_experimental=True),
+    "triton": Tier(_triton_obstacle),
+    "torch": Tier(lambda device: None),
+}
+
+
+class Declined(str):
+    """What a tier returns for a call that it leaves to the next: the reason. It must have launched nothing."""
+
+
+class Taken(str):
+    """A tier's name. `declined` says, for each faster tier, why it did not take the call."""
+
+    declined: Mapping[str, str] = MappingProxyType({})
 
 
 class _ThreadState(threading.local):
     forced: str | None = None
-    last_taken: str | None = None
+    taken: Taken | None = None  # by the last call
 
 
-_state = _ThreadState()
+state = _ThreadState()
+unbuilt: dict[tuple[str, str], str] = {}  # by family and tier, why it was given up
 
 
 @contextlib.contextmanager
@@ -34,79 +71,61 @@ def use_tier(name: str) -> Iterator[None]:
     A call on a device that cannot run the tier raises, and so does one whose kernel cannot be built. Under "hopper",
     one that has no Hopper kernel takes "triton".
     """
-    check_choice("name", name, TIERS)
-    before, _state.forced = _state.forced, name
+    check_choice("name", name, tuple(TIERS))
+    before, state.forced = state.forced, name
     try:
         yield
     finally:
-        _state.forced = before
+        state.forced = before
 
 
-def tier_of(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
-    """Run `operator(*args, **kwargs)` and return the name of the tier that it took."""
-    _state.last_taken = None
+def tier_of(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Taken:
+    """Run `operator(*args, **kwargs)` and return the name of the tier that it took.
+
+    The name is a `str` with one more attribute. `declined` maps each faster tier to the reason why it was not taken.
+    """
+    state.taken = None
     operator(*args, **kwargs)
-    if _state.last_taken is None:
+    if state.taken is None:
         raise ValueError(f"{operator!r} ran no nibtile operator, so it took no tier")
-    return _state.last_taken
+    return state.taken
 
 
 def forced_tier() -> str | None:
-    return _state.forced
+    return state.forced
+
+
+def ruled_out(device: torch.device, family: str) -> dict[str, str]:
+    """The tiers that no call of the family on `device` takes now, and why. Raises if the forced one is among them."""
+    reasons = dict(_obstacles(device, state.forced))
+    if state.forced is None:
+        return {name: why for name in TIERS if (why := reasons.get(name) or unbuilt.get((family, name)))}
+    if state.forced in reasons:
+        raise RuntimeError(f"the {state.forced} tier cannot run on {device}: {reasons[state.forced]}")
+    faster = list(TIERS)[: list(TIERS).index(state.forced)]
+    return dict.fromkeys(faster, f"use_tier forces {state.forced}") | reasons
 
 
 def best_tier(device: torch.device, family: str) -> str:
     """The forced tier if `device` can run it, or else the fastest."""
-    return _state.forced if _state.forced and not _obstacle(_state.forced, device) else _free_choice(device, family)
+    if state.forced is not None and state.forced not in _obstacles(device, state.forced):
+        return state.forced
+    return next(name for name in TIERS if name not in _obstacles(device, None) and (family, name) not in unbuilt)
 
 
-def choose_tier(device: torch.device, family: str) -> str:
-    """The tier to try first for a call on `device`: the forced one, or else the fastest."""
-    forced = _state.forced
-    if forced is None:
-        return _free_choice(device, family)
-    if obstacle := _obstacle(forced, device):
-        raise RuntimeError(f"the {forced} tier cannot run on {device}: {obstacle}")
-    return forced
-
-
-def note_taken(tier: str) -> None:
-    _state.last_taken = tier
-
-
-def give_up_hopper(family: str, error: BuildError) -> None:
-    """Gluon is experimental, so a later Triton may not build what this one does."""
-    if family not in _without_hopper:
-        _without_hopper.add(family)
-        message = f"nibtile.{family} cannot build its hopper tier, and takes the slower triton tier"
+def give_up(family: str, tier: str, error: BuildError, instead: str) -> None:
+    if (family, tier) not in unbuilt:
+        unbuilt[family, tier] = f"it cannot be built: {error}"
+        message = f"nibtile.{family} cannot build its {tier} tier, and takes the slower {instead} tier"
         warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=2)
 
 
-def _free_choice(device: torch.device, family: str) -> str:
-    tier = _fastest_tier(device)
-    return "triton" if tier == "hopper" and family in _without_hopper else tier
-
-
 @functools.cache
-def _fastest_tier(device: torch.device) -> str:
-    if device.type != "cuda":
-        return "torch"
-    if obstacle := _obstacle("triton", device):
-        warnings.warn(f"nibtile takes its slow torch tier on {device}: {obstacle}", RuntimeWarning, stacklevel=2)
-        return "torch"
-    return "triton" if _obstacle("hopper", device) else "hopper"
-
-
-@functools.cache
-def _obstacle(tier: str, device: torch.device) -> str | None:
-    if tier == "torch":
-        return None
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    if tier == "hopper":
-        return None if device.type == "cuda" and gpu_of(device).capability == 90 else "it needs an sm_90 GPU"
-    if device.type != "cuda":
-        interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-        return None if interpreted else "it needs a CUDA or ROCm device"
-    gpu = gpu_of(device)
-    return f"it needs sm_80 or later, and this GPU is {gpu.arch}" if 0 < gpu.capability < 80 else None
+def _obstacles(device: torch.device, forced: str | None) -> Mapping[str, str]:
+    reasons = {name: why for name, tier in TIERS.items() if (why := tier.obstacle(device))}
+    if device.type != "cuda" and forced is None:
+        reasons.setdefault("triton", "its interpreter runs only where it is forced")
+    if device.type == "cuda" and forced is None and "triton" in reasons:
+        message = f"nibtile takes its slow torch tier on {device}: {reasons['triton']}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return reasons

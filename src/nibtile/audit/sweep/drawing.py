@@ -9,6 +9,7 @@ import torch
 from nibtile.audit.comparing import Fault
 from nibtile.audit.inputs.views import padded, scattered
 from nibtile.audit.launches import constants_of, launches_of
+from nibtile.audit.promises import hold_bits
 from nibtile.audit.sweep import fp4, gdn, mla
 from nibtile.audit.sweep.layers import Layer
 from nibtile.audit.trial import Trial
@@ -54,7 +55,11 @@ def sweep_layer(seed: int, number: int, device: torch.device) -> int:
     for words, trial in draws(device, seed, number):
         try:
             hold_configs(layers_of(gpu_of(device), seed)[number], trial)
-            trial.hold(trial.runner()(), trial.expected())
+            run = trial.runner()
+            first, *later = (run() for _ in range(3))  # in full, recorded and replayed
+            trial.hold(first, trial.expected())
+            for results in later:
+                hold_bits(results, first, "from its plan")
         except Exception as error:
             error.add_note(words)
             raise

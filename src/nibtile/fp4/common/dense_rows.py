@@ -17,12 +17,14 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.common.dequantize import dequantize, residual_scale, take_term
-from nibtile.fp4.common.operand import Operand, as_vector, k_alignment, load_tile, load_vector
+from nibtile.fp4.common.operand import as_vector, k_alignment, load_tile, load_vector, operand_arguments
 from nibtile.fp4.common.rounding import quantize_tile
 from nibtile.fp4.formats import RULES
+from nibtile.fp4.params import FP4Operand
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, round_up, row_passes
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 _BLOCK_M, _BLOCK_K = 4, 256
 _COPY_ELEMENTS = 96 * 2**20  # at a time. With the partial sums, the workspace stays under 256 MiB.
@@ -83,7 +85,7 @@ def _dense_rows_kernel(
 
 
 def dense_rows(
-    a: Tensor | Operand,
+    a: Tensor | FP4Operand,
     activations: str | None = None,
     a_scale: Tensor | None = None,
     *,
@@ -96,9 +98,9 @@ def dense_rows(
     """
     arguments: tuple[object, object]
     format: str | None
-    if isinstance(a, Operand):
+    if isinstance(a, FP4Operand):
         like, (batch, rows, width) = a.codes, a.codes.shape
-        arguments, k, format, layout = (a.arguments(), (0, 0)), 2 * width, a.format, a.layout
+        arguments, k, format, layout = (operand_arguments(a), (0, 0)), 2 * width, a.format, a.layout
     else:
         like, batch, (rows, k) = a, 1, a.shape
         arguments, format, layout = (a, a.stride()), activations, None

@@ -11,8 +11,9 @@ from torch import Tensor
 from nibtile.fp4 import formats
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.minifloats import INFINITY_BITS, block_amax_bits
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 _SPAN = 16_384
 _LEAST_SCALE = tl.constexpr(formats.LEAST_GLOBAL_SCALE)

@@ -1,42 +1,25 @@
 """Loading a tile of an FP4 matrix, in any layout."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.fragments import BYTE_MOVES
-from nibtile.runtime.integers import ceil_div
+from nibtile.fp4.params import FP4Operand
 
 _BYTE_MOVES = tl.constexpr(BYTE_MOVES)
 
 
-class Operand(NamedTuple):
-    """`codes [L, rows, K / 2]`, or in fragments, with their scales. The tensor scale has one value or one a row."""
-
-    codes: Tensor
-    scales: Tensor
-    format: str
-    layout: str
-    global_scale: Tensor | None
-
-    def part(self, matrices: slice, rows: slice) -> "Operand":
-        """Of a plain one, or of a blocked one from a multiple of 128 rows on."""
-        scale_rows = rows
-        if self.layout == "blocked":
-            tile_bytes = ceil_div(self.codes.shape[2], 32) * 512
-            scale_rows = slice(rows.start // 128 * tile_bytes, ceil_div(rows.stop, 128) * tile_bytes)
-        return self._replace(codes=self.codes[matrices, rows], scales=self.scales[matrices, scale_rows])
-
-    def arguments(self) -> tuple[Tensor, Tensor, int, int]:
-        """The `operand` of `load_tile`: dense codes and scales, and their batch strides. Other views are copied."""
-        codes, scales = self.codes.contiguous(), self.scales.contiguous()
-        if codes.data_ptr() % 4:  # they are read as 32-bit words
-            codes = codes.clone()
-        if codes.shape[0] == 1:
-            return codes, scales, 0, 0
-        return codes, scales, codes.stride(0), scales.stride(0)
+def operand_arguments(operand: FP4Operand) -> tuple[Tensor, Tensor, int, int]:
+    """The `operand` of `load_tile`: dense codes and scales, and their batch strides. Other views are copied."""
+    codes, scales = operand.codes.contiguous(), operand.scales.contiguous()
+    if codes.data_ptr() % 4:  # they are read as 32-bit words
+        codes = codes.clone()
+    if codes.shape[0] == 1:
+        return codes, scales, 0, 0
+    return codes, scales, codes.stride(0), scales.stride(0)
 
 
 def as_vector(values: Tensor | None) -> tuple[Any, ...] | None:

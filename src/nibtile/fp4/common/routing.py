@@ -13,7 +13,8 @@ from torch import Tensor
 
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import tile_for
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 class Routes(NamedTuple):

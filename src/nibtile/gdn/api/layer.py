@@ -5,13 +5,16 @@ import math
 from torch import Tensor
 
 from nibtile.gdn.api.batch import new_batch, results_of
-from nibtile.gdn.autograd.layer import Conv, Norm, conv_op, normed
+from nibtile.gdn.autograd.layer import Conv, Norm, normed
+from nibtile.gdn.params import ConvParams, conv_op
 from nibtile.runtime.autograd import distinct, wants_gradient
 from nibtile.runtime.checks import FLOATS, check_choice, check_count, check_tensor
+from nibtile.runtime.plans import planned
 
 _LONGEST_WINDOW = 16
 
 
+@planned
 def causal_conv1d(
     x: Tensor,
     weight: Tensor,
@@ -61,10 +64,11 @@ def causal_conv1d(
         return out, final[0] if final else None
     states = initial_state, output_final_state, state_indices, num_accepted_tokens
     batch = new_batch("x", x, (channels, kept), x.dtype, cu_seqlens, *states)
-    conv_op(x, weight, bias, activation is not None, *batch)
+    conv_op(ConvParams(x, weight, bias, activation is not None, batch))
     return results_of("gdn.causal_conv1d", batch, output_final_state, x, weight, bias)
 
 
+@planned
 def gated_rms_norm(
     x: Tensor, gate: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, activation: str = "silu"
 ) -> Tensor:

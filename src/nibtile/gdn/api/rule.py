@@ -5,15 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from nibtile.gdn import shortcut
 from nibtile.gdn.api.batch import new_batch, results_of, state_shape
 from nibtile.gdn.api.solve import CHUNK_SIZES
-from nibtile.gdn.autograd.rule import chunked_op, recurrent_op, with_backward
-from nibtile.gdn.params import Rule
+from nibtile.gdn.autograd.rule import with_backward
+from nibtile.gdn.params import Rule, RuleParams, chunked_op, recurrent_op
 from nibtile.runtime.autograd import wants_gradient
 from nibtile.runtime.checks import FLOATS, check_choice, check_count, check_tensor
+from nibtile.runtime.plans import planned
 
 
+@planned
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -79,10 +80,11 @@ def chunk_gated_delta_rule(
     if wants_gradient(*rule[:7], initial_state):
         return with_backward(rule, v_first, cu_seqlens, initial_state, output_final_state, recurrent=False)
     batch = new_batch("v", v, state_shape(rule, v_first), torch.float32, cu_seqlens, initial_state, output_final_state)
-    chunked_op(*rule, v_first, *batch)
+    chunked_op(RuleParams(rule, v_first, batch))
     return batch.out, batch.final
 
 
+@planned
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -122,11 +124,6 @@ def fused_recurrent_gated_delta_rule(
         name = "gv" if gk is None else "gk"
         raise NotImplementedError(f"{name}, a gate for each feature, is not supported; pass beta by its name")
     v_first = bool(state_v_first or transpose_state_layout)
-    tensors = q, k, v, g, beta, A_log, dt_bias, cu_seqlens, state_indices, num_accepted_tokens, initial_state
-    flags = use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval
-    key = shortcut.key_of(tensors, scale, v_first, output_final_state, *flags)
-    if key is not None and (result := shortcut.known.take(key, tensors)) is not None:
-        return result
 
     gate_options = use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
     rule = _checked(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, *gate_options)
@@ -134,9 +131,7 @@ def fused_recurrent_gated_delta_rule(
         return with_backward(rule, v_first, cu_seqlens, initial_state, output_final_state, recurrent=True)
     states = initial_state, output_final_state, state_indices, num_accepted_tokens
     batch = new_batch("v", v, state_shape(rule, v_first), torch.float32, cu_seqlens, *states)
-    recurrent_op(*rule, v_first, *batch)
-    if key is not None:
-        shortcut.known.learn(key, shortcut.repeater, batch.out, tensors, rule, batch, v_first, output_final_state)
+    recurrent_op(RuleParams(rule, v_first, batch))
     return results_of("gdn.fused_recurrent_gated_delta_rule", batch, output_final_state, *rule[:7])
 
 

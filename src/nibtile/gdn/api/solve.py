@@ -4,19 +4,15 @@ import torch
 from torch import Tensor
 
 from nibtile.gdn.api.batch import check_tokens
+from nibtile.gdn.params import CumsumParams, KktParams, SolveTrilParams, cumsum_op, kkt_op, solve_tril_op
 from nibtile.runtime.autograd import without_backward
 from nibtile.runtime.checks import FLOATS, check_choice, check_tensor
-from nibtile.runtime.library import define_op
+from nibtile.runtime.plans import planned
 
 CHUNK_SIZES = (16, 32, 64)
 
-_kkt_op = define_op("gdn", "kkt", "Tensor k, Tensor? g, Tensor? beta, Tensor? cu_seqlens, bool solve, Tensor(a!) out")
-_solve_op = define_op("gdn", "solve_tril", "Tensor A, Tensor? cu_seqlens, Tensor(a!) out")
-_cumsum_op = define_op(
-    "gdn", "cumsum", "Tensor g, Tensor? cu_seqlens, int chunk_size, bool reverse, float scale, Tensor(a!) out"
-)
 
-
+@planned
 def chunk_gated_delta_rule_fwd_kkt_solve(
     k: Tensor,
     g: Tensor | None = None,
@@ -42,6 +38,7 @@ def chunk_gated_delta_rule_fwd_kkt_solve(
     return without_backward("gdn.chunk_gated_delta_rule_fwd_kkt_solve", out, k, g, beta)
 
 
+@planned
 def chunk_scaled_dot_kkt_fwd(
     k: Tensor,
     g: Tensor | None = None,
@@ -58,16 +55,18 @@ def chunk_scaled_dot_kkt_fwd(
     return without_backward("gdn.chunk_scaled_dot_kkt_fwd", out, k, g, beta)
 
 
+@planned
 def solve_tril(A: Tensor, cu_seqlens: Tensor | None = None, output_dtype: torch.dtype | None = torch.float32) -> Tensor:
     """Each chunk's (I + A)^-1, from `A [B, T, HV, chunk_size]`. Only entries below the diagonal are read."""
     check_tensor("A", A, ("B", "T", "HV", "chunk_size"), FLOATS)
     check_choice("chunk_size, the last axis of A,", A.shape[3], CHUNK_SIZES)
     check_tokens("A", A, cu_seqlens)
     out = A.new_empty(A.shape, dtype=_output_dtype(output_dtype, A))
-    _solve_op(A, cu_seqlens, out)
+    solve_tril_op(SolveTrilParams(A, cu_seqlens, out))
     return without_backward("gdn.solve_tril", out, A)
 
 
+@planned
 def chunk_local_cumsum(
     g: Tensor,
     chunk_size: int,
@@ -81,7 +80,7 @@ def chunk_local_cumsum(
     check_choice("chunk_size", chunk_size, CHUNK_SIZES)
     check_tokens("g", g, cu_seqlens)
     out = g.new_empty(g.shape, dtype=_output_dtype(output_dtype, g))
-    _cumsum_op(g, cu_seqlens, chunk_size, reverse, 1.0 if scale is None else scale, out)
+    cumsum_op(CumsumParams(g, cu_seqlens, chunk_size, reverse, 1.0 if scale is None else scale, out))
     return without_backward("gdn.chunk_local_cumsum", out, g)
 
 
@@ -107,7 +106,7 @@ def _kkt(
     check_tokens("k", k, cu_seqlens)
     shape = batch, tokens, key_heads if heads is None else heads, chunk_size
     out = k.new_empty(shape, dtype=_output_dtype(output_dtype, k))
-    _kkt_op(k, g, beta, cu_seqlens, solve, out)
+    kkt_op(KktParams(k, g, beta, cu_seqlens, solve, out))
     return out
 
 

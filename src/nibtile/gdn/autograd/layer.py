@@ -1,4 +1,4 @@
-"""The ops of the convolution and of the norm, and autograd's view of them. Only the inputs are kept."""
+"""Autograd's view of the convolution and of the norm."""
 
 from typing import Any
 
@@ -6,33 +6,36 @@ import torch
 from torch import Tensor
 
 from nibtile.gdn.api.batch import new_batch
-from nibtile.gdn.params import BATCH_SCHEMA
+from nibtile.gdn.params import (
+    ConvBackwardParams,
+    ConvParams,
+    NormBackwardParams,
+    NormParams,
+    conv_backward_op,
+    conv_op,
+    norm_backward_op,
+    norm_op,
+)
 from nibtile.gdn.tiers.torch.sequences import boundaries_of
 from nibtile.runtime.autograd import as_forward, first_order, keep_for_backward, spare_zeros
-from nibtile.runtime.library import define_op
-
-_CONV = "Tensor x, Tensor weight, Tensor? bias, bool silu"
-_NORM = "Tensor x, Tensor gate, Tensor? weight, float eps, bool silu"
-conv_op = define_op("gdn", "conv", f"{_CONV}, {BATCH_SCHEMA}")
-_norm_op = define_op("gdn", "norm", f"{_NORM}, Tensor(a!) out")
-# `d_parameters [W + 1, D]` has the weight's gradient above the bias's. `d_window [N, L, D]` comes filled with zeros.
-_conv_backward_op = define_op(
-    "gdn",
-    "conv_backward",
-    f"{_CONV}, Tensor? cu_seqlens, Tensor? initial, Tensor d_out, "
-    "Tensor(a!) d_x, Tensor(b!) d_parameters, Tensor(c!)? d_window",
-)
-_norm_backward_op = define_op(
-    "gdn", "norm_backward", f"{_NORM}, Tensor d_out, Tensor(a!) d_x, Tensor(b!) d_gate, Tensor(c!)? d_weight"
-)
 
 
 class Conv(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        x, weight, bias, initial, cu_seqlens, ctx.silu, kept, wants_final = arguments
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        initial: Tensor | None,
+        cu_seqlens: Tensor | None,
+        silu: bool,
+        kept: int,
+        wants_final: bool,
+    ) -> tuple[Tensor, ...]:
+        ctx.silu = silu
         batch = new_batch("x", x, (x.shape[2], kept), x.dtype, cu_seqlens, initial, wants_final)
-        conv_op(x, weight, bias, ctx.silu, *batch)
+        conv_op(ConvParams(x, weight, bias, silu, batch))
         keep_for_backward(ctx, x, weight, bias, initial, cu_seqlens)
         spare_zeros(ctx)
         return (batch.out,) if batch.final is None else (batch.out, batch.final)
@@ -44,7 +47,9 @@ class Conv(torch.autograd.Function):
             given, d_x = x.new_zeros(x.shape) if d_out is None else d_out.contiguous(), x.new_empty(x.shape)
             d_parameters = x.new_empty((weight.shape[1] + 1, x.shape[2]), dtype=torch.float32)
             d_window = None if initial is None else x.new_zeros(initial.mT.shape, dtype=torch.float32)
-            _conv_backward_op(x, weight, bias, ctx.silu, cu_seqlens, initial, given, d_x, d_parameters, d_window)
+            conv_backward_op(
+                ConvBackwardParams(x, weight, bias, ctx.silu, cu_seqlens, initial, given, d_x, d_parameters, d_window)
+            )
             if d_final is not None and d_final.numel():
                 _hand_back(d_final.mT, boundaries_of(cu_seqlens, x), d_x, d_window)
             gradients = d_x, _transposed(d_parameters[:-1]), d_parameters[-1].clone()
@@ -71,16 +76,18 @@ def _hand_back(d_kept: Tensor, edges: Tensor, d_x: Tensor, d_window: Tensor | No
 def normed(x: Tensor, gate: Tensor, weight: Tensor | None, shape: tuple[int, ...], eps: float, silu: bool) -> Tensor:
     """`shape` has the three axes that the ops take."""
     out = x.new_empty(x.shape)
-    _norm_op(x.reshape(shape), gate.reshape(shape), weight, eps, silu, out)
+    norm_op(NormParams(x.reshape(shape), gate.reshape(shape), weight, eps, silu, out))
     return out
 
 
 class Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        keep_for_backward(ctx, *arguments[:3])
-        ctx.settings = arguments[3:]
-        return normed(*arguments)
+    def forward(
+        ctx: Any, x: Tensor, gate: Tensor, weight: Tensor | None, shape: tuple[int, ...], eps: float, silu: bool
+    ) -> Tensor:
+        keep_for_backward(ctx, x, gate, weight)
+        ctx.settings = shape, eps, silu
+        return normed(x, gate, weight, shape, eps, silu)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -88,6 +95,7 @@ class Norm(torch.autograd.Function):
         with as_forward(ctx):
             d_x, d_gate = x.new_empty(x.shape), gate.new_empty(x.shape)
             d_weight = None if weight is None else weight.new_empty(weight.shape, dtype=torch.float32)
-            rows = [each.view(shape) for each in (d_out.contiguous(), d_x, d_gate)]
-            _norm_backward_op(x.reshape(shape), gate.reshape(shape), weight, eps, silu, *rows, d_weight)
+            rows, gates, given = (each.reshape(shape) for each in (x, gate, d_out.contiguous()))
+            d_rows, d_gates = d_x.view(shape), d_gate.view(shape)
+            norm_backward_op(NormBackwardParams(rows, gates, weight, eps, silu, given, d_rows, d_gates, d_weight))
         return *first_order("gdn.gated_rms_norm", (d_x, d_gate, d_weight), (x, gate, weight), d_out), None, None, None

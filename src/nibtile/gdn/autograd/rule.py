@@ -1,4 +1,4 @@
-"""The rule's ops, and autograd's view of them. Only the inputs are kept for the backward."""
+"""Autograd's view of the rule."""
 
 from typing import Any
 
@@ -7,30 +7,40 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from nibtile.gdn.api.batch import new_batch, state_shape
-from nibtile.gdn.params import BACKWARD_SCHEMA, RULE_SCHEMA, Rule
+from nibtile.gdn.params import (
+    Gradients,
+    Rule,
+    RuleBackwardParams,
+    RuleParams,
+    chunked_op,
+    recurrent_op,
+    rule_backward_op,
+)
 from nibtile.runtime.autograd import as_forward, distinct, first_order, keep_for_backward, spare_zeros
-from nibtile.runtime.library import define_op
-
-chunked_op = define_op("gdn", "chunked_rule", RULE_SCHEMA)
-recurrent_op = define_op("gdn", "recurrent_rule", RULE_SCHEMA)
-_backward_op = define_op("gdn", "rule_backward", BACKWARD_SCHEMA)
 
 
 def with_backward(
     rule: Rule, v_first: bool, cu_seqlens: Tensor | None, initial: Tensor | None, wants_final: bool, recurrent: bool
 ) -> tuple[Tensor, Tensor | None]:
     settings = (*rule[7:], v_first)
-    out, *final = _Rule.apply(*distinct(*rule[:7], initial), cu_seqlens, settings, wants_final, recurrent)
+    out, *final = _Rule.apply(settings, wants_final, recurrent, cu_seqlens, *distinct(initial, *rule[:7]))
     return out, final[0] if final else None
 
 
 class _Rule(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *tensors, initial, cu_seqlens, settings, wants_final, recurrent = arguments
-        rule, v_first = Rule(*tensors, *settings[:3]), settings[3]
+    def forward(
+        ctx: Any,
+        settings: tuple[float, bool, int, bool],
+        wants_final: bool,
+        recurrent: bool,
+        cu_seqlens: Tensor | None,
+        initial: Tensor | None,
+        *tensors: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        rule, v_first = Rule._make((*tensors, *settings[:3])), settings[3]
         batch = new_batch("v", rule.v, state_shape(rule, v_first), torch.float32, cu_seqlens, initial, wants_final)
-        (recurrent_op if recurrent else chunked_op)(*rule, v_first, *batch)
+        (recurrent_op if recurrent else chunked_op)(RuleParams(rule, v_first, batch))
         ctx.settings = settings
         keep_for_backward(ctx, *tensors, initial, cu_seqlens)
         spare_zeros(ctx)
@@ -50,11 +60,11 @@ class _Rule(torch.autograd.Function):
                 d_initial = None if d_final is None else d_final.clone()
             else:
                 given = rule.v.new_zeros(rule.v.shape) if d_out is None else d_out.contiguous()
-                states = cu_seqlens, initial, given, d_final
-                _backward_op(*rule, ctx.settings[3], *states, *d_vectors, d_gate, d_beta, d_initial)
+                grads = Gradients._make((given, d_final, *d_vectors, d_gate, d_beta, d_initial))
+                rule_backward_op(RuleBackwardParams(rule, ctx.settings[3], cu_seqlens, initial, grads))
             d_g, d_A_log, d_dt_bias = _through_gate(rule, d_gate)
-            gradients = *d_vectors, d_g, _through_sigmoid(rule, d_beta), d_A_log, d_dt_bias, d_initial
-        return *first_order("gdn.chunk_gated_delta_rule", gradients, (*tensors, initial), d_out, d_final), *[None] * 4
+            gradients = d_initial, *d_vectors, d_g, _through_sigmoid(rule, d_beta), d_A_log, d_dt_bias
+        return *[None] * 4, *first_order("gdn.chunk_gated_delta_rule", gradients, (initial, *tensors), d_out, d_final)
 
 
 def _through_gate(rule: Rule, d_gate: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:

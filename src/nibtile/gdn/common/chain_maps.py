@@ -16,7 +16,8 @@ from nibtile.gdn.common.sequences import index_vectors
 from nibtile.gdn.params import Batch
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 _ROWS = tl.constexpr(16)
 

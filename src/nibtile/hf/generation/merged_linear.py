@@ -12,7 +12,8 @@ from torch.nn import Module
 
 from nibtile import fp4
 from nibtile.fp4.fragments import UNIT
-from nibtile.fp4.packed import as_packed, stored, weight_fence
+from nibtile.fp4.packed import as_packed, operand_of, weight_fence
+from nibtile.fp4.params import FP4Operand
 from nibtile.nn import FP4Linear
 
 
@@ -21,19 +22,21 @@ class MergedLinear:
 
     def __init__(self, layers: list[FP4Linear]) -> None:
         self.layers, self.sizes = layers, [each.out_features for each in layers]
-        parts: list[Any] = [stored(each.weight) for each in layers]
+        parts: list[Any] = [operand_of(each.weight) for each in layers]
         format, layout = parts[0][2:4]
         codes, scales = (torch.cat([each[place] for each in parts]) for place in (0, 1))
         row_scales = None
         if format == "nvfp4":
-            row_scales = torch.cat([each[4].expand(size) for each, size in zip(parts, self.sizes, strict=True)])
+            row_scales = torch.cat(
+                [each.global_scale.expand(size) for each, size in zip(parts, self.sizes, strict=True)]
+            )
         shape = torch.Size([sum(self.sizes), layers[0].in_features])
-        self.weight = as_packed(shape, (codes, scales, format, layout, row_scales))
+        self.weight = as_packed(shape, FP4Operand(codes, scales, format, layout, row_scales))
         biases: list[Tensor] = [each.bias for each in layers if each.bias is not None]
         self.bias = torch.cat(biases) if biases else None
-        lengths = [len(each[0]) for each in parts]
+        lengths = [len(each.codes) for each in parts]
         for layer, part, *views in zip(layers, parts, codes.split(lengths), scales.split(lengths), strict=True):
-            layer._hold("weight", as_packed(layer.weight.shape, (views[0], views[1], *part[2:])))
+            layer._hold("weight", as_packed(layer.weight.shape, part._replace(codes=views[0], scales=views[1])))
         weight_fence(codes)
         self.input: Tensor | None = None
         self.results: dict[int, Tensor] = {}
@@ -52,8 +55,10 @@ def join(parent: Module, names: tuple[str, ...]) -> MergedLinear | None:
     layers: list[Any] = [parent._modules.get(name) for name in names]
     if any(type(each) is not FP4Linear or each.activations or "forward" in vars(each) for each in layers):
         return None
-    kinds = {(each.in_features, each.weight.device, *stored(each.weight)[2:4], each.bias is None) for each in layers}
-    is_padded = stored(layers[0].weight)[3] == "fragments" and any(each.out_features % UNIT for each in layers[:-1])
+    kinds = {
+        (each.in_features, each.weight.device, *operand_of(each.weight)[2:4], each.bias is None) for each in layers
+    }
+    is_padded = operand_of(layers[0].weight)[3] == "fragments" and any(each.out_features % UNIT for each in layers[:-1])
     if len(kinds) > 1 or is_padded:
         return None
     joined = MergedLinear(layers)

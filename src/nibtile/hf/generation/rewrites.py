@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from nibtile import fp4, gdn
-from nibtile.fp4.api import activate_op
+from nibtile.fp4.params import ActivateParams, activate_op
 from nibtile.hf.fp4.eligible import MERGED_LINEARS
 from nibtile.hf.generation.merged_linear import MergedLinear, join
 from nibtile.nn import FP4Linear
@@ -81,7 +81,7 @@ def _is_gated_mlp(parent: Any, group: MergedLinear) -> bool:
 def _gated_mlp(group: MergedLinear, down: Any, x: Tensor) -> Tensor:
     both = fp4.linear(x.reshape(-1, x.shape[-1]), group.weight, group.bias)
     gated = both.new_empty(len(both), group.sizes[0])
-    activate_op(both, "silu", gated)
+    activate_op(ActivateParams(both, "silu", gated))
     return down(gated.view(*x.shape[:-1], -1))
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nibtile.mla.heuristics import EXPANDED_KEYS
-from nibtile.mla.params import Call
+from nibtile.mla.params import AttentionParams
 from nibtile.runtime.integers import round_up, tile_for
 
 
@@ -20,7 +20,7 @@ class Expanded(NamedTuple):
     longest: int
 
 
-def empty_expanded(call: Call, weight: Tensor, requests: slice, longest: int) -> Expanded:
+def empty_expanded(params: AttentionParams, weight: Tensor, requests: slice, longest: int) -> Expanded:
     shape = requests.stop - requests.start, round_up(longest, EXPANDED_KEYS)
-    made = weight.new_empty((*shape, len(weight))), weight.new_empty((*shape, tile_for(call.widths[1], 16, 128)))
+    made = weight.new_empty((*shape, len(weight))), weight.new_empty((*shape, tile_for(params.widths[1], 16, 128)))
     return Expanded(*made, weight.new_empty(shape, dtype=torch.int32), requests.start, longest)

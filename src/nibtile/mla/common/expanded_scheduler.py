@@ -12,7 +12,7 @@ import triton.language as tl
 from nibtile.mla.common.expanded_cache import Expanded
 from nibtile.mla.common.paging import key_range
 from nibtile.mla.heuristics import EXPANDED_KEYS, split_count
-from nibtile.mla.params import Call
+from nibtile.mla.params import AttentionParams
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.varlen import find_tile
@@ -50,15 +50,15 @@ class Keys(NamedTuple):
     end_tile: tl.tensor
 
 
-def schedule_jobs(call: Call, expanded: Expanded, block_m: int) -> tuple[Schedule, int]:
+def schedule_jobs(params: AttentionParams, expanded: Expanded, block_m: int) -> tuple[Schedule, int]:
     """Also returns the number of jobs in each split."""
-    (queries, heads), requests, first = call.out.shape[1:3], len(expanded.marks), expanded.first_request
-    packed, together = call.cu_seqlens_q is not None, min(heads, _HEADS_TOGETHER)
-    slots = slot_count(queries, call.requests, block_m) if packed else requests * ceil_div(queries, block_m)
-    busy, splits = call.busy_requests * ceil_div(call.busy_queries, block_m) * heads, 1
-    if requests == call.requests:  # the merge writes every request's rows
-        splits = split_count(gpu_of(call.out.device).num_sms, busy, ceil_div(expanded.longest, 256))
-    schedule = Schedule(call.requests, first, first + requests, queries, slots, expanded.longest, together, splits)
+    (queries, heads), requests, first = params.out.shape[1:3], len(expanded.marks), expanded.first_request
+    packed, together = params.cu_seqlens_q is not None, min(heads, _HEADS_TOGETHER)
+    slots = slot_count(queries, params.requests, block_m) if packed else requests * ceil_div(queries, block_m)
+    busy, splits = params.busy_requests * ceil_div(params.busy_queries, block_m) * heads, 1
+    if requests == params.requests:  # the merge writes every request's rows
+        splits = split_count(gpu_of(params.out.device).num_sms, busy, ceil_div(expanded.longest, 256))
+    schedule = Schedule(params.requests, first, first + requests, queries, slots, expanded.longest, together, splits)
     return schedule, ceil_div(heads, together) * together * slots
 
 

@@ -7,21 +7,20 @@ from torch import Tensor
 
 from nibtile.mla.common.expanded_cache import Expanded
 from nibtile.mla.heuristics import EXPANDED_KEYS, expanding_is_cheaper
-from nibtile.mla.params import Call, has_flat_queries
+from nibtile.mla.params import AttentionParams, has_flat_queries
 from nibtile.runtime.integers import round_up, row_passes
-from nibtile.runtime.library import plain_torch
 
 _WORKSPACE_BYTES = 3 * 2**28  # of a pass; split keys add at most 64 MiB
 
 
-def _head_passes(call: Call, weight: Tensor, most: int) -> Iterator[tuple[Call, Tensor]]:
+def _head_passes(params: AttentionParams, weight: Tensor, most: int) -> Iterator[tuple[AttentionParams, Tensor]]:
     """Kernels are compiled for a number of heads, so a pass takes them all or a power of two."""
     heads = len(weight)
     if most >= heads:
-        yield call, weight
+        yield params, weight
         return
     for some in row_passes(heads, 1, 1 << max(most, 1).bit_length() - 1):
-        part = call.with_heads(some)
+        part = params.with_heads(some)
         lse = None if part.lse is None else part.lse.new_empty(part.lse.shape)
         yield part._replace(lse=lse), weight[some]
         if part.lse is not None and lse is not None:
@@ -37,24 +36,25 @@ def _is_far(tensor: Tensor) -> bool:
     return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) >= 2**31
 
 
-def _absorbed_pass(call: Call, weight: Tensor, attend: Callable[..., None]) -> None:
-    (batch, queries, heads, nope), out = call.q_latent.shape, call.out
-    q_nope, weight = (each.contiguous() if _is_far(each) else each for each in (call.q_latent, weight))
+def _absorbed_pass(params: AttentionParams, weight: Tensor, attend: Callable[[AttentionParams], None]) -> None:
+    (batch, queries, heads, nope), out = params.q_latent.shape, params.out
+    q_nope, weight = (each.contiguous() if _is_far(each) else each for each in (params.q_latent, weight))
     absorbed = _by_head(q_nope).bmm(weight[:, :nope])
     acc = absorbed.new_empty(absorbed.shape)
     q_latent, latent_out = (each.view(heads, batch, queries, -1).permute(1, 2, 0, 3) for each in (absorbed, acc))
-    attend(*call._replace(q_latent=q_latent, out=latent_out))
+    attend(params._replace(q_latent=q_latent, out=latent_out))
     if has_flat_queries(out) and not _is_far(out):
         torch.bmm(acc, weight[:, nope:].mT, out=_by_head(out))
     else:
         out.copy_(acc.bmm(weight[:, nope:].mT).view(heads, batch, queries, -1).permute(1, 2, 0, 3))
 
 
-@plain_torch
-def absorbed(weight: Tensor, call: Call, attend: Callable[..., None]) -> None:
+def absorbed(weight: Tensor, params: AttentionParams, attend: Callable[[AttentionParams], None]) -> None:
     """`attend` is a tier's `attention`."""
-    head_bytes = call.out.shape[0] * call.out.shape[1] * (2 * weight.shape[2] + weight.shape[1]) * weight.element_size()
-    for part, part_weight in _head_passes(call, weight, _WORKSPACE_BYTES // head_bytes):
+    head_bytes = (
+        params.out.shape[0] * params.out.shape[1] * (2 * weight.shape[2] + weight.shape[1]) * weight.element_size()
+    )
+    for part, part_weight in _head_passes(params, weight, _WORKSPACE_BYTES // head_bytes):
         _absorbed_pass(part, part_weight, attend)
 
 
@@ -64,23 +64,23 @@ def _expanded_bytes(weight: Tensor, longest: int) -> tuple[int, int]:
     return keys * weight.shape[1] * 2, keys * (128 * 2 + 4)
 
 
-def should_expand(tier: str, call: Call, weight: Tensor, most_queries: int, longest: int) -> bool:
-    nope, value = call.q_latent.shape[3], call.out.shape[3]
+def should_expand(tier: str, params: AttentionParams, weight: Tensor, most_queries: int, longest: int) -> bool:
+    nope, value = params.q_latent.shape[3], params.out.shape[3]
     return (
         weight.element_size() == 2
-        and max(nope, value, 2 * call.widths[1]) <= 256
-        and sum(_expanded_bytes(weight, min(longest, call.paging.capacity))) <= _WORKSPACE_BYTES
-        and expanding_is_cheaper(tier, call, most_queries, longest)
+        and max(nope, value, 2 * params.widths[1]) <= 256
+        and sum(_expanded_bytes(weight, min(longest, params.paging.capacity))) <= _WORKSPACE_BYTES
+        and expanding_is_cheaper(tier, params, most_queries, longest)
     )
 
 
 def expanded(
-    call: Call, weight: Tensor, longest: int, expand: Callable[..., Expanded], attend: Callable[..., None]
+    params: AttentionParams, weight: Tensor, longest: int, expand: Callable[..., Expanded], attend: Callable[..., None]
 ) -> None:
     """`expand` and `attend` are a tier's `expand_cache` and `expanded_attention`."""
-    longest = min(longest, call.paging.capacity)
+    longest = min(longest, params.paging.capacity)
     head_bytes, shared_bytes = _expanded_bytes(weight, longest)
-    most_heads = (_WORKSPACE_BYTES // call.requests - shared_bytes) // head_bytes
-    for part, part_weight in _head_passes(call, weight, most_heads):
-        for requests in row_passes(call.requests, len(part_weight) * head_bytes + shared_bytes, _WORKSPACE_BYTES):
+    most_heads = (_WORKSPACE_BYTES // params.requests - shared_bytes) // head_bytes
+    for part, part_weight in _head_passes(params, weight, most_heads):
+        for requests in row_passes(params.requests, len(part_weight) * head_bytes + shared_bytes, _WORKSPACE_BYTES):
             attend(part, expand(part, part_weight.flatten(0, 1), requests, longest))

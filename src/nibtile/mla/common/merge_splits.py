@@ -15,7 +15,8 @@ from nibtile.mla.common.features import feature_offsets, lanes_of
 from nibtile.mla.heuristics import merge_tiles
 from nibtile.runtime.device import Gpu
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit(do_not_specialize=["splits", "queries"])

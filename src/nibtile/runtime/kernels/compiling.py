@@ -7,14 +7,17 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import triton
 
 from nibtile.runtime import building, dry_run
+from nibtile.runtime.dispatch import flattened
 from nibtile.runtime.dry_run import Launch, instead_of_launching
+from nibtile.runtime.kernels.triton_internals import wrap_compilation
 
+_T = TypeVar("_T")
 _THREADS = threading.Semaphore(min(os.cpu_count() or 1, 16))
 
 
@@ -38,14 +41,11 @@ class _Loader:
 
 def compiling_aside(kernel: Any) -> Any:
     """The kernel, whose launches from now on compile through `building.build`."""
-    if "_do_compile" not in vars(kernel):
-        kernel._do_compile = functools.partial(_compile_aside, type(kernel)._do_compile, kernel)
+    wrap_compilation(kernel, _compile_aside)
     return kernel
 
 
-def _compile_aside(compile: Callable[..., Any], kernel: Any, key: str, signature: Any, index: int, *others: Any) -> Any:
-    run = functools.partial(compile, kernel, key, signature, index, *others)
-
+def _compile_aside(run: Callable[[], Any], index: int) -> Any:
     def job() -> Any:
         with triton.AsyncCompileMode(_Loader(index)):
             pending = run()
@@ -93,32 +93,30 @@ def compiling_together(with_results: bool = False) -> Iterator[None]:
             yield
 
 
-def precompiled(kind_of: Callable[..., Hashable]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """For a tier's function whose kernels would take too long to compile in turn. It must only fill its results.
+def precompiled(kind_of: Callable[[Any], Hashable]) -> Callable[[Callable[[Any], _T]], Callable[[Any], _T]]:
+    """For a tier's function whose kernels would take too long to compile in turn.
 
-    The first call of each kind is rehearsed. A kind is only a guess at which calls share their kernels. The dry run
-    has a thread of its own, so that no interruption can leave the caller's thread rehearsing.
+    The first call of each kind has a dry run. A kind is only a guess at which calls share their kernels. The dry run
+    has a thread of its own, so that no interruption can leave the caller's thread in one.
     """
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
         met: set[Hashable] = set()
 
-        def rehearse(stream: torch.cuda.Stream, arguments: tuple[Any, ...]) -> None:
+        def compile_all(stream: torch.cuda.Stream, params: Any) -> None:
             with torch.cuda.device(stream.device), stream, torch.inference_mode(), compiling_together():
-                function(*arguments)
+                function(params)
 
         @functools.wraps(function)
-        def run(*arguments: Any) -> Any:
-            kind = kind_of(*arguments)
-            if kind not in met and _may_dry_run(arguments[0]):
-                met.add(kind)
-                building.build(functools.partial(rehearse, torch.cuda.current_stream(arguments[0].device), arguments))
-            return function(*arguments)
+        def run(params: Any) -> _T:
+            kind = kind_of(params)
+            if kind not in met and dry_run.state.listener is None:
+                device = flattened(params)[0].device
+                if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+                    met.add(kind)
+                    building.build(functools.partial(compile_all, torch.cuda.current_stream(device), params))
+            return function(params)
 
         return run
 
     return decorate
-
-
-def _may_dry_run(first: torch.Tensor) -> bool:
-    return first.is_cuda and dry_run.state.listener is None and not torch.cuda.is_current_stream_capturing()

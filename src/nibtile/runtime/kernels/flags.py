@@ -8,5 +8,12 @@ kernel raises a flag for another, every call takes a new nonce, to which an earl
 import itertools
 import secrets
 
+from nibtile.runtime import recording
+
 MARKS = 2**16  # A nonce and the numbers after it that are free for a protocol's other states.
-new_nonce = itertools.count(1 << 62 | secrets.randbits(45) * MARKS, MARKS).__next__  # where other data is unlikely
+_next_nonce = itertools.count(1 << 62 | secrets.randbits(45) * MARKS, MARKS).__next__  # where other data is unlikely
+
+
+def new_nonce() -> int:
+    recorder = recording.current()
+    return _next_nonce() if recorder is None else recorder.draw(_next_nonce)

@@ -1,6 +1,6 @@
 """What Gluon kernels share: names that differ between Triton releases, compile-time values, and memory helpers."""
 
-from collections.abc import Callable
+import functools
 
 import torch
 from torch import Tensor
@@ -32,6 +32,14 @@ class KernelConfig:
         return repr(self)
 
 
+kernel_config = functools.cache(KernelConfig)  # Triton knows one by its identity
+
+
+def element_type(dtype: torch.dtype) -> gl.dtype:
+    """Of a 16-bit tensor."""
+    return gl.float16 if dtype == torch.float16 else gl.bfloat16
+
+
 def tma_can_describe(matrix: Tensor) -> bool:
     """TMA's limits: aligned rows that do not overlap, less than 2^40 bytes apart, and 32-bit coordinates."""
     (rows, width), (row_stride, stride) = matrix.shape, matrix.stride()
@@ -40,20 +48,21 @@ def tma_can_describe(matrix: Tensor) -> bool:
     return is_aligned and 0 < width <= row_stride and row_bytes < 2**40 and 0 < rows < 2**31
 
 
-def describer(like: Tensor, tile: list[int], layout: gl.NVMMASharedLayout) -> Callable[[Tensor], TensorDescriptor]:
-    """Makes descriptors of tensors that are laid out as `like` is. Triton's slow checks run only once."""
-    fields = vars(TensorDescriptor.from_tensor(like, tile, layout)) | {"base": None}
+@gluon.constexpr_function
+def tile_layout(width: int, bits: int = 16) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=min(128, width * bits // 8), element_bitwidth=bits, rank=2)
 
-    def describe(tensor: Tensor) -> TensorDescriptor:
-        descriptor = object.__new__(TensorDescriptor)
-        vars(descriptor).update(fields, base=tensor)
-        return descriptor
 
-    return describe
+_host_layout = functools.cache(tile_layout.fn)
+
+
+def tma_descriptor(matrix: Tensor, rows: int, width: int) -> TensorDescriptor:
+    """For tiles of `rows` by `width`, in `tile_layout`."""
+    return TensorDescriptor.from_tensor(matrix, [rows, width], _host_layout(width, 8 * matrix.element_size()))
 
 
 # A tier is imported as part of its build. So a Triton whose descriptors differ fails here, and not in a later call.
-describer(torch.empty(8, 8, dtype=torch.float32, device="cpu"), [8, 8], gl.NVMMASharedLayout(32, 32, rank=2))
+tma_descriptor(torch.empty(8, 8, dtype=torch.float32, device="cpu"), 8, 8)
 
 
 @gluon.jit

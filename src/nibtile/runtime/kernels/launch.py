@@ -1,56 +1,154 @@
-"""Launching a kernel through Triton's own call, and what PDL asks of it."""
+"""Launching a kernel: through Triton's own call, and in a plan through its C launcher alone."""
 
+import functools
+import threading
+import warnings
+import weakref
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from nibtile.runtime import dry_run
+from nibtile.runtime import dry_run, recording
+from nibtile.runtime.building import BuildError, build
 from nibtile.runtime.device import Gpu
+from nibtile.runtime.dry_run import Launch
+from nibtile.runtime.kernels import triton_internals
 from nibtile.runtime.kernels.compiling import compiling_aside
+from nibtile.runtime.kernels.triton_internals import CLauncher, is_descriptor, with_base
+
+_MAX_ENCODED = 1024  # descriptors of one argument of one plan: one for each layer of a model
+_c_launchers = weakref.WeakKeyDictionary[Any, CLauncher | None]()
+
+
+class _ThreadState(threading.local):
+    has_context: bool = False
+
+
+_thread = _ThreadState()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: Any) -> None:
-    """Launch on `gpu`'s current stream. The kernel takes `PDL` and opens with `pdl_wait(PDL)`."""
+    """Launch on `gpu`'s current stream, with PDL where it has that. A kernel's parameter `PDL` says whether it does."""
     if 0 in grid:
         return
     options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that its default will change
-    options["PDL"] = gpu.has_pdl
+    if "PDL" in kernel.arg_names:
+        options["PDL"] = gpu.has_pdl
     if gpu.has_pdl:
         options["launch_pdl"] = True
     if gpu.is_amd:
         options.pop("maxnreg", None)
+    call = Launch(kernel, grid, gpu.index, args, options)
+
     if (listener := dry_run.state.listener) is not None:
-        listener(dry_run.Launch(kernel, grid, gpu.index, args, options))
-    elif gpu.index < 0:
-        kernel[grid](*args, **options)
-    elif gpu.index == torch.cuda.current_device():
-        through_triton(kernel, grid, args, options)
+        listener(call)
+    elif (recorder := recording.current()) is None:
+        _through_triton(call)
     else:
-        with torch.cuda.device(gpu.index):
-            through_triton(kernel, grid, args, options)
+        compiled = recorder.unseen(lambda: _through_triton(call))
+        _record(recorder, call, _c_launcher(compiled, call) if gpu.capability else None)
 
 
-def through_triton(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """Launch on the current device, and return the compiled kernel.
+def _through_triton(call: Launch) -> Any:
+    """Returns the compiled kernel.
 
     Triton asks the driver about each tensor, and refuses one that has no memory yet. Under `cudaMallocAsync`, none has
     that is made during a graph's capture. So a capture gives it addresses, which it takes as they are.
     """
-    if not torch._C._cuda_isCurrentStreamCapturing():
-        return compiling_aside(kernel).run(*args, grid=grid, warmup=False, **options)
-    compiled = compiling_aside(kernel).run(*args, grid=grid, warmup=True, **options)
-    named = [options.get(each.name, each.default) for each in kernel.params[len(args) :]]
-    compiled[(*grid, 1, 1)[:3]](*addresses_of((*args, *named)))
+    kernel, grid, index, args, options = call
+    if index < 0:
+        return kernel[grid](*args, **options)
+    with torch.cuda.device(index):
+        _bind_context()
+        is_capturing = torch.cuda.is_current_stream_capturing()
+        compiled = compiling_aside(kernel).run(*args, grid=grid, warmup=is_capturing, **options)
+        if is_capturing:
+            compiled[(*grid, 1, 1)[:3]](*_addresses_of(_all_arguments(call)))
     return compiled
 
 
-def addresses_of(value: Any) -> Any:
+def _all_arguments(call: Launch) -> tuple[Any, ...]:
+    named = call.kernel.params[len(call.arguments) :]
+    return *call.arguments, *[call.options.get(each.name, each.default) for each in named]
+
+
+def _addresses_of(value: Any) -> Any:
     if isinstance(value, tuple):
-        return tuple(map(addresses_of, value))
+        return tuple(map(_addresses_of, value))
     return value.data_ptr() if isinstance(value, torch.Tensor) else value
+
+
+def _bind_context() -> None:
+    """A new thread has no CUDA context until it calls the runtime, and the driver needs one to encode a descriptor."""
+    if not _thread.has_context:
+        torch.cuda.set_device(torch.cuda.current_device())
+        _thread.has_context = True
+
+
+class _Encoded(dict[int, list[Any]]):
+    """One descriptor's arguments, by its tensor's address."""
+
+    def __init__(self, descriptor: Any, format: Any) -> None:
+        self._descriptor, self._format = with_base(descriptor, None), format
+
+    def __missing__(self, address: int) -> list[Any]:
+        if len(self) >= _MAX_ENCODED:
+            self.clear()
+        _bind_context()
+        self[address] = encoded = triton_internals.encode(self._descriptor, self._format, address)
+        return encoded
+
+
+def _c_launcher(compiled: Any, call: Launch) -> CLauncher | None:
+    """It leans on Triton's internals, so it is tried first. On an empty grid it only checks its arguments."""
+
+    def tried() -> CLauncher | None:
+        if (launcher := triton_internals.c_launcher(compiled)) is not None:
+            with torch.cuda.device(call.device):
+                formats, flat = iter(launcher.descriptor_formats), list[Any]()
+                for each in _addresses_of(_all_arguments(call)):
+                    flat += _Encoded(each, next(formats))[each.base.data_ptr()] if is_descriptor(each) else [each]
+                launcher.function(0, 1, 1, 0, *launcher.fixed, *([tuple(flat)] if launcher.takes_tuple else flat))
+        return launcher
+
+    if compiled not in _c_launchers:
+        try:
+            _c_launchers[compiled] = build(tried)
+        except BuildError as error:
+            _c_launchers[compiled] = None
+            _warn_once(f"nibtile.runtime cannot launch directly, so eager calls cost the host more: {error}")
+    return _c_launchers[compiled]
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _record(recorder: recording.Recorder, call: Launch, launcher: CLauncher | None) -> None:
+    script, constant = recorder.script, recorder.script.constant
+    if launcher is None:
+        listed = [
+            f"{constant(with_base)}({constant(with_base(each, None))}, {recorder.tensors_in(each.base)})"
+            if is_descriptor(each)
+            else recorder.tensors_in(each)
+            for each in call.arguments
+        ]
+        blank = constant(call._replace(arguments=()))
+        return script.add(f"{constant(_through_triton)}({blank}._replace(arguments=({', '.join(listed)},)))")
+
+    formats = iter(launcher.descriptor_formats)
+    arguments = ", ".join(
+        f"*{constant(_Encoded(each, next(formats)))}[{recorder.addresses_in(each.base)}]"
+        if is_descriptor(each)
+        else recorder.addresses_in(each)
+        for each in _all_arguments(call)
+    )
+    arguments = f"({arguments},)" if launcher.takes_tuple else arguments
+    grid, fixed = (", ".join(map(constant, values)) for values in ((*call.grid, 1, 1)[:3], launcher.fixed))
+    script.add(f"{constant(launcher.function)}({grid}, stream, {fixed}, {arguments})")
+    recorder.unplanned_if(triton_internals.has_launch_hooks)
 
 
 def token_strides(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -61,32 +159,3 @@ def token_strides(tensor: torch.Tensor) -> tuple[Any, ...]:
     """
     batch, token, *others = tensor.stride()
     return batch, tl.constexpr(token) if token <= batch else token, *others
-
-
-@triton.jit
-def pdl_wait(PDL: tl.constexpr) -> None:
-    """Wait for the kernel before this one, and let the next one start up meanwhile.
-
-    With PDL a kernel starts while its predecessor still runs, so it must touch no memory before this.
-    docs/architecture.md lists the exceptions.
-    """
-    if PDL:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
-@triton.jit
-def pdl_launch_dependents(PDL: tl.constexpr) -> None:
-    """In place of `pdl_wait`, for a kernel that learns by other means what the one before it has written.
-
-    That one must open with `pdl_wait`, so all earlier ones have ended. This one must close with `pdl_wait_at_exit`.
-    """
-    if PDL:
-        gdc_launch_dependents()
-
-
-@triton.jit
-def pdl_wait_at_exit(PDL: tl.constexpr) -> None:
-    """Later kernels wait only for this one, so its last program outlasts the kernel before."""
-    if PDL and tl.program_id(0) == tl.num_programs(0) - 1:
-        gdc_wait()

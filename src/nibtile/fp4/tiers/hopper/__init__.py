@@ -1,4 +1,4 @@
-"""The hopper tier. A function that returns NotImplemented leaves its call to the triton tier."""
+"""The hopper tier."""
 
 from nibtile.fp4.tiers.hopper.ops import linear, matmul, moe, moe_backward
 

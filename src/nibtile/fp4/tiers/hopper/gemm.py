@@ -9,10 +9,6 @@ slice of the rows then has its own columns of the result, and the epilogue adds 
 So narrow layers fill the GPU without partial accumulators going through memory. `heuristics.py` has the sizes.
 """
 
-import functools
-from typing import Any
-
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -23,19 +19,19 @@ from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tiers.hopper.consumer import consumer
 from nibtile.fp4.tiers.hopper.epilogue import EpilogueArgs
 from nibtile.fp4.tiers.hopper.fixup import Fixup, workspace_bytes
-from nibtile.fp4.tiers.hopper.heuristics import GROUPS, Schedule, Tiling
+from nibtile.fp4.tiers.hopper.heuristics import GROUPS, Schedule
 from nibtile.fp4.tiers.hopper.producer import SharedStorage, Sources, producer
 from nibtile.fp4.tiers.hopper.scheduler import Problem
+from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.flags import new_nonce
-from nibtile.runtime.kernels.gluon import KernelConfig, describer
-from nibtile.runtime.kernels.launcher import Launcher
-from nibtile.runtime.memory import quick_empty
+from nibtile.runtime.kernels.gluon import element_type, kernel_config, tma_descriptor
+from nibtile.runtime.kernels.launch import launch
 
 _ROWS_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
-# `Launcher` needs one compilation to serve every call, so only tensors that are always aligned may specialise it.
+# Only tensors that are always aligned specialise it, so that new sizes compile nothing.
 @gluon.jit(do_not_specialize=range(5, 27))
 def _hopper_gemm_kernel(
     a: gl.tensor,
@@ -122,88 +118,60 @@ def _hopper_gemm_kernel(
     )
 
 
-@functools.cache
-def _launcher(index: int, tiling: Tiling, types: tuple[torch.dtype | None, ...], **config: object) -> Launcher:
-    """`types` are those that `config` does not imply."""
-    sizes = {name: getattr(tiling, name) for name in ("width", "parts", "block_n", "block_k")}
-    constants = KernelConfig(**tiling._asdict(), **sizes, groups=GROUPS, **config)
-    return Launcher(_hopper_gemm_kernel, index, constants, num_warps=4, maxnreg=tiling.mean_registers)
-
-
-class Gemm:
-    """Fills `out [M, N]` or `[L, M, N]`, whose features are adjacent, from `a [L * M * terms, K]` in aligned rows.
+def gemm(
+    a: Tensor,
+    a_scale: Tensor | None,
+    weight: FP4Operand,
+    bias: Tensor | None,
+    out: Tensor,
+    table: Tensor | None = None,
+    order: Tensor | None = None,
+    *,
+    schedule: Schedule,
+    k: int,
+    terms: int = 1,
+) -> None:
+    """Fill `out [M, N]` or `[L, M, N]`, whose last axis is contiguous, from `a [L * M * terms, K]` in aligned rows.
 
     `weight` leads with an axis of matrices if `out` does, or if a `table` says which rows belong to which matrix. Then
-    `order` may say where in `a` those rows are. It is made for some tensors, keeps none of them, and can be called
-    with any others that have the same types, shapes, strides and alignment.
+    `order` may say where in `a` those rows are.
     """
-
-    def __init__(
-        self,
-        a: Tensor,
-        a_scale: Tensor | None,
-        weight: FP4Operand,
-        bias: Tensor | None,
-        out: Tensor,
-        table: Tensor | None = None,
-        order: Tensor | None = None,
-        *,
-        schedule: Schedule,
-        k: int,
-        terms: int = 1,
-    ) -> None:
-        (codes, scales, format, layout, weight_scale), (tiling, self._ctas, splits, polls) = weight, schedule
-        (matrices, m, n), row_stride = (1, *out.shape)[-3:], out.stride(-2)
-        matrix_stride = out.stride(0) - m * row_stride if matrices > 1 else 0
-        tma = tiling.width >= 128 and order is None
-        self._launch = _launcher(
-            out.get_device(),
-            tiling,
-            (out.dtype, None if bias is None else bias.dtype),
-            tma=tma,
-            polls=polls,
-            format=format,
-            layout=layout,
-            packed=layout == "fragments",
-            dtype=gl.float16 if a.dtype == torch.float16 else gl.bfloat16,
-            terms=terms,
-            grouped=table is not None,
-            gathers=order is not None,
-            scales_a=a_scale is not None,
-            scales_weight=weight_scale is not None,
-            adds_bias=bias is not None,
-            vector=8 if (n | matrix_stride | row_stride | out.data_ptr() >> 1) % 8 == 0 else 1,
-        )
-        self._numbers = (
-            *(a.stride(0) // 8, codes.stride(0), scales.stride(0), matrix_stride, row_stride),
-            *(_last_strides(a_scale)[1], *_last_strides(weight_scale), *_last_strides(bias)),
-            *(matrices, m * terms, n, k, splits, new_nonce()),
-        )
-        self._workspace_bytes = workspace_bytes(self._ctas * GROUPS, tiling.width) if splits > 1 else 0
-        self._describe = describer(a, [tiling.parts[0], tiling.block_k], _ROWS_LAYOUT.value) if tma else None
-
-    def __call__(
-        self,
-        a: Tensor,
-        a_scale: Tensor | None,
-        weight: FP4Operand,
-        bias: Tensor | None,
-        out: Tensor,
-        table: Tensor | None = None,
-        order: Tensor | None = None,
-    ) -> None:
-        codes, scales, _, _, weight_scale = weight
-        workspace = (
-            quick_empty(codes, (self._workspace_bytes,), (1,)) if self._workspace_bytes else codes
-        )  # then untouched
-        a_desc = None if self._describe is None else self._describe(a)
-        tensors = a, a_desc, codes, scales, workspace, order, table, out, a_scale, weight_scale, bias
-        self._launch(self._ctas, tensors, self._numbers)
-
-
-def gemm(*tensors: Any, schedule: Schedule, k: int, terms: int = 1) -> None:
-    """One use of a `Gemm`."""
-    Gemm(*tensors, schedule=schedule, k=k, terms=terms)(*tensors)
+    (codes, scales, format, layout, weight_scale), (tiling, ctas, splits, polls) = weight, schedule
+    (matrices, m, n), row_stride = (1, *out.shape)[-3:], out.stride(-2)
+    matrix_stride = out.stride(0) - m * row_stride if matrices > 1 else 0
+    tma = tiling.width >= 128 and order is None
+    config = kernel_config(
+        **tiling._asdict(),
+        **{name: getattr(tiling, name) for name in ("width", "parts", "block_n", "block_k")},
+        groups=GROUPS,
+        tma=tma,
+        polls=polls,
+        format=format,
+        layout=layout,
+        packed=layout == "fragments",
+        dtype=element_type(a.dtype),
+        terms=terms,
+        grouped=table is not None,
+        gathers=order is not None,
+        scales_a=a_scale is not None,
+        scales_weight=weight_scale is not None,
+        adds_bias=bias is not None,
+        vector=8 if (n | matrix_stride | row_stride | out.data_ptr() >> 1) % 8 == 0 else 1,
+    )
+    # With no split it goes untouched.
+    workspace = codes.new_empty(workspace_bytes(ctas * GROUPS, tiling.width)) if splits > 1 else codes
+    launch(
+        _hopper_gemm_kernel,
+        (ctas,),
+        gpu_of(out.device),
+        *(a, tma_descriptor(a, tiling.parts[0], tiling.block_k) if tma else None, codes, scales, workspace),
+        *(order, table, out, a_scale, weight_scale, bias),
+        *(a.stride(0) // 8, codes.stride(0), scales.stride(0), matrix_stride, row_stride),
+        *(_last_strides(a_scale)[1], *_last_strides(weight_scale), *_last_strides(bias)),
+        *(matrices, m * terms, n, k, splits, new_nonce(), config),
+        num_warps=4,
+        maxnreg=tiling.mean_registers,
+    )
 
 
 def _last_strides(vector: Tensor | None) -> tuple[int, ...]:

@@ -22,7 +22,8 @@ from nibtile.fp4.tiers.hopper.heuristics import SmallTiling
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.gluon import prefetch
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 def _quantize_ptx() -> str:

@@ -2,21 +2,18 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from nibtile.fp4.experts import SWIGLU_LIMIT, SWIGLU_SLOPE, token_passes
-from nibtile.fp4.params import FP4Operand, layer_call
-from nibtile.fp4.tiers.torch.gemm import Operand, dgrad_gemm, gemm
+from nibtile.fp4.params import ActivateParams, FP4Operand, MoeBackwardParams, MoeParams
+from nibtile.fp4.tiers.torch.gemm import dgrad_gemm, gemm
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.library import plain_torch
 
 
-@plain_torch
-def moe(*arguments: Any) -> None:
-    layer, (down_bias, out) = layer_call(arguments)
+def moe(params: MoeParams) -> None:
+    layer, down_bias, out = params
     x, ids, weights, activation, width, up, up_bias, down = layer
     experts, hidden, choices = layer.experts, x.shape[1], ids.shape[1]
     if ids.numel() == 0:
@@ -34,9 +31,8 @@ def moe(*arguments: Any) -> None:
         out[part] = terms.view(len(tokens), choices, hidden).sum(1)
 
 
-@plain_torch
-def moe_backward(*arguments: Any) -> None:
-    layer, (d_out, d_x, d_weights, d_up_bias) = layer_call(arguments)
+def moe_backward(params: MoeBackwardParams) -> None:
+    layer, d_out, d_x, d_weights, d_up_bias = params
     x, ids, weights, activation, width, up, up_bias, down = layer
     experts, hidden, choices = layer.experts, x.shape[1], ids.shape[1]
     if d_up_bias is not None:
@@ -86,27 +82,27 @@ def _padded_groups(ids: Tensor, experts: int) -> Iterator[tuple[slice | Tensor, 
     return zip(owners, pairs[rows.clamp(max=len(ids) - 1)].where(rows < edges[owners + 1], len(ids)), strict=True)
 
 
-def _operand(weight: FP4Operand, expert: slice | Tensor, k: int) -> Operand:
+def _operand(weight: FP4Operand, expert: slice | Tensor) -> FP4Operand:
     codes, scales, format, layout, scale = weight
     if scale is not None and scale.ndim:
         scale = scale[expert][0]
-    return Operand(codes[expert][0], scales[expert][0], format, layout, scale, k)
+    return FP4Operand(codes[expert][0], scales[expert][0], format, layout, scale)
 
 
 def _project_back(a: Tensor, weight: FP4Operand, expert: slice | Tensor, k: int) -> Tensor:
     out = a.new_empty((len(a), k))
-    dgrad_gemm(a, _operand(weight, expert, k), out)
+    dgrad_gemm(a, _operand(weight, expert), out)
     return out
 
 
 def _project(a: Tensor, weight: FP4Operand, bias: Tensor | None, expert: slice | Tensor, features: int) -> Tensor:
-    operand, out = _operand(weight, expert, a.shape[1]), a.new_empty((len(a), features))
-    gemm(lambda rows: (a[rows], None), operand, None if bias is None else bias[expert][0], out)
+    operand, out = _operand(weight, expert), a.new_empty((len(a), features))
+    gemm(lambda rows: (a[rows], None), operand, a.shape[1], None if bias is None else bias[expert][0], out)
     return out
 
 
-@plain_torch
-def activate(both: Tensor, activation: str, out: Tensor) -> None:
+def activate(params: ActivateParams) -> None:
+    both, activation, out = params
     out.copy_(_activate(both.float(), activation))
 
 

@@ -4,21 +4,13 @@ import torch
 from torch import Tensor
 
 from nibtile.fp4 import formats
+from nibtile.fp4.params import QuantizeParams
 from nibtile.fp4.tiers.torch.minifloats import minifloat_values, round_minifloat, scale_of_rows
 from nibtile.runtime.integers import row_passes
-from nibtile.runtime.library import plain_torch
 
 
-@plain_torch
-def quantize(
-    x: Tensor,
-    format: str,
-    rule: str,
-    given_scale: Tensor | None,
-    codes: Tensor,
-    scales: Tensor,
-    found_scale: Tensor | None,
-) -> None:
+def quantize(params: QuantizeParams) -> None:
+    x, format, rule, given_scale, codes, scales, found_scale = params
     if found_scale is not None:
         amax = found_scale.new_zeros(())
         for rows in row_passes(*x.shape):

@@ -1,13 +1,14 @@
-"""NVFP4 GEMMs through `torch._scaled_mm`. On Blackwell it is tuned, where nibtile's kernel has not been timed."""
+"""NVFP4 GEMMs through torch's `scaled_mm`. On Blackwell it is tuned, where nibtile's kernel has not been timed."""
 
 import torch
 from torch import Tensor
 
 from nibtile.fp4 import layouts
-from nibtile.fp4.common.operand import Operand
+from nibtile.fp4.params import FP4Operand
+from nibtile.runtime.torch_internals import scaled_mm
 
 
-def suits_cublas(a: Operand, b: Operand, out: Tensor) -> bool:
+def suits_cublas(a: FP4Operand, b: FP4Operand, out: Tensor) -> bool:
     """K must fill whole tiles of scales, because cuBLAS reads their padding and that may hold NaN."""
     return (
         out.shape[2] % 16 == 0
@@ -18,17 +19,17 @@ def suits_cublas(a: Operand, b: Operand, out: Tensor) -> bool:
     )
 
 
-def cublas_gemm(a: Operand, b: Operand, out: Tensor) -> None:
+def cublas_gemm(a: FP4Operand, b: FP4Operand, out: Tensor) -> None:
     """Fill `out [L, M, N]`, from plain or blocked operands."""
     for matrix, target in enumerate(out):
         (a_codes, a_scales), (b_codes, b_scales) = _as_cublas_takes(a, matrix), _as_cublas_takes(b, matrix)
         if target.is_contiguous() and target.data_ptr() % 16 == 0:
-            torch._scaled_mm(a_codes, b_codes.T, a_scales, b_scales, out_dtype=out.dtype, out=target)
+            scaled_mm(a_codes, b_codes.T, a_scales, b_scales, out_dtype=out.dtype, out=target)
         else:
-            target.copy_(torch._scaled_mm(a_codes, b_codes.T, a_scales, b_scales, out_dtype=out.dtype))
+            target.copy_(scaled_mm(a_codes, b_codes.T, a_scales, b_scales, out_dtype=out.dtype))
 
 
-def _as_cublas_takes(operand: Operand, matrix: int) -> tuple[Tensor, Tensor]:
+def _as_cublas_takes(operand: FP4Operand, matrix: int) -> tuple[Tensor, Tensor]:
     codes, scales = operand.codes[matrix], operand.scales[matrix]
     if operand.layout == "plain":
         scales = layouts.to_blocked(scales)

@@ -5,12 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.common.dequantize import e2m1_values, e8m0_bits
-from nibtile.fp4.common.operand import Operand, as_vector, block_size, k_alignment, load_tile, load_vector
+from nibtile.fp4.common.operand import as_vector, block_size, k_alignment, load_tile, load_vector, operand_arguments
+from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tiers.triton.heuristics import elementwise_tiles
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.minifloats import e4m3_values
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit(do_not_specialize=["m", "k"])
@@ -50,7 +52,7 @@ def _dequantize_kernel(
     tl.store(out + (batch * m + rows) * k + columns, values, mask=(rows < m) & (columns < k))
 
 
-def dequantize_blocks(operand: Operand, out: Tensor) -> None:
+def dequantize_blocks(operand: FP4Operand, out: Tensor) -> None:
     """Fill a dense `out [L, rows, K]`."""
     batch, rows, k = out.shape
     block_m, block_k = elementwise_tiles(k)
@@ -58,7 +60,7 @@ def dequantize_blocks(operand: Operand, out: Tensor) -> None:
         _dequantize_kernel,
         (batch * ceil_div(rows, block_m) * ceil_div(k, block_k),),
         gpu_of(out.device),
-        *(operand.arguments(), out, as_vector(operand.global_scale), rows, k),
+        *(operand_arguments(operand), out, as_vector(operand.global_scale), rows, k),
         FORMAT=operand.format,
         LAYOUT=operand.layout,
         ALIGN=k_alignment(k),

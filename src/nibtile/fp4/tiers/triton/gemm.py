@@ -14,15 +14,17 @@ from torch import Tensor
 from nibtile.fp4.common.dense_rows import term_count
 from nibtile.fp4.common.dequantize import dequantize, residual_scale, take_term
 from nibtile.fp4.common.epilogue import epilogue
-from nibtile.fp4.common.operand import Operand, k_alignment, load_tile, load_vector
+from nibtile.fp4.common.operand import k_alignment, load_tile, load_vector, operand_arguments
 from nibtile.fp4.common.rounding import quantize_tile
 from nibtile.fp4.common.routing import Routes
 from nibtile.fp4.formats import RULES
+from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tiers.triton.heuristics import GemmConfig
 from nibtile.fp4.tiers.triton.split_k import SplitK, batch_strides, store_partial
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 # Neighbouring programs walk this many row tiles before the next feature tile, so that both operands stay in L2.
 _ROW_GROUP = tl.constexpr(8)
@@ -142,10 +144,10 @@ def _gemm_kernel(
 
 
 def gemm(
-    a: Tensor | Operand,
+    a: Tensor | FP4Operand,
     activations: str | None,
     a_scale: Tensor | None,
-    weight: Operand,
+    weight: FP4Operand,
     bias: Tensor | None,
     out: Tensor,
     config: GemmConfig,
@@ -157,15 +159,15 @@ def gemm(
     With `routes`, L is 1, K is not split, and each row meets its expert's matrix. If it `gathers`, `a` holds tokens.
     """
     gpu, (batch, m, n) = gpu_of(out.device), out.shape
-    k = 2 * a.codes.shape[2] if isinstance(a, Operand) else a.shape[2]
+    k = 2 * a.codes.shape[2] if isinstance(a, FP4Operand) else a.shape[2]
     table = order = None
     if routes is not None:
         table, order, m = routes.table, routes.tokens if gathers else None, routes.most_tiles * config.block_m
     terms, in_fp16 = 1, False
     a_arguments: tuple[object, object]
     a_format: str | None
-    if isinstance(a, Operand):
-        a_arguments, a_format, a_layout = (a.arguments(), (0, 0, 0)), a.format, a.layout
+    if isinstance(a, FP4Operand):
+        a_arguments, a_format, a_layout = (operand_arguments(a), (0, 0, 0)), a.format, a.layout
     else:
         a_arguments, a_format, a_layout = (a, batch_strides(a)), activations, None
         if activations is None:
@@ -177,7 +179,7 @@ def gemm(
         _gemm_kernel,
         (batch * ceil_div(m, config.block_m) * ceil_div(n, config.block_n), config.splits),
         gpu,
-        *(*a_arguments, weight.arguments(), table, order, split_k.partials, *split_k.arguments, m, n, k),
+        *(*a_arguments, operand_arguments(weight), table, order, split_k.partials, *split_k.arguments, m, n, k),
         A_FORMAT=a_format,
         A_LAYOUT=a_layout,
         A_RULE=None if activations is None else RULES[activations][0],

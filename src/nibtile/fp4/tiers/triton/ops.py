@@ -1,19 +1,23 @@
 """Which kernels each op launches."""
 
-from typing import Any
-
 import torch
-from torch import Tensor
 
 from nibtile.fp4.common.activation import swiglu
 from nibtile.fp4.common.combine import combine
 from nibtile.fp4.common.dense_rows import copy_passes, dense_rows, of_rows, term_count
 from nibtile.fp4.common.global_scale import row_scales, tensor_scale
-from nibtile.fp4.common.operand import Operand
 from nibtile.fp4.common.routing import route
 from nibtile.fp4.experts import token_passes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
-from nibtile.fp4.params import layer_call, linear_call, matmul_call
+from nibtile.fp4.params import (
+    ActivateParams,
+    DequantizeParams,
+    FP4Operand,
+    LinearParams,
+    MatmulParams,
+    MoeParams,
+    QuantizeParams,
+)
 from nibtile.fp4.tiers.triton.cublas import cublas_gemm, suits_cublas
 from nibtile.fp4.tiers.triton.dequantize_blocks import dequantize_blocks
 from nibtile.fp4.tiers.triton.gemm import gemm
@@ -30,38 +34,35 @@ from nibtile.fp4.tiers.triton.scaled_gemm import scaled_gemm
 from nibtile.runtime.device import gpu_of
 
 
-def quantize(
-    x: Tensor,
-    format: str,
-    rule: str,
-    given_scale: Tensor | None,
-    codes: Tensor,
-    scales: Tensor,
-    found_scale: Tensor | None,
-) -> None:
+def quantize(params: QuantizeParams) -> None:
+    x, format, rule, given_scale, codes, scales, found_scale = params
     if found_scale is not None:
         tensor_scale(x, rule, found_scale)
     quantize_blocks(x, format, rule, given_scale if found_scale is None else found_scale, codes, scales)
 
 
-def dequantize(codes: Tensor, scales: Tensor, format: str, global_scale: Tensor | None, out: Tensor) -> None:
-    dequantize_blocks(Operand(codes[None], scales[None], format, "plain", global_scale), out[None])
+def dequantize(params: DequantizeParams) -> None:
+    dequantize_blocks(params.operand.at(None), params.out[None])
 
 
-def linear(*arguments: Any) -> None:
-    x, activations, input_scale, (codes, scales, format, layout, global_scale), bias, out = linear_call(arguments)
+def activate(params: ActivateParams) -> None:
+    swiglu(*params)
+
+
+def linear(params: LinearParams) -> None:
+    x, activations, input_scale, weight, bias, out = params
     if out.numel() == 0:
         return
     gpu, (m, n), k = gpu_of(x.device), out.shape, x.shape[1]
     if activations == "nvfp4" and input_scale is None:
         input_scale = x.new_empty((m,), dtype=torch.float32)
         row_scales(x, RULES[activations][0], input_scale)
-    weight = Operand(codes[None], scales[None], format, layout, global_scale)
-    if activations == format and layout != "fragments" and has_fp4_units(gpu, format):
-        a_codes, a_scales = (codes.new_empty((1, m, k // size)) for size in (2, BLOCK_SIZES[format]))
+    weight, format = weight.at(None), weight.format
+    if activations == format and weight.layout != "fragments" and has_fp4_units(gpu, format):
+        a_codes, a_scales = (weight.codes.new_empty((1, m, k // size)) for size in (2, BLOCK_SIZES[format]))
         quantize_blocks(x, format, RULES[format][0], input_scale, a_codes, a_scales)
-        left = Operand(a_codes, a_scales, format, "plain", input_scale)
-        return scaled_gemm(left, weight, bias, out[None], scaled_config(gpu, 1, m, n, k))
+        a = FP4Operand(a_codes, a_scales, format, "plain", input_scale)
+        return scaled_gemm(a, weight, bias, out[None], scaled_config(gpu, 1, m, n, k))
 
     if activations is None or fuses_quantizing(m, n * k, activations):
         terms = term_count(x.dtype, format) if activations is None else 1
@@ -73,11 +74,10 @@ def linear(*arguments: Any) -> None:
         gemm(dense_rows(x[part], activations, scale)[None], None, scale, weight, bias, out[None, part], config)
 
 
-def matmul(*arguments: Any) -> None:
-    first, second, out = matmul_call(arguments)
+def matmul(params: MatmulParams) -> None:
+    a, b, out = params
     if out.numel() == 0:
         return
-    a, b = Operand(*first), Operand(*second)
     gpu, (batch, m, n), k = gpu_of(out.device), out.shape, 2 * a.codes.shape[2]
     if a.format == b.format and b.layout != "fragments" and has_fp4_units(gpu, a.format):
         if suits_cublas(a, b, out):
@@ -88,21 +88,20 @@ def matmul(*arguments: Any) -> None:
         return gemm(a, None, a.global_scale, b, None, out, gemm_config(gpu, batch, m, n, k, 1))
 
     for matrices, part in copy_passes(batch, m, k, a.layout):
-        target, weight = out[matrices, part], b._replace(codes=b.codes[matrices], scales=b.scales[matrices])
-        left = dense_rows(a.part(matrices, part)).view(*target.shape[:2], k)
+        target, weight = out[matrices, part], b.at(matrices)
+        dense_a = dense_rows(a.part(matrices, part)).view(*target.shape[:2], k)
         config = gemm_config(gpu, *target.shape, k, 1)
-        gemm(left, None, of_rows(a.global_scale, part), weight, None, target, config)
-        del left
+        gemm(dense_a, None, of_rows(a.global_scale, part), weight, None, target, config)
+        del dense_a
 
 
-def moe(*arguments: Any) -> None:
-    layer, (down_bias, out) = layer_call(arguments)
-    x, ids, weights, activation, width, _, up_bias, _ = layer
+def moe(params: MoeParams) -> None:
+    layer, down_bias, out = params
+    x, ids, weights, activation, width, up, up_bias, down = layer
     if ids.numel() == 0 or out.numel() == 0:
         out.zero_()
         return
     gpu, experts, hidden = gpu_of(x.device), layer.experts, x.shape[1]
-    up, down = Operand(*layer.up), Operand(*layer.down)
     terms = max(term_count(x.dtype, up.format), term_count(x.dtype, down.format))
     for part in token_passes(ids, hidden, width, x.itemsize):
         chosen = ids[part]

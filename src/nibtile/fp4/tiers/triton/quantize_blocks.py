@@ -12,7 +12,8 @@ from nibtile.fp4.common.rounding import quantize_tile
 from nibtile.fp4.tiers.triton.heuristics import elementwise_tiles
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit(do_not_specialize=["m", "k"])

@@ -10,13 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.common.epilogue import epilogue
-from nibtile.fp4.common.operand import Operand, k_alignment, load_tile_as_bytes
+from nibtile.fp4.common.operand import k_alignment, load_tile_as_bytes, operand_arguments
+from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tiers.triton.gemm import tile_origin
 from nibtile.fp4.tiers.triton.heuristics import GemmConfig
 from nibtile.fp4.tiers.triton.split_k import SplitK, store_partial
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit
@@ -77,7 +79,7 @@ def _scaled_gemm_kernel(
         store_partial(acc, partials, batch, offs_m, offs_n, m, n)
 
 
-def scaled_gemm(a: Operand, weight: Operand, bias: Tensor | None, out: Tensor, config: GemmConfig) -> None:
+def scaled_gemm(a: FP4Operand, weight: FP4Operand, bias: Tensor | None, out: Tensor, config: GemmConfig) -> None:
     """Fill `out [L, M, N]`."""
     gpu, (batch, m, n), k = gpu_of(out.device), out.shape, 2 * a.codes.shape[2]
     split_k = SplitK(out, a.global_scale, weight.global_scale, bias, config.splits)
@@ -87,7 +89,7 @@ def scaled_gemm(a: Operand, weight: Operand, bias: Tensor | None, out: Tensor, c
         _scaled_gemm_kernel,
         (batch * ceil_div(m, config.block_m) * ceil_div(n, config.block_n), config.splits),
         gpu,
-        *(a.arguments(), weight.arguments(), split_k.partials, *split_k.arguments, m, n, k),
+        *(operand_arguments(a), operand_arguments(weight), split_k.partials, *split_k.arguments, m, n, k),
         FORMAT=weight.format,
         A_LAYOUT=a.layout,
         LAYOUT=weight.layout,

@@ -13,7 +13,8 @@ from nibtile.fp4.common.operand import as_vector
 from nibtile.fp4.tiers.triton.heuristics import MAX_SPLITS
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 _BLOCK_N = 256
 

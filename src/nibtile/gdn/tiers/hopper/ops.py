@@ -1,7 +1,5 @@
 """Which calls the Hopper kernels take, and in which configurations."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,7 @@ from nibtile.gdn.common.chunks import chunk_slots
 from nibtile.gdn.common.heuristics import FLOATS_A_TOKEN, scan_config
 from nibtile.gdn.common.launch import WyTerms, launch_scans, launch_wy, scan_in_segments
 from nibtile.gdn.common.sequences import index_vectors
-from nibtile.gdn.params import Batch, Rule, kind_of, rule_and_batch, rule_and_gradients
+from nibtile.gdn.params import Batch, Rule, RuleBackwardParams, RuleParams, kind_of
 from nibtile.gdn.tiers.hopper.backward.gradients import chunk_gradients
 from nibtile.gdn.tiers.hopper.backward.scans import hopper_scans_kernel
 from nibtile.gdn.tiers.hopper.heuristics import CHUNK, RESIDENT_WY_CTAS, Overlap, backward_schedule, rule_schedule
@@ -19,6 +17,7 @@ from nibtile.gdn.tiers.hopper.workspace import ALL_FIELDS
 from nibtile.gdn.tiers.hopper.wy import hopper_wy_kernel
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.compiling import precompiled
+from nibtile.runtime.tiers import Declined
 
 _ALONE = Overlap(0, 1)
 
@@ -29,11 +28,17 @@ def _is_vectorizable(tensor: Tensor) -> bool:
     return inner == 1 and all(each % 16 == 0 for each in (*outer, tensor.shape[3], tensor.data_ptr()))
 
 
-def takes(rule: Rule, batch: Batch) -> bool:
-    if rule.q.dtype != torch.bfloat16 or batch.out.numel() == 0 or not all(map(_is_vectorizable, rule[:3])):
-        return False
+def _declines(rule: Rule, batch: Batch) -> Declined | None:
+    if rule.q.dtype != torch.bfloat16:
+        return Declined("it needs bf16")
+    if batch.out.numel() == 0:
+        return Declined("there are no values")
+    if not all(map(_is_vectorizable, rule[:3])):
+        return Declined("it needs contiguous features in q, k and v, with widths and strides that are multiples of 16")
     general = scan_config(gpu_of(rule.q.device), rule.k.shape[3], rule.v.shape[3], 2)
-    return general is not None and general.chunk == CHUNK and general.block_k <= 128
+    if general is None or general.chunk != CHUNK or general.block_k > 128:
+        return Declined("it needs K of at most 128, and V of at least 80")
+    return None
 
 
 def _wy_terms(
@@ -56,10 +61,10 @@ def _wy_terms(
 
 
 @precompiled(kind_of)
-def chunked_rule(*arguments: Any) -> Any:
-    rule, batch = rule_and_batch(arguments)
-    if not takes(rule, batch):
-        return NotImplemented
+def chunked_rule(params: RuleParams) -> Declined | None:
+    rule, batch = params.keys_first()
+    if declined := _declines(rule, batch):
+        return declined
     (entries, tokens, heads, value_width), (key_heads, key_width) = batch.out.shape, rule.k.shape[2:]
     # No copy may come between the two kernels: beside the WY kernel, the scan would not wait for it.
     gpu, batch = gpu_of(rule.q.device), batch._replace(cu_seqlens=index_vectors(batch)[0])
@@ -73,10 +78,10 @@ def chunked_rule(*arguments: Any) -> Any:
 
 
 @precompiled(kind_of)
-def rule_backward(*arguments: Any) -> Any:
-    rule, batch, grads = rule_and_gradients(arguments)
-    if not takes(rule, batch):
-        return NotImplemented
+def rule_backward(params: RuleBackwardParams) -> Declined | None:
+    rule, batch, grads = params.keys_first()
+    if declined := _declines(rule, batch):
+        return declined
     if grads.out.data_ptr() % 16:
         grads = grads._replace(out=grads.out.clone())
     (entries, tokens, heads, value_width), (key_heads, key_width) = batch.out.shape, rule.k.shape[2:]

@@ -24,7 +24,7 @@ from nibtile.gdn.tiers.hopper.tiles import CHUNK, acc_layout, as_operand_a
 from nibtile.gdn.tiers.hopper.workspace import REACH, RECALL, scalar_run
 from nibtile.runtime.kernels.counting import advance
 from nibtile.runtime.kernels.gluon import barrier
-from nibtile.runtime.kernels.launch import pdl_launch_dependents, pdl_wait, pdl_wait_at_exit
+from nibtile.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait, pdl_wait_at_exit
 
 
 class States(NamedTuple):

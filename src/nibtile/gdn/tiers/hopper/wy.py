@@ -13,7 +13,7 @@ from nibtile.gdn.common.gates import GATE_STRIDES, load_or
 from nibtile.gdn.tiers.hopper.overlap import announce, draw, first_job, slot_in_turn
 from nibtile.gdn.tiers.hopper.tiles import CHUNK, fence_and_sync, row_addresses
 from nibtile.gdn.tiers.hopper.wy_chunk import Inputs, Targets, heads_and_tokens, loaded_async, prepare
-from nibtile.runtime.kernels.launch import pdl_wait
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @gluon.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "jobs", "scan_sms", "abreast", *GATE_STRIDES])

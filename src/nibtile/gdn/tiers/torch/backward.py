@@ -3,12 +3,10 @@
 A first walk keeps the state before each pass of chunks. The passes are then taken from the last to the first.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from nibtile.gdn.params import LEAST_BETA, NORM_EPSILON, Gradients, Rule, rule_and_gradients
+from nibtile.gdn.params import LEAST_BETA, NORM_EPSILON, Gradients, Rule, RuleBackwardParams
 from nibtile.gdn.tiers.torch.chunks import (
     CHUNK,
     Chunks,
@@ -23,13 +21,11 @@ from nibtile.gdn.tiers.torch.chunks import (
 )
 from nibtile.gdn.tiers.torch.sequences import first_states
 from nibtile.runtime.integers import tile_for
-from nibtile.runtime.library import plain_torch
 from nibtile.runtime.varlen import Tiles
 
 
-@plain_torch
-def rule_backward(*arguments: Any) -> None:
-    rule, batch, grads = rule_and_gradients(arguments)
+def rule_backward(params: RuleBackwardParams) -> None:
+    rule, batch, grads = params.keys_first()
     for each in grads.q, grads.k, grads.v, grads.gate, grads.beta:
         each.zero_()
     (spans, lengths), shape, done = longest_first(batch), state_shape(rule), 0

@@ -1,16 +1,14 @@
 """The short convolution and the gated norm, in passes of bounded size."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from nibtile.gdn.params import Batch
+from nibtile.gdn.params import Batch, ConvBackwardParams, ConvParams, NormBackwardParams, NormParams
 from nibtile.gdn.tiers.torch.sequences import Spans, boundaries_of, first_states, gather, keep_states, spans_of
 from nibtile.runtime.integers import row_passes, tile_for
-from nibtile.runtime.library import plain_torch
 from nibtile.runtime.varlen import Tiles, cut_tiles
 
 
@@ -50,9 +48,8 @@ def _convolved(
         yield tiles._replace(owned=live), owners, inputs, acc
 
 
-@plain_torch
-def conv(x: Tensor, weight: Tensor, bias: Tensor | None, activate: bool, *others: Any) -> None:
-    batch = Batch(*others)
+def conv(params: ConvParams) -> None:
+    x, weight, bias, activate, batch = params
     spans, rows = spans_of(batch), batch.out.zero_().flatten(0, 1)
     for tiles, _, _, acc in _convolved(x, weight, bias, batch, spans):
         tiles.add_into(rows, silu(acc, inplace=True) if activate else acc)
@@ -60,9 +57,8 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, activate: bool, *others
         _keep_last_inputs(x, batch, spans, batch.final.shape[2])
 
 
-@plain_torch
-def conv_backward(x: Tensor, weight: Tensor, bias: Tensor | None, activate: bool, *others: Any) -> None:
-    cu_seqlens, initial, d_out, d_x, d_parameters, d_window = others
+def conv_backward(params: ConvBackwardParams) -> None:
+    x, weight, bias, activate, cu_seqlens, initial, d_out, d_x, d_parameters, d_window = params
     batch, taps = Batch(cu_seqlens, initial, None, None, d_out, None), weight.shape[1]
     d_rows, factors = x.new_zeros(x.shape, dtype=torch.float32).flatten(0, 1), weight.T.float()
     d_parameters.zero_()
@@ -96,8 +92,8 @@ def _keep_last_inputs(x: Tensor, batch: Batch, spans: Spans, kept: int) -> None:
             keep_states(batch, some, inputs[:, token : token + kept].mT, token)
 
 
-@plain_torch
-def norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, gate_multiplies: bool, out: Tensor) -> None:
+def norm(params: NormParams) -> None:
+    x, gate, weight, eps, gate_multiplies, out = params
     for some in row_passes(len(x), x.shape[1] * x.shape[2], 2**18):
         values, gates = x[some].float(), gate[some].float()
         scales = values.square().mean(2, keepdim=True).add_(eps).rsqrt_()
@@ -105,16 +101,15 @@ def norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, gate_multip
         out.view(x.shape)[some] = values if weight is None else values.mul_(weight)
 
 
-@plain_torch
-def norm_backward(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, multiplies: bool, *others: Any) -> None:
-    d_out, d_x, d_gate, d_weight = others
+def norm_backward(params: NormBackwardParams) -> None:
+    x, gate, weight, eps, multiplies, d_out, d_x, d_gate, d_weight = params
     if d_weight is not None:
         d_weight.zero_()
     for some in row_passes(len(x), x.shape[1] * x.shape[2], 2**18):
         values, gates, given = x[some].float(), gate[some].float(), d_out[some].float()
         scales = values.square().mean(2, keepdim=True).add_(eps).rsqrt_()
         normed, opening = values * scales, silu(gates) if multiplies else gates.sigmoid()
-        if weight is not None:
+        if weight is not None and d_weight is not None:
             d_weight += (given * opening * normed).sum((0, 1))
             given = given * weight
         d_gate[some] = given * normed * (_silu_slope(gates) if multiplies else opening * (1 - opening))

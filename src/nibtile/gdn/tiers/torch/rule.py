@@ -1,11 +1,9 @@
 """The whole rule. What needs no state is done for many chunks at once, and then the chunks are walked in order."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from nibtile.gdn.params import Batch, Rule, rule_and_batch
+from nibtile.gdn.params import Batch, Rule, RuleParams
 from nibtile.gdn.tiers.torch.chunks import (
     CHUNK,
     WyTerms,
@@ -20,13 +18,11 @@ from nibtile.gdn.tiers.torch.chunks import (
 )
 from nibtile.gdn.tiers.torch.sequences import first_states, keep_states, spans_of
 from nibtile.runtime.integers import tile_for
-from nibtile.runtime.library import plain_torch
 from nibtile.runtime.varlen import Tiles, cut_tiles
 
 
-@plain_torch
-def chunked_rule(*arguments: Any) -> None:
-    rule, batch = rule_and_batch(arguments)
+def chunked_rule(params: RuleParams) -> None:
+    rule, batch = params.keys_first()
     batch.out.zero_()
     if 0 in (*state_shape(rule), batch.sequences):
         return

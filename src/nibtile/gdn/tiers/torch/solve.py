@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from nibtile.gdn.params import CumsumParams, KktParams, SolveTrilParams
 from nibtile.gdn.tiers.torch.sequences import boundaries_of, gather
-from nibtile.runtime.library import plain_torch
 from nibtile.runtime.varlen import Tiles, cut_tiles
 
 _PASS_ELEMENTS = 2**22  # in the widest temporary of one pass
 
 
-@plain_torch
-def kkt(k: Tensor, g: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | None, solve: bool, out: Tensor) -> None:
+def kkt(params: KktParams) -> None:
+    k, g, beta, cu_seqlens, solve, out = params
     heads, chunk_size = out.shape[2:]
     for chunks in _passes(out, cu_seqlens, chunk_size, heads * max(k.shape[3], chunk_size)):
         keys = gather(k, chunks.rows, chunks.live).transpose(1, 2).contiguous()
@@ -26,15 +26,15 @@ def kkt(k: Tensor, g: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | N
         _store(_invert(lower) if solve else lower.tril_(-1), chunks, out)
 
 
-@plain_torch
-def solve_tril(A: Tensor, cu_seqlens: Tensor | None, out: Tensor) -> None:
+def solve_tril(params: SolveTrilParams) -> None:
+    A, cu_seqlens, out = params
     heads, chunk_size = out.shape[2:]
     for chunks in _passes(out, cu_seqlens, chunk_size, heads * chunk_size):
         _store(_invert(gather(A, chunks.rows, chunks.live).transpose(1, 2)), chunks, out)
 
 
-@plain_torch
-def cumsum(g: Tensor, cu_seqlens: Tensor | None, chunk_size: int, reverse: bool, scale: float, out: Tensor) -> None:
+def cumsum(params: CumsumParams) -> None:
+    g, cu_seqlens, chunk_size, reverse, scale, out = params
     for chunks in _passes(out, cu_seqlens, chunk_size, g.shape[2]):
         gate = gather(g, chunks.rows, chunks.live)
         sums = gate.flip(1).cumsum(1).flip(1) if reverse else gate.cumsum(1)

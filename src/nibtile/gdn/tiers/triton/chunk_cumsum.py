@@ -5,12 +5,13 @@ A program takes one chunk of up to 32 heads: heads are the contiguous axis, and 
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from nibtile.gdn.common.chunks import chunk_slots, locate_chunk
+from nibtile.gdn.params import CumsumParams
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "batch_stride"])
@@ -42,7 +43,8 @@ def _cumsum_kernel(
     tl.store(out + (batch * tokens + first + rows) * HEADS + heads, sums, mask=(rows < owned) & (heads < HEADS))
 
 
-def cumsum(g: Tensor, cu_seqlens: Tensor | None, chunk_size: int, reverse: bool, scale: float, out: Tensor) -> None:
+def cumsum(params: CumsumParams) -> None:
+    g, cu_seqlens, chunk_size, reverse, scale, out = params
     heads = g.shape[2]
     head_tile = tile_for(heads, 1, 32)
     slots, varlen = chunk_slots(out, cu_seqlens, chunk_size)

@@ -1,10 +1,8 @@
 """The chunked rule: two launches, or four where a sequence may be long enough to split."""
 
-from typing import Any
-
 from nibtile.gdn.common.heuristics import scan_config
 from nibtile.gdn.common.launch import scan_in_segments
-from nibtile.gdn.params import kind_of, rule_and_batch
+from nibtile.gdn.params import RuleParams, kind_of
 from nibtile.gdn.tiers.triton.recurrence import run_recurrence
 from nibtile.gdn.tiers.triton.scan import scan_kernel
 from nibtile.gdn.tiers.triton.wy import wy_terms
@@ -13,8 +11,8 @@ from nibtile.runtime.kernels.compiling import precompiled
 
 
 @precompiled(kind_of)
-def chunked_rule(*arguments: Any) -> None:
-    rule, batch = rule_and_batch(arguments)
+def chunked_rule(params: RuleParams) -> None:
+    rule, batch = params.keys_first()
     gpu = gpu_of(rule.k.device)
     config = scan_config(gpu, rule.k.shape[3], rule.v.shape[3], rule.k.element_size())
     if config is None or batch.out.numel() == 0:

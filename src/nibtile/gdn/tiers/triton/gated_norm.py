@@ -2,11 +2,12 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from nibtile.gdn.params import NormParams
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 _VALUES = 2048
 
@@ -48,7 +49,8 @@ def _gated_norm_kernel(
     tl.store(out + rows.to(tl.int64) * WIDTH + features, values, mask=mask)
 
 
-def norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, silu: bool, out: Tensor) -> None:
+def norm(params: NormParams) -> None:
+    x, gate, weight, eps, silu, out = params
     if out.numel() == 0:
         return
     count, tile = x.shape[0] * x.shape[1], tile_for(x.shape[2], 16, 2**14)

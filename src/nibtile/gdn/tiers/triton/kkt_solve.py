@@ -8,15 +8,16 @@ rows in L2. A 16-bit result is merged from fp16 operands, which have three more 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from nibtile.gdn.common.chunks import chunk_slots, locate_chunk
 from nibtile.gdn.common.gates import LOG2_E
 from nibtile.gdn.common.inverse import invert_by_merges, invert_by_substitution, is_trusted, positions, store_block
+from nibtile.gdn.params import KktParams
 from nibtile.gdn.tiers.triton.heuristics import chunk_config
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.launch import launch, pdl_wait, token_strides
+from nibtile.runtime.kernels.launch import launch, token_strides
 from nibtile.runtime.kernels.minifloats import fp16_as_bf16
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit
@@ -119,7 +120,8 @@ def _kkt_kernel(
         store_block(out, lower, owned, HEADS)
 
 
-def kkt(k: Tensor, g: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | None, solve: bool, out: Tensor) -> None:
+def kkt(params: KktParams) -> None:
+    k, g, beta, cu_seqlens, solve, out = params
     if out.numel() == 0:
         return
     gpu, (heads, chunk_size) = gpu_of(k.device), out.shape[2:]

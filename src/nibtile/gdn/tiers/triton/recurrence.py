@@ -5,19 +5,17 @@ time is that of reading and writing them. Both products with the state come befo
 o = decay * S^T q + <q, k> u.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from nibtile.gdn.common.gates import EPSILON, GATE_STRIDES, gate_arguments, load_or, log_gate, write_strength
 from nibtile.gdn.common.sequences import first_slot, index_vectors, slot_at, span_of, state_tile, strides_of
-from nibtile.gdn.params import Batch, Rule, rule_and_batch
+from nibtile.gdn.params import Batch, Rule, RuleParams
 from nibtile.gdn.tiers.triton.heuristics import recurrent_config
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit
@@ -158,28 +156,33 @@ def recurrent_kernel(
         tl.store(out + tl.cast(position, tl.int64) * (HEADS * V), 0.0, mask=values < V)
 
 
-def plan_recurrence(rule: Rule, batch: Batch) -> tuple[int, tuple[Tensor | None, ...], tuple[Any, ...], dict[str, int]]:
-    """The number of programs, the kernel's tensors, its other arguments but the last, and the launch's options."""
+def run_recurrence(rule: Rule, batch: Batch) -> None:
+    if 0 in batch.out.shape[2:]:
+        return
     (tokens, heads, value_width), (key_heads, key_width) = batch.out.shape[1:], rule.k.shape[2:]
     config, (gates, gate_strides) = recurrent_config(key_width, value_width), gate_arguments(rule)
     spans = batch.sequences + (0 if batch.cu_seqlens is None else 2)
-    tensors = *rule[:3], *gates, *index_vectors(batch), batch.source, batch.out, batch.final
-    numbers = (
+    launch(
+        recurrent_kernel,
+        (spans * heads * ceil_div(value_width, config.block_v),),
+        gpu_of(rule.q.device),
+        *(*rule[:3], *gates, *index_vectors(batch), batch.source, batch.out, batch.final),
         *(batch.sequences, tokens, batch.drafts or 1, 0 if batch.final is None else len(batch.final), *gate_strides),
         *(each.stride() for each in rule[:3]),
-        *(strides_of(batch.source, 4), strides_of(batch.final, 4), float(rule.scale)),
-        *(heads, heads // key_heads, key_width, value_width, config.block_k, config.block_v),
-        *(rule.l2norm, rule.beta_range, batch.drafts > 0),
+        *(strides_of(batch.source, 4), strides_of(batch.final, 4), rule.scale),
+        HEADS=heads,
+        GROUP=heads // key_heads,
+        K=key_width,
+        V=value_width,
+        BLOCK_K=config.block_k,
+        BLOCK_V=config.block_v,
+        L2NORM=rule.l2norm,
+        BETA_RANGE=rule.beta_range,
+        DRAFTS=batch.drafts > 0,
+        num_warps=config.warps,
+        num_stages=1,
     )
-    programs = spans * heads * ceil_div(value_width, config.block_v)
-    return programs, tensors, numbers, {"num_warps": config.warps, "num_stages": 1}
 
 
-def run_recurrence(rule: Rule, batch: Batch) -> None:
-    if 0 not in batch.out.shape[2:]:
-        programs, tensors, numbers, options = plan_recurrence(rule, batch)
-        launch(recurrent_kernel, (programs,), gpu_of(rule.q.device), *tensors, *numbers, **options)
-
-
-def recurrent_rule(*arguments: Any) -> None:
-    run_recurrence(*rule_and_batch(arguments))
+def recurrent_rule(params: RuleParams) -> None:
+    run_recurrence(*params.keys_first())

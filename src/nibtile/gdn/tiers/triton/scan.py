@@ -16,7 +16,7 @@ import triton.language as tl
 from nibtile.gdn.common.launch import SCALARS
 from nibtile.gdn.common.segments import find_job, map_rows, store_map
 from nibtile.gdn.common.sequences import state_tile
-from nibtile.runtime.kernels.launch import pdl_wait
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit

@@ -5,17 +5,15 @@ value changes threads. Only a sequence's first run reaches back into its state. 
 so a pool can be updated in place in one launch.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from nibtile.gdn.common.sequences import first_slot, index_vectors, slot_at, span_of, strides_of
-from nibtile.gdn.params import Batch
+from nibtile.gdn.params import ConvParams
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 from nibtile.runtime.kernels.varlen import find_tile
 from nibtile.runtime.varlen import slot_count
 
@@ -130,8 +128,9 @@ def _conv_kernel(
                 _keep(states, final_strides, slot, window, wanted)
 
 
-def conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, *others: Any) -> None:
-    batch, (entries, tokens, channels), taps = Batch(*others), x.shape, weight.shape[1]
+def conv(params: ConvParams) -> None:
+    x, weight, bias, silu, batch = params
+    (entries, tokens, channels), taps = x.shape, weight.shape[1]
     states = batch.final if batch.source is None else batch.source
     # Only a first run may reach before its sequence, so a run is as long as the reach, or as the sequences.
     is_brief = entries * tokens <= 4 * batch.sequences

@@ -3,13 +3,14 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from nibtile.gdn.common.chunks import chunk_slots, locate_chunk
 from nibtile.gdn.common.inverse import invert_by_merges, invert_by_substitution, is_trusted, store_block
+from nibtile.gdn.params import SolveTrilParams
 from nibtile.gdn.tiers.triton.heuristics import chunk_config
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit
@@ -50,7 +51,8 @@ def _solve_tril_kernel(
         store_block(out, invert_by_substitution(_load_lower(a, strides, live, CHUNK), GATHER=True), owned, HEADS)
 
 
-def solve_tril(A: Tensor, cu_seqlens: Tensor | None, out: Tensor) -> None:
+def solve_tril(params: SolveTrilParams) -> None:
+    A, cu_seqlens, out = params
     gpu, (heads, chunk_size) = gpu_of(A.device), out.shape[2:]
     config = chunk_config(gpu, chunk_size, key_width=0, key_bytes=2, float32_inverse=out.dtype == torch.float32)
     slots, varlen = chunk_slots(out, cu_seqlens, chunk_size)

@@ -33,7 +33,7 @@ from nibtile.gdn.common.launch import SCALARS, WyTerms, launch_wy
 from nibtile.gdn.params import Batch, Rule
 from nibtile.gdn.tiers.triton.heuristics import chunk_config
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.launch import pdl_wait
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit

@@ -27,7 +27,7 @@ def starting_registers(fp8: bool) -> int:
     return 128 if fp8 else 168
 
 
-# `Launcher` needs one compilation to serve every call, so only tensors that are always aligned may specialise it.
+# Only tensors that are always aligned specialise it, so that new sizes compile nothing.
 @gluon.jit(do_not_specialize=[*range(4, 9), *range(13, 47)])
 def hopper_attention_kernel(
     q_latent: gl.tensor,

@@ -1,19 +1,21 @@
 """Which calls the Hopper kernel takes."""
 
 import math
-from typing import Any
 
 from torch import Tensor
 
 from nibtile.mla.common import forms
 from nibtile.mla.common.features import lanes_of
-from nibtile.mla.params import Call
+from nibtile.mla.params import AttentionParams, PrefillParams
 from nibtile.mla.tiers.hopper.expanded.attention import expanded_attention
 from nibtile.mla.tiers.hopper.expanded.expansion import expand_cache
 from nibtile.mla.tiers.hopper.heuristics import hopper_tiles
-from nibtile.mla.tiers.hopper.launch import Attention
+from nibtile.mla.tiers.hopper.launch import attend
 from nibtile.mla.tiers.hopper.scheduler import FIXED_COST, KEYS, LONGEST_LINE
 from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.tiers import Declined
+
+_UNALIGNED = Declined("it needs queries and a result whose features lie in aligned vectors of 16 bytes")
 
 
 def _is_vectorizable(tensor: Tensor) -> bool:
@@ -27,57 +29,65 @@ def _suits(cache: Tensor) -> bool:
     return _is_vectorizable(cache) and (cache.stride(1) <= cache.stride(0) or cache.shape[0] == 1)
 
 
-def _longest_line(call: Call) -> int:
+def _longest_line(params: AttentionParams) -> int:
     """A bound on the schedule's length."""
-    groups = math.prod(call.out.shape[:3]) // hopper_tiles(call)[0] + call.requests + 2
-    return groups * (ceil_div(call.paging.capacity, KEYS.value) + 1 + FIXED_COST.value)
+    groups = math.prod(params.out.shape[:3]) // hopper_tiles(params)[0] + params.requests + 2
+    return groups * (ceil_div(params.paging.capacity, KEYS.value) + 1 + FIXED_COST.value)
 
 
-def _suits_either_form(call: Call) -> bool:
-    (latent, rope), out = call.widths, call.out
+def _declines_either_form(params: AttentionParams) -> Declined | None:
+    (latent, rope), out = params.widths, params.out
+    if latent not in ((128, 256, 512) if params.latent_scales is None else (256, 512)) or rope not in (0, 32, 64):
+        return Declined("it needs L of 128 (not FP8), 256 or 512, and R of 0, 32 or 64")
+    if out.element_size() != 2:
+        return Declined("the queries are float32")
+    if not 1e-30 < params.scale < 1e30:  # the maximum is taken before the scale multiplies
+        return Declined("it needs a scale between 1e-30 and 1e30")
+    if out.numel() == 0:
+        return Declined("there are no queries")
+    if not _suits(params.latent_cache) or (rope and not _suits(params.rope_cache)):
+        return Declined("it needs a cache whose features lie in aligned vectors of 16 bytes, and tokens inside pages")
+    return _UNALIGNED if rope and not _is_vectorizable(params.q_rope) else None
+
+
+def _declines_absorbed(params: AttentionParams) -> Declined | None:
+    """With `q_latent` and `out` in new tensors."""
+    if declined := _declines_either_form(params):
+        return declined
+    if lanes_of(params.out, 3) not in (0, 8):
+        return Declined("it needs lanes of 8")
+    return Declined("the batch is too large to schedule") if _longest_line(params) > LONGEST_LINE.value else None
+
+
+def _takes_expanded(params: AttentionParams, weight: Tensor) -> bool:
     return (
-        latent in ((128, 256, 512) if call.latent_scales is None else (256, 512))
-        and rope in (0, 32, 64)
-        and out.element_size() == 2
-        and 1e-30 < call.scale < 1e30  # the maximum is taken before the scale multiplies
-        and out.numel() > 0
-        and _suits(call.latent_cache)
-        and (rope == 0 or (_suits(call.rope_cache) and _is_vectorizable(call.q_rope)))
-    )
-
-
-def _takes_absorbed(call: Call) -> bool:
-    """Whether it takes the call with `q_latent` and `out` in new tensors."""
-    return _suits_either_form(call) and lanes_of(call.out, 3) in (0, 8) and _longest_line(call) <= LONGEST_LINE.value
-
-
-def _takes_expanded(call: Call, weight: Tensor) -> bool:
-    return (
-        _suits_either_form(call)
-        and {call.q_latent.shape[3], call.out.shape[3]} <= {32, 64, 128}
-        and all(map(_is_vectorizable, (call.q_latent, call.out, weight)))
+        _declines_either_form(params) is None
+        and {params.q_latent.shape[3], params.out.shape[3]} <= {32, 64, 128}
+        and all(map(_is_vectorizable, (params.q_latent, params.out, weight)))
         and weight.stride(1) >= weight.shape[2]
     )
 
 
-def takes(call: Call) -> bool:
-    return _takes_absorbed(call) and _is_vectorizable(call.q_latent) and _is_vectorizable(call.out)
+def attention(params: AttentionParams) -> Declined | None:
+    if declined := _declines_absorbed(params):
+        return declined
+    if not (_is_vectorizable(params.q_latent) and _is_vectorizable(params.out)):
+        return _UNALIGNED
+    attend(params)
+    return None
 
 
-def _attend(*arguments: Any) -> None:
-    call = Call(*arguments).with_contiguous_vectors()
-    Attention(call)(call)
-
-
-def attention(*arguments: Any) -> Any:
-    return _attend(*arguments) if takes(Call(*arguments)) else NotImplemented
-
-
-def prefill(weight: Tensor, most_queries: int, longest: int, *arguments: Any) -> Any:
-    call = Call(*arguments)
-    if _takes_expanded(call, weight):
-        if forms.should_expand("hopper", call, weight, most_queries, longest):
-            return forms.expanded(call.with_contiguous_vectors(), weight, longest, expand_cache, expanded_attention)
-    elif forms.should_expand("triton over hopper", call, weight, most_queries, longest):
-        return NotImplemented
-    return forms.absorbed(weight, call, _attend) if _takes_absorbed(call) else NotImplemented
+def prefill(prefill_params: PrefillParams) -> Declined | None:
+    weight, most_queries, longest, params = prefill_params
+    if _takes_expanded(params, weight):
+        if forms.should_expand("hopper", params, weight, most_queries, longest):
+            forms.expanded(params.with_contiguous_vectors(), weight, longest, expand_cache, expanded_attention)
+            return None
+    elif forms.should_expand("triton over hopper", params, weight, most_queries, longest):
+        return _declines_either_form(params) or Declined(
+            "the expanded form is cheaper, and here it needs nope and v of 32, 64 or 128 in aligned vectors of 16 bytes"
+        )
+    if declined := _declines_absorbed(params):
+        return declined
+    forms.absorbed(weight, params, attend)
+    return None

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from nibtile.mla.params import SCALE_GROUP
 from nibtile.mla.tiers.hopper.scheduler import KEYS
-from nibtile.runtime.kernels.gluon import barrier, opaque_zero
+from nibtile.runtime.kernels.gluon import barrier, opaque_zero, tile_layout
 
 ABSENT = gl.constexpr(2**31 - 1)  # the position of a key that no row sees
 GROUP = gl.constexpr(SCALE_GROUP)
@@ -54,11 +54,6 @@ class Job(NamedTuple):
     end_row: gl.tensor
     first_position: gl.tensor  # the last key that query 0 of the batch entry would see
     slot: gl.tensor  # of the workspace, or -1 if the run is all of the rows' keys
-
-
-@gluon.constexpr_function
-def tile_layout(width: int, bits: int = 16) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=min(128, width * bits // 8), element_bitwidth=bits, rank=2)
 
 
 @gluon.jit

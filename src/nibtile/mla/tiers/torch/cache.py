@@ -3,18 +3,19 @@
 import torch
 from torch import Tensor
 
-from nibtile.mla.params import SCALE_GROUP, Call, stored_fp8
+from nibtile.mla.params import SCALE_GROUP, AppendParams, AttentionParams, stored_fp8
 from nibtile.runtime.integers import row_passes
-from nibtile.runtime.library import plain_torch
 from nibtile.runtime.slots import redirected
 
 
-def gather(call: Call, requests: Tensor, keys: Tensor, firsts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def gather(
+    params: AttentionParams, requests: Tensor, keys: Tensor, firsts: Tensor, ends: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """Float32 latent and rope rows `[requests, keys, width]`, and which exist. The others are zeros."""
-    (pages, tokens), paging = call.latent_cache.shape[:2], call.paging
+    (pages, tokens), paging = params.latent_cache.shape[:2], params.paging
     outer, inner = requests[:, None], keys[None, :]
-    if call.table is not None:
-        entries, offsets = call.table[outer, inner // paging.page_size].long(), inner % paging.page_size
+    if params.table is not None:
+        entries, offsets = params.table[outer, inner // paging.page_size].long(), inner % paging.page_size
         if paging.mode == "slabs":
             inner = entries.clamp(-1, tokens) * paging.page_size + offsets
         elif paging.mode == "slots":
@@ -23,14 +24,14 @@ def gather(call: Call, requests: Tensor, keys: Tensor, firsts: Tensor, ends: Ten
             outer, inner = entries, offsets
     at = outer.clamp(0, pages - 1), inner.clamp(0, tokens - 1)
     present = (at[0] == outer) & (at[1] == inner) & (keys >= firsts[:, None]) & (keys < ends[:, None])
-    rope = call.rope_cache[at].flatten(2)
-    if call.latent_scales is None:
-        latent = call.latent_cache[at].flatten(2)
+    rope = params.rope_cache[at].flatten(2)
+    if params.latent_scales is None:
+        latent = params.latent_cache[at].flatten(2)
     else:
         values = torch.arange(256, dtype=torch.uint8, device=keys.device).view(torch.float8_e4m3fn).float()
-        codes = call.latent_cache[at]  # a look-up is several times as fast as a CPU's conversion
+        codes = params.latent_cache[at]  # a look-up is several times as fast as a CPU's conversion
         groups = values.index_select(0, codes.flatten().int()).view(*present.shape, -1, SCALE_GROUP)
-        latent = groups.mul_(call.latent_scales[at][..., None]).flatten(2).to(rope.dtype)
+        latent = groups.mul_(params.latent_scales[at][..., None]).flatten(2).to(rope.dtype)
     if latent.is_cuda or not present.all():
         latent, rope = (rows.masked_fill_(~present[..., None], 0) for rows in (latent, rope))
     return latent.float(), rope.float(), present
@@ -44,10 +45,8 @@ def _quantize(latent: Tensor) -> tuple[Tensor, Tensor]:
     return codes.flatten(1).view(torch.uint8), scales.where(amax.isfinite(), torch.nan).flatten(1)
 
 
-@plain_torch
-def append(
-    latent: Tensor, rope: Tensor, slots: Tensor, latent_cache: Tensor, rope_cache: Tensor, latent_scales: Tensor | None
-) -> None:
+def append(params: AppendParams) -> None:
+    latent, rope, slots, latent_cache, rope_cache, latent_scales = params
     if latent_scales is not None:
         latent_cache, rope_cache, latent_scales = stored_fp8(latent_cache, rope_cache, latent_scales, rope.dtype)
     pages, tokens, width = latent_cache.shape

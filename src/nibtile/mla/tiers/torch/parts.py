@@ -2,14 +2,12 @@
 
 import math
 
-from torch import Tensor
-
+from nibtile.mla.params import MergeParams
 from nibtile.runtime.integers import row_passes
-from nibtile.runtime.library import plain_torch
 
 
-@plain_torch
-def merge(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
+def merge(params: MergeParams) -> None:
+    outs, lses, out, lse = params
     parts, rows, width = outs.shape
     for some in row_passes(rows, parts * width):
         empty = lses[:, some].isinf()

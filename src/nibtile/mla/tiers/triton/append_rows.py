@@ -2,14 +2,14 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from nibtile.mla.params import stored_fp8
+from nibtile.mla.params import AppendParams, stored_fp8
 from nibtile.mla.tiers.triton.rows import GROUP, load_rows
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.minifloats import INFINITY_BITS, block_amax_bits, round_minifloat
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 _TOKENS = tl.constexpr(4)
 
@@ -75,9 +75,8 @@ def _append_kernel(
         _store(turned, rope_cache, rope_cache_strides, place, start, ROPE)
 
 
-def append(
-    latent: Tensor, rope: Tensor, slots: Tensor, latent_cache: Tensor, rope_cache: Tensor, latent_scales: Tensor | None
-) -> None:
+def append(params: AppendParams) -> None:
+    latent, rope, slots, latent_cache, rope_cache, latent_scales = params
     if latent_scales is not None:
         latent_cache, rope_cache, latent_scales = stored_fp8(latent_cache, rope_cache, latent_scales, rope.dtype)
     (pages, page_tokens, latent_width), rope_width = latent_cache.shape, rope_cache.shape[2]

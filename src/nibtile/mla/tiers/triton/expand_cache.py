@@ -12,12 +12,13 @@ from torch import Tensor
 from nibtile.mla.common.expanded_cache import Expanded, empty_expanded
 from nibtile.mla.common.paging import key_range, load_entries, place_keys
 from nibtile.mla.heuristics import EXPANDED_KEYS
-from nibtile.mla.params import Call
+from nibtile.mla.params import AttentionParams
 from nibtile.mla.tiers.triton.heuristics import expansion_config
 from nibtile.mla.tiers.triton.rows import dequantized, load_rows
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import launch, pdl_wait, token_strides
+from nibtile.runtime.kernels.launch import launch, token_strides
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit(do_not_specialize=["table_stride", "first_request", "longest", "pool_size"])
@@ -89,11 +90,11 @@ def _expand_kernel(
             tl.store(targets, load_rows(source, rope_strides, 0, ROPE, ROPE_TILE))
 
 
-def expand_cache(call: Call, weight: Tensor, requests: slice, longest: int) -> Expanded:
+def expand_cache(params: AttentionParams, weight: Tensor, requests: slice, longest: int) -> Expanded:
     """`weight` is `[heads * (nope + v), L]`."""
-    latent_cache, rope_cache, scales, lengths, table, first_key = call[2:8]
-    gpu, paging, (latent_width, rope_width) = gpu_of(weight.device), call.paging, call.widths
-    config, columns, made = expansion_config(gpu), len(weight), empty_expanded(call, weight, requests, longest)
+    latent_cache, rope_cache, scales, lengths, table, first_key = params[2:8]
+    gpu, paging, (latent_width, rope_width) = gpu_of(weight.device), params.paging, params.widths
+    config, columns, made = expansion_config(gpu), len(weight), empty_expanded(params, weight, requests, longest)
     launch(
         _expand_kernel,
         (made.marks.numel() // EXPANDED_KEYS * ceil_div(columns, config.column_tile),),

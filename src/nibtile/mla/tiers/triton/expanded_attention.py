@@ -12,12 +12,13 @@ from nibtile.mla.common.expanded_cache import Expanded
 from nibtile.mla.common.expanded_scheduler import Schedule, find_keys, find_queries, schedule_jobs
 from nibtile.mla.common.merge_splits import merge_splits, split_results
 from nibtile.mla.common.softmax import LN_2, online_softmax
-from nibtile.mla.params import Call
+from nibtile.mla.params import AttentionParams
 from nibtile.mla.tiers.triton.heuristics import expanded_config
 from nibtile.mla.tiers.triton.rows import load_rows
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import tile_for
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit
@@ -121,26 +122,35 @@ def _expanded_attention_kernel(
         tl.store(lse + flat_rows, (row_max + tl.log2(row_sum)) * LN_2, mask=owned)
 
 
-def expanded_attention(call: Call, expanded: Expanded) -> None:
+def expanded_attention(params: AttentionParams, expanded: Expanded) -> None:
     """Fill the rows of the requests that `expanded` holds."""
-    out, lse = call.out, call.lse
-    gpu, (heads, value), nope, rope = gpu_of(out.device), out.shape[2:], call.q_latent.shape[3], call.widths[1]
+    out, lse = params.out, params.lse
+    gpu, (heads, value), nope, rope = gpu_of(out.device), out.shape[2:], params.q_latent.shape[3], params.widths[1]
     tiles = tile_for(nope, 16, 256), expanded.rope.shape[2], tile_for(value, 16, 256)
     config = expanded_config(gpu, *tiles)
-    schedule, jobs = schedule_jobs(call, expanded, config.block_m)
+    schedule, jobs = schedule_jobs(params, expanded, config.block_m)
     parts, part_lses = split_results(out, lse, schedule.splits)
     launch(
         _expanded_attention_kernel,
         (jobs, schedule.splits),
         gpu,
-        *(call.q_latent, call.q_rope, *expanded[:3], call.lengths, call.first_key, call.cu_seqlens_q, parts, part_lses),
-        *(call.q_latent.stride(), call.q_rope.stride(), out.stride()),
-        *(*schedule, call.scale / math.log(2)),
+        *(
+            params.q_latent,
+            params.q_rope,
+            *expanded[:3],
+            params.lengths,
+            params.first_key,
+            params.cu_seqlens_q,
+            parts,
+            part_lses,
+        ),
+        *(params.q_latent.stride(), params.q_rope.stride(), out.stride()),
+        *(*schedule, params.scale / math.log(2)),
         HEADS=heads,
         NOPE=nope,
         ROPE=rope,
         VALUE=value,
-        CAUSAL=call.causal,
+        CAUSAL=params.causal,
         SPLIT=schedule.splits > 1,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,

@@ -2,11 +2,12 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from nibtile.mla.params import MergeParams
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit(do_not_specialize=["parts", "rows", "lse_part_stride"])
@@ -48,7 +49,8 @@ def _merge_parts_kernel(
     tl.store(lse + row, row_max + tl.log(row_sum), mask=(row < rows) & (tl.program_id(1) == 0))
 
 
-def merge(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
+def merge(params: MergeParams) -> None:
+    outs, lses, out, lse = params
     parts, rows, width = outs.shape
     feature_tile = tile_for(width, 16, 2048)
     launch(

@@ -8,7 +8,6 @@ length on the device, so a CUDA graph stays right, and balanced, as a request gr
 """
 
 import math
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -18,12 +17,13 @@ from nibtile.mla.common.merge_splits import merge_splits, split_results
 from nibtile.mla.common.paging import key_range, load_entries, place_keys
 from nibtile.mla.common.softmax import LN_2, online_softmax
 from nibtile.mla.heuristics import split_count
-from nibtile.mla.params import Call
+from nibtile.mla.params import AttentionParams
 from nibtile.mla.tiers.triton.heuristics import attention_config
 from nibtile.mla.tiers.triton.rows import dequantized, load_rows
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import launch, pdl_wait, token_strides
+from nibtile.runtime.kernels.launch import launch, token_strides
+from nibtile.runtime.kernels.pdl import pdl_wait
 from nibtile.runtime.kernels.varlen import find_tile
 from nibtile.runtime.varlen import slot_count
 
@@ -191,22 +191,22 @@ def _attention_kernel(
         tl.store(lse + flat_rows, (row_max + tl.log2(row_sum)) * LN_2, mask=owned & (first_feature == 0))
 
 
-def attention(*arguments: Any) -> None:
-    call = Call(*arguments).with_contiguous_vectors()
-    q_latent, q_rope, latent_cache, rope_cache, scales, lengths, table, first_key, cu_seqlens_q = call[:9]
-    out, lse, paging = call.out, call.lse, call.paging
+def attention(params: AttentionParams) -> None:
+    params = params.with_contiguous_vectors()
+    q_latent, q_rope, latent_cache, rope_cache, scales, lengths, table, first_key, cu_seqlens_q = params[:9]
+    out, lse, paging = params.out, params.lse, params.paging
     if out.numel() == 0:
         return
     gpu, (queries, heads), lanes = gpu_of(out.device), out.shape[1:3], lanes_of(out, 3)
-    latent_width, rope_width = call.widths
+    latent_width, rope_width = params.widths
 
-    request_rows = heads * call.busy_queries
+    request_rows = heads * params.busy_queries
     config = attention_config(
         gpu, min(request_rows, 64), latent_width, rope_width, out.element_size(), scales is not None
     )
-    row_tiles = busy_tiles = call.busy_requests * ceil_div(request_rows, config.block_m)
+    row_tiles = busy_tiles = params.busy_requests * ceil_div(request_rows, config.block_m)
     if cu_seqlens_q is not None:
-        row_tiles = slot_count(queries * heads, call.requests, config.block_m)
+        row_tiles = slot_count(queries * heads, params.requests, config.block_m)
     feature_tiles = ceil_div(latent_width, config.latent_tile)
     splits = split_count(gpu.num_sms, busy_tiles * feature_tiles, ceil_div(paging.capacity, config.block_n))
 
@@ -220,8 +220,8 @@ def attention(*arguments: Any) -> None:
         *(q_latent.stride(), q_rope.stride(), token_strides(latent_cache), token_strides(rope_cache)),
         *((0, 0, 0) if scales is None else scales.stride(), out.stride()),
         *((0, 1) if table is None else table.stride()),
-        *(call.requests, queries, paging.capacity, paging.pool_size, latent_cache.shape[1] or 1),
-        call.scale / math.log(2),
+        *(params.requests, queries, paging.capacity, paging.pool_size, latent_cache.shape[1] or 1),
+        params.scale / math.log(2),
         HEADS=heads,
         LATENT=latent_width,
         ROPE=rope_width,
@@ -229,8 +229,8 @@ def attention(*arguments: Any) -> None:
         MODE=paging.mode,
         LANES=lanes,
         ALIGN=lane_alignment(lanes, q_latent, q_rope, latent_cache, rope_cache, out),
-        CAUSAL=call.causal and queries > 1,
-        RIGHT_PADDED=call.right_padded,
+        CAUSAL=params.causal and queries > 1,
+        RIGHT_PADDED=params.right_padded,
         SPLIT=splits > 1,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,

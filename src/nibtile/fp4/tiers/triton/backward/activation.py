@@ -8,7 +8,8 @@ from nibtile.fp4 import experts
 from nibtile.fp4.common.activation import activate
 from nibtile.fp4.common.routing import Routes, load_experts
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 _BLOCK_N = tl.constexpr(1024)
 _LIMIT, _SLOPE = tl.constexpr(experts.SWIGLU_LIMIT), tl.constexpr(experts.SWIGLU_SLOPE)

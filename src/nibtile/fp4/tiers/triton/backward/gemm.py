@@ -11,14 +11,16 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.common.dequantize import residual_scale, take_term
-from nibtile.fp4.common.operand import Operand, as_vector, k_alignment, load_vector
+from nibtile.fp4.common.operand import as_vector, k_alignment, load_vector, operand_arguments
 from nibtile.fp4.common.routing import Routes
+from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tiers.triton.backward.weight import PANEL, SPAN, dense_weight, load_values
 from nibtile.fp4.tiers.triton.gemm import tile_origin
 from nibtile.fp4.tiers.triton.heuristics import DEQUANTIZED_VALUES, DgradConfig
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, row_passes
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 _TERMS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 
@@ -90,7 +92,7 @@ def _dgrad_kernel(
 
 
 def dgrad_gemm(
-    a: Tensor, weight: Operand, out: Tensor, config: DgradConfig, routes: Routes | None = None, gathers: bool = False
+    a: Tensor, weight: FP4Operand, out: Tensor, config: DgradConfig, routes: Routes | None = None, gathers: bool = False
 ) -> None:
     """Fill a dense `out [M, K]` from `a [M, N]`. `routes` and `gathers` are as in `gemm`."""
     gpu, (rows, k), n, table, order = gpu_of(out.device), out.shape, a.shape[1], None, None
@@ -116,7 +118,7 @@ def dgrad_gemm(
         )
 
     if not config.dequantizes_first:
-        multiply(slice(0, len(weight.codes)), weight.arguments(), weight.global_scale, weight.format)
+        multiply(slice(0, len(weight.codes)), operand_arguments(weight), weight.global_scale, weight.format)
     elif routes is None:
         torch.mm(a, dense_weight(weight, slice(0, 1), n, k)[0], out=out)
     else:

@@ -1,39 +1,32 @@
 """Which kernels each backward launches."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from nibtile.fp4.common.combine import combine
 from nibtile.fp4.common.dense_rows import term_count
-from nibtile.fp4.common.operand import Operand
 from nibtile.fp4.common.routing import route
 from nibtile.fp4.experts import token_passes
-from nibtile.fp4.params import Layer, layer_call
+from nibtile.fp4.params import LinearBackwardParams, MoeBackwardParams
 from nibtile.fp4.tiers.triton.backward.activation import swiglu_backward
 from nibtile.fp4.tiers.triton.backward.gemm import dgrad_gemm
 from nibtile.fp4.tiers.triton.gemm import gemm
 from nibtile.fp4.tiers.triton.heuristics import dgrad_config, expert_config
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import row_passes
-from nibtile.runtime.library import plain_torch
 
 
-@plain_torch
-def linear_backward(
-    d_out: Tensor, codes: Tensor, scales: Tensor, format: str, layout: str, global_scale: Tensor | None, d_x: Tensor
-) -> None:
-    (rows, n), k = d_out.shape, d_x.shape[1]
-    weight = Operand(codes[None], scales[None], format, layout, global_scale)
-    config = dgrad_config(gpu_of(d_x.device), rows, 1, n * k, d_out.dtype == torch.bfloat16)
-    dgrad_gemm(d_out, weight, d_x, config)
+def linear_backward(params: LinearBackwardParams) -> None:
+    d_out, weight, d_x = params
+    (m, n), k = d_out.shape, d_x.shape[1]
+    config = dgrad_config(gpu_of(d_x.device), m, 1, n * k, d_out.dtype == torch.bfloat16)
+    dgrad_gemm(d_out, weight.at(None), d_x, config)
 
 
-def moe_backward(*arguments: Any) -> None:
-    layer, gradients = layer_call(arguments)
-    x, up, bias, width = layer.x, Operand(*layer.up), layer.up_bias, layer.width
+def moe_backward(params: MoeBackwardParams) -> None:
+    x, _, _, _, width, up, bias, _ = params.layer
 
     def gate_and_up(tokens: Tensor, chosen: Tensor) -> Tensor:
         count, choices = chosen.shape
@@ -42,19 +35,12 @@ def moe_backward(*arguments: Any) -> None:
         gemm(tokens[None], None, None, up, bias, gate_up[None], config, routes, gathers=True)
         return gate_up
 
-    experts_backward(gate_and_up, layer, *gradients)
+    experts_backward(gate_and_up, params)
 
 
-def experts_backward(
-    gate_and_up: Callable[[Tensor, Tensor], Tensor],
-    layer: Layer,
-    d_out: Tensor,
-    d_x: Tensor,
-    d_weights: Tensor,
-    d_up_bias: Tensor | None,
-) -> None:
+def experts_backward(gate_and_up: Callable[[Tensor, Tensor], Tensor], params: MoeBackwardParams) -> None:
     """`gate_and_up` makes the first GEMM of some tokens again. Routes give a pair one row, whatever their tiles."""
-    (x, ids, weights, activation, width), up, down = layer[:5], Operand(*layer.up), Operand(*layer.down)
+    (x, ids, weights, activation, width, up, _, down), d_out, d_x, d_weights, d_up_bias = params
     if d_up_bias is not None:
         d_up_bias.zero_()
     if ids.numel() == 0 or x.numel() == 0:
@@ -75,7 +61,6 @@ def experts_backward(
         del gate_up, d_activated, d_rows
 
 
-@plain_torch
 def _add_by_expert(rows: Tensor, ids: Tensor, sums: Tensor) -> None:
     """By a GEMM, since a scatter's sums have no fixed order. The rows of no expert come last, and are not filled."""
     experts = torch.arange(len(sums), device=ids.device)

@@ -6,12 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.common.dequantize import dequantize, e8m0_bits, residual_scale
-from nibtile.fp4.common.operand import Operand, as_vector, block_size, k_alignment, load_tile, load_vector
+from nibtile.fp4.common.operand import as_vector, block_size, k_alignment, load_tile, load_vector, operand_arguments
 from nibtile.fp4.fragments import BYTE_MOVES, UNIT
+from nibtile.fp4.params import FP4Operand
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.minifloats import e4m3_values
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 PANEL, SPAN = tl.constexpr(UNIT), tl.constexpr(2 * UNIT)
 _MOVES = tl.constexpr(BYTE_MOVES)
@@ -107,7 +109,7 @@ def _dense_weight_kernel(
     tl.store(out + (matrix * n + rows) * k + columns, values, mask=(rows < n) & (columns < k))
 
 
-def dense_weight(weight: Operand, matrices: slice, n: int, k: int) -> Tensor:
+def dense_weight(weight: FP4Operand, matrices: slice, n: int, k: int) -> Tensor:
     """Some of its matrices in bf16. They have fewer than 2^31 values."""
     gpu, count = gpu_of(weight.codes.device), matrices.stop - matrices.start
     out = weight.codes.new_empty((count, n, k), dtype=torch.bfloat16)
@@ -115,7 +117,7 @@ def dense_weight(weight: Operand, matrices: slice, n: int, k: int) -> Tensor:
         _dense_weight_kernel,
         (count * ceil_div(n, PANEL.value) * ceil_div(k, SPAN.value),),
         gpu,
-        *(weight.arguments(), as_vector(weight.global_scale), out, matrices.start, n, k),
+        *(operand_arguments(weight), as_vector(weight.global_scale), out, matrices.start, n, k),
         FORMAT=weight.format,
         LAYOUT=weight.layout,
         ALIGN=k_alignment(k),

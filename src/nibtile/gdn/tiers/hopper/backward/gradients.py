@@ -24,7 +24,8 @@ from nibtile.gdn.tiers.hopper.workspace import DECAY, LASTING, LOGS, OF_KEY, OF_
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.counting import add
 from nibtile.runtime.kernels.gluon import barrier
-from nibtile.runtime.kernels.launch import launch, pdl_wait, token_strides
+from nibtile.runtime.kernels.launch import launch, token_strides
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 _PRODUCER_REGISTERS = gl.constexpr(40)
 _WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, WIDTH.value // 2, 16]))

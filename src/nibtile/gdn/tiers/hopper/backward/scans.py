@@ -20,7 +20,7 @@ from nibtile.gdn.tiers.hopper.tiles import CHUNK, acc_layout, as_operand_a
 from nibtile.gdn.tiers.hopper.workspace import LASTING, REACH, RECALL, scalar_run, state_offsets
 from nibtile.runtime.kernels.counting import advance
 from nibtile.runtime.kernels.gluon import barrier
-from nibtile.runtime.kernels.launch import pdl_wait
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 _BLOCK = gl.constexpr(acc_layout(CHUNK.value))
 

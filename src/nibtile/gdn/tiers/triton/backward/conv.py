@@ -8,14 +8,15 @@ the weight and the bias, and the shares are added in a fixed order.
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from nibtile.gdn.common.chunks import chunk_slots
 from nibtile.gdn.common.sequences import span_of, strides_of
+from nibtile.gdn.params import ConvBackwardParams
 from nibtile.gdn.tiers.triton.short_conv import inputs_before
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 from nibtile.runtime.kernels.varlen import find_tile
 
 _RUN, _STEP, _WIDTH = tl.constexpr(125), tl.constexpr(8), tl.constexpr(256)  # four taps make it whole steps
@@ -101,18 +102,8 @@ def _conv_backward_kernel(
         tl.store(partials + (job.to(tl.int64) * (TAPS + 1) + tap) * CHANNELS + channels, d_factors[tap], mask=wanted)
 
 
-def conv_backward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    silu: bool,
-    cu_seqlens: Tensor | None,
-    initial: Tensor | None,
-    d_out: Tensor,
-    d_x: Tensor,
-    d_parameters: Tensor,
-    d_window: Tensor | None,
-) -> None:
+def conv_backward(params: ConvBackwardParams) -> None:
+    x, weight, bias, silu, cu_seqlens, initial, d_out, d_x, d_parameters, d_window = params
     jobs, varlen = chunk_slots(x, cu_seqlens, _RUN.value)
     partials = d_parameters.new_empty(jobs, *d_parameters.shape)
     launch(

@@ -30,7 +30,8 @@ from nibtile.gdn.params import Batch, Gradients, Rule
 from nibtile.gdn.tiers.triton.heuristics import BackwardConfig
 from nibtile.gdn.tiers.triton.scan import chunk_tile
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.launch import launch, pdl_wait, token_strides
+from nibtile.runtime.kernels.launch import launch, token_strides
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit

@@ -3,12 +3,13 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from nibtile.gdn.params import NormBackwardParams
 from nibtile.gdn.tiers.triton.gated_norm import rows_of
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
-from nibtile.runtime.kernels.launch import launch, pdl_wait
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 _VALUES = 1024  # in a block
 
@@ -56,17 +57,8 @@ def _norm_backward_kernel(
         tl.store(own, tl.sum(partial, 0, keep_dims=True), mask=features < WIDTH)
 
 
-def norm_backward(
-    x: Tensor,
-    gate: Tensor,
-    weight: Tensor | None,
-    eps: float,
-    silu: bool,
-    d_out: Tensor,
-    d_x: Tensor,
-    d_gate: Tensor,
-    d_weight: Tensor | None,
-) -> None:
+def norm_backward(params: NormBackwardParams) -> None:
+    x, gate, weight, eps, silu, d_out, d_x, d_gate, d_weight = params
     gpu, count, tile = gpu_of(x.device), x.shape[0] * x.shape[1], tile_for(x.shape[2], 16, 2**14)
     rows, is_narrow = max(1, _VALUES // tile), tile <= _VALUES
     programs = min(ceil_div(count, rows), gpu.num_sms * (8 if is_narrow else 2)) if x.shape[2] else 0

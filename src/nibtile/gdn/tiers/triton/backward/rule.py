@@ -1,12 +1,10 @@
 """The rule's backward: the WY terms, both scans, and each chunk's gradients."""
 
-from typing import Any
-
 import torch
 
 from nibtile.gdn.common.heuristics import backward_segment_length
 from nibtile.gdn.common.launch import launch_scans
-from nibtile.gdn.params import Batch, Gradients, Rule, kind_of, rule_and_gradients
+from nibtile.gdn.params import Batch, Gradients, Rule, RuleBackwardParams, kind_of
 from nibtile.gdn.tiers.triton.backward.gradients import chunk_gradients
 from nibtile.gdn.tiers.triton.backward.scans import scans_kernel
 from nibtile.gdn.tiers.triton.heuristics import backward_config
@@ -16,8 +14,8 @@ from nibtile.runtime.kernels.compiling import precompiled
 
 
 @precompiled(kind_of)
-def rule_backward(*arguments: Any) -> None:
-    rule, batch, grads = rule_and_gradients(arguments)
+def rule_backward(params: RuleBackwardParams) -> None:
+    rule, batch, grads = params.keys_first()
     if grads.v.dtype != torch.float16:
         _backward(rule, batch, grads)
         return

@@ -15,7 +15,7 @@ import triton.language as tl
 from nibtile.gdn.common.launch import SCALARS
 from nibtile.gdn.common.walks import Ends, find_walk, first_state, store_last_state
 from nibtile.gdn.tiers.triton.scan import chunk_tile
-from nibtile.runtime.kernels.launch import pdl_wait
+from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit

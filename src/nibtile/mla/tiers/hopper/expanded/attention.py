@@ -4,9 +4,7 @@ There is one CTA per SM, which draws the jobs of `expanded_scheduler` from a cou
 values of 128, a job's 128 queries and two stages of 128 keys fill shared memory.
 """
 
-import functools
 import math
-from typing import Any
 
 import torch
 from triton.experimental import gluon
@@ -16,14 +14,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from nibtile.mla.common.expanded_cache import Expanded
 from nibtile.mla.common.expanded_scheduler import Schedule, schedule_jobs
 from nibtile.mla.common.merge_splits import merge_splits, split_results
-from nibtile.mla.params import Call
+from nibtile.mla.params import AttentionParams
 from nibtile.mla.tiers.hopper.expanded.consumer import EpilogueArgs, consumer
 from nibtile.mla.tiers.hopper.expanded.producer import Inputs, producer
 from nibtile.mla.tiers.hopper.expanded.storage import KEYS, ROWS, kv_storage, query_storage
-from nibtile.mla.tiers.hopper.launch import tile_describer, vector_strides
+from nibtile.mla.tiers.hopper.launch import vector_strides
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.gluon import KernelConfig
-from nibtile.runtime.kernels.launcher import Launcher
+from nibtile.runtime.kernels.gluon import element_type, kernel_config, tma_descriptor
+from nibtile.runtime.kernels.launch import launch
 
 
 @gluon.jit(do_not_specialize=[*range(6, 9), *range(11, 31)])
@@ -91,45 +89,37 @@ def hopper_expanded_kernel(
     )
 
 
-@functools.cache
-def _launcher(index: int, types: tuple[torch.dtype | None, ...], **config: Any) -> Launcher:
-    """`types` are those that `config` does not imply."""
-    return Launcher(hopper_expanded_kernel, index, KernelConfig(lanes=0, **config), num_warps=4, maxnreg=168)
-
-
-def expanded_attention(call: Call, expanded: Expanded) -> None:
+def expanded_attention(params: AttentionParams, expanded: Expanded) -> None:
     """Fill the rows of the requests that `expanded` holds."""
-    out, (heads, value), nope, rope = call.out, call.out.shape[2:], call.q_latent.shape[3], call.widths[1]
-    gpu, (schedule, jobs) = gpu_of(out.device), schedule_jobs(call, expanded, 2 * ROWS.value)
-    parts, part_lses = split_results(out, call.lse, schedule.splits)
-    vectors, jobs = (call.lengths, call.first_key, call.cu_seqlens_q), jobs * schedule.splits
-    launcher = _launcher(
-        gpu.index,
-        tuple(None if each is None else each.dtype for each in (*vectors, part_lses)),
+    out, (heads, value), nope, rope = params.out, params.out.shape[2:], params.q_latent.shape[3], params.widths[1]
+    gpu, (schedule, jobs) = gpu_of(out.device), schedule_jobs(params, expanded, 2 * ROWS.value)
+    parts, part_lses = split_results(out, params.lse, schedule.splits)
+    vectors, jobs = (params.lengths, params.first_key, params.cu_seqlens_q), jobs * schedule.splits
+    config = kernel_config(
+        lanes=0,
         nope=nope,
         rope=rope,
         v=value,
-        dtype=gl.float16 if out.dtype == torch.float16 else gl.bfloat16,
-        causal=call.causal,
+        dtype=element_type(out.dtype),
+        causal=params.causal,
         split=schedule.splits > 1,
     )
     both, turned = expanded.keys_and_values.flatten(0, 1), expanded.rope.flatten(0, 1)
     descriptors = [
-        tile_describer(each, KEYS.value, width)(each)
+        tma_descriptor(each, KEYS.value, width)
         for each, width in ((both, nope), (turned, turned.shape[1]), (both, value))
     ]
     drawn = out.new_zeros(1, dtype=torch.int32)
-    by_row = call.q_latent, call.q_rope, parts.view(*out.shape[:3], -1)
-    launcher(
-        min(gpu.num_sms, jobs),
-        (*by_row[:2], *descriptors, expanded.marks, *vectors, drawn, parts, part_lses),
-        (
-            *(stride for each in by_row for stride in vector_strides(each, 3)[:3]),
-            *schedule,
-            heads,
-            jobs,
-            call.scale / math.log(2),
-        ),
+    by_row = params.q_latent, params.q_rope, parts.view(*out.shape[:3], -1)
+    launch(
+        hopper_expanded_kernel,
+        (min(gpu.num_sms, jobs),),
+        gpu,
+        *(*by_row[:2], *descriptors, expanded.marks, *vectors, drawn, parts, part_lses),
+        *(stride for each in by_row for stride in vector_strides(each, 3)[:3]),
+        *(*schedule, heads, jobs, params.scale / math.log(2), config),
+        num_warps=4,
+        maxnreg=168,
     )
     if schedule.splits > 1:
-        merge_splits(gpu, parts, part_lses, out, call.lse)
+        merge_splits(gpu, parts, part_lses, out, params.lse)

@@ -4,10 +4,8 @@ A CTA takes 128 keys and a run of the weight's columns. Each of its two consumer
 only the weight streams through L2, whose speed would otherwise be the limit.
 """
 
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -23,16 +21,23 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from nibtile.mla.common.expanded_cache import Expanded, empty_expanded
 from nibtile.mla.common.paging import key_range
 from nibtile.mla.heuristics import split_count
-from nibtile.mla.params import Call
+from nibtile.mla.params import AttentionParams
 from nibtile.mla.tiers.hopper.dequantize import dequantized
 from nibtile.mla.tiers.hopper.expanded.storage import KEYS
 from nibtile.mla.tiers.hopper.keys import ROWWISE, Cache, Span, feature_addresses, locate, look_up, rows_at
-from nibtile.mla.tiers.hopper.launch import tile_describer, vector_strides
+from nibtile.mla.tiers.hopper.launch import vector_strides
 from nibtile.mla.tiers.hopper.storage import GROUP, arrive_once, barriers, stage_of, tiles
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.gluon import KernelConfig, barrier, tma_load, tma_store
-from nibtile.runtime.kernels.launcher import Launcher
+from nibtile.runtime.kernels.gluon import (
+    barrier,
+    element_type,
+    kernel_config,
+    tma_descriptor,
+    tma_load,
+    tma_store,
+)
+from nibtile.runtime.kernels.launch import launch
 
 _OWN_KEYS = gl.constexpr(KEYS.value // 2)
 _COLUMNS = gl.constexpr(128)  # of a stage, which is one scale's `GROUP` of features deep
@@ -199,44 +204,39 @@ def hopper_expansion_kernel(
         )
 
 
-@functools.cache
-def _launcher(index: int, types: tuple[torch.dtype | None, ...], **config: Any) -> Launcher:
-    """`types` are those that `config` does not imply."""
-    constants = KernelConfig(lanes=0, key_by_key=False, **config)
-    return Launcher(hopper_expansion_kernel, index, constants, num_warps=4, maxnreg=168)
-
-
-def expand_cache(call: Call, weight: Tensor, requests: slice, longest: int) -> Expanded:
+def expand_cache(params: AttentionParams, weight: Tensor, requests: slice, longest: int) -> Expanded:
     """`weight` is `[heads * (nope + v), L]`."""
-    latent, rope, scales, lengths, table, first_key = tensors = call[2:8]
-    gpu, paging, (latent_width, rope_width) = gpu_of(weight.device), call.paging, call.widths
+    latent, rope, scales, _, table, _ = tensors = params[2:8]
+    gpu, paging, (latent_width, rope_width) = gpu_of(weight.device), params.paging, params.widths
     latent_strides, rope_strides = vector_strides(latent, 2), vector_strides(rope, 2)
-    launcher = _launcher(
-        gpu.index,
-        tuple(None if each is None else each.dtype for each in (lengths, table, first_key)),
+    config = kernel_config(
+        lanes=0,
+        key_by_key=False,
         latent=latent_width,
         rope=rope_width,
-        dtype=gl.float16 if weight.dtype == torch.float16 else gl.bfloat16,
+        dtype=element_type(weight.dtype),
         fp8=scales is not None,
         mode=paging.mode,
         page_size=paging.page_size,
         latent_stride=latent_strides[1],
         rope_stride=rope_strides[1] if rope_width else 0,
     )
-    made = empty_expanded(call, weight, requests, longest)
+    made = empty_expanded(params, weight, requests, longest)
     key_tiles, column_tiles = made.marks.numel() // KEYS.value, ceil_div(len(weight), _COLUMNS.value)
     run = ceil_div(column_tiles, split_count(gpu.num_sms, key_tiles, column_tiles))
     descriptors = [
-        tile_describer(each, rows.value, _COLUMNS.value)(each)
+        tma_descriptor(each, rows.value, _COLUMNS.value)
         for each, rows in ((weight, _COLUMNS), (made.keys_and_values.flatten(0, 1), _OWN_KEYS))
     ]
-    launcher(
-        key_tiles * ceil_div(column_tiles, run),
-        (*tensors, *descriptors, made.rope, made.marks),
-        (
-            *(latent_strides[0], rope_strides[0], *((0, 0, 0) if scales is None else scales.stride())),
-            *((0, 0) if table is None else table.stride()),
-            *(paging.pool_size, requests.start, longest, column_tiles, run),
-        ),
+    launch(
+        hopper_expansion_kernel,
+        (key_tiles * ceil_div(column_tiles, run),),
+        gpu,
+        *(*tensors, *descriptors, made.rope, made.marks),
+        *(latent_strides[0], rope_strides[0], *((0, 0, 0) if scales is None else scales.stride())),
+        *((0, 0) if table is None else table.stride()),
+        *(paging.pool_size, requests.start, longest, column_tiles, run, config),
+        num_warps=4,
+        maxnreg=168,
     )
     return made

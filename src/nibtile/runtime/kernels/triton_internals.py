@@ -1,0 +1,70 @@
+"""Every name of Triton that is private, or that differs between releases, apart from Gluon's in `gluon.py`.
+
+`tests/runtime/test_internals.py` says which one a release moved.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import triton
+
+
+def wrap_compilation(kernel: Any, wrapper: Callable[[Callable[[], Any], int], Any]) -> None:
+    """From now on the kernel compiles by `wrapper(compile, device index)`."""
+
+    def compile(key: str, signature: Any, index: int, *others: Any) -> Any:
+        return wrapper(functools.partial(type(kernel)._do_compile, kernel, key, signature, index, *others), index)
+
+    if "_do_compile" not in vars(kernel):
+        kernel._do_compile = compile
+
+
+def has_launch_hooks() -> bool:
+    """Whether a profiler wants to hear of launches."""
+    hook = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
+
+
+def is_descriptor(value: object) -> bool:
+    return hasattr(value, "block_shape")
+
+
+def with_base(descriptor: Any, base: object) -> Any:
+    """A copy, without the checks of a new one."""
+    other = copy.copy(descriptor)
+    other.base = base
+    return other
+
+
+class CLauncher(NamedTuple):
+    """`function(*grid, stream, *fixed, *arguments)` launches. With `takes_tuple`, the arguments come as one."""
+
+    function: Callable[..., None]
+    fixed: tuple[Any, ...]
+    takes_tuple: bool
+    descriptor_formats: Sequence[Any]  # for `encode`
+
+
+def c_launcher(compiled: Any) -> CLauncher | None:
+    """For NVIDIA. Triton's layers of Python are run once, to hear what they hand on. None if they allocate."""
+    run, heard, probe = copy.copy(compiled.run), list[Any](), object()
+    if run.global_scratch_size or run.profile_scratch_size or getattr(run, "gsan_enabled", False):
+        return None
+    wraps_descriptors = inspect.isfunction(run.launch)
+    function = inspect.getclosurevars(run.launch).nonlocals["launcher"] if wraps_descriptors else run.launch
+    run.launch = lambda *arguments: heard.extend(arguments)
+    run(1, 1, 1, 0, compiled.function, compiled.packed_metadata, None, None, None, probe)
+    *fixed, last = heard[4:]
+    return CLauncher(function, tuple(fixed), last is not probe, compiled.metadata.tensordesc_meta or ())
+
+
+def encode(descriptor: Any, format: Any, address: int) -> list[Any]:
+    """The C launcher's arguments for a TMA descriptor. This takes about 8 us."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    unused = [None] * (make_tensordesc_arg.__code__.co_argcount - 2)
+    return make_tensordesc_arg(with_base(descriptor, SimpleNamespace(data_ptr=lambda: address)), format, *unused)
