@@ -10,8 +10,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibtile.fp4.tiers.hopper.fixup import Fixup, fixup_tile, workspace_bytes
-from nibtile.runtime.kernels.flags import new_nonce
 from nibtile.runtime.kernels.gluon import kernel_config
+from nibtile.runtime.kernels.semaphores import new_nonce
 
 FIRST, WIDTH = 3, 16
 

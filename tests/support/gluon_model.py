@@ -86,7 +86,8 @@ def _init(memory, count):
     _mbarriers[memory.values.ctypes.data] = types.SimpleNamespace(count=_plain(count), arrivals=0, copies=[])
 
 
-def _arrive(memory):
+def _arrive(memory, pred=True):
+    assert _plain(pred)
     _mbarriers[memory.values.ctypes.data].arrivals += 1
 
 
@@ -98,7 +99,8 @@ def _arrive_after_copies(memory, increment_count):
     mbarrier.copies, _own.copies = mbarrier.copies + _own.copies, []
 
 
-def _wait(memory, phase):
+def _wait(memory, phase, pred=True):
+    assert _plain(pred)
     mbarrier = _mbarriers[memory.values.ctypes.data]
     _turn.notify_all()
     assert _turn.wait_for(lambda: mbarrier.arrivals // mbarrier.count % 2 != _plain(phase), PATIENCE), (
@@ -203,9 +205,12 @@ def import_modelled(package):
         "triton.experimental.gluon.language.nvidia.hopper": hopper,
         "nibtile.runtime.kernels.gluon": helpers,
     }
+    shared = [f"nibtile.runtime.kernels.{name}" for name in ("pipeline", "semaphores")]  # others need the real ones
     tl.block_type.layout = None
     tl.condition.__bool__ = lambda self: bool(self.condition)
     with mock.patch.dict(sys.modules, stand_ins):
+        for name in shared:
+            sys.modules.pop(name, None)
         importlib.import_module(package)
-        imported = {name: module for name, module in sys.modules.items() if name not in stand_ins}
+        imported = {name: module for name, module in sys.modules.items() if name not in (*stand_ins, *shared)}
     sys.modules.update(imported)

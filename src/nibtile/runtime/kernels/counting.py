@@ -14,10 +14,3 @@ def add(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 def divide(count: tl.tensor, size: tl.tensor) -> tl.tensor:
     """For numbers that are not negative, in fewer instructions. Nothing is loaded until a schedule is made."""
     return (count.to(tl.uint32) // tl.cast(size, tl.uint32)).to(tl.int32)
-
-
-@triton.jit
-def advance(stage: tl.tensor, phase: tl.tensor, STAGES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """In a ring. The phase is the parity of the lap."""
-    wraps = stage == STAGES - 1
-    return tl.where(wraps, 0, stage + 1), phase ^ wraps.to(tl.int32)

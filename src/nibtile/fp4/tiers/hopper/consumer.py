@@ -4,7 +4,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_init,
     warpgroup_mma_wait,
@@ -21,7 +20,7 @@ from nibtile.fp4.tiers.hopper.dequantize import (
 from nibtile.fp4.tiers.hopper.epilogue import load_for_features, store
 from nibtile.fp4.tiers.hopper.fixup import fixup_tile, in_register_order
 from nibtile.fp4.tiers.hopper.scheduler import assign_work, locate, segment_steps
-from nibtile.runtime.kernels.counting import advance
+from nibtile.runtime.kernels.pipeline import advance, consumer_release, consumer_wait
 
 
 @gluon.constexpr_function
@@ -41,7 +40,7 @@ def _read_stage(
     CONFIG: gl.constexpr,
 ) -> gl.tuple:
     """Each unit's words and factors. From a stage that is not `expected` they are garbage."""
-    mbarrier.wait(smem.full.index(slot), phase, pred=expected)
+    consumer_wait(smem.pipeline, slot, phase, pred=expected)
     if not CONFIG.tma or len(CONFIG.parts) > 1:
         fence_async_shared()  # wgmma reads the rows through another proxy than `cp.async` wrote them
     codes, scales = smem.codes.index(slot), smem.scales.index(slot)
@@ -108,7 +107,7 @@ def _mainloop(
                 pending = [warpgroup_mma_init(each) for each in _finished(pending, PARTS)]
             pending = _start(values, smem.a, slot, unit, pending, CONFIG)
         acc = _finished(pending, 0)
-        mbarrier.arrive(smem.empty.index(slot))
+        consumer_release(smem.pipeline, slot, SYNC=False)
         slot, phase = next_slot, next_phase
     return acc, slot, phase
 

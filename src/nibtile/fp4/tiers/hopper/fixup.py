@@ -1,8 +1,8 @@
 """Stream-K's fixup: the partial accumulators of the CTAs that share a tile are added up in a fixed order.
 
-Every consumer of every CTA has two slots of workspace, each its accumulator in register order and then one of
-`runtime.kernels.flags`. The CTA with a tile's last step is its *owner*. The others publish their accumulators in their
-first slot and raise its flag, and the owner adds them to its own.
+Every consumer of every CTA has two slots of workspace, each its accumulator in register order and then a flag of
+`runtime.kernels.semaphores`. The CTA with a tile's last step is its *owner*. The others publish their accumulators in
+their first slot and raise its flag, and the owner adds them to its own.
 
 CUDA promises no order of CTAs, so a peer may not even start until the owner has ended. The owner therefore looks
 at the flags only so many times. Then it leaves its accumulator in its second slot, and *hands over* to the first peer
@@ -17,26 +17,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibtile.fp4.tiers.hopper.scheduler import part_start
-from nibtile.runtime.kernels.flags import MARKS
 from nibtile.runtime.kernels.gluon import barrier
+from nibtile.runtime.kernels.semaphores import MARKS, lower_flags, poll_flags, raise_flag
 
 _SLOT = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [1, 4], [1, 0]))
 _MOST_OWNERS = gl.constexpr(MARKS - 1)
 _BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-# Gives how many looks were left when the flag was seen, and 0 if it never was.
-_POLL = gl.constexpr("""{
-    .reg .pred stop; .reg .b32 left; .reg .b64 flag;
-    mov.b32 left, $4;
-    setp.eq.u32 stop, $3, 0;
-    @stop bra DONE;
-    AGAIN: .pragma "nounroll"; ld.acquire.gpu.global.b64 flag, [$1];
-    setp.eq.b64 stop, flag, $2;
-    @stop bra DONE;
-    sub.s32 left, left, 1;
-    setp.gt.s32 stop, left, 0;
-    @stop bra AGAIN;
-    DONE: mov.b32 $0, left;
-}""")
 
 
 class Fixup(NamedTuple):
@@ -150,14 +136,12 @@ def fixup_tile(
     owner, finishes, leaves = cta, gl.to_tensor(True), gl.to_tensor(True)
     if owns:
         flags, awaited = _flags(fixup, first, owner, GROUP, CONFIG)
-        operands = [flags, fixup.nonce, awaited.to(gl.int32), gl.to_tensor(CONFIG.polls)]
-        left = gl.inline_asm_elementwise(_POLL, "=r,l,l,r,r", operands, gl.int32, False, 1)
-        leaves = _least(left) <= 0
+        leaves = _least(poll_flags(flags, fixup.nonce, awaited, CONFIG.polls)) <= 0
     if leaves:
         slot = _slot(fixup.workspace, 2 * cta + owns.to(gl.int32), GROUP, CONFIG)
         _leave(acc, slot, CONFIG)
         if not owns:
-            mark = gl.atomic_xchg(_flag(slot, CONFIG), fixup.nonce, sem="release") - (fixup.nonce + 1)
+            mark = raise_flag(_flag(slot, CONFIG), fixup.nonce) - (fixup.nonce + 1)
             finishes, owner = mark.to(gl.uint64) < _MOST_OWNERS, mark.to(gl.int32)
         if finishes:  # a peer starts at its own flag, by which it acquires what the others released
             finishes = ~_hand_over(fixup, gl.where(owns, first, cta), owner, GROUP, CONFIG)
@@ -165,7 +149,7 @@ def fixup_tile(
             acc = _load(_slot(fixup.workspace, 2 * owner + 1, GROUP, CONFIG), None, CONFIG)
     if finishes:
         flags, awaited = _flags(fixup, first, owner, GROUP, CONFIG)
-        gl.store(flags, 0, mask=awaited)
+        lower_flags(flags, awaited)
         AT_ONCE: gl.constexpr = 4 if CONFIG.width <= 16 else 2 if CONFIG.width == 32 else 1
         for peer in range(first, owner, AT_ONCE):
             for ahead in gl.static_range(AT_ONCE):

@@ -12,7 +12,7 @@ So narrow layers fill the GPU without partial accumulators going through memory.
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from nibtile.fp4.common.operand import block_size
 from nibtile.fp4.params import FP4Operand
@@ -23,9 +23,10 @@ from nibtile.fp4.tiers.hopper.heuristics import GROUPS, Schedule
 from nibtile.fp4.tiers.hopper.producer import SharedStorage, Sources, producer
 from nibtile.fp4.tiers.hopper.scheduler import Problem
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.flags import new_nonce
 from nibtile.runtime.kernels.gluon import element_type, kernel_config, tma_descriptor
 from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pipeline import new_pipeline
+from nibtile.runtime.kernels.semaphores import new_nonce
 
 _ROWS_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
@@ -82,12 +83,8 @@ def _hopper_gemm_kernel(
         smem_a,
         gl.allocate_shared_memory(gl.int32, [CONFIG.stages, SLOTS, 512], _UNSWIZZLED),
         smem_scales,
-        gl.allocate_shared_memory(gl.int64, [CONFIG.stages, 1], mbarrier.MBarrierLayout()),
-        gl.allocate_shared_memory(gl.int64, [CONFIG.stages, 1], mbarrier.MBarrierLayout()),
+        new_pipeline(CONFIG.stages, 128 + CONFIG.tma, CONFIG.groups),  # every thread's copies, and TMA's
     )
-    for stage in gl.static_range(CONFIG.stages):
-        mbarrier.init(smem.full.index(stage), count=128 + CONFIG.tma)  # every thread's copies, and TMA's
-        mbarrier.init(smem.empty.index(stage), count=CONFIG.groups)
     if CONFIG.tma:
         fence_async_shared()
 

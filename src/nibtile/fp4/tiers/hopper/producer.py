@@ -16,8 +16,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from nibtile.fp4.common.operand import block_size, scale_offsets, word_offsets
 from nibtile.fp4.tiers.hopper.scheduler import assign_work, first_read_row, locate, part_start, segment_steps
-from nibtile.runtime.kernels.counting import advance
 from nibtile.runtime.kernels.gluon import cp_async, tma_load
+from nibtile.runtime.kernels.pipeline import advance, producer_acquire, producer_commit_cp_async
 
 # Two hide the wait for the kernel before. More only take bandwidth from that kernel, and delay the first stage.
 _EARLY_STEPS = gl.constexpr(2)
@@ -49,8 +49,7 @@ class SharedStorage(NamedTuple):
     a: gl.tuple  # a buffer for each part
     codes: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
-    full: gl.shared_memory_descriptor
-    empty: gl.shared_memory_descriptor
+    pipeline: gl.tuple
 
 
 @gluon.constexpr_function
@@ -186,7 +185,7 @@ def _a_run(
 def producer(sources: gl.tuple, problem: gl.tuple, smem: gl.tuple, CONFIG: gl.constexpr) -> None:
     FIRST_COPIED: gl.constexpr = 1 if CONFIG.tma else 0
     work = assign_work(problem, CONFIG)
-    slot, phase = 0, 1  # the first pass finds every stage empty
+    slot, phase = 0, 0
     for segment in range(work.segments):
         tile, first, end, _ = segment_steps(work, segment)
         matrix, first_row, end_row, panel = locate(problem, work, tile, CONFIG)
@@ -202,8 +201,8 @@ def producer(sources: gl.tuple, problem: gl.tuple, smem: gl.tuple, CONFIG: gl.co
         gdc_launch_dependents()
 
         for step in range(first, end):
-            full, column = smem.full.index(slot), step * CONFIG.block_k
-            mbarrier.wait(smem.empty.index(slot), phase)
+            full, column = smem.pipeline.full.index(slot), step * CONFIG.block_k
+            producer_acquire(smem.pipeline, slot, phase)
             if CONFIG.tma:
                 mbarrier.expect(full, CONFIG.parts[0] * CONFIG.block_k * 2)
                 origin = first_read_row(first_row, end_row, CONFIG)
@@ -213,7 +212,7 @@ def producer(sources: gl.tuple, problem: gl.tuple, smem: gl.tuple, CONFIG: gl.co
                 cp_async(smem.a[FIRST_COPIED + run].index(slot), starts + column, room > column)
             if step >= first + early:
                 _copy_weights(codes, scales, step, smem, slot, CONFIG)
-            async_copy.mbarrier_arrive(full, increment_count=False)
+            producer_commit_cp_async(smem.pipeline, slot)
             slot, phase = advance(slot, phase, CONFIG.stages)
 
     gdc_wait()  # also without work: the next kernel takes this one's end for the end of all before it

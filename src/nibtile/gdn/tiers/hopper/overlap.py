@@ -15,7 +15,8 @@ from triton.experimental.gluon import language as gl
 
 from nibtile.gdn.tiers.hopper.heuristics import RESIDENT_WY_CTAS
 from nibtile.gdn.tiers.hopper.tiles import BY_THREAD, CHUNK
-from nibtile.runtime.kernels.gluon import barrier, load_acquiring, sm_id
+from nibtile.runtime.kernels.gluon import load_acquiring, sm_id
+from nibtile.runtime.kernels.semaphores import count_up, take_ticket
 
 # Counters of the jobs drawn, of the CTAs that asked to leave, and of the heads that are ready in each chunk's slot.
 _DRAWN, _LEAVING, _READY = gl.constexpr(0), gl.constexpr(32), gl.constexpr(64)
@@ -28,7 +29,7 @@ def new_counters(like: Tensor, slots: int) -> Tensor:
 
 @gluon.jit
 def draw(counters: gl.tensor) -> gl.tensor:
-    return gl.atomic_add(counters + _DRAWN, 1, sem="relaxed")
+    return take_ticket(counters + _DRAWN)
 
 
 @gluon.jit
@@ -36,7 +37,7 @@ def first_job(counters: gl.tensor, jobs: gl.tensor, scan_sms: gl.tensor) -> gl.t
     """At least `jobs`, if the CTA is to end at once."""
     job, stays = jobs, sm_id() >= scan_sms
     if not stays:
-        stays = gl.atomic_add(counters + _LEAVING, 1, sem="relaxed") >= _RESIDENT * scan_sms
+        stays = take_ticket(counters + _LEAVING) >= _RESIDENT * scan_sms
     if stays:
         job = draw(counters)
     return job
@@ -53,8 +54,7 @@ def slot_in_turn(turn: gl.tensor, entries: gl.tensor, tokens: gl.tensor, abreast
 
 @gluon.jit
 def announce(counters: gl.tensor, slot: gl.tensor, HEADS: gl.constexpr) -> None:
-    barrier()  # one thread releases what all wrote
-    gl.atomic_add(counters + _READY + slot, HEADS, sem="release")
+    count_up(counters + _READY + slot, HEADS)
 
 
 @gluon.jit

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from nibtile.gdn.tiers.hopper.overlap import await_slots
 from nibtile.gdn.tiers.hopper.tiles import (
@@ -21,8 +20,8 @@ from nibtile.gdn.tiers.hopper.tiles import (
     vector_layout,
 )
 from nibtile.gdn.tiers.hopper.workspace import DECAY, MIXING, WRITING, matrix_addresses
-from nibtile.runtime.kernels.counting import advance
 from nibtile.runtime.kernels.gluon import barrier, cp_async
+from nibtile.runtime.kernels.pipeline import advance, new_pipeline, producer_acquire, producer_commit_cp_async
 
 CONSUMER_V = gl.constexpr(64)  # the values of one scanning warpgroup
 
@@ -37,8 +36,7 @@ class SharedStorage(NamedTuple):
     decays: gl.shared_memory_descriptor
     q: gl.shared_memory_descriptor
     mixing: gl.shared_memory_descriptor
-    full: gl.shared_memory_descriptor
-    empty: gl.shared_memory_descriptor
+    pipeline: gl.tuple
 
 
 class Pointers(NamedTuple):
@@ -69,15 +67,11 @@ def shared_storage(
     v: gl.tuple = ()
     for _ in gl.static_range(GROUPS):
         v += (_tiles(STAGES, CONSUMER_V),)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=128)  # every thread's copies
-        mbarrier.init(empty.index(stage), count=GROUPS)
+    pipeline = new_pipeline(STAGES, 128, GROUPS)  # every thread's copies
     scalars = gl.allocate_shared_memory(gl.float32, [STAGES, FIELDS * CHUNK], UNSWIZZLED)
     decays = gl.allocate_shared_memory(gl.float32, [STAGES, 1], UNSWIZZLED)
     q, mixing = (_tiles(STAGES, BLOCK_K), _tiles(STAGES, CHUNK)) if ANSWERS else (k, writing)
-    return SharedStorage(k, v, writing, scalars, decays, q, mixing, full, empty)
+    return SharedStorage(k, v, writing, scalars, decays, q, mixing, pipeline)
 
 
 @gluon.jit
@@ -99,7 +93,7 @@ def _load_chunk(
     fields, offsets, scalars = entries // CHUNK, entries % CHUNK, pointers.scalars + token
     cp_async(smem.scalars.index(stage), scalars + fields * strides[4] + offsets, offsets < count)
     cp_async(smem.decays.index(stage), scalars + DECAY * strides[4] + one, one == 0)
-    async_copy.mbarrier_arrive(smem.full.index(stage), increment_count=False)
+    producer_commit_cp_async(smem.pipeline, stage)
 
 
 @gluon.jit
@@ -113,7 +107,7 @@ def producer(
     BACKWARDS: gl.constexpr,
 ) -> None:
     LAG: gl.constexpr = smem.k.shape[0] * CHUNK
-    stage, phase, ready = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
+    stage, phase, ready = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     for position in range(start, stop + LAG, CHUNK):
         first = start + (stop - start - 1) // CHUNK * CHUNK - (position - start) if BACKWARDS else position
         token, spent = gl.cast(first, gl.int64), LAG if BACKWARDS else -LAG
@@ -122,7 +116,7 @@ def producer(
                 slot = pointers.first_slot + (position - start) // CHUNK
                 ready = await_slots(pointers.counters, slot, gl.cdiv(stop - position, CHUNK), HEADS)
             ready -= 1
-        mbarrier.wait(smem.empty.index(stage), phase)
+        producer_acquire(smem.pipeline, stage, phase)
         results: gl.tuple = ()
         if pointers.out is not None:
             for group in gl.static_range(len(smem.v)):

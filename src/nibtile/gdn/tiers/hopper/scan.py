@@ -11,7 +11,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -22,9 +21,8 @@ from nibtile.gdn.common.sequences import state_tile
 from nibtile.gdn.tiers.hopper.producer import CONSUMER_V, Pointers, producer, shared_storage
 from nibtile.gdn.tiers.hopper.tiles import CHUNK, acc_layout, as_operand_a
 from nibtile.gdn.tiers.hopper.workspace import REACH, RECALL, scalar_run
-from nibtile.runtime.kernels.counting import advance
-from nibtile.runtime.kernels.gluon import barrier
 from nibtile.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait, pdl_wait_at_exit
+from nibtile.runtime.kernels.pipeline import advance, consumer_release, consumer_wait
 
 
 class States(NamedTuple):
@@ -57,7 +55,7 @@ def _through_chunk(
     BLOCK: gl.constexpr = acc_layout(CHUNK)
     HAS_ROOM: gl.constexpr = len(smem.v) == 1  # in its registers
     keys, values, own = smem.k.index(stage), smem.v[GROUP].index(stage).permute((1, 0)), smem.scalars.index(stage)
-    mbarrier.wait(smem.full.index(stage), phase)
+    consumer_wait(smem.pipeline, stage, phase)
     fence_async_shared()  # wgmma reads through another proxy than `cp.async` wrote
     # Issued after the first two products, these loads would outlast both.
     given, recalls = values.load(BLOCK), own.slice(RECALL * CHUNK, CHUNK)
@@ -88,8 +86,7 @@ def _through_chunk(
     if ANSWERS:
         values.store(warpgroup_mma_wait(1, deps=[answering]).to(gl.bfloat16))
     state = warpgroup_mma_wait(0, deps=[advancing])
-    barrier()  # one thread arrives for all
-    mbarrier.arrive(smem.empty.index(stage))
+    consumer_release(smem.pipeline, stage)
     return state
 
 

@@ -5,9 +5,15 @@ It takes each piece into registers, and so frees its bytes' room for the next co
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from nibtile.mla.tiers.hopper.storage import GROUP, arrive_once, stage_of, take_job
+from nibtile.mla.tiers.hopper.storage import GROUP, take_job
+from nibtile.runtime.kernels.pipeline import (
+    consumer_release,
+    consumer_wait,
+    producer_acquire,
+    producer_commit,
+    stage_of,
+)
 
 # A thread has one key. Eight lanes then meet eight different banks, in the codes and in the values.
 _CODES = gl.constexpr(gl.BlockedLayout([1, 16], [32, 1], [2, 2], [1, 0]))
@@ -36,7 +42,7 @@ def _write_half(target: gl.shared_memory_descriptor, groups: gl.tuple, scales: g
 def _dequantize_tile(fp8_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, CONFIG: gl.constexpr) -> None:
     IN_HALF: gl.constexpr = CONFIG.half // GROUP
     source, phase = stage_of(fp8_smem.left, count)
-    mbarrier.wait(fp8_smem.front_full.index(source), phase)
+    consumer_wait(fp8_smem.front, source, phase)
     scales: gl.tuple = ()
     for group in gl.static_range(2 * IN_HALF):
         scales += (fp8_smem.scales.index(source).slice(group, 1, 1).load(_CODES),)
@@ -44,22 +50,22 @@ def _dequantize_tile(fp8_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, CO
     if CONFIG.rope:
         rope = fp8_smem.rope.index(source).load(_CODES)
     left = _read_half(fp8_smem.left.index(source))
-    arrive_once(fp8_smem.front_empty.index(source))
+    consumer_release(fp8_smem.front, source)
 
     target, target_phase = stage_of(kv_smem.left, count)
-    mbarrier.wait(kv_smem.front_empty.index(target), target_phase ^ 1)
+    producer_acquire(kv_smem.front, target, target_phase)
     kv_smem.positions.index(target).store(positions)
     if CONFIG.rope:
         kv_smem.rope.index(target).store(rope)
     _write_half(kv_smem.left.index(target), left, scales[:IN_HALF])
-    arrive_once(kv_smem.front_full.index(target))
+    producer_commit(kv_smem.front, target)
 
-    mbarrier.wait(fp8_smem.back_full.index(source), phase)
+    consumer_wait(fp8_smem.back, source, phase)
     right = _read_half(fp8_smem.right.index(source))
-    arrive_once(fp8_smem.back_empty.index(source))
-    mbarrier.wait(kv_smem.back_empty.index(target), target_phase ^ 1)
+    consumer_release(fp8_smem.back, source)
+    producer_acquire(kv_smem.back, target, target_phase)
     _write_half(kv_smem.right.index(target), right, scales[IN_HALF:])
-    arrive_once(kv_smem.back_full.index(target))
+    producer_commit(kv_smem.back, target)
 
 
 @gluon.jit
@@ -67,7 +73,7 @@ def dequantizer(q_smem: gl.tuple, fp8_smem: gl.tuple, kv_smem: gl.tuple, CONFIG:
     jobs, count = gl.to_tensor(0), gl.to_tensor(0)
     job = take_job(q_smem, jobs)
     while job.steps > 0:
-        arrive_once(q_smem.empty)
+        consumer_release(q_smem.pipeline, 0)
         for _ in range(job.steps):
             _dequantize_tile(fp8_smem, kv_smem, count, CONFIG)
             count += 1

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from nibtile.mla.common.paging import place_keys
 from nibtile.mla.tiers.hopper.scheduler import KEYS
-from nibtile.mla.tiers.hopper.storage import ABSENT, arrive_once, stage_of
+from nibtile.mla.tiers.hopper.storage import ABSENT
 from nibtile.runtime.kernels.counting import divide
 from nibtile.runtime.kernels.gluon import barrier, cp_async, opaque_zero, prefetch, tma_load
+from nibtile.runtime.kernels.pipeline import producer_acquire, producer_commit, producer_commit_cp_async, stage_of
 
 ROWWISE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _LANEWISE = gl.constexpr(gl.BlockedLayout([1, 8], [32, 1], [2, 2], [1, 0]))  # where tokens are adjacent, not features
@@ -138,9 +139,10 @@ def gather(
 
 
 @gluon.jit
-def commit_cp_async(full: gl.shared_memory_descriptor) -> None:
-    async_copy.mbarrier_arrive(full, increment_count=False)
-    arrive_once(full)
+def commit_gathered(pipeline: gl.tuple, stage: gl.tensor) -> None:
+    """The `COPIED` arrivals."""
+    producer_commit_cp_async(pipeline, stage)
+    producer_commit(pipeline, stage)
 
 
 @gluon.jit
@@ -172,10 +174,10 @@ def _gather_rope(target: gl.shared_memory_descriptor, cache: gl.tuple, place: gl
 
 @gluon.jit
 def _await_front(kv_smem: gl.tuple, stage: gl.tensor, phase: gl.tensor, CONFIG: gl.constexpr) -> None:
-    """The first pass finds every stage empty. With `key_by_key`, a stage is filled as a whole."""
-    mbarrier.wait(kv_smem.front_empty.index(stage), phase ^ 1)
+    """With `key_by_key`, a stage is filled as a whole."""
+    producer_acquire(kv_smem.front, stage, phase)
     if CONFIG.key_by_key:
-        mbarrier.wait(kv_smem.back_empty.index(stage), phase ^ 1)
+        producer_acquire(kv_smem.back, stage, phase)
 
 
 @gluon.jit
@@ -202,12 +204,12 @@ def _gather_tile(
         if CONFIG.fp8:
             _gather_scales(kv_smem.scales.index(stage).slice(each * SIZE, SIZE), cache, place)
         kv_smem.positions.index(stage).slice(each * SIZE, SIZE).store(gl.where(place[2], start + pieces[each], ABSENT))
-    commit_cp_async(kv_smem.front_full.index(stage))
+    commit_gathered(kv_smem.front, stage)
 
     if not CONFIG.key_by_key:
-        mbarrier.wait(kv_smem.back_empty.index(stage), phase ^ 1)
+        producer_acquire(kv_smem.back, stage, phase)
         _gather_latent(kv_smem.right.index(stage), cache, place, 1, CONFIG)
-    commit_cp_async(kv_smem.back_full.index(stage))
+    commit_gathered(kv_smem.back, stage)
 
 
 @gluon.jit
@@ -217,7 +219,7 @@ def _copy_tile(
     HALF_BYTES: gl.constexpr = KEYS * CONFIG.half * (1 if CONFIG.fp8 else 2)
     row = (place[0] * cache.page_tokens + place[1]).to(gl.int32)
     stage, phase = stage_of(kv_smem.left, count)
-    front, back = kv_smem.front_full.index(stage), kv_smem.back_full.index(stage)
+    front, back = kv_smem.front.full.index(stage), kv_smem.back.full.index(stage)
     _await_front(kv_smem, stage, phase, CONFIG)
     mbarrier.expect(front, HALF_BYTES + KEYS * CONFIG.rope * 2)
     tma_load(cache.rope_desc, [row, 0], front, kv_smem.rope.index(stage))
@@ -227,11 +229,11 @@ def _copy_tile(
     if CONFIG.fp8:
         keys = gl.arange(0, KEYS, gl.SliceLayout(1, _SCALES))
         _gather_scales(kv_smem.scales.index(stage), cache, (place[0], place[1] + keys, keys >= 0))
-        async_copy.mbarrier_arrive(front, increment_count=False)
+        producer_commit_cp_async(kv_smem.front, stage)
     else:
         mbarrier.arrive(front, count=128)
 
-    mbarrier.wait(kv_smem.back_empty.index(stage), phase ^ 1)
+    producer_acquire(kv_smem.back, stage, phase)
     mbarrier.expect(back, HALF_BYTES)
     tma_load(cache.latent_desc, [row, CONFIG.half], back, kv_smem.right.index(stage))
     mbarrier.arrive(back, count=128)

@@ -13,9 +13,9 @@ from nibtile.mla.tiers.hopper.partials import MAX_CTAS, workspace_size
 from nibtile.mla.tiers.hopper.scheduler import KEYS
 from nibtile.runtime.checks import MAX_COUNT
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.flags import new_nonce
 from nibtile.runtime.kernels.gluon import element_type, kernel_config, tma_can_describe, tma_descriptor
 from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.semaphores import new_nonce
 
 
 def vector_strides(tensor: Tensor, leading_axes: int) -> tuple[int, ...]:

@@ -11,7 +11,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -29,8 +28,9 @@ from nibtile.mla.tiers.hopper.epilogue import (
 from nibtile.mla.tiers.hopper.keys import ROWWISE
 from nibtile.mla.tiers.hopper.scheduler import KEYS
 from nibtile.mla.tiers.hopper.scorer import SIXTEENS, take_scores, unshuffled
-from nibtile.mla.tiers.hopper.storage import UNSWIZZLED, arrive_once, only_tile, stage_of, take_job, tiles
+from nibtile.mla.tiers.hopper.storage import UNSWIZZLED, only_tile, take_job, tiles
 from nibtile.runtime.kernels.gluon import barrier
+from nibtile.runtime.kernels.pipeline import consumer_release, consumer_wait, stage_of
 
 # Weights stay within 2^8, which fp16 holds. These are the bits of the float 8.0: positive floats sort as their bits.
 _HEADROOM = gl.constexpr(0x41000000)
@@ -56,14 +56,14 @@ def _score(
 ) -> gl.tensor:
     LAYOUT: gl.constexpr = last_seen.type.layout.parent
     stage, phase = stage_of(kv_smem.left, count)
-    mbarrier.wait(kv_smem.front_full.index(stage), phase)
+    consumer_wait(kv_smem.front, stage, phase)
     fence_async_shared()  # wgmma reads through another proxy than threads wrote
     scores, queries = gl.zeros([KEYS, CONFIG.rows], gl.float32, LAYOUT), only_tile(q_smem.left).permute((1, 0))
     scores = warpgroup_mma(kv_smem.left.index(stage), queries, scores, use_acc=False, is_async=True)
     if CONFIG.rope:
         scores = warpgroup_mma(kv_smem.rope.index(stage), only_tile(q_smem.rope).permute((1, 0)), scores, is_async=True)
     positions = kv_smem.positions.index(stage).load(gl.SliceLayout(1, LAYOUT))
-    mbarrier.wait(kv_smem.back_full.index(stage), phase)
+    consumer_wait(kv_smem.back, stage, phase)
     fence_async_shared()
     scores = warpgroup_mma(kv_smem.right.index(stage), only_tile(q_smem.right).permute((1, 0)), scores, is_async=True)
     return gl.where(positions[:, None] <= last_seen[None, :], warpgroup_mma_wait(0, deps=[scores]), -float("inf"))
@@ -151,11 +151,11 @@ def consumer(
             tallies += _tally(probs, CONFIG)
             if CONFIG.rows == 16 and tile == last:  # while the tensor cores work
                 exact_row_sum, row_sum = _row_sums(tallies, CONFIG)
-            mbarrier.arrive(q_smem.empty, pred=tile == last)
+            consumer_release(q_smem.pipeline, 0, tile == last, SYNC=False)
             right = warpgroup_mma_wait(1, deps=[summing_right])
-            arrive_once(kv_smem.back_empty.index(stage))
+            consumer_release(kv_smem.back, stage)
             left = warpgroup_mma_wait(0, deps=[summing_left])
-            arrive_once(kv_smem.front_empty.index(stage), tile < last)
+            consumer_release(kv_smem.front, stage, tile < last)
 
         if CONFIG.rows != 16:
             targets = targets_of(epilogue, job, CONFIG)
@@ -180,7 +180,7 @@ def consumer(
             else:  # the next call is likely to overwrite it, and then it never has to go to memory
                 store_half(targets, values, half, True, CONFIG)
         store_lse(epilogue, job, row_max * log2_scale + quick_log2(exact_row_sum), CONFIG)
-        arrive_once(kv_smem.front_empty.index(final))
+        consumer_release(kv_smem.front, final)
         count = last + 1
         jobs += 1
         job = take_job(q_smem, jobs)

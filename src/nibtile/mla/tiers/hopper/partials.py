@@ -6,9 +6,9 @@ log-sum-exps, and has a record of who shares what. Every call writes every recor
 Results are fp16, with a float32 scale for each half of a row. In bf16 they would add as much error as the output's own
 rounding does, and in float32 twice the traffic.
 
-The kernel for 16 rows of a 16-bit cache leaves room for the merge to start beside it. A CTA raises one of
-`runtime.kernels.flags` once its records are written, and the merge then works out its addresses while the last keys
-arrive.
+The kernel for 16 rows of a 16-bit cache leaves room for the merge to start beside it. A CTA raises a flag of
+`runtime.kernels.semaphores` once its records are written, and the merge then works out its addresses while the last
+keys arrive.
 """
 
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from nibtile.mla.tiers.hopper.storage import as_vector
 from nibtile.runtime.kernels.gluon import barrier
+from nibtile.runtime.kernels.semaphores import raise_flag, take_flag
 
 MAX_CTAS = 256
 # Where its parts start, in 32-bit words. Records are first. They and the flags have a sector each.
@@ -26,19 +27,6 @@ _SECTOR = gl.constexpr(8)
 _FLAGS = gl.constexpr(2 * MAX_CTAS * _SECTOR.value)
 _PAIRS = gl.constexpr(_FLAGS.value + MAX_CTAS * _SECTOR.value)
 _ACC = gl.constexpr(_PAIRS.value + 2 * MAX_CTAS * 64 * 4)
-# It sleeps between looks and acquires only once: each acquiring load would empty the L1 that the producer is using.
-_TAKE_FLAG = gl.constexpr("""{
-    .reg .pred stop; .reg .b64 flag;
-    setp.eq.u32 stop, $3, 0;
-    @stop bra DONE;
-    LOOK: ld.relaxed.gpu.global.b64 flag, [$1];
-    setp.eq.b64 stop, flag, $2;
-    @stop bra TAKE;
-    nanosleep.u32 400;
-    bra LOOK;
-    TAKE: atom.acquire.gpu.global.exch.b64 flag, [$1], 0;
-    DONE:
-}""")
 
 
 class Record(NamedTuple):
@@ -92,17 +80,13 @@ def _flag(workspace: gl.tensor, cta: gl.tensor) -> gl.tensor:
 def publish_records(workspace: gl.tensor, nonce: gl.tensor, CONFIG: gl.constexpr) -> None:
     if CONFIG.flags:
         barrier()
-        gl.atomic_xchg(_flag(workspace, gl.program_id(0)), nonce, sem="release")
+        raise_flag(_flag(workspace, gl.program_id(0)), nonce)
 
 
 @gluon.jit
 def await_records(workspace: gl.tensor, cta: gl.tensor, nonce: gl.tensor, CONFIG: gl.constexpr) -> None:
     """This cannot hang: the merge starts only when every CTA before it has, and those wait for nobody."""
     if CONFIG.flags:
-        first = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0])) == 0
-        gl.inline_asm_elementwise(
-            _TAKE_FLAG, "=r,l,l,r", [_flag(workspace, cta), nonce, first.to(gl.int32)], gl.int32, False, 1
-        )
-        barrier()
+        take_flag(_flag(workspace, cta), nonce)
     else:
         gdc_wait()

@@ -4,16 +4,17 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from nibtile.mla.tiers.hopper.epilogue import row_addresses
-from nibtile.mla.tiers.hopper.keys import ROWWISE, Span, commit_cp_async, fill_stage, gather, look_up, prefetch_indices
+from nibtile.mla.tiers.hopper.keys import ROWWISE, Span, commit_gathered, fill_stage, gather, look_up, prefetch_indices
 from nibtile.mla.tiers.hopper.partials import Record, publish_records, write_record
 from nibtile.mla.tiers.hopper.scheduler import FIXED_COST, KEYS, cost_of, describe, find_kv_range, group_at, team_of
 from nibtile.mla.tiers.hopper.storage import Job, as_vector
 from nibtile.runtime.kernels.counting import divide
 from nibtile.runtime.kernels.gluon import opaque_zero
+from nibtile.runtime.kernels.pipeline import producer_acquire
 
 
 class Queries(NamedTuple):
@@ -31,13 +32,13 @@ def _load_queries(q_smem: gl.tuple, queries: gl.tuple, job: gl.tuple, count: gl.
     owned = rows < job.end_row
     latent = row_addresses(queries.latent, queries.latent_strides, job.batch, rows, CONFIG)
     rope = row_addresses(queries.rope, queries.rope_strides, job.batch, rows, CONFIG)
-    mbarrier.wait(q_smem.empty, (count & 1) ^ 1)
+    producer_acquire(q_smem.pipeline, 0, count & 1)
     if CONFIG.rope:
         gather(q_smem.rope.index(0), rope, owned, queries.rope_strides[3], 0, CONFIG)
     gather(q_smem.left.index(0), latent, owned, queries.latent_strides[3], 0, CONFIG)
     gather(q_smem.right.index(0), latent, owned, queries.latent_strides[3], CONFIG.half, CONFIG)
     q_smem.job.store(as_vector(job))
-    commit_cp_async(q_smem.full)
+    commit_gathered(q_smem.pipeline, 0)
 
 
 @gluon.jit
@@ -102,8 +103,8 @@ def producer(
         request, start = request + 1, start + each.groups * cost_of(kv_range, each.tiles + opaque_zero())
 
     publish_records(workspace, nonce, CONFIG)
-    mbarrier.wait(q_smem.empty, (jobs & 1) ^ 1)
+    producer_acquire(q_smem.pipeline, 0, jobs & 1)
     q_smem.job.store(as_vector((0,)))
-    commit_cp_async(q_smem.full)
+    commit_gathered(q_smem.pipeline, 0)
     async_copy.commit_group()
     async_copy.wait_group(0)

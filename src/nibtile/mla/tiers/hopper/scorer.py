@@ -13,15 +13,24 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
 from nibtile.mla.tiers.hopper.dequantize import dequantized
 from nibtile.mla.tiers.hopper.scheduler import KEYS
-from nibtile.mla.tiers.hopper.storage import GROUP, arrive_once, barriers, only_tile, stage_of, take_job, tiles
+from nibtile.mla.tiers.hopper.storage import GROUP, only_tile, take_job, tiles
 from nibtile.runtime.kernels.gluon import barrier
+from nibtile.runtime.kernels.pipeline import (
+    Pipeline,
+    consumer_release,
+    consumer_wait,
+    mbarriers,
+    new_pipeline,
+    producer_acquire,
+    producer_commit,
+    stage_of,
+)
 
 SIXTEENS = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))  # a shuffle stays within a thread
 
@@ -32,27 +41,26 @@ class ScoreStorage(NamedTuple):
     left: gl.shared_memory_descriptor
     right: gl.shared_memory_descriptor
     scores: gl.shared_memory_descriptor
-    full: gl.shared_memory_descriptor
-    front_empty: gl.shared_memory_descriptor
-    back_empty: gl.shared_memory_descriptor
+    front: gl.tuple
+    back: gl.tuple  # it is full when the front is
 
 
 @gluon.jit
 def score_storage(CONFIG: gl.constexpr) -> gl.tuple:
     SPREAD: gl.constexpr = gl.SwizzledSharedLayout(8, 32 // CONFIG.rows, CONFIG.rows // 8, [1, 0])
+    front = new_pipeline(1, 2, 1)
     return ScoreStorage(
         tiles(CONFIG.dtype, 1, KEYS, CONFIG.half),
         tiles(CONFIG.dtype, 1, KEYS, CONFIG.half),
         gl.allocate_shared_memory(gl.float32, [2, KEYS, CONFIG.rows], SPREAD),
-        barriers(1, 2).index(0),
-        barriers(1, 1),
-        barriers(1, 1),
+        front,
+        Pipeline(front.full, mbarriers(1, 1)),
     )
 
 
 @gluon.jit
 def take_scores(s_smem: gl.tuple, count: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    mbarrier.wait(s_smem.full, count & 1)
+    consumer_wait(s_smem.front, 0, count & 1)
     return s_smem.scores.index(0).load(LAYOUT) + s_smem.scores.index(1).load(LAYOUT)
 
 
@@ -82,9 +90,9 @@ def _score_tile(
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 2)
     GROUPS: gl.constexpr = CONFIG.half // GROUP
     stage, phase = stage_of(fp8_smem.left, count)
-    mbarrier.wait(fp8_smem.front_full.index(stage), phase)
+    consumer_wait(fp8_smem.front, stage, phase)
     if HALF:
-        mbarrier.wait(fp8_smem.back_full.index(stage), phase)
+        consumer_wait(fp8_smem.back, stage, phase)
     else:
         fence_async_shared()  # before the loads, which it would wait for
     source, queries = (
@@ -107,7 +115,7 @@ def _score_tile(
         if (
             CONFIG.rows == 32 and group
         ):  # it passes at once, but makes ptxas decode this group during the last's products
-            mbarrier.wait(fp8_smem.front_full.index(stage), phase)
+            consumer_wait(fp8_smem.front, stage, phase)
         keys = gl.convert_layout(
             _shuffled(dequantized(groups[group][0], groups[group][1], CONFIG.dtype)), OPERAND, True
         )
@@ -118,12 +126,12 @@ def _score_tile(
         half = gl.convert_layout(gl.join(half, values[1]).permute(0, 2, 1).reshape([KEYS, CONFIG.half]), OPERAND, True)
 
     # By the time it frees either half, the consumer has read the last tile's scores.
-    mbarrier.wait((s_smem.back_empty if HALF else s_smem.front_empty).index(0), (count & 1) ^ 1)
+    producer_acquire(s_smem.back if HALF else s_smem.front, 0, count & 1)
     (s_smem.right if HALF else s_smem.left).index(0).store(half)
     scores = warpgroup_mma_wait(0, deps=values + (scores,))[GROUPS]
     s_smem.scores.index(HALF).store(gl.where(positions[:, None] <= last_seen[None, :], scores, -float("inf")))
-    arrive_once(s_smem.full)
-    mbarrier.arrive((fp8_smem.back_empty if HALF else fp8_smem.front_empty).index(stage))
+    producer_commit(s_smem.front, 0)
+    consumer_release(fp8_smem.back if HALF else fp8_smem.front, stage, SYNC=False)
 
 
 @gluon.jit
@@ -141,6 +149,6 @@ def score(q_smem: gl.tuple, fp8_smem: gl.tuple, s_smem: gl.tuple, HALF: gl.const
         for _ in range(job.steps):
             _score_tile(q_smem, fp8_smem, s_smem, count, last_seen, HALF, CONFIG)
             count += 1
-        arrive_once(q_smem.empty)
+        consumer_release(q_smem.pipeline, 0)
         jobs += 1
         job = take_job(q_smem, jobs)

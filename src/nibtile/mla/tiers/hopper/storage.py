@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from nibtile.mla.params import SCALE_GROUP
 from nibtile.mla.tiers.hopper.scheduler import KEYS
-from nibtile.runtime.kernels.gluon import barrier, opaque_zero, tile_layout
+from nibtile.runtime.kernels.gluon import opaque_zero, tile_layout
+from nibtile.runtime.kernels.pipeline import consumer_wait, new_pipeline
 
 ABSENT = gl.constexpr(2**31 - 1)  # the position of a key that no row sees
 GROUP = gl.constexpr(SCALE_GROUP)
@@ -24,12 +24,11 @@ class QueryStorage(NamedTuple):
     right: gl.shared_memory_descriptor
     rope: gl.shared_memory_descriptor
     job: gl.shared_memory_descriptor
-    full: gl.shared_memory_descriptor
-    empty: gl.shared_memory_descriptor
+    pipeline: gl.tuple
 
 
 class KvStorage(NamedTuple):
-    """A stage holds 64 keys in two pieces, each with its own pair of barriers.
+    """A stage holds 64 keys in two pieces, each with its own pipeline.
 
     The *back* is the right half of the latent features, and the *front* is all else.
     """
@@ -39,10 +38,8 @@ class KvStorage(NamedTuple):
     rope: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
     positions: gl.shared_memory_descriptor
-    front_full: gl.shared_memory_descriptor
-    front_empty: gl.shared_memory_descriptor
-    back_full: gl.shared_memory_descriptor
-    back_empty: gl.shared_memory_descriptor
+    front: gl.tuple
+    back: gl.tuple
 
 
 class Job(NamedTuple):
@@ -66,22 +63,13 @@ def tiles(
 
 
 @gluon.jit
-def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for each in gl.static_range(COUNT):
-        mbarrier.init(made.index(each), count=ARRIVALS)
-    return made
-
-
-@gluon.jit
 def query_storage(READERS: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
     return QueryStorage(
         tiles(CONFIG.dtype, 1, CONFIG.rows, CONFIG.half),
         tiles(CONFIG.dtype, 1, CONFIG.rows, CONFIG.half),
         tiles(CONFIG.dtype, 1, CONFIG.rows, CONFIG.rope),
         gl.allocate_shared_memory(gl.int32, [8], UNSWIZZLED),
-        barriers(1, COPIED).index(0),
-        barriers(1, READERS).index(0),
+        new_pipeline(1, COPIED, READERS),
     )
 
 
@@ -96,32 +84,15 @@ def kv_storage(STAGES: gl.constexpr, LATENT: gl.constexpr, ARRIVALS: gl.constexp
             gl.float32, [STAGES, KEYS, 2 * CONFIG.half // GROUP if gl.uint8 == LATENT else 1], _IN_ROWS
         ),
         gl.allocate_shared_memory(gl.int32, [STAGES, KEYS], UNSWIZZLED),
-        barriers(STAGES, ARRIVALS),
-        barriers(STAGES, 1),
-        barriers(STAGES, ARRIVALS),
-        barriers(STAGES, 1),
+        new_pipeline(STAGES, ARRIVALS, 1),
+        new_pipeline(STAGES, ARRIVALS, 1),
     )
-
-
-@gluon.jit
-def stage_of(buffer: gl.shared_memory_descriptor, count: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """Where in `buffer` the CTA's tile number `count` goes, and the parity of that pass."""
-    STAGES: gl.constexpr = buffer.shape[0]
-    count = count.to(gl.uint32)
-    return opaque_zero() if STAGES == 1 else (count % STAGES).to(gl.int32), (count // STAGES).to(gl.int32) & 1
 
 
 @gluon.jit
 def only_tile(buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     """Given a plain 0, the compiler would keep each of its wgmma descriptors in registers."""
     return buffer.index(opaque_zero())
-
-
-@gluon.jit
-def arrive_once(mailbox: gl.shared_memory_descriptor, wanted: gl.tensor = True) -> None:
-    """One thread arrives, for the whole warpgroup."""
-    barrier()
-    mbarrier.arrive(mailbox, pred=wanted)
 
 
 @gluon.jit
@@ -136,7 +107,7 @@ def as_vector(numbers: gl.tuple) -> gl.tensor:
 @gluon.jit
 def read_job(q_smem: gl.tuple, count: gl.tensor, FIELDS: gl.constexpr) -> gl.tuple:
     """Wait for the CTA's job number `count`, and its queries."""
-    mbarrier.wait(q_smem.full, count & 1)
+    consumer_wait(q_smem.pipeline, 0, count & 1)
     WHOLE: gl.constexpr = gl.BlockedLayout([8], [32], [gl.num_warps()], [0])  # each thread holds all 8
     index, vector = gl.arange(0, 8, WHOLE), q_smem.job.load(WHOLE)
     numbers: gl.tuple = ()

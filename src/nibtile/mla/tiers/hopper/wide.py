@@ -10,7 +10,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -19,8 +18,16 @@ from nibtile.mla.tiers.hopper.epilogue import as_partial, normalized, partial_fa
 from nibtile.mla.tiers.hopper.keys import ROWWISE
 from nibtile.mla.tiers.hopper.scheduler import KEYS
 from nibtile.mla.tiers.hopper.softmax import log_sum_exp, online_softmax, scales_for
-from nibtile.mla.tiers.hopper.storage import UNSWIZZLED, arrive_once, barriers, only_tile, stage_of, take_job, tiles
+from nibtile.mla.tiers.hopper.storage import UNSWIZZLED, only_tile, take_job, tiles
 from nibtile.runtime.kernels.gluon import barrier
+from nibtile.runtime.kernels.pipeline import (
+    consumer_release,
+    consumer_wait,
+    new_pipeline,
+    producer_acquire,
+    producer_commit,
+    stage_of,
+)
 
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 _ROWS = gl.constexpr(gl.SliceLayout(1, _SCORES.value))
@@ -32,8 +39,7 @@ class ProbStorage(NamedTuple):
     probs: gl.shared_memory_descriptor
     rescale: gl.shared_memory_descriptor
     row_sum: gl.shared_memory_descriptor
-    full: gl.shared_memory_descriptor
-    empty: gl.shared_memory_descriptor
+    pipeline: gl.tuple
 
 
 @gluon.jit
@@ -42,8 +48,7 @@ def prob_storage(CONFIG: gl.constexpr) -> gl.tuple:
         tiles(CONFIG.dtype, 1, CONFIG.rows, KEYS).index(0),
         gl.allocate_shared_memory(gl.float32, [CONFIG.rows], UNSWIZZLED),
         gl.allocate_shared_memory(gl.float32, [CONFIG.rows], UNSWIZZLED),
-        barriers(1, 1).index(0),
-        barriers(1, 1).index(0),
+        new_pipeline(1, 1, 1),
     )
 
 
@@ -58,13 +63,13 @@ def _score(
     q_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, last_seen: gl.tensor, CONFIG: gl.constexpr
 ) -> gl.tensor:
     stage, phase = stage_of(kv_smem.left, count)
-    mbarrier.wait(kv_smem.front_full.index(stage), phase)
+    consumer_wait(kv_smem.front, stage, phase)
     fence_async_shared()  # wgmma reads through another proxy than threads wrote
     scores, keys = gl.zeros([CONFIG.rows, KEYS], gl.float32, _SCORES), kv_smem.left.index(stage).permute((1, 0))
     scores = warpgroup_mma(only_tile(q_smem.left), keys, scores, use_acc=False, is_async=True)
     if CONFIG.rope:
         scores = warpgroup_mma(only_tile(q_smem.rope), kv_smem.rope.index(stage).permute((1, 0)), scores, is_async=True)
-    mbarrier.wait(kv_smem.back_full.index(stage), phase)
+    consumer_wait(kv_smem.back, stage, phase)
     fence_async_shared()
     scores = warpgroup_mma(only_tile(q_smem.right), kv_smem.right.index(stage).permute((1, 0)), scores, is_async=True)
     positions = kv_smem.positions.index(stage).load(gl.SliceLayout(0, _SCORES))
@@ -121,18 +126,18 @@ def lead(
             summing = warpgroup_mma(operand, kv_smem.left.index(stage), acc, is_async=True)
 
             row_max, row_sum = new_max, row_sum * rescale + gl.sum(probs, 1)
-            mbarrier.wait(p_smem.empty, (tile & 1) ^ 1)
+            producer_acquire(p_smem.pipeline, 0, tile & 1)
             p_smem.probs.store(rounded)
             p_smem.rescale.store(rescale)
             p_smem.row_sum.store(row_sum)
-            arrive_once(p_smem.full)
-            mbarrier.arrive(q_smem.empty, pred=tile == last)
+            producer_commit(p_smem.pipeline, 0)
+            consumer_release(q_smem.pipeline, 0, tile == last, SYNC=False)
             acc, operand = warpgroup_mma_wait(0, deps=[summing, operand])
-            arrive_once(kv_smem.front_empty.index(stage), tile < last)
+            consumer_release(kv_smem.front, stage, tile < last)
 
         final = stage_of(kv_smem.left, last)[0]
         _finish(epilogue, job, acc, row_sum, kv_smem.left.index(final), 0, CONFIG)
-        arrive_once(kv_smem.front_empty.index(final))
+        consumer_release(kv_smem.front, final)
         store_lse(epilogue, job, log_sum_exp(row_max, row_sum, scales), CONFIG)
         jobs, count = jobs + 1, last + 1
         job = take_job(q_smem, jobs)
@@ -144,21 +149,21 @@ def follow(q_smem: gl.tuple, kv_smem: gl.tuple, p_smem: gl.tuple, epilogue: gl.t
     jobs, count = gl.to_tensor(0), gl.to_tensor(0)
     job = take_job(q_smem, jobs)
     while job.steps > 0:
-        arrive_once(q_smem.empty)
+        consumer_release(q_smem.pipeline, 0)
         acc, last = gl.zeros([CONFIG.rows, CONFIG.half], gl.float32, ACC), count + job.steps - 1
         for tile in range(count, last + 1):
-            mbarrier.wait(p_smem.full, tile & 1)
+            consumer_wait(p_smem.pipeline, 0, tile & 1)
             fence_async_shared()
             acc *= p_smem.rescale.load(gl.SliceLayout(1, ACC))[:, None]
             stage = stage_of(kv_smem.right, tile)[0]
             summing = warpgroup_mma(p_smem.probs, kv_smem.right.index(stage), acc, is_async=True)
             acc = warpgroup_mma_wait(0, deps=[summing])
-            arrive_once(kv_smem.back_empty.index(stage), tile < last)
-            mbarrier.arrive(p_smem.empty, pred=tile < last)
+            consumer_release(kv_smem.back, stage, tile < last)
+            consumer_release(p_smem.pipeline, 0, tile < last, SYNC=False)
 
         row_sum, final = p_smem.row_sum.load(gl.SliceLayout(1, ACC)), stage_of(kv_smem.right, last)[0]
-        arrive_once(p_smem.empty)
+        consumer_release(p_smem.pipeline, 0)
         _finish(epilogue, job, acc, row_sum, kv_smem.right.index(final), 1, CONFIG)
-        arrive_once(kv_smem.back_empty.index(final))
+        consumer_release(kv_smem.back, final)
         jobs, count = jobs + 1, last + 1
         job = take_job(q_smem, jobs)

@@ -9,7 +9,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -26,6 +25,7 @@ from nibtile.runtime.kernels.counting import add
 from nibtile.runtime.kernels.gluon import barrier
 from nibtile.runtime.kernels.launch import launch, token_strides
 from nibtile.runtime.kernels.pdl import pdl_wait
+from nibtile.runtime.kernels.pipeline import consumer_release, consumer_wait
 
 _PRODUCER_REGISTERS = gl.constexpr(40)
 _WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, WIDTH.value // 2, 16]))
@@ -188,12 +188,11 @@ def _consumer(
         d_query, gate_sum = gl.zeros([CHUNK, WIDTH], gl.float32, _WIDE), gl.zeros([CHUNK], gl.float32, _TOKENS)
         d_key, beta_sum, step, row = d_query, gate_sum, gl.to_tensor(0), job.batch * sources.tokens + job.first
         while condition(step < GROUP * SLICES, disable_licm=True):
-            mbarrier.wait(smem.full, turn)
+            consumer_wait(smem.pipeline, 0, turn)
             fence_async_shared()  # wgmma reads through another proxy than `cp.async` wrote
             scalars, turn = smem.scalars.index(turn), turn ^ 1
             found = _through_states(d_query, d_key, smem, side, scalars)
-            barrier()  # one thread arrives for all
-            mbarrier.arrive(smem.empty)
+            consumer_release(smem.pipeline, 0)
             d_query, d_key, of_gate, of_beta = _between_tokens(found, queries, keys, scalars, job.count, scale)
             gate_sum = gl.where(step % SLICES == 0, of_gate, gate_sum + of_gate)
             beta_sum = gl.where(step % SLICES == 0, of_beta, beta_sum + of_beta)

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from triton.language import condition
 
 from nibtile.gdn.common.chunks import locate_chunk
 from nibtile.gdn.tiers.hopper.tiles import BY_THREAD, CHUNK, SWIZZLED, UNSWIZZLED, load_async
 from nibtile.gdn.tiers.hopper.workspace import ALL_FIELDS, scalar_run, state_offsets
 from nibtile.runtime.kernels.gluon import cp_async, prefetch
+from nibtile.runtime.kernels.pipeline import new_pipeline, producer_acquire, producer_commit_cp_async
 
 WIDTH = gl.constexpr(128)  # of every tile; narrower keys and values are filled with zeros
 _LINE = gl.constexpr(64)  # the values in a line of L2
@@ -58,8 +59,7 @@ class SharedStorage(NamedTuple):
     updates: gl.shared_memory_descriptor
     state: gl.shared_memory_descriptor
     d_state: gl.shared_memory_descriptor
-    full: gl.shared_memory_descriptor
-    empty: gl.shared_memory_descriptor
+    pipeline: gl.tuple
 
 
 @gluon.jit
@@ -69,15 +69,12 @@ def _tile(SHAPE: gl.constexpr) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def shared_storage() -> gl.tuple:
-    full = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    mbarrier.init(full, count=128)  # every loading thread's copies
-    mbarrier.init(empty, count=1)
+    pipeline = new_pipeline(1, 128, 1)  # every thread's copies
     return SharedStorage(
         *(_tile([2, CHUNK, WIDTH]), _tile([2, CHUNK, WIDTH])),
         gl.allocate_shared_memory(gl.float32, [2, ALL_FIELDS * CHUNK], UNSWIZZLED),
         *(_tile([CHUNK, WIDTH]), _tile([CHUNK, WIDTH]), _tile([CHUNK, WIDTH]), _tile([CHUNK, WIDTH])),
-        *(_tile([WIDTH, WIDTH]), _tile([WIDTH, WIDTH]), full, empty),
+        *(_tile([WIDTH, WIDTH]), _tile([WIDTH, WIDTH]), pipeline),
     )
 
 
@@ -185,12 +182,12 @@ def producer(
     while condition(index < sources.jobs, disable_licm=True):
         job = locate_job(sources, index, HEADS // GROUP)
         _prefetch_step(sources, job, step, HEADS, GROUP, K, V)
-        mbarrier.wait(smem.empty, turn ^ 1)
+        producer_acquire(smem.pipeline, 0, turn)
         if step == 0:
             _load_job(smem, side, sources, job, K)
             side ^= 1
         _load_step(smem, turn, sources, job, step, HEADS, GROUP, K, V)
-        async_copy.mbarrier_arrive(smem.full, increment_count=False)
+        producer_commit_cp_async(smem.pipeline, 0)
         step, turn = (step + 1) % STEPS, turn ^ 1
         index += gl.where(step == 0, gl.num_programs(0), 0)
     async_copy.commit_group()

@@ -9,7 +9,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -18,9 +17,8 @@ from nibtile.gdn.common.walks import Ends, find_walk, first_state, store_last_st
 from nibtile.gdn.tiers.hopper.producer import CONSUMER_V, Pointers, producer, shared_storage
 from nibtile.gdn.tiers.hopper.tiles import CHUNK, acc_layout, as_operand_a
 from nibtile.gdn.tiers.hopper.workspace import LASTING, REACH, RECALL, scalar_run, state_offsets
-from nibtile.runtime.kernels.counting import advance
-from nibtile.runtime.kernels.gluon import barrier
 from nibtile.runtime.kernels.pdl import pdl_wait
+from nibtile.runtime.kernels.pipeline import advance, consumer_release, consumer_wait
 
 _BLOCK = gl.constexpr(acc_layout(CHUNK.value))
 
@@ -111,11 +109,10 @@ def _walk(
     for step in range(chunks):
         index = gl.cast(chunks - 1 - step if BACKWARDS else step, gl.int64)
         kept = None if FOR_MAPS else states + (index * (2 * HEADS) + WAY) * (V * K) + offsets
-        mbarrier.wait(smem.full.index(stage), phase)
+        consumer_wait(smem.pipeline, stage, phase)
         fence_async_shared()  # wgmma reads through another proxy than `cp.async` wrote
         state = _through_chunk(state, smem, stage, kept, in_state, GROUP, BACKWARDS)
-        barrier()  # one thread arrives for all
-        mbarrier.arrive(smem.empty.index(stage))
+        consumer_release(smem.pipeline, stage)
         stage, phase = advance(stage, phase, smem.k.shape[0])
     store_last_state(state, walk, ends, values, keys, HEADS, K, V, BACKWARDS, FOR_MAPS, True)
 

@@ -21,7 +21,8 @@ from nibtile.mla.tiers.hopper.expanded.producer import row_addresses
 from nibtile.mla.tiers.hopper.expanded.storage import KEYS, ROWS, Job
 from nibtile.mla.tiers.hopper.keys import feature_addresses
 from nibtile.mla.tiers.hopper.softmax import log_sum_exp, online_softmax, scales_for
-from nibtile.mla.tiers.hopper.storage import arrive_once, only_tile, read_job, stage_of
+from nibtile.mla.tiers.hopper.storage import only_tile, read_job
+from nibtile.runtime.kernels.pipeline import consumer_release, consumer_wait, stage_of
 
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS.value, 16]))
 _ROWS = gl.constexpr(gl.SliceLayout(1, _SCORES.value))
@@ -44,7 +45,7 @@ def _start_scoring(
 ) -> tuple[gl.tensor, gl.tensor]:
     """Also returns whether the tile lacks any keys."""
     stage, phase = stage_of(kv_smem.nope, count)
-    mbarrier.wait(kv_smem.keys_full.index(stage), phase)
+    consumer_wait(kv_smem.k_pipeline, stage, phase)
     has_gaps = gl.max(~kv_smem.present.index(stage).load(gl.BlockedLayout([4], [32], [4], [0])) != 0, 0) != 0
     mbarrier.wait(kv_smem.turns.index(WHICH), (count & 1) ^ (1 - WHICH))  # the first turn is free for consumer 0
     scores, keys = gl.zeros([ROWS, KEYS], gl.float32, _SCORES), kv_smem.nope.index(stage).permute((1, 0))
@@ -81,14 +82,14 @@ def _masked_softmax(
     stage = stage_of(kv_smem.nope, count)[0]
     if has_gaps | (first_seen < KEYS - 1) if CONFIG.causal else has_gaps:
         scores = gl.where(_visible(kv_smem.present.index(stage), first_seen, CONFIG), scores, -float("inf"))
-    arrive_once(kv_smem.keys_empty.index(stage))
+    consumer_release(kv_smem.k_pipeline, stage)
     return online_softmax(scores, row_max, scales)
 
 
 @gluon.jit
 def _await_values(kv_smem: gl.tuple, count: gl.tensor) -> None:
     stage, phase = stage_of(kv_smem.v, count)
-    mbarrier.wait(kv_smem.values_full.index(stage), phase)
+    consumer_wait(kv_smem.v_pipeline, stage, phase)
 
 
 @gluon.jit
@@ -113,7 +114,7 @@ def _start_summing(
 @gluon.jit
 def _finish_summing(kv_smem: gl.tuple, count: gl.tensor, summing: gl.tuple) -> gl.tensor:
     acc = warpgroup_mma_wait(0, deps=summing)[0]
-    arrive_once(kv_smem.values_empty.index(stage_of(kv_smem.v, count)[0]))
+    consumer_release(kv_smem.v_pipeline, stage_of(kv_smem.v, count)[0])
     return acc
 
 
@@ -163,7 +164,7 @@ def consumer(
         mbarrier.arrive(other)
         scores, least = warpgroup_mma_wait(0, deps=[scoring]), gl.zeros([ROWS], gl.float32, _ROWS) + scales.least
         probs, _, row_max = _masked_softmax(kv_smem, count, scores, has_gaps, first_seen, least, scales, CONFIG)
-        mbarrier.arrive(q_smem.empty, pred=count == last)
+        consumer_release(q_smem.pipeline, 0, count == last, SYNC=False)
         row_sum, rescale = gl.sum(probs, 1), gl.zeros([ROWS], gl.float32, _ROWS)
         acc, pairs = gl.zeros([ROWS, CONFIG.v], gl.float32, ACC), _paired(probs, CONFIG)
         _await_values(kv_smem, count)
@@ -174,7 +175,7 @@ def consumer(
             mbarrier.arrive(other)
             scores = warpgroup_mma_wait(1, deps=[scoring])
             if tile == last:
-                arrive_once(q_smem.empty)
+                consumer_release(q_smem.pipeline, 0)
             first_seen -= KEYS
             probs, rescale, row_max = _masked_softmax(
                 kv_smem, tile, scores, has_gaps, first_seen, row_max, scales, CONFIG

@@ -26,7 +26,7 @@ from nibtile.mla.tiers.hopper.dequantize import dequantized
 from nibtile.mla.tiers.hopper.expanded.storage import KEYS
 from nibtile.mla.tiers.hopper.keys import ROWWISE, Cache, Span, feature_addresses, locate, look_up, rows_at
 from nibtile.mla.tiers.hopper.launch import vector_strides
-from nibtile.mla.tiers.hopper.storage import GROUP, arrive_once, barriers, stage_of, tiles
+from nibtile.mla.tiers.hopper.storage import GROUP, tiles
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.gluon import (
@@ -38,6 +38,7 @@ from nibtile.runtime.kernels.gluon import (
     tma_store,
 )
 from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pipeline import consumer_release, consumer_wait, new_pipeline, producer_acquire, stage_of
 
 _OWN_KEYS = gl.constexpr(KEYS.value // 2)
 _COLUMNS = gl.constexpr(128)  # of a stage, which is one scale's `GROUP` of features deep
@@ -46,8 +47,7 @@ _ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _COLUMNS.valu
 
 class WeightStorage(NamedTuple):
     weights: gl.shared_memory_descriptor
-    full: gl.shared_memory_descriptor
-    empty: gl.shared_memory_descriptor
+    pipeline: gl.tuple
 
 
 class Work(NamedTuple):
@@ -84,10 +84,10 @@ def _producer(
     GROUPS: gl.constexpr = CONFIG.latent // GROUP
     for count in range((work.end_tile - work.first_tile) * GROUPS):
         stage, phase = stage_of(smem.weights, count)
-        mbarrier.wait(smem.empty.index(stage), phase ^ 1)
-        mbarrier.expect(smem.full.index(stage), _COLUMNS * GROUP * 2)
+        producer_acquire(smem.pipeline, stage, phase)
+        mbarrier.expect(smem.pipeline.full.index(stage), _COLUMNS * GROUP * 2)
         corner = (work.first_tile + count // GROUPS) * _COLUMNS, count % GROUPS * GROUP
-        tma_load(weight_desc, corner, smem.full.index(stage), smem.weights.index(stage))
+        tma_load(weight_desc, corner, smem.pipeline.full.index(stage), smem.weights.index(stage))
 
     if work.first_tile == 0:
         for first in gl.static_range(0, KEYS, _OWN_KEYS):
@@ -134,15 +134,15 @@ def _consumer(
         acc, count = gl.zeros([_OWN_KEYS, _COLUMNS], gl.float32, _ACC), (tile - work.first_tile) * GROUPS
         for group in gl.static_range(GROUPS):
             stage, phase = stage_of(smem.weights, count + group)
-            mbarrier.wait(smem.full.index(stage), phase)
+            consumer_wait(smem.pipeline, stage, phase)
             weights = smem.weights.index(stage).permute((1, 0))
             acc = warpgroup_mma(keys[group], weights, acc, use_acc=group > 0, is_async=True)
             if group > 0:
                 acc = warpgroup_mma_wait(1, deps=[acc])
-                arrive_once(smem.empty.index(stage_of(smem.weights, count + group - 1)[0]))
+                consumer_release(smem.pipeline, stage_of(smem.weights, count + group - 1)[0])
         tma.store_wait(0)
         acc = warpgroup_mma_wait(0, deps=[acc])
-        arrive_once(smem.empty.index(stage))
+        consumer_release(smem.pipeline, stage)
         staging.store(acc.to(CONFIG.dtype))
         fence_async_shared()
         barrier()
@@ -178,7 +178,7 @@ def hopper_expansion_kernel(
 ) -> None:
     strides = (latent_page,), (rope_page,), (scales_page, scales_token, scales_group), (table_request, table_entry)
     cache = Cache(latent, rope_cache, scales, table, None, None, *strides, None, pool_size, None)
-    smem = WeightStorage(tiles(CONFIG.dtype, 6, _COLUMNS, GROUP), barriers(6, 1), barriers(6, 2))
+    smem = WeightStorage(tiles(CONFIG.dtype, 6, _COLUMNS, GROUP), new_pipeline(6, 1, 2))
     stagings = (
         tiles(CONFIG.dtype, 1, _OWN_KEYS, _COLUMNS).index(0),
         tiles(CONFIG.dtype, 1, _OWN_KEYS, _COLUMNS).index(0),

@@ -9,9 +9,11 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from nibtile.mla.common.expanded_scheduler import find_keys, find_queries
 from nibtile.mla.tiers.hopper.expanded.storage import KEYS, ROWS, Job
-from nibtile.mla.tiers.hopper.keys import ROWWISE, commit_cp_async, gather
-from nibtile.mla.tiers.hopper.storage import arrive_once, as_vector, stage_of
+from nibtile.mla.tiers.hopper.keys import ROWWISE, commit_gathered, gather
+from nibtile.mla.tiers.hopper.storage import as_vector
 from nibtile.runtime.kernels.gluon import opaque_zero, tma_load
+from nibtile.runtime.kernels.pipeline import producer_acquire, producer_commit, stage_of
+from nibtile.runtime.kernels.semaphores import take_ticket
 
 
 class Inputs(NamedTuple):
@@ -44,12 +46,12 @@ def _load_queries(
     rows = job.first_row + WHICH * ROWS + opaque_zero() + gl.arange(0, ROWS, gl.SliceLayout(1, ROWWISE))
     nope, owned = row_addresses(inputs.q_nope, inputs.q_nope_strides, job, rows), rows < job.end_row
     rope = row_addresses(inputs.q_rope, inputs.q_rope_strides, job, rows)
-    mbarrier.wait(q_smem.empty, (count & 1) ^ 1)
+    producer_acquire(q_smem.pipeline, 0, count & 1)
     gather(q_smem.nope.index(0), nope, owned, 1, 0, CONFIG)
     if CONFIG.rope:
         gather(q_smem.rope.index(0), rope, owned, 1, 0, CONFIG)
     q_smem.job.store(as_vector(job))
-    commit_cp_async(q_smem.full)
+    commit_gathered(q_smem.pipeline, 0)
 
 
 @gluon.jit
@@ -57,21 +59,21 @@ def _load_keys(kv_smem: gl.tuple, inputs: gl.tuple, place: gl.tuple, count: gl.t
     steps = gl.arange(0, KEYS, gl.BlockedLayout([1], [32], [4], [0]))
     marks = gl.load(inputs.marks + place[0] + steps, place[0] >= 0, 0)
     stage, phase = stage_of(kv_smem.nope, count)
-    full = kv_smem.keys_full.index(stage)
-    mbarrier.wait(kv_smem.keys_empty.index(stage), phase ^ 1)
+    full = kv_smem.k_pipeline.full.index(stage)
+    producer_acquire(kv_smem.k_pipeline, stage, phase)
     mbarrier.expect(full, KEYS * (CONFIG.nope + CONFIG.rope) * 2)
     tma_load(inputs.nope_desc, [place[0], place[1]], full, kv_smem.nope.index(stage))
     if CONFIG.rope:
         tma_load(inputs.rope_desc, [place[0], 0], full, kv_smem.rope.index(stage))
     kv_smem.present.index(stage).store(gl.sum((marks << (steps & 31)).reshape([KEYS // 32, 32]), 1))
-    arrive_once(full)
+    producer_commit(kv_smem.k_pipeline, stage)
 
 
 @gluon.jit
 def _load_values(kv_smem: gl.tuple, inputs: gl.tuple, place: gl.tuple, count: gl.tensor, CONFIG: gl.constexpr) -> None:
     stage, phase = stage_of(kv_smem.v, count)
-    full = kv_smem.values_full.index(stage)
-    mbarrier.wait(kv_smem.values_empty.index(stage), phase ^ 1)
+    full = kv_smem.v_pipeline.full.index(stage)
+    producer_acquire(kv_smem.v_pipeline, stage, phase)
     mbarrier.expect(full, KEYS * CONFIG.v * 2)
     tma_load(inputs.values_desc, [place[0], place[1] + CONFIG.nope], full, kv_smem.v.index(stage))
 
@@ -109,11 +111,11 @@ def producer(
                 _load_values(kv_smem, inputs, place, loaded, CONFIG)
                 loaded += 1
             jobs += 1
-        number = gl.num_programs(0) + gl.atomic_add(drawn, 1, sem="relaxed")
+        number = gl.num_programs(0) + take_ticket(drawn)
 
     for which in gl.static_range(2):
-        mbarrier.wait(q_smems[which].empty, (jobs & 1) ^ 1)
+        producer_acquire(q_smems[which].pipeline, 0, jobs & 1)
         q_smems[which].job.store(as_vector((0,)))
-        commit_cp_async(q_smems[which].full)
+        commit_gathered(q_smems[which].pipeline, 0)
     async_copy.commit_group()
     async_copy.wait_group(0)

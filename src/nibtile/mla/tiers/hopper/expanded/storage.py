@@ -6,7 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibtile.mla.heuristics import EXPANDED_KEYS
-from nibtile.mla.tiers.hopper.storage import COPIED, UNSWIZZLED, barriers, tiles
+from nibtile.mla.tiers.hopper.storage import COPIED, UNSWIZZLED, tiles
+from nibtile.runtime.kernels.pipeline import mbarriers, new_pipeline
 
 KEYS = gl.constexpr(EXPANDED_KEYS)  # in a tile
 ROWS = gl.constexpr(64)  # of each consumer
@@ -18,8 +19,7 @@ class QueryStorage(NamedTuple):
     nope: gl.shared_memory_descriptor
     rope: gl.shared_memory_descriptor
     job: gl.shared_memory_descriptor
-    full: gl.shared_memory_descriptor
-    empty: gl.shared_memory_descriptor
+    pipeline: gl.tuple
 
 
 class KvStorage(NamedTuple):
@@ -27,10 +27,8 @@ class KvStorage(NamedTuple):
     rope: gl.shared_memory_descriptor
     present: gl.shared_memory_descriptor  # a bit for each key
     v: gl.shared_memory_descriptor  # Triton's tuples keep the name `values` for themselves
-    keys_full: gl.shared_memory_descriptor
-    keys_empty: gl.shared_memory_descriptor
-    values_full: gl.shared_memory_descriptor
-    values_empty: gl.shared_memory_descriptor
+    k_pipeline: gl.tuple
+    v_pipeline: gl.tuple
     turns: gl.shared_memory_descriptor  # of each consumer at the tensor cores
 
 
@@ -52,8 +50,7 @@ def query_storage(CONFIG: gl.constexpr) -> gl.tuple:
         tiles(CONFIG.dtype, 1, ROWS, CONFIG.nope),
         tiles(CONFIG.dtype, 1, ROWS, CONFIG.rope),
         gl.allocate_shared_memory(gl.int32, [8], UNSWIZZLED),
-        barriers(1, COPIED).index(0),
-        barriers(1, 1).index(0),
+        new_pipeline(1, COPIED, 1),
     )
 
 
@@ -64,9 +61,7 @@ def kv_storage(CONFIG: gl.constexpr) -> gl.tuple:
         tiles(CONFIG.dtype, 2, KEYS, CONFIG.rope),
         gl.allocate_shared_memory(gl.int32, [2, KEYS // 32], UNSWIZZLED),
         tiles(CONFIG.dtype, 2, KEYS, CONFIG.v),
-        barriers(2, 2),
-        barriers(2, 2),
-        barriers(2, 1),
-        barriers(2, 2),
-        barriers(2, 1),
+        new_pipeline(2, 2, 2),
+        new_pipeline(2, 1, 2),
+        mbarriers(2, 1),
     )
