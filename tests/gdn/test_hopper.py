@@ -32,7 +32,7 @@ def dispatch(monkeypatch):
     if not has_hopper():
         if torch.cuda.is_available():
             pytest.skip("needs an sm_90 GPU, or none")
-        importlib.import_module("tests.support.gluon_model").import_modelled("nibtile.gdn.tiers.hopper")
+        importlib.import_module("tests.support.gluon_model").import_modelled("nibtile.gdn.tiers.hopper.ops")
         monkeypatch.setattr(tiers, "_obstacles", lambda device, forced: {})
     with nibtile.use_tier("hopper"):
         yield importlib.import_module("nibtile.gdn.tiers.hopper.ops")
@@ -247,7 +247,7 @@ def test_the_backward_in_each_plan(monkeypatch, dispatch, block_v, warps, heads,
         return dataclasses.replace(made, scan=dataclasses.replace(made.scan, block_v=block_v, warps=warps))
 
     monkeypatch.setattr(dispatch, "backward_schedule", schedule)
-    monkeypatch.setattr(importlib.import_module("nibtile.gdn.tiers.triton"), "rule_backward", None)
+    monkeypatch.setattr(importlib.import_module("nibtile.gdn.tiers.triton.ops"), "rule_backward", None)
     rule.check_backward(inputs.in_kernel(problem([270, 0, 1], heads, widths), 0.01))
 
 
@@ -255,7 +255,7 @@ def test_the_backward_in_each_plan(monkeypatch, dispatch, block_v, warps, heads,
 def test_the_backwards_split(monkeypatch, lengths, widths):
     monkeypatch.setattr("nibtile.gdn.tiers.hopper.heuristics.backward_segment_length", lambda *args: 64)
     monkeypatch.setattr("nibtile.gdn.tiers.hopper.heuristics.NARROW_WHOLE_SEGMENTS", 0)
-    monkeypatch.setattr(importlib.import_module("nibtile.gdn.tiers.triton"), "rule_backward", None)
+    monkeypatch.setattr(importlib.import_module("nibtile.gdn.tiers.triton.ops"), "rule_backward", None)
     arguments = problem(lengths, widths=widths, rate=0)
     arguments["k"][..., 32:] = 0
     rule.check_backward(arguments)

@@ -1,20 +1,18 @@
-"""One folder for each row of `runtime.tiers.TIERS`. Each exports a function for every op that it has."""
+"""One folder for each row of `runtime.tiers.TIERS`. Its `ops.py` exports a function for every op that it has."""
 
 from types import ModuleType
 
 
 def load(name: str) -> ModuleType:
     """At its first use, since `import nibtile` needs no Triton."""
-    match name:
-        case "hopper":
-            from nibtile.mla.tiers import hopper
+    if name == "hopper":
+        from nibtile.mla.tiers.hopper import ops as hopper
 
-            return hopper
-        case "triton":
-            from nibtile.mla.tiers import triton
+        return hopper
+    if name == "triton":
+        from nibtile.mla.tiers.triton import ops as triton
 
-            return triton
-        case _:
-            from nibtile.mla.tiers import torch
+        return triton
+    from nibtile.mla.tiers.torch import ops as torch
 
-            return torch
+    return torch

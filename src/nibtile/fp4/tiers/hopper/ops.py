@@ -26,6 +26,8 @@ from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.gluon import tma_can_describe
 from nibtile.runtime.tiers import Declined
 
+__all__ = ["linear", "matmul", "moe", "moe_backward"]
+
 _FLOAT32 = Declined("x is float32")
 _FEW_ROWS = Declined("the weight is not packed, and with so few rows the triton tier is faster")
 

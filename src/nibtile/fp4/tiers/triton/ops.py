@@ -18,6 +18,7 @@ from nibtile.fp4.params import (
     MoeParams,
     QuantizeParams,
 )
+from nibtile.fp4.tiers.triton.backward.ops import linear_backward, moe_backward
 from nibtile.fp4.tiers.triton.cublas import cublas_gemm, suits_cublas
 from nibtile.fp4.tiers.triton.dequantize_blocks import dequantize_blocks
 from nibtile.fp4.tiers.triton.gemm import gemm
@@ -32,6 +33,8 @@ from nibtile.fp4.tiers.triton.heuristics import (
 from nibtile.fp4.tiers.triton.quantize_blocks import quantize_blocks
 from nibtile.fp4.tiers.triton.scaled_gemm import scaled_gemm
 from nibtile.runtime.device import gpu_of
+
+__all__ = ["activate", "dequantize", "linear", "linear_backward", "matmul", "moe", "moe_backward", "quantize"]
 
 
 def quantize(params: QuantizeParams) -> None:

@@ -19,6 +19,8 @@ from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.compiling import precompiled
 from nibtile.runtime.tiers import Declined
 
+__all__ = ["chunked_rule", "rule_backward"]
+
 _ALONE = Overlap(0, 1)
 
 

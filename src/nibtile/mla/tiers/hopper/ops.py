@@ -15,6 +15,8 @@ from nibtile.mla.tiers.hopper.scheduler import FIXED_COST, KEYS, LONGEST_LINE
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.tiers import Declined
 
+__all__ = ["attention", "prefill"]
+
 _UNALIGNED = Declined("it needs queries and a result whose features lie in aligned vectors of 16 bytes")
 
 

@@ -1,7 +1,1 @@
 """The torch tier."""
-
-from nibtile.mla.tiers.torch.attend import attention, prefill
-from nibtile.mla.tiers.torch.cache import append
-from nibtile.mla.tiers.torch.parts import merge
-
-__all__ = ["append", "attention", "merge", "prefill"]

@@ -1,0 +1,7 @@
+"""The tier's function for each op."""
+
+from nibtile.mla.tiers.torch.attend import attention, prefill
+from nibtile.mla.tiers.torch.cache import append
+from nibtile.mla.tiers.torch.parts import merge
+
+__all__ = ["append", "attention", "merge", "prefill"]
