@@ -1,6 +1,7 @@
 """The audit's checks fail when they should, and its processes outlive their jobs' faults."""
 
 import os
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from nibtile.audit.comparing import Fault, relative_error
 from nibtile.audit.jobs import Job
 from nibtile.audit.table import TABLE
 from nibtile.audit.trial import Trial, worst_error
+from nibtile.audit.workers import Outcome
 from nibtile.cli import main
 from tests.support.helpers import ROOT
 
@@ -176,6 +178,20 @@ def test_without_a_gpu_the_command_says_so(monkeypatch, capsys):
 
 @pytest.mark.parametrize("options", [["--jobs", "0"], ["--only", "all"], ["--seed", "x"]])
 def test_bad_options(options, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(["audit", *options])
+    assert main(["audit", *options]) == 2
     assert options[0] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("state", ["passed", "failed"])
+def test_only_takes_several_checks_and_a_failure_sets_the_status(state, monkeypatch, capsys):
+    pytest.importorskip("triton")
+    command = sys.modules["nibtile.cli.audit"]
+    jobs = [Job(check, "a label", "triton", None) for check in ("sweep", "graphs", "large")]
+    for name, result in ("is_available", True), ("get_device_name", "a GPU"), ("mem_get_info", (2**36, 2**36)):
+        monkeypatch.setattr(torch.cuda, name, lambda *args, result=result: result)
+    monkeypatch.setattr(command, "best_tier", lambda *args: "triton")
+    monkeypatch.setattr(command, "jobs_of", lambda *args: jobs)
+    monkeypatch.setattr(command, "outcomes_of", lambda jobs, *args: [Outcome(each, state, 1234) for each in jobs])
+    assert main(["audit", "--only", "large", "sweep", "--seed", "-1"]) == (state == "failed")
+    rows = [line.split()[:3] for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert rows == [[check, "1,234", str(int(state == "failed"))] for check in ("sweep", "large")]

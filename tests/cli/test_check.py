@@ -4,13 +4,14 @@ import torch
 import nibtile
 from nibtile.audit.table import PLAIN
 from nibtile.cli import main
+from nibtile.cli.tables import print_table
 from tests.support.helpers import has_hopper
 
 
 def test_every_operator_is_right(capsys):
     assert main(["check"]) == 0
     printed = capsys.readouterr().out
-    rows = [line for line in printed.splitlines() if line.endswith(" ok")]
+    rows = [line for line in printed.splitlines() if line.rstrip().endswith(" ok")]
     assert all((" torch " in row) == (not torch.cuda.is_available()) for row in rows)
     assert any(" hopper " in row for row in rows) == has_hopper()
     assert ("No GPU was found" in printed) == (not torch.accelerator.is_available())
@@ -29,6 +30,19 @@ def test_a_wrong_result_fails_the_command(monkeypatch, capsys, spoil, verdict):
 
 
 def test_no_command_prints_the_usage(capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main([])
-    assert "usage: nibtile" in capsys.readouterr().err
+    assert main([]) == 2
+    assert "Usage: nibtile" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "start"),
+    [(["-h"], "Usage: nibtile"), (["generate", "-h"], "Usage: nibtile gen"), (["--version"], "nibtile 0.")],
+)
+def test_help_and_version(arguments, start, capsys):
+    assert main(arguments) == 0
+    assert capsys.readouterr().out.startswith(start)
+
+
+def test_a_tables_cells_are_plain_text(capsys):
+    print_table(["name"], [["[bold]a[/b] :smile: " + "x" * 300]])
+    assert "[bold]a[/b] :smile: " + "x" * 300 in capsys.readouterr().out

@@ -65,9 +65,21 @@ def test_extreme_sampling(where, folder, capsys):
 @pytest.mark.parametrize("command", ["generate --max-new-tokens", "quantize --max-tokens", "quantize --shard-mb"])
 def test_a_count_past_its_limit_is_refused_at_once(command, capsys):
     name, option = command.split()
-    with pytest.raises(SystemExit):
-        main([name, "absent", "unused", option, str(10**30)])
-    assert re.search(f"{option}: .* is not a whole number from 1 to [0-9,]+$", capsys.readouterr().err)
+    assert main([name, "absent", "unused", option, str(10**30)]) == 2
+    assert re.search(f"'{option}': .*(<=|equal to )[0-9]{8, 10}\\b", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("prompt", ["- hello", "-- a b", "--what is this", "-5", "-- raw", "a -h"])
+def test_a_prompt_may_start_with_a_dash(prompt, tmp_path, monkeypatch):
+    def encode(tokenizer, text, raw):
+        raise LookupError(text, raw)
+
+    monkeypatch.setattr("nibtile.hf.generation.text.encode", encode)
+    with pytest.raises(LookupError) as raised:
+        main(
+            ["generate", str(add_tokenizer(saved(tiny("llama"), tmp_path))), prompt, "--fp4", "MXFP4", "--rule", "CEIL"]
+        )
+    assert raised.value.args == (prompt, False)
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_the_report(tmp_path, capsys):
 
     model, name = hf.from_pretrained(tmp_path / "out"), "model.layers.1.self_attn.k_proj"
     error = relative_error(fp4.unpack(model.get_submodule(name).weight).dequantize(), stock.get_submodule(name).weight)
-    assert f"{name}  nvfp4   {error:.2%}\n" in printed
+    assert f"{name}  nvfp4   {error:.2%}" in printed
     sizes = [sum(each.nbytes for each in tensors_in(folder).values()) / 1e3 for folder in (dense, tmp_path / "out")]
     assert [*map(float, re.search(r"out: (\S+) kB -> (\S+) kB", printed).groups())] == pytest.approx(sizes, rel=0.03)
 
@@ -107,10 +107,11 @@ def test_the_report(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_text_from_a_pipe_is_read_from_its_start(encoding, tmp_path):
+@pytest.mark.parametrize("lead", range(7))
+def test_text_from_a_pipe_is_read_from_its_start(encoding, lead, tmp_path):
     tokenizer, text = (
         transformers.AutoTokenizer.from_pretrained(add_tokenizer(tmp_path)),
-        " ".join(map(str, range(3000))),
+        "a" * lead + "€𝄞" * 2500,  # the read ends at each place inside a character
     )
     reader, writer = os.pipe()
     with open(reader, "rb"):

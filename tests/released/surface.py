@@ -1,11 +1,14 @@
 """The public names with their signatures, and the command's options. As a program, this prints `surface.txt`."""
 
-import argparse
 import dataclasses
+import enum
 import importlib
 import inspect
+import typing
 
-from nibtile.cli import make_parser
+import typer
+
+from nibtile.cli import app
 
 
 def signature_of(function):
@@ -31,24 +34,31 @@ def lines_of(name, value):
                 yield f"{name}.{key}{signature_of(member) if inspect.isroutine(member) else ''}"
 
 
-def commands_of(parser):
+def choices_in(hint):
+    is_enum = isinstance(hint, enum.EnumType)
+    return f"{{{','.join(hint)}}}" if is_enum else "".join(map(choices_in, typing.get_args(hint)))
+
+
+def line_of(name, command):
     arguments = []
-    for action in parser._actions:
-        if isinstance(action, argparse._SubParsersAction):
-            for each in action.choices.values():
-                yield from commands_of(each)
-        elif action.dest != "help":
-            default = "" if action.default in (None, False, argparse.SUPPRESS) else f"={action.default}"
-            choices = f"{{{','.join(action.choices)}}}" if action.choices else ""
-            arguments.append("/".join(action.option_strings or [action.metavar]) + choices + default)
-    yield " ".join([parser.prog, *arguments])
+    for each in command.params:
+        if not getattr(each, "hidden", False):
+            default = "" if each.default in (None, False) else f"={each.default}"
+            choices = choices_in(command.callback.__annotations__[each.name])
+            arguments.append(
+                ("/".join(each.opts) if each.opts[0].startswith("-") else each.metavar) + choices + default
+            )
+    return " ".join([name, *arguments])
+
+
+def commands():
+    group = typer.main.get_command(app)
+    return [*(line_of(f"nibtile {name}", each) for name, each in group.commands.items()), line_of("nibtile", group)]
 
 
 def surface():
     modules = "nibtile", "nibtile.parallel", "nibtile.hf"
-    return [line for name in modules for line in lines_of(name, importlib.import_module(name))] + [
-        *commands_of(make_parser())
-    ]
+    return [line for name in modules for line in lines_of(name, importlib.import_module(name))] + commands()
 
 
 if __name__ == "__main__":

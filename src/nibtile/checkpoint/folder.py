@@ -1,11 +1,13 @@
 """The small files in a model's folder."""
 
-import codecs
 import fnmatch
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
+
+from charset_normalizer import from_bytes
 
 from nibtile.checkpoint.errors import fault, naming
 
@@ -58,21 +60,24 @@ def shard_of_tensors(folder: Path) -> dict[str, str]:
     return shards
 
 
-def text_encoding(start: bytes) -> str:
-    """UTF-8, unless a byte order mark says UTF-16. Either codec drops the mark."""
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+def text_of(data: bytes) -> str | None:
+    """With LF line ends, from UTF-8 or from UTF-16 with its mark. Any other would be a guess, and gives None."""
+    found = from_bytes(data, cp_isolation=["utf_8", "utf_16"], threshold=math.inf, preemptive_behaviour=False).best()
+    return None if found is None else str(found).replace("\r\n", "\n")
 
 
 def _read(folder: Path, name: str) -> bytes:
     """Text comes back as plain UTF-8 with LF line ends, which is all that transformers reads."""
     path = member(folder, name)
-    with naming(path, "cannot be read", UnicodeError):
+    with naming(path, "cannot be read"):
         if path.stat().st_size > _LARGEST_SIDE_FILE:
             raise fault(path, f"is larger than the limit of {_LARGEST_SIDE_FILE >> 20} MiB")
         data = path.read_bytes()
-        if path.suffix not in _TEXT_SUFFIXES:
-            return data
-        return data.decode(text_encoding(data)).replace("\r\n", "\n").encode()
+    if path.suffix not in _TEXT_SUFFIXES:
+        return data
+    if (text := text_of(data)) is None:
+        raise fault(path, "cannot be read as UTF-8 text")
+    return text.encode()
 
 
 def read_json(folder: Path, name: str) -> dict[str, Any]:

@@ -1,26 +1,42 @@
 """The `nibtile` command."""
 
-import argparse
+import sys
 from collections.abc import Sequence
+from typing import Annotated
+
+import typer
 
 import nibtile
-from nibtile.cli import audit, check, generate, models, quantize
+from nibtile.cli.audit import audit
+from nibtile.cli.check import check
+from nibtile.cli.generate import generate
+from nibtile.cli.quantize import quantize
 
-_WITH_MODELS = {"quantize": quantize, "generate": generate}
+app = typer.Typer(help=nibtile.__doc__, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command()(check)
+app.command()(audit)
+app.command()(quantize)
+app.command(context_settings={"ignore_unknown_options": True})(generate)  # a prompt may start with a dash
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="nibtile", description=nibtile.__doc__)
-    parser.add_argument("--version", action="version", version=f"nibtile {nibtile.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    commands.add_parser("check", help=check.SUMMARY, description=check.SUMMARY)
-    for name, module in {"audit": audit, **_WITH_MODELS}.items():
-        module.add_arguments(commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY))
-    return parser
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"nibtile {nibtile.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = make_parser().parse_args(arguments)
-    if options.command in _WITH_MODELS:
-        return models.run(_WITH_MODELS[options.command].run, options)
-    return check.run() if options.command == "check" else audit.run(options)
+    """Returns the exit status. As a real option, `-h` would also be found inside a prompt such as "- hello"."""
+    given = sys.argv[1:] if arguments is None else arguments
+    try:
+        app(["--help" if each == "-h" else each for each in given], prog_name="nibtile")
+    except SystemExit as end:
+        return int(end.code or 0)
+    return 0

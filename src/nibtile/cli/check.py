@@ -5,17 +5,17 @@ import time
 from collections.abc import Callable
 
 import torch
+import typer
+from tqdm import tqdm
 
 import nibtile
 from nibtile.audit.table import PLAIN
 from nibtile.audit.trial import Maker, seeded, worst_error
-
-SUMMARY = "run each operator on the best device present, and compare it with its float64 definition"
-_ROW = "{:<42} {:<7} {:>8} {:>8} {:>12}  {}"
+from nibtile.cli.tables import print_table
 
 
-def run() -> int:
-    """Print the table, and return 1 if any result is wrong."""
+def check() -> None:
+    """Run each operator on the best device present, and compare it with its float64 definition."""
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     print(f"nibtile {nibtile.__version__}, torch {torch.__version__}")
     if device.type == "cpu":
@@ -25,16 +25,16 @@ def run() -> int:
     else:
         print(f"No CUDA or ROCm GPU was found, so this checks the torch tier on {device.type}.\n")
 
-    print(_ROW.format("operator", "tier", "error", "limit", "eager time", "result"))
-    verdicts = [_report(name, make, device) for name, make in PLAIN.items()]
-    if all(verdicts):
-        print(f"\nAll {len(verdicts)} results are right. The error is the relative L2 error against float64.")
-        return 0
-    print(f"\n{verdicts.count(False)} of {len(verdicts)} results are wrong.")
-    return 1
+    rows = [[name, *_cells(make, device)] for name, make in tqdm(PLAIN.items(), leave=False, disable=None)]
+    numeric = "error", "limit", "eager time"
+    print_table(("operator", "tier", *numeric, "result"), rows, numeric)
+    if wrong := sum(row[-1] != "ok" for row in rows):
+        print(f"\n{wrong} of {len(rows)} results are wrong.")
+        raise typer.Exit(1)
+    print(f"\nAll {len(rows)} results are right. The error is the relative L2 error against float64.")
 
 
-def _report(name: str, make: Maker, device: torch.device) -> bool:
+def _cells(make: Maker, device: torch.device) -> list[str]:
     """Inputs and answers are made on the CPU, since not every device has float64."""
     try:
         trial = seeded(make, torch.device("cpu"))
@@ -42,12 +42,9 @@ def _report(name: str, make: Maker, device: torch.device) -> bool:
         tier, error = nibtile.tier_of(call), worst_error(call(), trial.expected())
         seconds = statistics.median(_seconds(call, device) for _ in range(5))
     except Exception as failure:  # the other operators are still worth a look
-        print(_ROW.format(name, "-", "-", "-", "-", f"FAILED: {type(failure).__name__}: {failure}"), flush=True)
-        return False
-    right = error <= trial.limit
-    cells = f"{error:.1e}", f"{trial.limit:.0e}", f"{seconds * 1e6:,.0f} us", "ok" if right else "WRONG"
-    print(_ROW.format(name, tier, *cells), flush=True)
-    return right
+        return [*"----", f"FAILED: {type(failure).__name__}: {failure}"]
+    verdict = "ok" if error <= trial.limit else "WRONG"
+    return [tier, f"{error:.1e}", f"{trial.limit:.0e}", f"{seconds * 1e6:,.0f} us", verdict]
 
 
 def _seconds(call: Callable[[], object], device: torch.device) -> float:

@@ -1,31 +1,32 @@
 """`nibtile generate`: stream a model's answer."""
 
-import argparse
 import math
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+import typer
 
 from nibtile.cli import models
 
-SUMMARY = "stream a model's answer to a prompt, and print its speed and peak memory"
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    models.add_arguments(parser, None)
-    parser.add_argument("prompt", metavar="PROMPT")
-    parser.add_argument(
-        "--max-new-tokens", type=models.up_to(2**30), default=256, metavar="N", help="(default: %(default)s)"
-    )
-    parser.add_argument("--raw", action="store_true", help="continue the prompt itself, with no chat template")
-    parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")
-    parser.add_argument("--top-p", type=float, default=1.0, help="draw from the likeliest tokens with this much chance")
-    parser.add_argument("--seed", type=int, help="for the draws")
-    parser.add_argument("--compile", action="store_true", help="on a GPU, start more slowly and then decode faster")
-
-
-def run(options: argparse.Namespace) -> None:
+@models.ending_cleanly()
+def generate(
+    name: models.Model,
+    prompt_text: Annotated[str, typer.Argument(metavar="PROMPT")],
+    fp4: models.Fp4 = None,
+    rule: models.Rule = None,
+    device_name: models.Device = None,
+    revision: models.Revision = None,
+    trust_remote_code: models.Trust = False,
+    max_new_tokens: Annotated[int, typer.Option(min=1, max=2**30, metavar="N")] = 256,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt itself, with no chat template.")] = False,
+    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.0,
+    top_p: Annotated[float, typer.Option(help="Draw from the likeliest tokens with this much chance.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="For the draws.")] = None,
+    compile: Annotated[bool, typer.Option("--compile", help="On a GPU, start later and decode faster.")] = False,
+) -> None:
+    """Stream a model's answer to a prompt, and print its speed and peak memory."""
     from nibtile.checkpoint.hub import locate
     from nibtile.hf import from_pretrained
     from nibtile.hf.fp4.plan import check_recipe
@@ -33,21 +34,20 @@ def run(options: argparse.Namespace) -> None:
     from nibtile.hf.generation import text
     from nibtile.hf.generation.stream import Sampling, Stream
 
-    if not 0 <= options.temperature < math.inf:
-        raise ValueError(f"--temperature is {options.temperature}, but must be finite and not negative")
-    if not 0 < options.top_p <= 1:
-        raise ValueError(f"--top-p is {options.top_p}, but must be above 0 and at most 1")
-    check_recipe(options.fp4, options.rule)
-    device, folder = models.device_of(options), locate(options.model, revision=options.revision)
-    tokenizer = load_tokenizer(folder, options.trust_remote_code)
-    prompt = text.encode(tokenizer, options.prompt, options.raw)
-    model = from_pretrained(
-        folder, fp4=options.fp4, rule=options.rule, device_map=device, trust_remote_code=options.trust_remote_code
-    )
-    most = text.room_after(model, prompt, options.max_new_tokens)
-    torch.seed() if options.seed is None else torch.manual_seed(options.seed % 2**64)
+    if not 0 <= temperature < math.inf:
+        raise ValueError(f"--temperature is {temperature}, but must be finite and not negative")
+    if not 0 < top_p <= 1:
+        raise ValueError(f"--top-p is {top_p}, but must be above 0 and at most 1")
+    format = None if fp4 is None else fp4.value
+    check_recipe(format, rule)
+    device, folder = models.device_of(device_name), locate(name, revision=revision)
+    tokenizer = load_tokenizer(folder, trust_remote_code)
+    prompt = text.encode(tokenizer, prompt_text, raw)
+    model = from_pretrained(folder, fp4=format, rule=rule, device_map=device, trust_remote_code=trust_remote_code)
+    most = text.room_after(model, prompt, max_new_tokens)
+    torch.seed() if seed is None else torch.manual_seed(seed % 2**64)
 
-    stream = Stream(model, prompt, most, Sampling(options.temperature, options.top_p), compile=options.compile)
+    stream = Stream(model, prompt, most, Sampling(temperature, top_p), compile=compile)
     count = 0
     for piece in text.pieces(tokenizer, prompt, stream, text.end_tokens(model, tokenizer)):
         # A terminal that lacks a character gets its escape.

@@ -1,51 +1,50 @@
 """`nibtile quantize`: write a model in FP4."""
 
-import argparse
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-import torch
+import typer
 
 from nibtile.cli import models
-
-SUMMARY = "write a model with FP4 weights, in the compressed-tensors format"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    models.add_arguments(parser, "nvfp4")
-    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
-    parser.add_argument("--overwrite", action="store_true", help="replace a model that is in OUT; other files stay")
-    parser.add_argument("--text", type=Path, metavar="FILE", help="compare the two models on this text, loading both")
-    parser.add_argument(
-        "--max-tokens", type=models.up_to(2**24), default=8192, metavar="N", help="of that text (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--shard-mb", type=models.up_to(2**30), default=5000, metavar="N", help="a shard's size (default: %(default)s)"
-    )
+from nibtile.cli.tables import print_table
 
 
-def run(options: argparse.Namespace) -> None:
-    from nibtile.hf import Report
+@models.ending_cleanly()
+def quantize(
+    name: models.Model,
+    out: Annotated[Path, typer.Argument(metavar="OUT", readable=False, help="The folder to write.")],
+    fp4: models.Fp4 = models.Format("nvfp4"),  # noqa: B008
+    rule: models.Rule = None,
+    device_name: models.Device = None,
+    revision: models.Revision = None,
+    trust_remote_code: models.Trust = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model in OUT. Other files stay.")] = False,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Compare the two models on this text, loading both.")
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, max=2**24, metavar="N", help="Of that text.")] = 8192,
+    shard_mb: Annotated[int, typer.Option(min=1, max=2**30, metavar="N", help="A shard's size.")] = 5000,
+) -> None:
+    """Write a model with FP4 weights, in the compressed-tensors format."""
+    from nibtile.hf import Report, from_pretrained
     from nibtile.hf.fp4 import converting, quality
     from nibtile.hf.fp4.plan import check_recipe, make_plan
     from nibtile.hf.fp4.source import load_tokenizer, open_source
 
-    (format, rule), device, out = check_recipe(options.fp4, options.rule), models.device_of(options), options.out
-    converting.check_destination(out, options.overwrite)
-    source = open_source(options.model, {"revision": options.revision, "trust_remote_code": options.trust_remote_code})
+    (format, rule), device = check_recipe(str(fp4), rule), models.device_of(device_name)
+    converting.check_destination(out, overwrite)
+    source = open_source(name, {"revision": revision, "trust_remote_code": trust_remote_code})
     plan = make_plan(source, format, rule)
-    if options.text is not None:  # a fault in the text should not wait for the end
+    if text is not None:  # a fault in the text should not wait for the end
         if not source.skeleton.can_generate() or source.config.is_encoder_decoder:
             raise ValueError(f"--text needs a causal language model, and this is a {type(source.skeleton).__name__}")
-        tokenizer = load_tokenizer(source.folder, options.trust_remote_code)
-        tokens = quality.read_tokens(options.text, tokenizer, options.max_tokens)
+        tokenizer = load_tokenizer(source.folder, trust_remote_code)
+        tokens = quality.read_tokens(text, tokenizer, max_tokens)
 
-    outcome = converting.convert(plan, out, device, overwrite=options.overwrite, shard_bytes=options.shard_mb * 10**6)
-    width = max(map(len, plan.layers))
-    print(f"{'layer':<{width}}  format  relative error")
-    for name, kind in plan.report.changed.items():
-        error = f"{outcome.errors[name]:.2%}" if name in outcome.errors else "kept as it was"
-        print(f"{name:<{width}}  {kind:<6}  {error}")
+    outcome = converting.convert(plan, out, device, overwrite=overwrite, shard_bytes=shard_mb * 10**6)
+    errors = {layer: f"{error:.2%}" for layer, error in outcome.errors.items()}
+    rows = [(layer, kind, errors.get(layer, "kept as it was")) for layer, kind in plan.report.changed.items()]
+    print_table(("layer", "format", "relative error"), rows)
     if plan.report.left:
         print(Report(left=plan.report.left))
     sizes = " -> ".join(map(models.size_in_words, (outcome.bytes_before, outcome.bytes_after)))
@@ -56,23 +55,15 @@ def run(options: argparse.Namespace) -> None:
         worst = max(outcome.errors, key=outcome.errors.__getitem__)
         mean = sum(outcome.errors.values()) / len(outcome.errors)
         print(f"Error: {mean:.2%} on average, and at most {outcome.errors[worst]:.2%}, in {worst}.", flush=True)
-    if options.text is not None:
-        _compare(source.folder, options, device, tokenizer, tokens)
-
-
-def _compare(folder: Path, options: argparse.Namespace, device: torch.device, tokenizer: Any, tokens: Any) -> None:
-    from nibtile.hf import from_pretrained
-    from nibtile.hf.fp4.quality import compare
-
-    both = [
-        from_pretrained(each, device_map=device, trust_remote_code=options.trust_remote_code)
-        for each in (folder, options.out)
-    ]
-    found = compare(
-        both[0], both[1], tokens, [each for each in tokenizer("a").input_ids[:1] if each == tokenizer.bos_token_id]
-    )
-    print(
-        f"On {found.tokens:,} tokens of {options.text}: KL divergence {found.kl_divergence:.4f} nats a token, "
-        f"perplexity {found.original_perplexity:.2f} -> {found.perplexity:.2f}, "
-        f"the same likeliest token {found.same_top_token:.1%} of the time."
-    )
+    if text is not None:
+        original, quantized = (
+            from_pretrained(each, device_map=device, trust_remote_code=trust_remote_code)
+            for each in (source.folder, out)
+        )
+        start = [each for each in tokenizer("a").input_ids[:1] if each == tokenizer.bos_token_id]
+        found = quality.compare(original, quantized, tokens, start)
+        print(
+            f"On {found.tokens:,} tokens of {text}: KL divergence {found.kl_divergence:.4f} nats a token, "
+            f"perplexity {found.original_perplexity:.2f} -> {found.perplexity:.2f}, "
+            f"the same likeliest token {found.same_top_token:.1%} of the time."
+        )

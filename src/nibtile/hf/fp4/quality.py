@@ -1,6 +1,5 @@
 """How far a quantised model's predictions are from the original's, on a text."""
 
-import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from nibtile.checkpoint.errors import fault, naming
-from nibtile.checkpoint.folder import text_encoding
+from nibtile.checkpoint.folder import text_of
 
 WINDOW = 1024
 _CHARACTERS_PER_TOKEN = 32  # far more than text has; it bounds how much of a large file is read
@@ -27,10 +26,13 @@ class Quality:
 
 def read_tokens(path: Path, tokenizer: Any, most: int) -> Tensor:
     """The file's first `most` tokens."""
-    with naming(path, "cannot be read as UTF-8 text", UnicodeError):
-        with path.open("rb") as file:  # once, since it may be a pipe
-            data = file.read(4 * most * _CHARACTERS_PER_TOKEN + 4)
-        text = io.TextIOWrapper(io.BytesIO(data), text_encoding(data)).read(most * _CHARACTERS_PER_TOKEN)
+    characters = most * _CHARACTERS_PER_TOKEN
+    with naming(path, "cannot be read"), path.open("rb") as file:  # once, since it may be a pipe
+        data = file.read(4 * characters + 4)
+    # The read may have ended inside a character.
+    texts = (text_of(data[: 4 * characters + end]) for end in range(4, 0, -1))
+    if (text := next((each[:characters] for each in texts if each is not None), None)) is None:
+        raise fault(path, "cannot be read as UTF-8 text")
     tokens = tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids[:most]
     if len(tokens) < 2:
         raise fault(path, f"holds {len(tokens)} tokens, but must hold at least 2")
