@@ -22,7 +22,7 @@ GDN_PANELS = {"forward": "prefill", "weak_gates": "all gates near 0", "unit_keys
 MLA_PANELS = {"few_heads": "16 heads", "many_heads": "128 heads", "ragged": "ragged batches", "prefill": "prefill"}
 
 
-def product_floor(m: int, n: int, k: int) -> float:
+def gemm_floor(m: int, n: int, k: int) -> float:
     return max((n * k * 9 / 16 + 2 * m * (k + n)) / BYTES, 2 * m * n * k / OPERATIONS)
 
 
@@ -91,7 +91,7 @@ def draw_sweep() -> None:
         for peer in ("cublas_bf16", "humming"):
             axes.loglog(sizes, [row["peers"][peer] for row in rows], color=COLOURS[peer], label=PEER_NAMES[peer])
         axes.loglog(sizes, [row["us"] for row in rows], color=OURS, linewidth=2, label="nibtile")
-        axes.loglog(sizes, [product_floor(m, n, k) for m in sizes], ":", color="black", label="floor")
+        axes.loglog(sizes, [gemm_floor(m, n, k) for m in sizes], ":", color="black", label="floor")
         axes.set_title(f"{model}: N = {n}, K = {k}", fontsize=9)
         axes.set_xticks(ticks := [1, 8, 64, 512, 4096], map(str, ticks))
         axes.yaxis.set_major_formatter("{x:g}")
@@ -100,7 +100,7 @@ def draw_sweep() -> None:
     grid[0, 0].legend()
     figure.supxlabel("rows (M)")
     figure.supylabel("microseconds")
-    save(figure, "fp4-sweep")
+    save(figure, "design/fp4-sweep")
 
 
 if __name__ == "__main__":

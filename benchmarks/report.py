@@ -12,7 +12,10 @@ from statistics import geometric_mean, median
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("performance", "fp4-hopper", "models-speed"))]
+PAGES = [
+    ROOT / "README.md",
+    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "design/fp4-hopper", "models-speed")),
+]
 PEER_NAMES = {
     "copy": "device copy",
     "cublas_bf16": "cuBLAS bf16",
@@ -25,7 +28,7 @@ PEER_NAMES = {
     "flashmla": "FlashMLA",
     "flashqla": "FlashQLA",
     "flashqla_ungated": "FlashQLA, no gate",
-    "grouped_mm_bf16": "grouped bf16 product",
+    "grouped_mm_bf16": "grouped bf16 GEMM",
     "humming": "Humming",
     "nibtile_bf16": "nibtile, bf16 cache",
     "nibtile_triton": "nibtile, `triton` tier",
@@ -51,11 +54,14 @@ HEADLINES = [
 ]
 HOST_TIMES = {
     "chunked gated delta rule": "gdn.forward",
-    "the same, forward and backward": "gdn.training",
     "recurrent gated delta rule": "gdn.decode",
     "fused solve": "gdn.solve",
+    "convolution": "gdn.conv",
+    "gated norm": "gdn.norm",
     "`linear`": "fp4.decode",
+    "`moe`": "fp4.moe",
     "MLA decode": "mla.few_heads",
+    "MLA prefill": "mla.prefill",
 }
 
 

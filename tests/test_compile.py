@@ -19,7 +19,7 @@ TENSOR_CORES = {
     "gfx950": {"v_mfma"},
 }
 FP4_UNITS = {"sm_100": "tcgen05.mma, FP4", "sm_120": "mma.sync, FP4", "gfx950": "v_mfma, FP4"}
-# The kernels that docs/architecture.md allows to touch memory before they wait, and how.
+# The kernels that docs/design/architecture.md allows to touch memory before they wait, and how.
 EARLY = {
     "recurrent_kernel": "ld.volatile",
     "_hopper_gemm_kernel": ("cp.async", "ld.global.cg"),

@@ -10,7 +10,7 @@ from tests.support.helpers import ROOT, run_python, run_samples, skip_without_th
 pytestmark = pytest.mark.slow
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
-    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 }
 
 

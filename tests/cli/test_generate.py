@@ -66,7 +66,7 @@ def test_extreme_sampling(where, folder, capsys):
 def test_a_count_past_its_limit_is_refused_at_once(command, capsys):
     name, option = command.split()
     assert main([name, "absent", "unused", option, str(10**30)]) == 2
-    assert re.search(f"'{option}': .*(<=|equal to )[0-9]{8, 10}\\b", capsys.readouterr().err)
+    assert re.search(f"'{option}': .*(<=|equal to )[0-9]{{8,10}}\\b", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("prompt", ["- hello", "-- a b", "--what is this", "-5", "-- raw", "a -h"])

@@ -1,5 +1,7 @@
 """Programs and files of released versions keep working."""
 
+import re
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -44,3 +46,18 @@ def test_pickles_and_state_dicts_open(version):
     for objects in pickled, pickled | layers:
         for name, result in results_of(objects).items():
             assert relative_error(result, expected[name]) < 1e-5, name
+
+
+def test_the_api_page_has_every_public_name():
+    """Under its module's heading. Methods that torch asks of any module are left out."""
+    page = (HERE.parents[1] / "docs/api.md").read_text(encoding="utf-8")
+    sections = dict(re.findall(r"^## `?([\w. ]+)`?\n(.*?)(?=^## |\Z)", page, re.DOTALL | re.MULTILINE))
+    for line in surface():
+        name = re.match(r"[\w.]+(?: [\w-]+$| [a-z]+ (?!a ))?", line)[0].strip()
+        module = (
+            "The command" if " " in name else max((each for each in sections if name.startswith(f"{each}.")), key=len)
+        )
+        last = name.rpartition(".")[2]
+        assert last in ("forward", "extra_repr", "reset_parameters") or re.search(rf"[`.]{last}\b", sections[module]), (
+            name
+        )

@@ -1,4 +1,4 @@
-"""The nine promises of docs/architecture.md, for every row of the audit's table, on every tier."""
+"""The nine promises of docs/runtime.md, for every row of the audit's table, on every tier."""
 
 import json
 import re

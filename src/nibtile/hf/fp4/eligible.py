@@ -10,7 +10,7 @@ from torch.nn import Linear, Module
 
 from nibtile.fp4.experts import MAX_EXPERTS, SWIGLU_LIMIT, SWIGLU_SLOPE
 
-# These read the same input. Servers join them into one product, which has one tensor scale.
+# These read the same input. Servers join them into one GEMM, which has one tensor scale.
 MERGED_LINEARS = [
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),

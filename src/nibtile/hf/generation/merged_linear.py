@@ -1,6 +1,6 @@
-"""One product for FP4 layers that read the same input, such as q, k and v.
+"""One GEMM for FP4 layers that read the same input, such as q, k and v.
 
-At one token, starting a product takes about as long as a small one runs. transformers calls the layers one by one, so
+At one token, starting a GEMM takes about as long as a small one runs. transformers calls the layers one by one, so
 within a step the first call computes all their results, and the others collect theirs.
 """
 

@@ -1,6 +1,6 @@
 """Other forwards for FP4 layers and what stands between them, in use only during a decode step.
 
-nibtile's kernels let the next one start early, so that an FP4 product is already reading its weight when its input
+nibtile's kernels let the next one start early, so that an FP4 GEMM is already reading its weight when its input
 arrives. One of torch's kernels in between undoes that. A module is recognised by trying it, not by its name.
 """
 

@@ -18,7 +18,7 @@ from nibtile.hf.generation.cache import static_cache
 from nibtile.runtime.integers import round_up
 
 _MOST_SCORES = 2**26  # in one pass of a prompt through "eager" attention, which holds them all
-# The first joins tiny kernels that stand side by side. The second makes one token's dense products sums, which fuse.
+# The first joins tiny kernels that stand side by side. The second makes one token's dense GEMMs sums, which fuse.
 _COMPILE_OPTIONS: dict[str, Any] = {"combo_kernels": True, "coordinate_descent_tuning": True}
 _HOTTEST = 1e30  # With its reciprocal, this bounds the temperatures that float32 can divide by, and that change a draw.
 _SET_UP_STEPS = 2  # the first compiles kernels, and the second shows whether a step waits for the GPU
@@ -100,7 +100,7 @@ class Stream:
             self._step_settings["_attn_implementation_internal"] = attention.IMPLEMENTATION
         if compile:
             self.mode, self._logits = "compiled", torch.compile(self._forward, dynamic=False, options=_COMPILE_OPTIONS)
-            if self._config._experts_implementation == "grouped_mm":  # the other's look-up fuses into its product
+            if self._config._experts_implementation == "grouped_mm":  # the other's look-up fuses into its GEMM
                 self._step_settings["_experts_implementation_internal"] = "batched_mm"
 
     def _forward(self, tokens: Tensor) -> Tensor:

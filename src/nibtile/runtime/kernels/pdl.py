@@ -10,7 +10,7 @@ def pdl_wait(PDL: tl.constexpr) -> None:
     """Wait for the kernel before this one, and let the next one start up meanwhile.
 
     With PDL a kernel starts while its predecessor still runs, so it must touch no memory before this.
-    docs/architecture.md lists the exceptions.
+    docs/design/architecture.md lists the exceptions.
     """
     if PDL:
         gdc_wait()

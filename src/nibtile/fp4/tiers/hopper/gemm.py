@@ -1,4 +1,4 @@
-"""a @ weight.T on Hopper, for 16-bit rows and an FP4 weight. docs/fp4-hopper.md argues the design.
+"""a @ weight.T on Hopper, for 16-bit rows and an FP4 weight. docs/design/fp4-hopper.md argues the design.
 
 One CTA per SM runs three warpgroups. A producer fills a pipeline in shared memory. Two consumers dequantise
 weights straight into wgmma's register operand, so they compute the transposed GEMM: 64 features by `width` rows

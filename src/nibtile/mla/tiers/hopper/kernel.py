@@ -1,4 +1,4 @@
-"""Absorbed MLA attention on Hopper. docs/mla-hopper.md argues the design.
+"""Absorbed MLA attention on Hopper. docs/design/mla-hopper.md argues the design.
 
 There is one CTA per SM. Its producer fills a pipeline with tiles of 64 keys, and its other warpgroups work
 through jobs of some rows (queries times heads) and a run of those tiles. Up to 32 rows take one `narrow` consumer.
