@@ -22,12 +22,7 @@ if HAS_TRITON and not HAS_GPU:
     interpreter.repair()
 
 settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=15,
-    suppress_health_check=list(HealthCheck),
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 

@@ -39,16 +39,14 @@ def test_finer_grids_find_no_configuration_that_the_sweep_lacks():
     ):
         if not fp8 or latent % 128 == 0:
             *tiles, warps, stages = vars(attention_config(H100, rows, latent, rope, size, fp8)).items()
-            wanted.append(
-                {name.upper(): value for name, value in tiles} | {"num_warps": warps[1], "num_stages": stages[1]}
-            )
+            wanted.append(dict(tiles) | {"num_warps": warps[1], "num_stages": stages[1]})
     for sizes in itertools.product(range(8, 257, 8), range(4, 300, 4), (2, 4)):
         for kernel, scan in (
             ("scan_kernel", scan_config(H100, *sizes)),
             ("scans_kernel", backward_config(H100, *sizes).scan),
         ):
             if scan is not None:
-                wanted.append({"kernel": kernel, "BLOCK_K": scan.block_k, "BLOCK_V": scan.block_v})
+                wanted.append({"kernel": kernel, "block_k": scan.block_k, "block_v": scan.block_v})
     for *sizes, packed in itertools.product(
         [*range(1, 34), *range(40, 600, 23), 4096],
         (64, 1024, 3072, 4096, 14336, 65536),

@@ -10,21 +10,21 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibtile.fp4.tiers.hopper.fixup import Fixup, fixup_tile, workspace_bytes
-from nibtile.runtime.kernels.gluon import kernel_config
+from nibtile.runtime.kernels.arguments import kernel_config
 from nibtile.runtime.kernels.semaphores import new_nonce
 
 FIRST, WIDTH = 3, 16
 
 
 @gluon.jit(do_not_specialize=range(4, 8))
-def _one_program(parts, out, finished, workspace, nonce: gl.int64, cta, first, owner, CONFIG: gl.constexpr):
+def _one_program(parts, out, finished, workspace, nonce: gl.int64, cta, first, owner, CFG: gl.constexpr):
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [1, 4], [1, 0])
     at = (
         gl.arange(0, 2, gl.SliceLayout(1, LAYOUT))[:, None] * 512
         + gl.arange(0, 512, gl.SliceLayout(0, LAYOUT))[None, :]
     )
     own = (gl.load(parts + (cta - first) * 1024 + at),)
-    acc, finishes = fixup_tile(own, Fixup(workspace, nonce), cta, first, cta == owner, 0, CONFIG)
+    acc, finishes = fixup_tile(own, Fixup(workspace, nonce), cta, first, cta == owner, 0, CFG)
     if finishes:
         gl.store(out + at, acc[0])
         gl.atomic_add(finished, 1)

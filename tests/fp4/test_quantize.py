@@ -148,10 +148,7 @@ def test_strided_long_and_empty_inputs(device, format):
         assert fp4.quantize(torch.empty(shape, device=device), format).dequantize().shape == shape
 
 
-@given(
-    values=st.lists(st.floats(width=32), min_size=32, max_size=32),
-    choice=st.sampled_from(RULES),
-)
+@given(values=st.lists(st.floats(width=32), min_size=32, max_size=32), choice=st.sampled_from(RULES))
 def test_any_floats(device, values, choice):
     check(torch.tensor(values, device=device), *choice)
 

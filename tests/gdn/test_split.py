@@ -12,6 +12,7 @@ from nibtile.audit.inputs.rule import in_kernel, problem
 from nibtile.audit.inputs.views import scattered
 from nibtile.gdn.common import heuristics
 from nibtile.gdn.tiers.hopper import heuristics as hopper_heuristics
+from nibtile.runtime import tiers
 from nibtile.runtime.device import Gpu
 from tests.support.helpers import gradients
 from tests.support.rule import check, check_backward, chunked
@@ -128,12 +129,15 @@ def test_hostile_boundaries_keep_the_backwards_maps_inside_their_tensor(monkeypa
 
     def guarded(*args, split_for=launcher.split_for, **options):
         split = split_for(*args, **options)
+        if split.maps is None:  # the forward's
+            return split
         before, maps, after = split.maps.new_full((3, *split.maps.shape), 7.0)
         guards.extend([before, after])
         return split._replace(maps=maps)
 
     monkeypatch.setattr(launcher, "split_for", guarded)
     gradients(chunked, problem(device, [100] * 3, (1, 1), (16, 80)) | {"cu_seqlens": torch.tensor(edges).to(device)})
+    assert guards or tiers.forced_tier() == "torch"
     assert all((each == 7).all() for each in guards)
 
 

@@ -12,10 +12,7 @@ from tests.support.helpers import check_gradients
 
 chunked, recurrent = gdn.chunk_gated_delta_rule, gdn.fused_recurrent_gated_delta_rule
 # The recurrent form rounds only its result. The chunked one also rounds its products' operands, the state among them.
-LIMITS = {
-    recurrent: {torch.bfloat16: 2e-3, torch.float16: 3e-4, torch.float32: 1e-5},
-    chunked: CHUNKED,
-}
+LIMITS = {recurrent: {torch.bfloat16: 2e-3, torch.float16: 3e-4, torch.float32: 1e-5}, chunked: CHUNKED}
 
 
 def check(operator, arguments, expected=None, limit=None, **options):

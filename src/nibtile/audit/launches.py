@@ -19,6 +19,5 @@ def launches_of(run: Callable[[], object]) -> list[Launch]:
 def constants_of(launch: Launch) -> dict[str, Any]:
     """The kernel's name as `kernel`, its options, and its arguments, a `KernelConfig`'s by their own names."""
     given = dict(zip(launch.kernel.arg_names, launch.arguments, strict=False)) | launch.options
-    if type(last := launch.arguments[-1]).__name__ == "KernelConfig":
-        given |= {name: each.value for name, each in vars(last).items() if type(each).__name__ == "constexpr"}
+    given |= given["CFG"].given if "CFG" in given else {}
     return given | {"kernel": launch.kernel.__name__}

@@ -132,10 +132,8 @@ def _shard_name(number: int, count: int) -> str:
 
 
 def _write_index(folder: Path, entries: Mapping[str, Entry]) -> None:
-    total, places = (
-        sum(each.nbytes for each in entries.values()),
-        {name: each.path.name for name, each in entries.items()},
-    )
+    total = sum(each.nbytes for each in entries.values())
+    places = {name: each.path.name for name, each in entries.items()}
     write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 
 

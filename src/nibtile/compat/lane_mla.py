@@ -16,12 +16,7 @@ _LANES = 8
 
 
 def create_mla_kernel(
-    batch_size: int,
-    max_k_seq_len: int,
-    num_head: int,
-    num_hidden_nope: int,
-    num_hidden_pe: int,
-    q_seq_len: int | None,
+    batch_size: int, max_k_seq_len: int, num_head: int, num_hidden_nope: int, num_hidden_pe: int, q_seq_len: int | None
 ) -> Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]:
     """Return `kernel(Q, KV_cache, block_tables, cache_pos, Output)`, which fills `Output`.
 
@@ -42,7 +37,6 @@ def create_mla_kernel(
     width = num_hidden_nope + num_hidden_pe
     groups, latent_groups = width // _LANES, num_hidden_nope // _LANES
 
-    @planned
     def kernel(Q: Tensor, KV_cache: Tensor, block_tables: Tensor, cache_pos: Tensor, Output: Tensor) -> None:
         queries = "S" if q_seq_len is None else q_seq_len
         check_tensor("Q", Q, (batch_size, num_head, groups, queries, _LANES), (torch.float16, torch.bfloat16))
@@ -74,4 +68,4 @@ def create_mla_kernel(
         Output[:, :, latent_groups:].zero_()
         without_backward("compat.lane_mla", Output, Q, KV_cache)
 
-    return kernel
+    return kernel if torch.compiler.is_compiling() else planned(kernel)

@@ -93,11 +93,7 @@ def linear(
 
 @planned
 def matmul(
-    a: FP4Tensor,
-    b: FP4Tensor | PackedFP4Tensor,
-    *,
-    out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
+    a: FP4Tensor, b: FP4Tensor | PackedFP4Tensor, *, out_dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> Tensor:
     """`a @ b.T` for `a [M, K]` and `b [N, K]`, both FP4, in the same or different formats, summed in float32.
 

@@ -131,8 +131,10 @@ class Recorder(torch_internals.ThreadMode):
     def _code_for(self, value: Any, of_tensor: Callable[[Tensor], str]) -> str:
         if isinstance(value, Tensor):
             return of_tensor(value)
-        if type(value) in (tuple, list) and any(isinstance(each, (Tensor, tuple, list)) for each in value):
-            return f"({''.join(f'{self._code_for(each, of_tensor)}, ' for each in value)})"
+        if isinstance(value, (tuple, list)) and any(isinstance(each, (Tensor, tuple, list)) for each in value):
+            is_named = hasattr(value, "_fields") and of_tensor != self._address_of  # the C launcher needs no names
+            kind = self.script.constant(type(value)) if is_named else ""
+            return f"{kind}({''.join(f'{self._code_for(each, of_tensor)}, ' for each in value)})"
         return self._drawn[value] if type(value) is int and value in self._drawn else self.script.constant(value)
 
     def _value_of(self, tensor: Tensor) -> _Value:

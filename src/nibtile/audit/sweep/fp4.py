@@ -17,11 +17,7 @@ from nibtile.runtime.device import Gpu
 
 _FORMATS = tuple(RULES)
 _ROWS = (1, 2, 3, 4, 5, 7, 8, 11, 16, 19, 32, 45, 64, 77, 96, 100, 128, 150, 160, 181, 192, 250, 256, 333, 515, 1000)
-_GRID = {
-    "m": _ROWS,
-    "n": (72, 200, 1000, 2104, 3072, 4200, 8400, 16800),
-    "k": (256, 1280, 2048, 4352, 8448),
-}
+_GRID = {"m": _ROWS, "n": (72, 200, 1000, 2104, 3072, 4200, 8400, 16800), "k": (256, 1280, 2048, 4352, 8448)}
 # A dtype and format, by the terms that a row needs.
 _KINDS = {
     1: [(torch.bfloat16, "nvfp4"), (torch.bfloat16, "mxfp4"), (torch.float16, "nvfp4")],
@@ -67,12 +63,7 @@ def _products(gpu: Gpu, random: Random) -> Iterator[Layer]:
                 "triton", fp4.linear, {"format": format, "activations": format}, among(points), [_tiles(config)]
             )
         for k in 96, 448, 2048:
-            fixed = {
-                "format": format,
-                "k": k,
-                "n": random.randint(64, 300),
-                "dtype": random.choice(FLOATS),
-            }
+            fixed = {"format": format, "k": k, "n": random.randint(64, 300), "dtype": random.choice(FLOATS)}
             yield Layer("triton", fp4.matmul, fixed, within(m=(1, 200)))
             yield Layer("triton", fp4.linear, fixed | {"activations": random.choice(_FORMATS)}, within(m=(1, 60)))
 
@@ -95,12 +86,7 @@ def _backwards(gpu: Gpu, random: Random) -> Iterator[Layer]:
         reached = [{"kernel": "_dgrad_kernel", "BLOCK_M": config.block_m, "num_warps": config.warps}]
         yield Layer("triton", fp4.moe, {"backward": True, **coins(random, "bias")}, among(points), reached)
     for dtype in FLOATS:
-        fixed = {
-            "dtype": dtype,
-            "format": random.choice(_FORMATS),
-            "n": random.randint(9, 300),
-            "backward": True,
-        }
+        fixed = {"dtype": dtype, "format": random.choice(_FORMATS), "n": random.randint(9, 300), "backward": True}
         yield Layer("triton", fp4.linear, fixed, within(m=(1, 400)))
     # A matrix that is too large to dequantise first.
     fixed = {"experts": 1, "hidden": 2**14, "width": 2**12 + 32, "choices": 1, "format": "mxfp4", "backward": True}
@@ -138,12 +124,7 @@ def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
         reached = [{"BLOCK_M": sizes.block_m, "BLOCK_N": sizes.block_n, "num_warps": sizes.warps}]
         yield Layer("hopper", fp4.mxfp4_mm, {}, among(points), reached)
     for dtype in HALVES:
-        fixed = {
-            "dtype": dtype,
-            "format": "mxfp4",
-            "n": random.randint(64, 999),
-            "k": 32 * random.randint(1, 99),
-        }
+        fixed = {"dtype": dtype, "format": "mxfp4", "n": random.randint(64, 999), "k": 32 * random.randint(1, 99)}
         yield Layer("hopper", fp4.linear, fixed, within(m=(1, 300)))
         yield Layer("hopper", fp4.matmul, fixed | {"packed": True}, within(m=(1, 300)))
     yield from _experts("hopper", random)

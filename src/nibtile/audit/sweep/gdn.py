@@ -24,7 +24,7 @@ def _options(random: Random) -> Sizes:
 
 
 def _scan(config: heuristics.ScanConfig, kernel: str) -> dict[str, Any]:
-    return {"kernel": kernel, "BLOCK_K": config.block_k, "BLOCK_V": config.block_v, "STAGES": config.stages}
+    return {"kernel": kernel, "block_k": config.block_k, "block_v": config.block_v, "stages": config.stages}
 
 
 def _rules(gpu: Gpu, random: Random) -> Iterator[Layer]:
@@ -32,7 +32,7 @@ def _rules(gpu: Gpu, random: Random) -> Iterator[Layer]:
         return heuristics.scan_config(gpu, *widths, dtype.itemsize)
 
     for scan, points in by_config(forward, widths=_WIDTHS, dtype=FLOATS).items():
-        reached = [_scan(scan, "scan_kernel") | {"CHUNK": scan.chunk}]
+        reached = [_scan(scan, "scan_kernel") | {"chunk": scan.chunk}]
         yield Layer("triton", gdn.chunked, random.choice(points) | _options(random), _SHORT, reached)
 
     def backward(widths: tuple[int, int], dtype: torch.dtype) -> triton_heuristics.BackwardConfig:
@@ -44,13 +44,13 @@ def _rules(gpu: Gpu, random: Random) -> Iterator[Layer]:
 
     for chain, points in by_config(lambda key: heuristics.chain_config(gpu, key), key=_KEYS).items():
         fixed = {"widths": (random.choice(points)["key"], 256), "batch": 1, "heads": (1, 1), **coins(random, "raw")}
-        reached = [{"kernel": "_chain_kernel", "DEPTH": chain.depth, "STAGES": chain.stages}]
+        reached = [{"kernel": "_chain_kernel", "depth": chain.depth, "stages": chain.stages}]
         yield Layer("triton", gdn.chunked, fixed, within(tokens=(2900, 3500)), reached)
 
     for step, points in by_config(lambda widths: triton_heuristics.recurrent_config(*widths), widths=_WIDTHS).items():
         fixed = random.choice(points) | _options(random) | {"dtype": random.choice(FLOATS)}
         fixed["pool"] = None if fixed["packed"] else random.choice((None, "sequences", "tokens"))
-        reached = [{"BLOCK_K": step.block_k, "BLOCK_V": step.block_v, "num_warps": step.warps}]
+        reached = [{"block_k": step.block_k, "block_v": step.block_v, "num_warps": step.warps}]
         yield Layer("triton", gdn.recurrent, fixed, within(batch=(4, 30), tokens=(1, 5)), reached)
 
 
@@ -103,7 +103,7 @@ def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
             if may_split and value_heads > 2:
                 continue
             fixed = {"widths": (key - random.choice((0, 16)), 128), **coins(random, "raw", "v_first")}
-            reached = [_scan(scan, "hopper_scan_kernel"), {"SHARING": min(value_heads // key_heads, 4)}]
+            reached = [_scan(scan, "hopper_scan_kernel"), {"sharing": min(value_heads // key_heads, 4)}]
             yield Layer("hopper", gdn.chunked, fixed, among(points), reached)
 
         def backward(batch: int, tokens: int, heads: tuple[int, int], key: int = key) -> tuple[Any, ...]:

@@ -31,7 +31,7 @@ def _attention(gpu: Gpu, random: Random) -> Iterator[Layer]:
     for config, points in grid.items():
         fixed = dict(random.choice(points)) | coins(random, "left_padded", "return_lse", "into_out")
         fixed |= {"widths": (fixed.pop("latent"), fixed.pop("rope")), "page_size": random.choice(_PAGE_SIZES)}
-        reached = {name.upper(): getattr(config, name) for name in ("block_m", "block_n", "latent_tile", "rope_tile")}
+        reached = {name: getattr(config, name) for name in ("block_m", "block_n", "latent_tile", "rope_tile")}
         reached |= {"num_warps": config.warps, "num_stages": config.stages}
         yield Layer("triton", mla.attention, fixed, within(batch=(2, 20), length=(140, 200)), [reached])
     for _ in range(10):
@@ -78,7 +78,7 @@ def _prefill(gpu: Gpu, random: Random) -> Iterator[Layer]:
     for config, points in by_config(rule, nope=(32, 128, 256), value=(32, 128, 256), rope=(16, 64, 128)).items():
         fixed = dict(random.choice(points)) | coins(random, "fp8", "left_padded")
         fixed |= {"widths": (512, fixed.pop("rope")), "heads": 2, "dtype": random.choice(HALVES)}
-        reached = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "num_stages": config.stages}
+        reached = {"block_m": config.block_m, "block_n": config.block_n, "num_stages": config.stages}
         sizes = within(batch=(1, 3), queries=(500, 900), length=(900, 1000))
         yield Layer("triton", mla.prefill, fixed, sizes, [reached | {"kernel": "_expanded_attention_kernel"}])
 

@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4 import experts
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
@@ -50,4 +49,4 @@ def swiglu(gate_up: Tensor, activation: str, out: Tensor) -> None:
     """Fill a dense `out [rows, I]` from a dense `gate_up [rows, 2 * I]`."""
     rows, width = out.shape
     grid = (rows * ceil_div(width, _BLOCK_N),)
-    launch(_swiglu_kernel, grid, gpu_of(out.device), gate_up, out, width, activation, _BLOCK_N)
+    launch(_swiglu_kernel, grid, gate_up, out, width, activation, _BLOCK_N)

@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.common.routing import Routes, load_experts
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.kernels.arguments import at, strided
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
@@ -20,10 +20,8 @@ _BLOCK_N = 512
 def _combine_kernel(
     results: tl.tensor,
     rows: tl.tensor,
-    ids: tl.tensor,
-    id_strides: tl.tuple,
-    weights: tl.tensor,
-    weight_strides: tl.tuple,
+    ids: tl.tuple,
+    weights: tl.tuple,
     out: tl.tensor,
     choice_count: tl.tensor,
     expert_count: tl.tensor,
@@ -40,9 +38,9 @@ def _combine_kernel(
     for start in range(0, choice_count, CHOICE_TILE):
         choices = start + tl.arange(0, CHOICE_TILE)[:, None]
         inside = choices < choice_count
-        routed = load_experts(ids, id_strides, token, choices, inside, expert_count) >= 0
+        routed = load_experts(ids, token, choices, inside, expert_count) >= 0
         row = tl.load(rows + token * choice_count + choices, mask=inside).to(tl.int64)
-        weight = tl.load(weights + token * weight_strides[0] + choices.to(tl.int64) * weight_strides[1], mask=inside)
+        weight = tl.load(at(weights, (token, choices)), mask=inside)
         values = tl.load(results + row * width + features[None, :], mask=routed & (features < width)[None, :])
         acc += tl.where(routed, weight.to(tl.float32) * values.to(tl.float32), 0.0)
     tl.store(out + token * width + features, tl.sum(acc, 0), mask=features < width)
@@ -54,8 +52,7 @@ def combine(results: Tensor, routes: Routes, ids: Tensor, weights: Tensor, exper
     launch(
         _combine_kernel,
         (tokens * ceil_div(width, _BLOCK_N),),
-        gpu_of(out.device),
-        *(results, routes.rows, ids, ids.stride(), weights, weights.stride(), out, choices, expert_count, width),
+        *(results, routes.rows, strided(ids), strided(weights), out, choices, expert_count, width),
         CHOICE_TILE=tile_for(choices, 1, 8),
         BLOCK_N=_BLOCK_N,
         num_warps=2,

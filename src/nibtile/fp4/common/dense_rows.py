@@ -17,12 +17,12 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.common.dequantize import dequantize, residual_scale, take_term
-from nibtile.fp4.common.operand import as_vector, k_alignment, load_tile, load_vector, operand_arguments
+from nibtile.fp4.common.operand import as_operand, as_vector, k_alignment, load_tile, load_vector
 from nibtile.fp4.common.rounding import quantize_tile
 from nibtile.fp4.formats import RULES
 from nibtile.fp4.params import FP4Operand
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, round_up, row_passes
+from nibtile.runtime.kernels.arguments import at, strided
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
@@ -32,14 +32,13 @@ _COPY_ELEMENTS = 96 * 2**20  # at a time. With the partial sums, the workspace s
 
 @triton.jit(do_not_specialize=["m", "k"])
 def _dense_rows_kernel(
-    a: "tl.tensor | tl.tuple",
-    strides: tl.tuple,
+    a: tl.tuple,
     a_scale: "tl.tuple | None",
     out: tl.tensor,
     m: tl.tensor,
     k: tl.tensor,
     FORMAT: tl.constexpr,
-    LAYOUT: tl.constexpr,
+    IS_DENSE: tl.constexpr,
     RULE: tl.constexpr,
     TERMS: tl.constexpr,
     REORDERS: tl.constexpr,
@@ -56,16 +55,16 @@ def _dense_rows_kernel(
     batch, rows = (tile // m_tiles).to(tl.int64), tile % m_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
     row, columns = rows.to(tl.int64)[:, None], step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
 
-    if LAYOUT is None:
+    if IS_DENSE:
         inside = (row < m) & (columns < k)
-        x = tl.load(a + row * strides[0] + columns.to(tl.int64) * strides[1], mask=inside, other=0.0)
+        x = tl.load(at(a, (row, columns)), mask=inside, other=0.0)
         if RULE is not None:
             row_scales = None
             if a_scale is not None:
                 row_scales = load_vector(a_scale, row, m)
             _, _, x = quantize_tile(x, row_scales, FORMAT, RULE)
     else:
-        words, scales = load_tile(a, batch, rows, m, step, k, FORMAT, LAYOUT, BLOCK_K, ALIGN)
+        words, scales = load_tile(a, batch, rows, m, step, k, BLOCK_K)
         x = dequantize(words, scales, FORMAT, tl.bfloat16, CAPABILITY).to(tl.float32) * residual_scale(
             FORMAT, tl.bfloat16
         )
@@ -96,31 +95,28 @@ def dense_rows(
 
     A dense one is first quantised to `activations`, if that names a format. Tensor scales are left to the GEMM.
     """
-    arguments: tuple[object, object]
+
     format: str | None
     if isinstance(a, FP4Operand):
-        like, (batch, rows, width) = a.codes, a.codes.shape
-        arguments, k, format, layout = (operand_arguments(a), (0, 0)), 2 * width, a.format, a.layout
+        like, (batch, rows), k, format = a.codes, a.codes.shape[:2], 2 * a.codes.shape[2], a.format
     else:
-        like, batch, (rows, k) = a, 1, a.shape
-        arguments, format, layout = (a, a.stride()), activations, None
+        like, batch, (rows, k), format = a, 1, a.shape, activations
     dtype = like.dtype if format is None and terms == 1 else torch.bfloat16
     out = like.new_empty((batch * rows * terms, round_up(k, 128) if reorders else k), dtype=dtype)
-    gpu = gpu_of(out.device)
+
     launch(
         _dense_rows_kernel,
         (batch * ceil_div(rows, _BLOCK_M) * ceil_div(k, _BLOCK_K),),
-        gpu,
-        *(*arguments, None if activations is None else as_vector(a_scale), out, rows, k),
+        as_operand(a, k) if isinstance(a, FP4Operand) else strided(a),
+        *(None if activations is None else as_vector(a_scale), out, rows, k),
         FORMAT=format,
-        LAYOUT=layout,
+        IS_DENSE=isinstance(a, Tensor),
         RULE=None if activations is None else RULES[activations][0],
         TERMS=terms,
         REORDERS=reorders,
         ALIGN=k_alignment(k),
         BLOCK_M=_BLOCK_M,
         BLOCK_K=_BLOCK_K,
-        CAPABILITY=gpu.capability,
     )
     return out
 

@@ -1,31 +1,33 @@
 """The epilogue of the GEMMs that have no warp specialisation."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from nibtile.fp4.common.operand import load_vector
+from nibtile.runtime.kernels.arguments import at
+
+
+class Epilogue(NamedTuple):
+    """`out [L, M, N]` is `Strided`, and the others are from `as_vector`."""
+
+    out: Any
+    a_scale: Any
+    weight_scale: Any
+    bias: Any
+    end: None = None  # Triton 3.6 loses the constants of a tuple that follows a None, unless a constant comes last
 
 
 @triton.jit
 def epilogue(
-    acc: tl.tensor,
-    out: tl.tensor,
-    out_strides: tl.tuple,
-    a_scale: "tl.tuple | None",
-    weight_scale: "tl.tuple | None",
-    bias: "tl.tuple | None",
-    batch: tl.tensor,
-    offs_m: tl.tensor,
-    offs_n: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
+    acc: tl.tensor, args: tl.tuple, batch: tl.tensor, offs_m: tl.tensor, offs_n: tl.tensor, m: tl.tensor, n: tl.tensor
 ) -> None:
     """Store float32 `acc`, along whose axes `offs_m` and `offs_n` broadcast."""
-    if a_scale is not None:
-        acc *= load_vector(a_scale, offs_m, m)
-    if weight_scale is not None:
-        acc *= load_vector(weight_scale, offs_n, n, batch)
-    if bias is not None:
-        acc += load_vector(bias, offs_n, n, batch)
-    out += batch * out_strides[0] + offs_m.to(tl.int64) * out_strides[1] + offs_n.to(tl.int64) * out_strides[2]
-    tl.store(out, acc, mask=(offs_m < m) & (offs_n < n))
+    if args.a_scale is not None:
+        acc *= load_vector(args.a_scale, offs_m, m)
+    if args.weight_scale is not None:
+        acc *= load_vector(args.weight_scale, offs_n, n, batch)
+    if args.bias is not None:
+        acc += load_vector(args.bias, offs_n, n, batch)
+    tl.store(at(args.out, (batch, offs_m, offs_n)), acc, mask=(offs_m < m) & (offs_n < n))

@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4 import formats
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.minifloats import INFINITY_BITS, block_amax_bits
@@ -46,7 +45,7 @@ def _amax_kernel(
 
 
 def _reduce(x: Tensor, span: int, spans: int, divisor: float | None, out: Tensor) -> None:
-    launch(_amax_kernel, (x.shape[0] * spans,), gpu_of(x.device), x, out, x.stride(), x.shape[1], span, spans, divisor)
+    launch(_amax_kernel, (x.shape[0] * spans,), x, out, x.stride(), x.shape[1], span, spans, divisor)
 
 
 def row_scales(x: Tensor, rule: str, out: Tensor) -> None:

@@ -1,6 +1,6 @@
 """Loading a tile of an FP4 matrix, in any layout."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,14 +12,23 @@ from nibtile.fp4.params import FP4Operand
 _BYTE_MOVES = tl.constexpr(BYTE_MOVES)
 
 
-def operand_arguments(operand: FP4Operand) -> tuple[Tensor, Tensor, int, int]:
-    """The `operand` of `load_tile`: dense codes and scales, and their batch strides. Other views are copied."""
+class Operand(NamedTuple):
+    """An `FP4Operand` as a kernel takes it: dense codes and scales, their batch strides, and compile-time facts."""
+
+    codes: Any
+    scales: Any
+    strides: Any
+    format: Any
+    layout: Any
+    align: Any  # divides K
+
+
+def as_operand(operand: FP4Operand, k: int) -> Operand:
     codes, scales = operand.codes.contiguous(), operand.scales.contiguous()
     if codes.data_ptr() % 4:  # they are read as 32-bit words
         codes = codes.clone()
-    if codes.shape[0] == 1:
-        return codes, scales, 0, 0
-    return codes, scales, codes.stride(0), scales.stride(0)
+    strides = (0, 0) if codes.shape[0] == 1 else (codes.stride(0), scales.stride(0))
+    return Operand(codes, scales, strides, *map(tl.constexpr, (operand.format, operand.layout, k_alignment(k))))
 
 
 def as_vector(values: Tensor | None) -> tuple[Any, ...] | None:
@@ -69,25 +78,22 @@ def load_tile(
     m: tl.tensor,
     step: tl.tensor,
     k: tl.tensor,
-    FORMAT: tl.constexpr,
-    LAYOUT: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    ALIGN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The `step`th tile along K of `rows`: words of eight codes, and scale bytes. Outside the matrix both are 0.
 
-    `rows` is an aligned run, and `k` is a multiple of ALIGN.
+    `rows` is an aligned run.
     """
-    words = (operand[0] + batch * operand[2]).to(tl.pointer_type(tl.int32))
+    words = (operand.codes + batch * operand.strides[0]).to(tl.pointer_type(tl.int32))
     row, word = rows[:, None], step * (BLOCK_K // 8) + tl.arange(0, BLOCK_K // 8)[None, :]
     mask = row < m
-    if ALIGN % BLOCK_K:
+    if operand.align % BLOCK_K:
         mask &= word < k // 8
-    if LAYOUT == "fragments":
+    if operand.layout == "fragments":
         tile = _gather_words(words, row, word, k, mask)
     else:
-        tile = tl.load(words + word_offsets(row, word, k // 8, LAYOUT), mask=mask, other=0)
-    return tile, _load_scales(operand, batch, rows, m, step, k, FORMAT, LAYOUT, BLOCK_K, ALIGN)
+        tile = tl.load(words + word_offsets(row, word, k // 8, operand.layout), mask=mask, other=0)
+    return tile, _load_scales(operand, batch, rows, m, step, k, BLOCK_K)
 
 
 @triton.jit
@@ -98,22 +104,19 @@ def load_tile_as_bytes(
     m: tl.tensor,
     step: tl.tensor,
     k: tl.tensor,
-    FORMAT: tl.constexpr,
-    LAYOUT: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    ALIGN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The same with bytes of two codes, as `tl.dot_scaled` takes them. Not for fragments."""
     row, byte = rows[:, None], step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
     mask = row < m
-    if ALIGN % BLOCK_K:
+    if operand.align % BLOCK_K:
         mask &= byte < k // 2
-    if LAYOUT == "aiter":
-        offsets = 4 * word_offsets(row, byte // 16 * 4, k // 8, LAYOUT) + byte % 16
+    if operand.layout == "aiter":
+        offsets = 4 * word_offsets(row, byte // 16 * 4, k // 8, operand.layout) + byte % 16
     else:
         offsets = row.to(tl.int64) * (k // 2) + byte
-    tile = tl.load(operand[0] + batch * operand[2] + offsets, mask=mask, other=0)
-    return tile, _load_scales(operand, batch, rows, m, step, k, FORMAT, LAYOUT, BLOCK_K, ALIGN)
+    tile = tl.load(operand.codes + batch * operand.strides[0] + offsets, mask=mask, other=0)
+    return tile, _load_scales(operand, batch, rows, m, step, k, BLOCK_K)
 
 
 @triton.jit
@@ -124,25 +127,22 @@ def _load_scales(
     m: tl.tensor,
     step: tl.tensor,
     k: tl.tensor,
-    FORMAT: tl.constexpr,
-    LAYOUT: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    ALIGN: tl.constexpr,
 ) -> tl.tensor:
-    BLOCK: tl.constexpr = block_size(FORMAT)
-    scales, row, row_blocks = operand[1] + batch * operand[3], rows[:, None], k // BLOCK
+    BLOCK: tl.constexpr = block_size(operand.format)
+    scales, row, row_blocks = operand.scales + batch * operand.strides[1], rows[:, None], k // BLOCK
     block = step * (BLOCK_K // BLOCK) + tl.arange(0, BLOCK_K // BLOCK)[None, :]
     mask = row < m
-    if ALIGN % BLOCK_K:
+    if operand.align % BLOCK_K:
         mask &= block < row_blocks
-    if LAYOUT == "fragments":
+    if operand.layout == "fragments":
         BLOCKS: tl.constexpr = 64 // BLOCK
         scales += ((row // 64).to(tl.int64) * tl.cdiv(k, 64) + block // BLOCKS) * (64 * BLOCKS)
         return tl.load(scales + (row % 64 // 2 * BLOCKS + block % BLOCKS) * 2 + row % 2, mask=mask, other=0)
-    elif LAYOUT == "aiter" and BLOCK_K == 8 * BLOCK and rows.shape[0] >= 32:
+    elif operand.layout == "aiter" and BLOCK_K == 8 * BLOCK and rows.shape[0] >= 32:
         return tl.where(mask, _load_aiter_runs(scales, rows, m, step, row_blocks), 0)
     else:
-        return tl.load(scales + scale_offsets(row, block, row_blocks, LAYOUT), mask=mask, other=0)
+        return tl.load(scales + scale_offsets(row, block, row_blocks, operand.layout), mask=mask, other=0)
 
 
 @triton.constexpr_function

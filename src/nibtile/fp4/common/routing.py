@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import tile_for
+from nibtile.runtime.kernels.arguments import at, strided
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
@@ -30,18 +30,15 @@ class Routes(NamedTuple):
 
 
 @triton.jit
-def load_experts(
-    ids: tl.tensor, strides: tl.tuple, token: tl.tensor, choice: tl.tensor, inside: tl.tensor, count: tl.tensor
-) -> tl.tensor:
+def load_experts(ids: tl.tuple, token: tl.tensor, choice: tl.tensor, inside: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Ids as int32, with -1 for all that name no expert."""
-    found = tl.load(ids + token.to(tl.int64) * strides[0] + choice.to(tl.int64) * strides[1], mask=inside, other=-1)
+    found = tl.load(at(ids, (token, choice)), mask=inside, other=-1)
     return tl.where((found >= 0) & (found < count), found, -1).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["pair_count", "block_m"])
 def _route_kernel(
-    ids: tl.tensor,
-    strides: tl.tuple,
+    ids: tl.tuple,
     table: tl.tensor,
     tokens: tl.tensor,
     rows: tl.tensor,
@@ -57,7 +54,7 @@ def _route_kernel(
     counts = tl.zeros((BINS,), tl.int32)
     for start in range(0, pair_count, PAIR_TILE):
         pairs = start + tl.arange(0, PAIR_TILE)
-        experts = load_experts(ids, strides, pairs // choices, pairs % choices, pairs < pair_count, expert_count)
+        experts = load_experts(ids, pairs // choices, pairs % choices, pairs < pair_count, expert_count)
         counts += tl.histogram(tl.maximum(experts, 0), BINS, mask=experts >= 0)
 
     first_row, count = tl.sum(tl.where(bins < expert, counts, 0)), tl.sum(tl.where(bins == expert, counts, 0))
@@ -72,7 +69,7 @@ def _route_kernel(
 
     for start in range(0, tl.where(count > 0, pair_count, 0), PAIR_TILE):
         pairs = start + tl.arange(0, PAIR_TILE)
-        own = load_experts(ids, strides, pairs // choices, pairs % choices, pairs < pair_count, expert_count) == expert
+        own = load_experts(ids, pairs // choices, pairs % choices, pairs < pair_count, expert_count) == expert
         places = first_row + tl.cumsum(own.to(tl.int32)) - 1
         tl.store(tokens + places, pairs // choices, mask=own)
         tl.store(rows + pairs, places, mask=own)
@@ -87,8 +84,7 @@ def route(ids: Tensor, expert_count: int, block_m: int) -> Routes:
     launch(
         _route_kernel,
         (expert_count,),
-        gpu_of(ids.device),
-        *(ids, ids.stride(), *routes, pairs, ids.shape[1], block_m),
+        *(strided(ids), *routes, pairs, ids.shape[1], block_m),
         BINS=tile_for(expert_count, 64, 2**30),
         PAIR_TILE=128 if pairs <= 128 else 1024,
     )

@@ -16,6 +16,7 @@ from nibtile.gdn.common.sequences import index_vectors
 from nibtile.gdn.params import Batch
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.arguments import kernel_config
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
@@ -24,19 +25,11 @@ _ROWS = tl.constexpr(16)
 
 @triton.jit
 def _part(
-    maps: tl.tensor,
-    window: tl.tensor,
-    head: tl.tensor,
-    rows: tl.tensor,
-    PART: tl.constexpr,
-    HEADS: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    DEPTH: tl.constexpr,
+    maps: tl.tensor, window: tl.tensor, head: tl.tensor, rows: tl.tensor, PART: tl.constexpr, CFG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The addresses of DEPTH columns of S_zero^T, and which exist."""
-    keys = PART * DEPTH + tl.arange(0, DEPTH)[:, None]
-    return map_rows(maps, window, head, rows, HEADS, K, V) + keys, (rows < V) & (keys < K)
+    keys = PART * CFG.depth + tl.arange(0, CFG.depth)[:, None]
+    return map_rows(maps, window, head, rows, CFG) + keys, (rows < CFG.V) & (keys < CFG.K)
 
 
 @triton.jit
@@ -53,37 +46,33 @@ def _chain(
     links: tl.tensor,
     head: tl.tensor,
     rows: tl.tensor,
-    HEADS: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    DEPTH: tl.constexpr,
-    STAGES: tl.constexpr,
+    CFG: tl.constexpr,
     HALVED: tl.constexpr,
-    PRECISION: tl.constexpr,
     BACKWARDS: tl.constexpr,
 ) -> None:
     """Through the window `opening` and the `links` after it."""
-    PARTS: tl.constexpr = (K + DEPTH - 1) // DEPTH
+    PARTS: tl.constexpr = (CFG.K + CFG.depth - 1) // CFG.depth
     state: tl.tuple = ()
     for part in tl.static_range(PARTS):
-        addresses, mask = _part(maps, opening + links if BACKWARDS else opening, head, rows, part, HEADS, K, V, DEPTH)
+        addresses, mask = _part(maps, opening + links if BACKWARDS else opening, head, rows, part, CFG)
         state += (tl.load(addresses, mask=mask, other=0.0),)
-    for link in tl.range(links, num_stages=STAGES):
+    for link in tl.range(links, num_stages=CFG.stages):
         window = opening + links - link if BACKWARDS else opening + 1 + link
         before, state = state, ()
         for part in tl.static_range(PARTS):
-            own, mask = _part(maps, window - 1 if BACKWARDS else window, head, rows, part, HEADS, K, V, DEPTH)
+            own, mask = _part(maps, window - 1 if BACKWARDS else window, head, rows, part, CFG)
             acc = tl.load(own, mask=mask, other=0.0)
             for inner in tl.static_range(PARTS):
-                made, taken = part * DEPTH + tl.arange(0, DEPTH)[:, None], inner * DEPTH + tl.arange(0, DEPTH)[None, :]
+                made = part * CFG.depth + tl.arange(0, CFG.depth)[:, None]
+                taken = inner * CFG.depth + tl.arange(0, CFG.depth)[None, :]
                 phi_rows, keys = made if BACKWARDS else taken, taken if BACKWARDS else made
-                phi = map_rows(maps, window, head - HEADS // 2 if BACKWARDS else head, V + phi_rows, HEADS, K, V)
-                in_phi = (phi_rows < K) & (keys < K)
+                phi = map_rows(maps, window, head - CFG.heads if BACKWARDS else head, CFG.V + phi_rows, CFG)
+                in_phi = (phi_rows < CFG.K) & (keys < CFG.K)
                 if HALVED:
-                    acc = _add_by_halves(acc, phi.to(tl.pointer_type(tl.bfloat16)) + keys, in_phi, before[inner], K)
+                    acc = _add_by_halves(acc, phi.to(tl.pointer_type(tl.bfloat16)) + keys, in_phi, before[inner], CFG.K)
                 else:
                     whole = tl.load(phi + keys, mask=in_phi, other=0.0)
-                    acc = tl.dot(whole, before[inner], acc, input_precision=PRECISION)
+                    acc = tl.dot(whole, before[inner], acc, input_precision=CFG.precision)
             tl.store(own, acc, mask=mask)
             state += (acc,)
 
@@ -96,48 +85,36 @@ def _chain_kernel(
     tokens: tl.tensor,
     length: tl.tensor,
     windows: tl.tensor,
-    HEADS: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    DEPTH: tl.constexpr,
-    STAGES: tl.constexpr,
+    CFG: tl.constexpr,
     HALVED: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BOTH_WAYS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    TILES: tl.constexpr = (V + _ROWS - 1) // _ROWS
+    TILES: tl.constexpr = (CFG.V + _ROWS - 1) // _ROWS
     rows = tl.program_id(0) % TILES * _ROWS + tl.arange(0, _ROWS)[None, :]
-    head, opening = tl.program_id(0) // TILES % HEADS, tl.program_id(0) // (TILES * HEADS)
-    _, _, first, end, start = mapped_segment(cu_seqlens, sequences, tokens, length, windows, opening)
+    MAPS: tl.constexpr = CFG.ways * CFG.heads
+    head, opening = tl.program_id(0) // TILES % MAPS, tl.program_id(0) // (TILES * MAPS)
+    _, _, first, end, start = mapped_segment((cu_seqlens, sequences, tokens, length, windows), opening)
     if start != first:
         return
     links = (end - first - 1) // length - 1
-    if BOTH_WAYS and head >= HEADS // 2:
-        _chain(maps, opening, links, head, rows, HEADS, K, V, DEPTH, STAGES, HALVED, PRECISION, True)
+    if CFG.ways == 2 and head >= CFG.heads:
+        _chain(maps, opening, links, head, rows, CFG, HALVED, True)
     else:
-        _chain(maps, opening, links, head, rows, HEADS, K, V, DEPTH, STAGES, HALVED, PRECISION, False)
+        _chain(maps, opening, links, head, rows, CFG, HALVED, False)
 
 
 def chain_maps(batch: Batch, split: Split) -> None:
     assert split.maps is not None
-    (windows, heads, _, key_width), value_width = split.maps.shape, batch.out.shape[3]
+    (windows, heads, _, K), (own, V) = split.maps.shape, batch.out.shape[2:]
     gpu = gpu_of(batch.out.device)
-    config = chain_config(gpu, key_width)
+    config = chain_config(gpu, K)
     launch(
         _chain_kernel,
-        (windows * heads * ceil_div(value_width, _ROWS.value),),
-        gpu,
+        (windows * heads * ceil_div(V, _ROWS.value),),
         *(split.maps, index_vectors(batch)[0], batch.sequences, batch.out.shape[1], split.length, split.windows),
-        HEADS=heads,
-        K=key_width,
-        V=value_width,
-        DEPTH=config.depth,
-        STAGES=config.stages,
+        kernel_config(heads=own, ways=heads // own, K=K, V=V, precision=gpu.float32_dot, **vars(config)),
         HALVED=batch.out.element_size() == 2,
-        PRECISION=gpu.float32_dot,
-        BOTH_WAYS=heads != batch.out.shape[2],
         num_warps=config.warps,
         num_stages=1,
     )

@@ -3,11 +3,10 @@
 Loading is apart from the arithmetic, so that a kernel can ask for all its inputs before it waits for any.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from nibtile.gdn.params import GATE_GRID, LEAST_BETA, LEAST_GATE, NORM_EPSILON, Rule
 
@@ -17,11 +16,18 @@ _LEAST_GATE, _LEAST_BETA, _GRID = tl.constexpr(LEAST_GATE), tl.constexpr(LEAST_B
 GATE_STRIDES = ["g_batch", "g_token", "g_head", "beta_batch", "beta_token", "beta_head"]  # not to be specialised on
 
 
-def gate_arguments(rule: Rule) -> tuple[tuple[Tensor | None, ...], tuple[Any, ...]]:
-    """g, beta, A_log and dt_bias, and then `GATE_STRIDES`."""
+class Gates(NamedTuple):
+    g: Any
+    beta: Any
+    A_log: Any
+    dt_bias: Any
+
+
+def gate_arguments(rule: Rule) -> tuple[Any, ...]:
+    """`Gates`, and then `GATE_STRIDES`. Those stay apart, since Triton specialises on all that a tuple holds."""
     A_log, dt_bias = (None if each is None else each.contiguous() for each in (rule.A_log, rule.dt_bias))
-    strides = tuple(each for gate in (rule.g, rule.beta) for each in ((0, 0, 0) if gate is None else gate.stride()))
-    return (rule.g, rule.beta, A_log, dt_bias), strides
+    strides = (each for gate in (rule.g, rule.beta) for each in ((0, 0, 0) if gate is None else gate.stride()))
+    return Gates(rule.g, rule.beta, A_log, dt_bias), *strides
 
 
 @triton.jit
@@ -78,16 +84,12 @@ def running_sums(gate: tl.tensor, SPLIT: tl.constexpr) -> tuple[tl.tensor, tl.te
 
 @triton.jit
 def load_gates(
-    g: "tl.tensor | None",
-    beta: "tl.tensor | None",
-    A_log: "tl.tensor | None",
-    dt_bias: "tl.tensor | None",
-    offsets: tl.tuple,
-    head: tl.tensor,
-    live: tl.tensor,
+    gates: tl.tuple, strides: tl.tuple, batch: tl.tensor, token: tl.tensor, head: tl.tensor, live: tl.tensor
 ) -> tl.tuple:
     """g and beta come as two equal columns. Triton would repeat the load of a vector in every layout that uses it."""
+    of_g = batch * strides[0] + token * strides[1] + head * strides[2]
+    of_beta = batch * strides[3] + token * strides[4] + head * strides[5]
     twice = tl.broadcast_to(live[:, None], (live.shape[0], 2))
-    gate = load_or(g, tl.broadcast_to(offsets[0][:, None], twice.shape), twice, 0.0)
-    strength = load_or(beta, tl.broadcast_to(offsets[1][:, None], twice.shape), twice, 1.0)
-    return gate, strength, load_or(A_log, head, head >= 0, 0.0), load_or(dt_bias, head, head >= 0, 0.0)
+    gate = load_or(gates.g, tl.broadcast_to(of_g[:, None], twice.shape), twice, 0.0)
+    strength = load_or(gates.beta, tl.broadcast_to(of_beta[:, None], twice.shape), twice, 1.0)
+    return gate, strength, load_or(gates.A_log, head, head >= 0, 0.0), load_or(gates.dt_bias, head, head >= 0, 0.0)

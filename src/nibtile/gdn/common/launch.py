@@ -10,12 +10,13 @@ from nibtile.gdn.common.chain_maps import chain_maps
 from nibtile.gdn.common.chunks import chunk_slots
 from nibtile.gdn.common.gates import gate_arguments
 from nibtile.gdn.common.heuristics import FLOATS_A_TOKEN, ScanConfig, segment_length
-from nibtile.gdn.common.segments import Split, split_for
-from nibtile.gdn.common.sequences import index_vectors, strides_of
+from nibtile.gdn.common.segments import split_for
+from nibtile.gdn.common.sequences import index_vectors
 from nibtile.gdn.params import Batch, Gradients, Rule
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import launch, token_strides
+from nibtile.runtime.kernels.arguments import KernelConfig, by_token, kernel_config, strided
+from nibtile.runtime.kernels.launch import launch
 
 SCALARS = tl.constexpr(FLOATS_A_TOKEN)
 
@@ -27,71 +28,44 @@ class WyTerms(NamedTuple):
     scalars: Tensor  # float32 [HV, B * T, 4]: recall, reach, decay, and `lasting` or else what scales fp16 keys
 
 
-def launch_wy(kernel: Any, rule: Rule, batch: Batch, chunk: int, programs: int, floats: int, **options: Any) -> WyTerms:
-    """Either tier's kernel. It also writes the rows in no sequence."""
-    q, k, (entries, tokens, heads, value_width) = rule.q, rule.k, batch.out.shape
-    rows = heads, entries * tokens
+def rule_config(rule: Rule, **others: Any) -> KernelConfig:
+    (heads, V), (key_heads, K), precision = rule.v.shape[2:], rule.k.shape[2:], gpu_of(rule.k.device).float32_dot
+    return kernel_config(heads=heads, group=heads // key_heads, K=K, V=V, precision=precision, **others)
+
+
+def launch_wy(
+    kernel: Any, rule: Rule, batch: Batch, programs: int, floats: int, sizes: dict[str, Any], **options: Any
+) -> WyTerms:
+    """It also writes the rows in no sequence."""
+    q, k, (entries, tokens, heads, _), chunk = rule.q, rule.k, batch.out.shape, sizes["chunk"]
+    rows, (_, varlen) = (heads, entries * tokens), chunk_slots(batch.out, batch.cu_seqlens, chunk)
     wy = WyTerms(q.new_empty(*rows, 2 * chunk), q.new_empty(*rows, floats, dtype=torch.float32))
-    (_, varlen), (gates, gate_strides) = chunk_slots(batch.out, batch.cu_seqlens, chunk), gate_arguments(rule)
-    launch(
-        kernel,
-        (programs,),
-        gpu_of(q.device),
-        *(q, k, *gates, *wy, batch.out, *varlen, entries * tokens, *gate_strides),
-        *(token_strides(q), token_strides(k), rule.scale),
-        HEADS=heads,
-        GROUP=heads // k.shape[2],
-        K=k.shape[3],
-        V=value_width,
-        L2NORM=rule.l2norm,
-        BETA_RANGE=rule.beta_range,
-        **options,
-    )
+    arguments = by_token(q), by_token(k), *wy, batch.out, *varlen, entries * tokens, *gate_arguments(rule), rule.scale
+    config = rule_config(rule, l2norm=rule.l2norm, beta_range=rule.beta_range, **sizes)
+    launch(kernel, (programs,), *arguments, CFG=config, **options)
     return wy
 
 
-def launch_scan(
-    kernel: Any,
-    rule: Rule,
-    batch: Batch,
-    wy: WyTerms,
-    split: Split,
-    config: ScanConfig,
-    for_maps: bool,
-    **constants: Any,
-) -> None:
-    """Either tier's kernel."""
-    (entries, tokens, heads, value_width), key_width = batch.out.shape, rule.k.shape[3]
-    gpu, jobs = gpu_of(rule.q.device), entries * split.windows + (0 if for_maps else batch.sequences)
-    out, final = (None, None) if for_maps else (batch.out, batch.final)
-    launch(
-        kernel,
-        (jobs * heads * ceil_div(value_width + for_maps * key_width, config.block_v),),
-        gpu,
-        *(*rule[:3], *wy, index_vectors(batch)[0], batch.initial, out, final, *split),
-        *(batch.sequences, tokens, entries * tokens, *map(token_strides, rule[:3])),
-        *(strides_of(batch.initial, 4), strides_of(final, 4)),
-        HEADS=heads,
-        GROUP=heads // rule.k.shape[2],
-        K=key_width,
-        V=value_width,
-        BLOCK_K=config.block_k,
-        BLOCK_V=config.block_v,
-        STAGES=config.stages,
-        **constants,
-    )
-
-
 def scan_in_segments(
-    kernel: Any, rule: Rule, batch: Batch, wy: WyTerms, config: ScanConfig, may_split: bool, **constants: Any
+    kernel: Any, rule: Rule, batch: Batch, wy: WyTerms, config: ScanConfig, may_split: bool, **options: Any
 ) -> None:
     (entries, tokens, heads, value_width), (key_width, size) = batch.out.shape, (rule.k.shape[3], rule.k.element_size())
     length = segment_length(gpu_of(rule.k.device), config, entries * tokens, heads, key_width, value_width, size)
     split = split_for(rule, length if may_split else tokens)
+
+    def scan(jobs: int, rows: int, out: Tensor | None, final: Tensor | None) -> None:
+        launch(
+            kernel,
+            (jobs * heads * ceil_div(rows, config.block_v),),
+            *(*map(by_token, rule[:3]), *wy, index_vectors(batch)[0], strided(batch.initial), out, strided(final)),
+            *(*split, batch.sequences, tokens, entries * tokens, rule_config(rule, ways=1, **vars(config))),
+            **options,
+        )
+
     if split.maps is not None:
-        launch_scan(kernel, rule, batch, wy, split, config, for_maps=True, **constants)
+        scan(entries * split.windows, value_width + key_width, None, None)
         chain_maps(batch, split)
-    launch_scan(kernel, rule, batch, wy, split, config, for_maps=False, **constants)
+    scan(batch.sequences + entries * split.windows, value_width, batch.out, batch.final)
 
 
 class Trace(NamedTuple):
@@ -111,27 +85,18 @@ def launch_scans(
     length: int,
     **options: Any,
 ) -> Trace:
-    """Either tier's kernel. `length` is a segment's."""
+    """`length` is a segment's."""
     (entries, tokens, heads, value_width), key_width = rule.v.shape, rule.k.shape[3]
     slots = chunk_slots(batch.out, batch.cu_seqlens, config.chunk)[0]
     trace = Trace(rule.v.new_empty(rule.v.shape), rule.v.new_empty(slots, heads, 2, value_width, key_width))
-    ends, split = (batch.initial, grads.final, grads.initial), split_for(rule, length, ways=2)
+    ends, split = [*map(strided, (batch.initial, grads.final, grads.initial))], split_for(rule, length, ways=2)
 
     def walk(jobs: int, rows: int, states: Tensor | None) -> None:
         launch(
             kernel,
             (2 * jobs * heads * ceil_div(rows, config.block_v),),
-            gpu_of(rule.q.device),
-            *(*rule[:3], grads.out, *wy, index_vectors(batch)[0], *ends, grads.v, trace.updates, states, *split),
-            *(batch.sequences, tokens, entries * tokens, *map(token_strides, rule[:3])),
-            *(strides_of(each, 4) for each in ends),
-            HEADS=heads,
-            GROUP=heads // rule.k.shape[2],
-            K=key_width,
-            V=value_width,
-            BLOCK_K=config.block_k,
-            BLOCK_V=config.block_v,
-            STAGES=config.stages,
+            *(*map(by_token, rule[:3]), grads.out, *wy, index_vectors(batch)[0], *ends, grads.v, trace.updates, states),
+            *(*split, batch.sequences, tokens, entries * tokens, rule_config(rule, ways=2, **vars(config))),
             **options,
         )
 

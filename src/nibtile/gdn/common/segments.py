@@ -45,15 +45,12 @@ def is_split(first: tl.tensor, end: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def mapped_segment(
-    cu_seqlens: "tl.tensor | None",
-    sequences: tl.tensor,
-    tokens: tl.tensor,
-    length: tl.tensor,
-    windows: tl.tensor,
-    window: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The window's sequence, its span, and the segment's first token, which is -1 if the window holds no map."""
+def mapped_segment(cuts: tl.tuple, window: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The window's sequence, its span, and the segment's first token, which is -1 if the window holds no map.
+
+    `cuts` is cu_seqlens, the numbers of sequences and tokens, and a `Split`'s length and windows.
+    """
+    cu_seqlens, sequences, tokens, length, windows = cuts
     token = (window % windows + 1) * length - 1
     if cu_seqlens is None:
         sequence = window // windows
@@ -72,49 +69,31 @@ def mapped_segment(
 
 
 @triton.jit
-def find_job(
-    cu_seqlens: "tl.tensor | None",
-    sequences: tl.tensor,
-    tokens: tl.tensor,
-    length: tl.tensor,
-    windows: tl.tensor,
-    job: tl.tensor,
-    SPLIT: tl.constexpr,
-    FOR_MAPS: tl.constexpr,
-) -> tl.tuple:
+def find_job(cuts: tl.tuple, job: tl.tensor, SPLIT: tl.constexpr, FOR_MAPS: tl.constexpr) -> tl.tuple:
     """A scan's job is a window's map. Or else it is a sequence's first segment, or the one after a window's.
 
     Returns the sequence, its batch entry, the window, the first token (-1 if there is nothing to do), the token past
     the last, and whether these two are also the sequence's.
     """
+    cu_seqlens, sequences, tokens, length, _ = cuts
     if FOR_MAPS:
         window = job
-        sequence, batch, first, end, start = mapped_segment(cu_seqlens, sequences, tokens, length, windows, window)
+        sequence, batch, first, end, start = mapped_segment(cuts, window)
     else:
         window, sequence = job - sequences, job
         batch, first, end = span_of(cu_seqlens, sequences, tokens, tl.minimum(job, sequences))
         start = first
         if SPLIT:
             if window >= 0:
-                sequence, batch, first, end, start = mapped_segment(
-                    cu_seqlens, sequences, tokens, length, windows, window
-                )
+                sequence, batch, first, end, start = mapped_segment(cuts, window)
                 start = tl.where(start < 0, -1, start + length)
     stop = tl.where(is_split(first, end, length), tl.minimum(start + length, end), end) if SPLIT else end
     return sequence, batch, window, start, stop, start == first, stop == end
 
 
 @triton.jit
-def map_rows(
-    maps: tl.tensor,
-    window: tl.tensor,
-    head: tl.tensor,
-    rows: tl.tensor,
-    HEADS: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-) -> tl.tensor:
-    return maps + (tl.cast(window, tl.int64) * HEADS + head) * ((V + K) * K) + rows * K
+def map_rows(maps: tl.tensor, window: tl.tensor, head: tl.tensor, rows: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+    return maps + (tl.cast(window, tl.int64) * (CFG.ways * CFG.heads) + head) * ((CFG.V + CFG.K) * CFG.K) + rows * CFG.K
 
 
 @triton.jit
@@ -127,18 +106,13 @@ def halves(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def store_map(
-    addresses: tl.tensor,
-    state: tl.tensor,
-    rows: tl.tensor,
-    keys: tl.tensor,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    HALVED: tl.constexpr,
+    addresses: tl.tensor, state: tl.tensor, rows: tl.tensor, keys: tl.tensor, CFG: tl.constexpr, HALVED: tl.constexpr
 ) -> None:
     """To the `addresses` of its `rows`. If HALVED, a row of Phi^T holds its K high `halves` and then its low ones."""
-    tl.store(addresses + keys, state, mask=(rows < (V if HALVED else V + K)) & (keys < K))
+    tl.store(addresses + keys, state, mask=(rows < (CFG.V if HALVED else CFG.V + CFG.K)) & (keys < CFG.K))
     if HALVED:
         high, low = halves(state)
-        narrow, in_phi = addresses.to(tl.pointer_type(tl.bfloat16)) + keys, (rows >= V) & (rows < V + K) & (keys < K)
+        narrow = addresses.to(tl.pointer_type(tl.bfloat16)) + keys
+        in_phi = (rows >= CFG.V) & (rows < CFG.V + CFG.K) & (keys < CFG.K)
         tl.store(narrow, high, mask=in_phi)
-        tl.store(narrow + K, low, mask=in_phi)
+        tl.store(narrow + CFG.K, low, mask=in_phi)

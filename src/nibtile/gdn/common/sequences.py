@@ -1,7 +1,5 @@
 """Where a sequence's tokens and states are. Whatever the device's indices hold, all of it lies inside the tensors."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,10 +10,6 @@ from nibtile.gdn.params import Batch
 def index_vectors(batch: Batch) -> tuple[Tensor | None, ...]:
     """cu_seqlens, slots and accepted."""
     return tuple(None if each is None else each.contiguous() for each in (batch.cu_seqlens, *batch[2:4]))
-
-
-def strides_of(states: Tensor | None, axes: int) -> tuple[Any, ...]:
-    return (0,) * axes if states is None else states.stride()
 
 
 @triton.jit
@@ -64,12 +58,3 @@ def first_slot(
             index += tl.minimum(tl.maximum(tl.load(accepted + sequence, mask=exists, other=1), 1), columns) - 1
         slot = slot_at(slots, index, pool, exists)
     return slot
-
-
-@triton.jit
-def state_tile(
-    states: tl.tensor, strides: tl.tuple, slot: tl.tensor, head: tl.tensor, keys: tl.tensor, values: tl.tensor
-) -> tl.tensor:
-    """Addresses in `[N, HV, K, V]`. The features `keys` and `values` broadcast against each other."""
-    at = states + tl.cast(slot, tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
-    return at + keys.to(tl.int64) * strides[2] + values.to(tl.int64) * strides[3]

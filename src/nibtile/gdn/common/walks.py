@@ -12,7 +12,8 @@ import triton.language as tl
 
 from nibtile.gdn.common.chunks import first_slot_of
 from nibtile.gdn.common.segments import find_job, map_rows, mapped_segment, store_map
-from nibtile.gdn.common.sequences import span_of, state_tile
+from nibtile.gdn.common.sequences import span_of
+from nibtile.runtime.kernels.arguments import at
 
 
 class Walk(NamedTuple):
@@ -31,45 +32,31 @@ class Walk(NamedTuple):
 
 
 class Ends(NamedTuple):
-    initial: "tl.tensor | None"
-    d_final: "tl.tensor | None"
-    d_initial: "tl.tensor | None"
+    initial: "tl.tuple | None"
+    d_final: "tl.tuple | None"
+    d_initial: "tl.tuple | None"
     maps: "tl.tensor | None"
-    strides: tl.tuple  # of the first three
 
 
 @triton.jit
-def find_walk(
-    cu_seqlens: "tl.tensor | None",
-    sequences: tl.tensor,
-    tokens: tl.tensor,
-    length: tl.tensor,
-    windows: tl.tensor,
-    HEADS: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    BLOCK_V: tl.constexpr,
-    CHUNK: tl.constexpr,
-    SPLIT: tl.constexpr,
-    FOR_MAPS: tl.constexpr,
-) -> tl.tuple:
+def find_walk(cuts: tl.tuple, CFG: tl.constexpr, SPLIT: tl.constexpr, FOR_MAPS: tl.constexpr) -> tl.tuple:
     """The first half of the programs goes backwards, since that is the slower way."""
-    TILES: tl.constexpr = ((V + K if FOR_MAPS else V) + BLOCK_V - 1) // BLOCK_V
-    first_value, head = tl.program_id(0) % TILES * BLOCK_V, (tl.program_id(0) // TILES % HEADS).to(tl.int64)
-    job, jobs = tl.program_id(0) // (TILES * HEADS), tl.num_programs(0) // (2 * TILES * HEADS)
+    TILES: tl.constexpr = ((CFG.V + CFG.K if FOR_MAPS else CFG.V) + CFG.block_v - 1) // CFG.block_v
+    first_value, head = tl.program_id(0) % TILES * CFG.block_v, (tl.program_id(0) // TILES % CFG.heads).to(tl.int64)
+    job, jobs = tl.program_id(0) // (TILES * CFG.heads), tl.num_programs(0) // (2 * TILES * CFG.heads)
+    cu_seqlens, sequences, tokens, length, windows = cuts
     is_backwards = job < jobs
     if FOR_MAPS:
-        sequence, batch, first, end, start = mapped_segment(cu_seqlens, sequences, tokens, length, windows, job % jobs)
+        sequence, batch, first, end, start = mapped_segment(cuts, job % jobs)
         start += tl.where(is_backwards & (start >= 0), length, 0)
         stop = start + tl.minimum(length, end - start)
     else:
-        sequence, batch, _, start, stop, _, _ = find_job(
-            cu_seqlens, sequences, tokens, length, windows, job % jobs, SPLIT, False
-        )
+        sequence, batch, _, start, stop, _, _ = find_job(cuts, job % jobs, SPLIT, False)
         _, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
     opens, closes = start == first, stop == end
-    is_idle = (start < 0) | ((first_value >= V) & (is_backwards | opens))
-    slot = tl.cast(first_slot_of(cu_seqlens, tokens, sequence, first, CHUNK), tl.int64) + (start - first) // CHUNK
+    is_idle = (start < 0) | ((first_value >= CFG.V) & (is_backwards | opens))
+    slot = tl.cast(first_slot_of(cu_seqlens, tokens, sequence, first, CFG.chunk), tl.int64)
+    slot += (start - first) // CFG.chunk
     window = batch * windows + start // length
     return Walk(is_backwards, is_idle, sequence, batch, head, first_value, start, stop, opens, closes, slot, window)
 
@@ -81,23 +68,21 @@ def first_state(
     ends: tl.tuple,
     values: tl.tensor,
     keys: tl.tensor,
-    HEADS: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
+    CFG: tl.constexpr,
     BACKWARDS: tl.constexpr,
     FOR_MAPS: tl.constexpr,
 ) -> tl.tensor:
     """Adds it to a `state` of zeros, whose rows are the `values`."""
     WAY: tl.constexpr = 1 if BACKWARDS else 0
-    in_state, is_outermost = (values < V) & (keys < K), walk.closes if BACKWARDS else walk.opens
+    in_state, is_outermost = (values < CFG.V) & (keys < CFG.K), walk.closes if BACKWARDS else walk.opens
     if FOR_MAPS:
         if not BACKWARDS:
-            state = tl.where(values - V == keys, 1.0, state)
+            state = tl.where(values - CFG.V == keys, 1.0, state)
     elif ends.maps is not None:
-        mapped = map_rows(ends.maps, walk.window - 1 + WAY, WAY * HEADS + walk.head, values, 2 * HEADS, K, V)
+        mapped = map_rows(ends.maps, walk.window - 1 + WAY, WAY * CFG.heads + walk.head, values, CFG)
         state += tl.load(mapped + keys, mask=in_state & (is_outermost == 0), other=0.0)
     if ends[WAY] is not None:
-        given = state_tile(ends[WAY], ends.strides[WAY], walk.sequence, walk.head, keys, values)
+        given = at(ends[WAY], (walk.sequence, walk.head, keys, values))
         state += tl.load(given, mask=in_state & is_outermost, other=0.0).to(tl.float32)
     return state
 
@@ -109,17 +94,15 @@ def store_last_state(
     ends: tl.tuple,
     values: tl.tensor,
     keys: tl.tensor,
-    HEADS: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
+    CFG: tl.constexpr,
     BACKWARDS: tl.constexpr,
     FOR_MAPS: tl.constexpr,
     HALVED: tl.constexpr,
 ) -> None:
     WAY: tl.constexpr = 1 if BACKWARDS else 0
     if FOR_MAPS:
-        mapped = map_rows(ends.maps, walk.window - WAY, WAY * HEADS + walk.head, values, 2 * HEADS, K, V)
-        store_map(mapped, state, values, keys, K, V, HALVED)
+        mapped = map_rows(ends.maps, walk.window - WAY, WAY * CFG.heads + walk.head, values, CFG)
+        store_map(mapped, state, values, keys, CFG, HALVED)
     elif BACKWARDS and ends.d_initial is not None:
-        target = state_tile(ends.d_initial, ends.strides[2], walk.sequence, walk.head, keys, values)
-        tl.store(target, state, mask=(values < V) & (keys < K) & walk.opens)
+        target = at(ends.d_initial, (walk.sequence, walk.head, keys, values))
+        tl.store(target, state, mask=(values < CFG.V) & (keys < CFG.K) & walk.opens)

@@ -31,15 +31,10 @@ def feature_offsets(features: tl.tensor, strides: tl.tuple, LANES: tl.constexpr)
 
 @triton.jit
 def feature_pointers(
-    base: tl.tensor,
-    rows: tl.tensor,
-    features: tl.tensor,
-    strides: tl.tuple,
-    LANES: tl.constexpr,
-    ALIGN: tl.constexpr,
+    x: tl.tuple, rows: tl.tensor, features: tl.tensor, LANES: tl.constexpr, ALIGN: tl.constexpr
 ) -> tl.tensor:
     """Pointers `[rows, features]`, where `rows` holds element offsets. Every stride but the last divides by ALIGN."""
-    offsets = rows[:, None] + feature_offsets(features, strides, LANES)[None, :]
+    offsets = rows[:, None] + feature_offsets(features, x.strides, LANES)[None, :]
     if ALIGN > 1:  # Triton learns only of multiples of 16 by itself, and lanes of 8 would load one by one
         offsets = tl.multiple_of(offsets, (1, ALIGN))
-    return base + offsets
+    return x.ptr + offsets

@@ -71,7 +71,6 @@ def merge_splits(gpu: Gpu, parts: Tensor, part_lses: Tensor | None, out: Tensor,
     launch(
         _merge_kernel,
         (rows, ceil_div(width, feature_tile)),
-        gpu,
         *(parts, part_lses, out, lse, out.stride(), splits, out.shape[1]),
         HEADS=out.shape[2],
         WIDTH=width,

@@ -1,4 +1,4 @@
-"""What Gluon kernels share: names that differ between Triton releases, compile-time values, and memory helpers."""
+"""What Gluon kernels share: names that differ between Triton releases, and memory helpers."""
 
 import functools
 
@@ -14,25 +14,6 @@ cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_glob
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-
-
-class KernelConfig:
-    """Values by name, which a kernel and its helpers pass around as one `constexpr`."""
-
-    def __init__(self, **values: object) -> None:
-        self._key = "_".join(f"{name}_{value}" for name, value in values.items())
-        for name, value in values.items():  # a kernel can loop over a tuple of constants, but not over a constant tuple
-            setattr(self, name, gl.tuple([*map(gl.constexpr, value)]) if type(value) is tuple else gl.constexpr(value))
-
-    def __repr__(self) -> str:
-        """Triton keys its caches on this."""
-        return self._key
-
-    def mangle(self) -> str:
-        return repr(self)
-
-
-kernel_config = functools.cache(KernelConfig)  # Triton knows one by its identity
 
 
 def element_type(dtype: torch.dtype) -> gl.dtype:

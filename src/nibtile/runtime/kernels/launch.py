@@ -7,11 +7,11 @@ import weakref
 from typing import Any
 
 import torch
-import triton.language as tl
 
 from nibtile.runtime import dry_run, recording
 from nibtile.runtime.building import BuildError, build
-from nibtile.runtime.device import Gpu
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.dispatch import flattened
 from nibtile.runtime.dry_run import Launch
 from nibtile.runtime.kernels import triton_internals
 from nibtile.runtime.kernels.compiling import compiling_aside
@@ -28,13 +28,14 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: Any) -> None:
-    """Launch on `gpu`'s current stream, with PDL where it has that. A kernel's parameter `PDL` says whether it does."""
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Launch on the current stream of the first argument's GPU, which also sets any `PDL` and `CAPABILITY`."""
     if 0 in grid:
         return
+    gpu = gpu_of(flattened(args[:1])[0].device)
     options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that its default will change
-    if "PDL" in kernel.arg_names:
-        options["PDL"] = gpu.has_pdl
+    facts = {"PDL": gpu.has_pdl, "CAPABILITY": gpu.capability}
+    options |= {name: value for name, value in facts.items() if name in kernel.arg_names}
     if gpu.has_pdl:
         options["launch_pdl"] = True
     if gpu.is_amd:
@@ -149,13 +150,3 @@ def _record(recorder: recording.Recorder, call: Launch, launcher: CLauncher | No
     grid, fixed = (", ".join(map(constant, values)) for values in ((*call.grid, 1, 1)[:3], launcher.fixed))
     script.add(f"{constant(launcher.function)}({grid}, stream, {fixed}, {arguments})")
     recorder.unplanned_if(triton_internals.has_launch_hooks)
-
-
-def token_strides(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """The strides of `[batch, tokens, ...]`, with the tokens' as a compile-time constant.
-
-    A tile's addresses then differ by immediates, which saves two registers and a multiplication a row. Where the
-    batch axis lies inside the tokens', that stride follows the batch size, so it stays a run-time value.
-    """
-    batch, token, *others = tensor.stride()
-    return batch, tl.constexpr(token) if token <= batch else token, *others

@@ -37,30 +37,30 @@ def _read_stage(
     panel: gl.tensor,
     step: gl.tensor,
     GROUP: gl.constexpr,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> gl.tuple:
     """Each unit's words and factors. From a stage that is not `expected` they are garbage."""
     consumer_wait(smem.pipeline, slot, phase, pred=expected)
-    if not CONFIG.tma or len(CONFIG.parts) > 1:
+    if not CFG.tma or len(CFG.parts) > 1:
         fence_async_shared()  # wgmma reads the rows through another proxy than `cp.async` wrote them
     codes, scales = smem.codes.index(slot), smem.scales.index(slot)
     units: gl.tuple = ()
-    for unit in gl.static_range(CONFIG.units):
-        if CONFIG.packed:
-            units += (read_fragments(codes, scales, GROUP * CONFIG.units + unit, CONFIG),)
+    for unit in gl.static_range(CFG.units):
+        if CFG.packed:
+            units += (read_fragments(codes, scales, GROUP * CFG.units + unit, CFG),)
         else:
-            scale_bytes = scale_bytes_in_words(panel, step * (CONFIG.block_k // 64) + unit, CONFIG)
-            units += (read_rows(codes, scales, GROUP * CONFIG.units + unit, scale_bytes, CONFIG),)
+            scale_bytes = scale_bytes_in_words(panel, step * (CFG.block_k // 64) + unit, CFG)
+            units += (read_rows(codes, scales, GROUP * CFG.units + unit, scale_bytes, CFG),)
     return units
 
 
 @gluon.jit
 def _start(
-    values: gl.tensor, a: gl.tuple, slot: gl.tensor, UNIT: gl.constexpr, pending: gl.tuple, CONFIG: gl.constexpr
+    values: gl.tensor, a: gl.tuple, slot: gl.tensor, UNIT: gl.constexpr, pending: gl.tuple, CFG: gl.constexpr
 ) -> gl.tuple:
     started: gl.tuple = ()
     for part in gl.static_range(len(a)):
-        weights = gl.convert_layout(values, gl.DotOperandLayout(0, _acc_layout(CONFIG.parts[part]), 2), True)
+        weights = gl.convert_layout(values, gl.DotOperandLayout(0, _acc_layout(CFG.parts[part]), 2), True)
         rows = a[part].index(slot).slice(64 * UNIT, 64, 1).permute((1, 0))
         started += (warpgroup_mma(weights, rows, pending[part], is_async=True),)
     return started
@@ -81,31 +81,29 @@ def _mainloop(
     first: gl.tensor,
     end: gl.tensor,
     GROUP: gl.constexpr,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """A unit is dequantised while the one before it is in the tensor cores. A stage of one unit is read a step ahead.
 
     Each step drains the tensor cores, and the other warpgroup fills that gap: ptxas serialises every wgmma if one
     with a register operand is in flight when the loop turns.
     """
-    PARTS: gl.constexpr = len(CONFIG.parts)
-    acc = [gl.zeros([64, width], gl.float32, _acc_layout(width)) for width in CONFIG.parts]
-    if CONFIG.units == 1:
-        units = _read_stage(smem, slot, phase, True, panel, first, GROUP, CONFIG)
+    PARTS: gl.constexpr = len(CFG.parts)
+    acc = [gl.zeros([64, width], gl.float32, _acc_layout(width)) for width in CFG.parts]
+    if CFG.units == 1:
+        units = _read_stage(smem, slot, phase, True, panel, first, GROUP, CFG)
     for step in range(first, end):
-        next_slot, next_phase = advance(slot, phase, CONFIG.stages)
-        if CONFIG.units > 1:
-            units = _read_stage(smem, slot, phase, True, panel, step, GROUP, CONFIG)
+        next_slot, next_phase = advance(slot, phase, CFG.stages)
+        if CFG.units > 1:
+            units = _read_stage(smem, slot, phase, True, panel, step, GROUP, CFG)
         pending = [warpgroup_mma_init(each) for each in acc]
-        for unit in gl.static_range(CONFIG.units):
-            values = (
-                dequantize_fragments(*units[unit], CONFIG) if CONFIG.packed else dequantize_rows(*units[unit], CONFIG)
-            )
-            if CONFIG.units == 1:
-                units = _read_stage(smem, next_slot, next_phase, step + 1 < end, panel, step + 1, GROUP, CONFIG)
+        for unit in gl.static_range(CFG.units):
+            values = dequantize_fragments(*units[unit], CFG) if CFG.packed else dequantize_rows(*units[unit], CFG)
+            if CFG.units == 1:
+                units = _read_stage(smem, next_slot, next_phase, step + 1 < end, panel, step + 1, GROUP, CFG)
             if unit > 0:
                 pending = [warpgroup_mma_init(each) for each in _finished(pending, PARTS)]
-            pending = _start(values, smem.a, slot, unit, pending, CONFIG)
+            pending = _start(values, smem.a, slot, unit, pending, CFG)
         acc = _finished(pending, 0)
         consumer_release(smem.pipeline, slot, SYNC=False)
         slot, phase = next_slot, next_phase
@@ -114,23 +112,23 @@ def _mainloop(
 
 @gluon.jit
 def consumer(
-    epilogue: gl.tuple, fixup: gl.tuple, problem: gl.tuple, smem: gl.tuple, GROUP: gl.constexpr, CONFIG: gl.constexpr
+    epilogue: gl.tuple, fixup: gl.tuple, problem: gl.tuple, smem: gl.tuple, GROUP: gl.constexpr, CFG: gl.constexpr
 ) -> None:
-    work = assign_work(problem, CONFIG)
+    work = assign_work(problem, CFG)
     slot, phase = 0, 0
     for segment in range(work.segments):
         tile, first, end, first_cta = segment_steps(work, segment)
-        matrix, first_row, end_row, panel = locate(problem, work, tile, CONFIG)
-        panel += GROUP * (4 // CONFIG.slices)
+        matrix, first_row, end_row, panel = locate(problem, work, tile, CFG)
+        panel += GROUP * (4 // CFG.slices)
         gdc_wait()
         # Now, so that the end need not wait for them.
-        vectors = [load_for_features(epilogue, problem, matrix, panel, width, CONFIG) for width in CONFIG.parts]
+        vectors = [load_for_features(epilogue, problem, matrix, panel, width, CFG) for width in CFG.parts]
 
-        acc, slot, phase = _mainloop(smem, slot, phase, panel, first, end, GROUP, CONFIG)
+        acc, slot, phase = _mainloop(smem, slot, phase, panel, first, end, GROUP, CFG)
         acc = [in_register_order(each) for each in acc]
         finishes = (first_cta == gl.program_id(0)) & (end == work.steps)
         if not finishes:
-            acc, finishes = fixup_tile(acc, fixup, gl.program_id(0), first_cta, end == work.steps, GROUP, CONFIG)
+            acc, finishes = fixup_tile(acc, fixup, gl.program_id(0), first_cta, end == work.steps, GROUP, CFG)
         if finishes:
             for part in gl.static_range(len(acc)):
-                store(acc[part], *vectors[part], epilogue, problem, matrix, first_row, end_row, panel, part, CONFIG)
+                store(acc[part], *vectors[part], epilogue, problem, matrix, first_row, end_row, panel, part, CFG)

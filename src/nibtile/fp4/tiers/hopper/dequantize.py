@@ -58,22 +58,22 @@ def _values_ptx(format: str, dtype: gl.dtype, packed: bool, halves: str) -> str:
 
 
 @gluon.jit
-def _factors(scales: gl.tensor, LAYOUT: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+def _factors(scales: gl.tensor, LAYOUT: gl.constexpr, CFG: gl.constexpr) -> gl.tensor:
     """From two scale bytes a thread, `[1, 128]`, to a pair of factors, `[32, 4, 1]`."""
-    ptx: gl.constexpr = _factors_ptx(CONFIG.format, CONFIG.dtype)
+    ptx: gl.constexpr = _factors_ptx(CFG.format, CFG.dtype)
     factors = gl.inline_asm_elementwise(ptx, "=r,h", [scales], gl.int32, is_pure=True, pack=1)
     return gl.convert_layout(factors.reshape([32, 4, 1]), LAYOUT, assert_trivial=True)
 
 
 @gluon.jit
-def _values(words: gl.tensor, factors: gl.tensor, HALVES: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+def _values(words: gl.tensor, factors: gl.tensor, HALVES: gl.constexpr, CFG: gl.constexpr) -> gl.tensor:
     """Adds three axes to those of `words`: the half of a pair, then the low and the high bit of the pair's number."""
-    ptx: gl.constexpr = _values_ptx(CONFIG.format, CONFIG.dtype, CONFIG.packed, HALVES)
+    ptx: gl.constexpr = _values_ptx(CFG.format, CFG.dtype, CFG.packed, HALVES)
     v0, v1, v2, v3, v4, v5, v6, v7 = gl.inline_asm_elementwise(
         ptx, "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [words, factors], (gl.int16,) * 8, is_pure=True, pack=1
     )
     values = gl.join(gl.join(gl.join(v0, v1), gl.join(v2, v3)), gl.join(gl.join(v4, v5), gl.join(v6, v7)))
-    return values.to(CONFIG.dtype, bitcast=True)
+    return values.to(CFG.dtype, bitcast=True)
 
 
 @gluon.jit
@@ -84,25 +84,25 @@ def _read_words(codes: gl.shared_memory_descriptor, unit: gl.constexpr) -> gl.te
 
 @gluon.jit
 def read_fragments(
-    codes: gl.shared_memory_descriptor, scales: gl.shared_memory_descriptor, unit: gl.constexpr, CONFIG: gl.constexpr
+    codes: gl.shared_memory_descriptor, scales: gl.shared_memory_descriptor, unit: gl.constexpr, CFG: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """A thread's four words, and their factors. A pair's four lanes need the same: each makes one, and they swap."""
     lanes = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(0, _THREADS)))[None, :][None, :, :]
-    if CONFIG.format == "nvfp4":
+    if CFG.format == "nvfp4":
         own = scales.slice(unit, 1).load(_ONE_EACH)
     else:
         TWICE: gl.constexpr = gl.BlockedLayout([1, 1, 1], [1, 16, 2], [1, 4, 1], [2, 1, 0])
         own = scales.slice(unit, 1).load(gl.SliceLayout(2, TWICE))[:, :, None].broadcast_to([1, 64, 2])
         lanes &= 2
     ptx: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;"
-    factors = gl.inline_asm_elementwise(ptx, "=r,r,r", [_factors(own, _THREADS, CONFIG), lanes], gl.int32, True, 1)
+    factors = gl.inline_asm_elementwise(ptx, "=r,r,r", [_factors(own, _THREADS, CFG), lanes], gl.int32, True, 1)
     return _read_words(codes, unit), factors
 
 
 @gluon.jit
-def dequantize_fragments(words: gl.tensor, factors: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+def dequantize_fragments(words: gl.tensor, factors: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
     """Row `16 * warp + 8 * h + i` of the result is the warp's feature `2 * i + h`."""
-    values = _values(words, factors, "low high", CONFIG)
+    values = _values(words, factors, "low high", CFG)
     # Axes: warp, i, lane, 16 of K, half, h, 8 of K.
     return values.reshape([4, 8, 4, 4, 2, 2, 2]).permute(0, 5, 1, 3, 6, 2, 4).reshape([64, 64])
 
@@ -119,14 +119,14 @@ def read_rows(
     scales: gl.shared_memory_descriptor,
     unit: gl.constexpr,
     scale_bytes: gl.tensor,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """Of a weight that is not packed: two words of each of a thread's features, and their factors.
 
     Two units together hold 32 consecutive codes of both features. Each scale came in the aligned word around it.
     """
     FIRST: gl.constexpr = unit // 2 * 2
-    if CONFIG.format == "nvfp4":
+    if CFG.format == "nvfp4":
         scale_bytes += unit % 2
     both = [
         scales.slice(FIRST, 1).load(_ONE_EACH),
@@ -135,25 +135,25 @@ def read_rows(
     ]
     pair = gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", both, gl.int32, is_pure=True, pack=1)
     even, odd = _half(_read_words(codes, FIRST), unit % 2), _half(_read_words(codes, FIRST + 1), unit % 2)
-    return even, odd, _factors(pair.to(gl.int16), _THREADS_2, CONFIG)
+    return even, odd, _factors(pair.to(gl.int16), _THREADS_2, CFG)
 
 
 @gluon.jit
-def scale_bytes_in_words(panel: gl.tensor, unit: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+def scale_bytes_in_words(panel: gl.tensor, unit: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
     """For `read_rows`: which byte of its word a thread's first scale is. `unit` counts along all of K, in slice 0."""
     thread = gl.arange(0, 128, gl.SliceLayout(0, _ONE_EACH))[None, :]
-    if CONFIG.layout == "aiter":
-        warp, WARPS = thread // 32, 4 // CONFIG.slices
-        return (unit + warp // WARPS * CONFIG.units) // 2 % 2 * 2 + (panel + warp % WARPS) % 2
-    elif CONFIG.format == "mxfp4":
+    if CFG.layout == "aiter":
+        warp, WARPS = thread // 32, 4 // CFG.slices
+        return (unit + warp // WARPS * CFG.units) // 2 % 2 * 2 + (panel + warp % WARPS) % 2
+    elif CFG.format == "mxfp4":
         return thread % 4
     else:
         return thread % 2 * 2
 
 
 @gluon.jit
-def dequantize_rows(even: gl.tensor, odd: gl.tensor, factors: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+def dequantize_rows(even: gl.tensor, odd: gl.tensor, factors: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
     """Rows as in `dequantize_fragments`. Columns are in the order of `common/dense_rows.py`."""
-    values = gl.join(_values(even, factors, "low low", CONFIG), _values(odd, factors, "high high", CONFIG))
+    values = gl.join(_values(even, factors, "low low", CFG), _values(odd, factors, "high high", CFG))
     # Axes: warp, i, lane, word, half, the low and the high bit of the pair's number, h.
     return values.reshape([4, 8, 4, 2, 2, 2, 2, 2]).permute(0, 7, 1, 3, 6, 5, 2, 4).reshape([64, 64])

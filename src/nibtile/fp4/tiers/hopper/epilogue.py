@@ -39,22 +39,17 @@ def _result_layout(width: int, terms: int, slices: int) -> gl.BlockedLayout | gl
 
 @gluon.jit
 def load_for_features(
-    epilogue: gl.tuple,
-    problem: gl.tuple,
-    matrix: gl.tensor,
-    panel: gl.tensor,
-    WIDTH: gl.constexpr,
-    CONFIG: gl.constexpr,
+    epilogue: gl.tuple, problem: gl.tuple, matrix: gl.tensor, panel: gl.tensor, WIDTH: gl.constexpr, CFG: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """The tensor scale and the bias, or stand-ins."""
-    LAYOUT: gl.constexpr = _result_layout(WIDTH, CONFIG.terms, CONFIG.slices)
-    features = panel * 16 + gl.arange(0, 64 // CONFIG.slices, gl.SliceLayout(0, LAYOUT))[None, :]
+    LAYOUT: gl.constexpr = _result_layout(WIDTH, CFG.terms, CFG.slices)
+    features = panel * 16 + gl.arange(0, 64 // CFG.slices, gl.SliceLayout(0, LAYOUT))[None, :]
     inside, matrix, features = features < problem.n, matrix.to(gl.int64), features.to(gl.int64)
     factor, bias = 1.0, 0.0
-    if CONFIG.scales_weight:
+    if CFG.scales_weight:
         at = matrix * epilogue.weight_scale_matrix_stride + features * epilogue.weight_scale_stride
         factor = gl.load(epilogue.weight_scale + at, mask=inside)
-    if CONFIG.adds_bias:
+    if CFG.adds_bias:
         bias = gl.load(
             epilogue.bias + matrix * epilogue.bias_matrix_stride + features * epilogue.bias_stride, mask=inside
         )
@@ -62,25 +57,25 @@ def load_for_features(
 
 
 @gluon.jit
-def _as_rows(acc: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+def _as_rows(acc: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
     """From `fixup.in_register_order` to `[rows, features]`, with terms and slices added up."""
     WIDTH: gl.constexpr = 8 * acc.shape[0]
-    LAYOUT: gl.constexpr = _result_layout(WIDTH, CONFIG.terms, CONFIG.slices)
-    ROWS: gl.constexpr = WIDTH // CONFIG.slices // CONFIG.terms
+    LAYOUT: gl.constexpr = _result_layout(WIDTH, CFG.terms, CFG.slices)
+    ROWS: gl.constexpr = WIDTH // CFG.slices // CFG.terms
     acc = acc.reshape([WIDTH // 8, 32, 4, 2, 2]).permute(0, 2, 3, 1, 4)
-    if CONFIG.terms == 2:
+    if CFG.terms == 2:
         acc = gl.sum(acc, 2)
-    if CONFIG.slices == 1:
+    if CFG.slices == 1:
         return gl.convert_layout(acc.reshape([ROWS, 64]), LAYOUT, assert_trivial=True)
     else:
         # Every slice of the weight met every slice of the rows. Only the matching ones count.
-        acc = acc.reshape([CONFIG.slices, ROWS, CONFIG.slices, 64 // CONFIG.slices]).permute(0, 2, 1, 3)
-        acc = acc.reshape([CONFIG.slices * CONFIG.slices, ROWS * 64 // CONFIG.slices])
-        meeting = gl.arange(0, CONFIG.slices * CONFIG.slices, gl.SliceLayout(1, acc.type.layout))[:, None]
-        acc = gl.where(meeting // CONFIG.slices == meeting % CONFIG.slices, acc, 0.0)
-        acc = gl.sum(acc.reshape([CONFIG.slices, CONFIG.slices, ROWS, 64 // CONFIG.slices]), 0)
+        acc = acc.reshape([CFG.slices, ROWS, CFG.slices, 64 // CFG.slices]).permute(0, 2, 1, 3)
+        acc = acc.reshape([CFG.slices * CFG.slices, ROWS * 64 // CFG.slices])
+        meeting = gl.arange(0, CFG.slices * CFG.slices, gl.SliceLayout(1, acc.type.layout))[:, None]
+        acc = gl.where(meeting // CFG.slices == meeting % CFG.slices, acc, 0.0)
+        acc = gl.sum(acc.reshape([CFG.slices, CFG.slices, ROWS, 64 // CFG.slices]), 0)
         IN_THREADS: gl.constexpr = gl.BlockedLayout(
-            [CONFIG.slices, 1, 2], [1, CONFIG.slices, 32 // CONFIG.slices], [1, 4, 1], [2, 1, 0]
+            [CFG.slices, 1, 2], [1, CFG.slices, 32 // CFG.slices], [1, 4, 1], [2, 1, 0]
         )
         return gl.convert_layout(gl.sum(gl.convert_layout(acc, IN_THREADS), 0), LAYOUT, assert_trivial=True)
 
@@ -97,16 +92,16 @@ def store(
     end_row: gl.tensor,
     panel: gl.tensor,
     PART: gl.constexpr,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
-    result = _as_rows(acc, CONFIG)
-    origin = (first_read_row(first_row, end_row, CONFIG) + part_start(CONFIG.parts, PART)) // CONFIG.terms
-    first, end, origin = first_row // CONFIG.terms - origin, end_row // CONFIG.terms - origin, origin.to(gl.int64)
-    if CONFIG.scales_a:
+    result = _as_rows(acc, CFG)
+    origin = (first_read_row(first_row, end_row, CFG) + part_start(CFG.parts, PART)) // CFG.terms
+    first, end, origin = first_row // CFG.terms - origin, end_row // CFG.terms - origin, origin.to(gl.int64)
+    if CFG.scales_a:
         rows = gl.arange(0, result.shape[0], gl.SliceLayout(1, result.type.layout))[:, None]
         result *= gl.load(epilogue.a_scale + (origin + rows) * epilogue.a_scale_stride, mask=rows < end)
-    result *= factor * residual_scale(CONFIG.format, CONFIG.dtype)
-    if CONFIG.adds_bias:
+    result *= factor * residual_scale(CFG.format, CFG.dtype)
+    if CFG.adds_bias:
         result += bias.to(gl.float32)
     result = result.to(epilogue.out.dtype.element_ty)
     if result.shape[0] >= 128:
@@ -116,8 +111,8 @@ def store(
     rows = gl.arange(0, result.shape[0], gl.SliceLayout(1, result.type.layout))[:, None]
     features = panel * 16 + gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))[None, :]
     out = epilogue.out + (matrix.to(gl.int64) * epilogue.out_matrix_stride + origin * epilogue.out_row_stride)
-    if CONFIG.vector > 1:
+    if CFG.vector > 1:
         out = gl.multiple_of(out, 16)
-    out += rows.to(gl.int64) * (epilogue.out_row_stride // CONFIG.vector * CONFIG.vector) + features
-    own = (rows >= first) & (rows < end) if CONFIG.tma else rows < end
-    gl.store(out, result, mask=own & (features < problem.n // CONFIG.vector * CONFIG.vector))
+    out += rows.to(gl.int64) * (epilogue.out_row_stride // CFG.vector * CFG.vector) + features
+    own = (rows >= first) & (rows < end) if CFG.tma else rows < end
+    gl.store(out, result, mask=own & (features < problem.n // CFG.vector * CFG.vector))

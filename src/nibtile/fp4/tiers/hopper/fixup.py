@@ -48,43 +48,41 @@ def in_register_order(acc: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _slot(workspace: gl.tensor, number: gl.tensor, GROUP: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+def _slot(workspace: gl.tensor, number: gl.tensor, GROUP: gl.constexpr, CFG: gl.constexpr) -> gl.tensor:
     """CTA p has the numbers 2p and 2p + 1."""
     floats = gl.multiple_of(workspace.to(gl.pointer_type(gl.float32)), 16)
-    return floats + (number * CONFIG.groups + GROUP) * _slot_floats(CONFIG.width)
+    return floats + (number * CFG.groups + GROUP) * _slot_floats(CFG.width)
 
 
 @gluon.jit
-def _flag(slot: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
-    return (slot + 64 * CONFIG.width).to(gl.pointer_type(gl.int64))
+def _flag(slot: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
+    return (slot + 64 * CFG.width).to(gl.pointer_type(gl.int64))
 
 
 @gluon.jit
-def _offsets(PART: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
-    lines = (
-        part_start(CONFIG.parts, PART) // 8 + gl.arange(0, CONFIG.parts[PART] // 8, gl.SliceLayout(1, _SLOT))[:, None]
-    )
+def _offsets(PART: gl.constexpr, CFG: gl.constexpr) -> gl.tensor:
+    lines = part_start(CFG.parts, PART) // 8 + gl.arange(0, CFG.parts[PART] // 8, gl.SliceLayout(1, _SLOT))[:, None]
     return lines * 512 + gl.arange(0, 512, gl.SliceLayout(0, _SLOT))[None, :]
 
 
 @gluon.jit
-def _leave(acc: gl.tuple, slot: gl.tensor, CONFIG: gl.constexpr) -> None:
+def _leave(acc: gl.tuple, slot: gl.tensor, CFG: gl.constexpr) -> None:
     for part in gl.static_range(len(acc)):
-        gl.store(slot + _offsets(part, CONFIG), acc[part])
+        gl.store(slot + _offsets(part, CFG), acc[part])
     barrier()  # one thread releases what all wrote
 
 
 @gluon.jit
-def _load(slot: gl.tensor, mask: "gl.tensor | None", CONFIG: gl.constexpr) -> gl.tuple:
+def _load(slot: gl.tensor, mask: "gl.tensor | None", CFG: gl.constexpr) -> gl.tuple:
     parts: gl.tuple = ()
-    for part in gl.static_range(len(CONFIG.parts)):
-        parts += (gl.load(slot + _offsets(part, CONFIG), mask, None if mask is None else 0.0, cache_modifier=".cg"),)
+    for part in gl.static_range(len(CFG.parts)):
+        parts += (gl.load(slot + _offsets(part, CFG), mask, None if mask is None else 0.0, cache_modifier=".cg"),)
     return parts
 
 
 @gluon.jit
-def _add(acc: gl.tuple, slot: gl.tensor, mask: "gl.tensor | None", CONFIG: gl.constexpr) -> gl.tuple:
-    parts = _load(slot, mask, CONFIG)
+def _add(acc: gl.tuple, slot: gl.tensor, mask: "gl.tensor | None", CFG: gl.constexpr) -> gl.tuple:
+    parts = _load(slot, mask, CFG)
     added: gl.tuple = ()
     for part in gl.static_range(len(acc)):
         added += (acc[part] + parts[part],)
@@ -93,12 +91,12 @@ def _add(acc: gl.tuple, slot: gl.tensor, mask: "gl.tensor | None", CONFIG: gl.co
 
 @gluon.jit
 def _hand_over(
-    fixup: gl.tuple, first: gl.tensor, owner: gl.tensor, GROUP: gl.constexpr, CONFIG: gl.constexpr
+    fixup: gl.tuple, first: gl.tensor, owner: gl.tensor, GROUP: gl.constexpr, CFG: gl.constexpr
 ) -> gl.tensor:
     """To the first peer from `first` on that has not published. Returns whether there was one."""
     cta, is_missing = first, gl.to_tensor(False)
     while (cta < owner) & ~is_missing:
-        flag = _flag(_slot(fixup.workspace, 2 * cta, GROUP, CONFIG), CONFIG)
+        flag = _flag(_slot(fixup.workspace, 2 * cta, GROUP, CFG), CFG)
         is_missing = gl.atomic_xchg(flag, fixup.nonce + 1 + owner, sem="acq_rel") != fixup.nonce
         cta += 1
     return is_missing
@@ -106,11 +104,11 @@ def _hand_over(
 
 @gluon.jit
 def _flags(
-    fixup: gl.tuple, first: gl.tensor, owner: gl.tensor, GROUP: gl.constexpr, CONFIG: gl.constexpr
+    fixup: gl.tuple, first: gl.tensor, owner: gl.tensor, GROUP: gl.constexpr, CFG: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """One for each thread, and whether it is a peer's."""
     ctas = first + gl.arange(0, 128, _BY_THREAD)
-    return _flag(_slot(fixup.workspace, 2 * ctas, GROUP, CONFIG), CONFIG), ctas < owner
+    return _flag(_slot(fixup.workspace, 2 * ctas, GROUP, CFG), CFG), ctas < owner
 
 
 @gluon.jit
@@ -127,7 +125,7 @@ def fixup_tile(
     first: gl.tensor,
     owns: gl.tensor,
     GROUP: gl.constexpr,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> tuple[gl.tuple, gl.tensor]:
     """For one of the at most 128 CTAs from `first` on that share a tile.
 
@@ -135,24 +133,24 @@ def fixup_tile(
     """
     owner, finishes, leaves = cta, gl.to_tensor(True), gl.to_tensor(True)
     if owns:
-        flags, awaited = _flags(fixup, first, owner, GROUP, CONFIG)
-        leaves = _least(poll_flags(flags, fixup.nonce, awaited, CONFIG.polls)) <= 0
+        flags, awaited = _flags(fixup, first, owner, GROUP, CFG)
+        leaves = _least(poll_flags(flags, fixup.nonce, awaited, CFG.polls)) <= 0
     if leaves:
-        slot = _slot(fixup.workspace, 2 * cta + owns.to(gl.int32), GROUP, CONFIG)
-        _leave(acc, slot, CONFIG)
+        slot = _slot(fixup.workspace, 2 * cta + owns.to(gl.int32), GROUP, CFG)
+        _leave(acc, slot, CFG)
         if not owns:
-            mark = raise_flag(_flag(slot, CONFIG), fixup.nonce) - (fixup.nonce + 1)
+            mark = raise_flag(_flag(slot, CFG), fixup.nonce) - (fixup.nonce + 1)
             finishes, owner = mark.to(gl.uint64) < _MOST_OWNERS, mark.to(gl.int32)
         if finishes:  # a peer starts at its own flag, by which it acquires what the others released
-            finishes = ~_hand_over(fixup, gl.where(owns, first, cta), owner, GROUP, CONFIG)
+            finishes = ~_hand_over(fixup, gl.where(owns, first, cta), owner, GROUP, CFG)
         if finishes:
-            acc = _load(_slot(fixup.workspace, 2 * owner + 1, GROUP, CONFIG), None, CONFIG)
+            acc = _load(_slot(fixup.workspace, 2 * owner + 1, GROUP, CFG), None, CFG)
     if finishes:
-        flags, awaited = _flags(fixup, first, owner, GROUP, CONFIG)
+        flags, awaited = _flags(fixup, first, owner, GROUP, CFG)
         lower_flags(flags, awaited)
-        AT_ONCE: gl.constexpr = 4 if CONFIG.width <= 16 else 2 if CONFIG.width == 32 else 1
+        AT_ONCE: gl.constexpr = 4 if CFG.width <= 16 else 2 if CFG.width == 32 else 1
         for peer in range(first, owner, AT_ONCE):
             for ahead in gl.static_range(AT_ONCE):
-                slot = _slot(fixup.workspace, 2 * (peer + ahead), GROUP, CONFIG)
-                acc = _add(acc, slot, peer + ahead < owner if ahead else None, CONFIG)
+                slot = _slot(fixup.workspace, 2 * (peer + ahead), GROUP, CFG)
+                acc = _add(acc, slot, peer + ahead < owner if ahead else None, CFG)
     return acc, finishes

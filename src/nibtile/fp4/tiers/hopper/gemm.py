@@ -22,8 +22,8 @@ from nibtile.fp4.tiers.hopper.fixup import Fixup, workspace_bytes
 from nibtile.fp4.tiers.hopper.heuristics import GROUPS, Schedule
 from nibtile.fp4.tiers.hopper.producer import SharedStorage, Sources, producer
 from nibtile.fp4.tiers.hopper.scheduler import Problem
-from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.gluon import element_type, kernel_config, tma_descriptor
+from nibtile.runtime.kernels.arguments import kernel_config
+from nibtile.runtime.kernels.gluon import element_type, tma_descriptor
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pipeline import new_pipeline
 from nibtile.runtime.kernels.semaphores import new_nonce
@@ -62,30 +62,26 @@ def _hopper_gemm_kernel(
     k: gl.int32,
     splits: gl.int32,
     nonce: gl.int64,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
     # A slot is one consumer's share of one unit: four words a thread, and their scales.
-    SLOTS: gl.constexpr = CONFIG.groups * CONFIG.units
-    if CONFIG.packed:
+    SLOTS: gl.constexpr = CFG.groups * CFG.units
+    if CFG.packed:
         smem_scales = gl.allocate_shared_memory(
-            gl.int16, [CONFIG.stages, SLOTS, 2048 // block_size(CONFIG.format)], _UNSWIZZLED
+            gl.int16, [CFG.stages, SLOTS, 2048 // block_size(CFG.format)], _UNSWIZZLED
         )
     else:
-        smem_scales = gl.allocate_shared_memory(gl.int32, [CONFIG.stages, SLOTS, 128], _UNSWIZZLED)
+        smem_scales = gl.allocate_shared_memory(gl.int32, [CFG.stages, SLOTS, 128], _UNSWIZZLED)
     smem_a: gl.tuple = ()
-    for part in gl.static_range(len(CONFIG.parts)):
-        smem_a += (
-            gl.allocate_shared_memory(
-                CONFIG.dtype, [CONFIG.stages, CONFIG.parts[part], 64 * CONFIG.units], _ROWS_LAYOUT
-            ),
-        )
+    for part in gl.static_range(len(CFG.parts)):
+        smem_a += (gl.allocate_shared_memory(CFG.dtype, [CFG.stages, CFG.parts[part], 64 * CFG.units], _ROWS_LAYOUT),)
     smem = SharedStorage(
         smem_a,
-        gl.allocate_shared_memory(gl.int32, [CONFIG.stages, SLOTS, 512], _UNSWIZZLED),
+        gl.allocate_shared_memory(gl.int32, [CFG.stages, SLOTS, 512], _UNSWIZZLED),
         smem_scales,
-        new_pipeline(CONFIG.stages, 128 + CONFIG.tma, CONFIG.groups),  # every thread's copies, and TMA's
+        new_pipeline(CFG.stages, 128 + CFG.tma, CFG.groups),  # every thread's copies, and TMA's
     )
-    if CONFIG.tma:
+    if CFG.tma:
         fence_async_shared()
 
     problem = Problem(table, matrices, m, n, k, splits)
@@ -106,12 +102,12 @@ def _hopper_gemm_kernel(
     fixup = Fixup(workspace, nonce)
     gl.warp_specialize(
         [
-            (producer, (sources, problem, smem, CONFIG)),
-            (consumer, (epilogue, fixup, problem, smem, 0, CONFIG)),
-            (consumer, (epilogue, fixup, problem, smem, 1, CONFIG)),
+            (producer, (sources, problem, smem, CFG)),
+            (consumer, (epilogue, fixup, problem, smem, 0, CFG)),
+            (consumer, (epilogue, fixup, problem, smem, 1, CFG)),
         ],
         [4, 4],
-        [CONFIG.registers, CONFIG.registers],
+        [CFG.registers, CFG.registers],
     )
 
 
@@ -160,7 +156,6 @@ def gemm(
     launch(
         _hopper_gemm_kernel,
         (ctas,),
-        gpu_of(out.device),
         *(a, tma_descriptor(a, tiling.parts[0], tiling.block_k) if tma else None, codes, scales, workspace),
         *(order, table, out, a_scale, weight_scale, bias),
         *(a.stride(0) // 8, codes.stride(0), scales.stride(0), matrix_stride, row_stride),

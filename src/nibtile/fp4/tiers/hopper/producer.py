@@ -78,23 +78,18 @@ def _indices(
 
 
 @gluon.jit
-def _place(slot: gl.tensor, warp: gl.tensor, panel: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def _place(slot: gl.tensor, warp: gl.tensor, panel: gl.tensor, CFG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """What a consumer's warp finds in a slot of a stage: which 16 features, and which of the step's units of K."""
-    PANELS: gl.constexpr = 4 // CONFIG.slices
-    return panel + slot // CONFIG.units * PANELS + warp % PANELS, warp // PANELS * CONFIG.units + slot % CONFIG.units
+    PANELS: gl.constexpr = 4 // CFG.slices
+    return panel + slot // CFG.units * PANELS + warp % PANELS, warp // PANELS * CFG.units + slot % CFG.units
 
 
 @gluon.jit
 def _fragment_run(
-    base: gl.tensor,
-    problem: gl.tuple,
-    panel: gl.tensor,
-    WIDTH: gl.constexpr,
-    VECTOR: gl.constexpr,
-    CONFIG: gl.constexpr,
+    base: gl.tensor, problem: gl.tuple, panel: gl.tensor, WIDTH: gl.constexpr, VECTOR: gl.constexpr, CFG: gl.constexpr
 ) -> gl.tuple:
-    slot, column = _indices(CONFIG.groups * CONFIG.units, WIDTH, VECTOR)
-    panel, unit = _place(slot, column // (WIDTH // 4), panel, CONFIG)
+    slot, column = _indices(CFG.groups * CFG.units, WIDTH, VECTOR)
+    panel, unit = _place(slot, column // (WIDTH // 4), panel, CFG)
     panel, units = gl.minimum(panel, (problem.n - 1) // 16), gl.cdiv(problem.k, 64)
     starts = (
         base + ((panel // 4).to(gl.int64) * units + unit) * WIDTH + (panel % 4 * (WIDTH // 4) + column % (WIDTH // 4))
@@ -104,10 +99,10 @@ def _fragment_run(
 
 @gluon.jit
 def _row_place(
-    slot: gl.tensor, thread: gl.tensor, problem: gl.tuple, panel: gl.tensor, CONFIG: gl.constexpr
+    slot: gl.tensor, thread: gl.tensor, problem: gl.tuple, panel: gl.tensor, CFG: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """The feature and the 32 of K that a consumer's thread finds in a slot, when the weight is not packed."""
-    panel, unit = _place(slot, thread // 32, panel, CONFIG)
+    panel, unit = _place(slot, thread // 32, panel, CFG)
     feature = gl.minimum(panel * 16 + thread % 32 // 4 * 2 + slot % 2, problem.n - 1)
     piece = unit // 2 * 4 + thread % 4
     return feature, piece, (problem.k // 32 - piece + 1) >> 1
@@ -115,42 +110,42 @@ def _row_place(
 
 @gluon.jit
 def _weight_runs(
-    sources: gl.tuple, problem: gl.tuple, matrix: gl.tensor, panel: gl.tensor, CONFIG: gl.constexpr
+    sources: gl.tuple, problem: gl.tuple, matrix: gl.tensor, panel: gl.tensor, CFG: gl.constexpr
 ) -> tuple[gl.tuple, gl.tuple]:
     """A tile's codes and scales. Past the last features those are read again, and nothing is stored from them."""
-    BLOCK: gl.constexpr = block_size(CONFIG.format)
+    BLOCK: gl.constexpr = block_size(CFG.format)
     codes = (sources.codes + matrix.to(gl.int64) * sources.codes_stride).to(gl.pointer_type(gl.int32))
     scales = sources.scales + matrix.to(gl.int64) * sources.scales_stride
-    if CONFIG.packed:
+    if CFG.packed:
         scales = scales.to(gl.pointer_type(gl.int16))
-        return _fragment_run(codes, problem, panel, 512, 4, CONFIG), _fragment_run(
-            scales, problem, panel, 2048 // BLOCK, 8, CONFIG
+        return _fragment_run(codes, problem, panel, 512, 4, CFG), _fragment_run(
+            scales, problem, panel, 2048 // BLOCK, 8, CFG
         )
     else:
-        slot, column = _indices(CONFIG.groups * CONFIG.units, 512, 4, CONFIG.layout == "aiter")
-        feature, piece, room = _row_place(slot, column // 4, problem, panel, CONFIG)
-        codes += word_offsets(feature, piece * 4, problem.k // 8, CONFIG.layout) + column % 4
+        slot, column = _indices(CFG.groups * CFG.units, 512, 4, CFG.layout == "aiter")
+        feature, piece, room = _row_place(slot, column // 4, problem, panel, CFG)
+        codes += word_offsets(feature, piece * 4, problem.k // 8, CFG.layout) + column % 4
         codes_run = Run(gl.max_contiguous(gl.multiple_of(codes, [16, 16]), [1, 4]), room)
-        slot, thread = _indices(CONFIG.groups * CONFIG.units, 128, 1)
-        feature, piece, room = _row_place(slot, thread, problem, panel, CONFIG)
-        offsets = scale_offsets(feature, piece * (32 // BLOCK), problem.k // BLOCK, CONFIG.layout)
+        slot, thread = _indices(CFG.groups * CFG.units, 128, 1)
+        feature, piece, room = _row_place(slot, thread, problem, panel, CFG)
+        offsets = scale_offsets(feature, piece * (32 // BLOCK), problem.k // BLOCK, CFG.layout)
         return codes_run, Run(scales.to(gl.pointer_type(gl.int32)) + (offsets >> 2), room)
 
 
 @gluon.jit
 def _copy_weights(
-    codes: gl.tuple, scales: gl.tuple, step: gl.tensor, smem: gl.tuple, slot: gl.tensor, CONFIG: gl.constexpr
+    codes: gl.tuple, scales: gl.tuple, step: gl.tensor, smem: gl.tuple, slot: gl.tensor, CFG: gl.constexpr
 ) -> None:
-    BLOCK: gl.constexpr = block_size(CONFIG.format)
-    unit = step * (CONFIG.block_k // 64)
-    if CONFIG.packed:
+    BLOCK: gl.constexpr = block_size(CFG.format)
+    unit = step * (CFG.block_k // 64)
+    if CFG.packed:
         codes_on, scales_on = unit.to(gl.int64) * 512, unit * (2048 // BLOCK)
-    elif CONFIG.layout == "aiter":
+    elif CFG.layout == "aiter":
         codes_on, scales_on = unit * 128, unit // 4 * 64
-    elif CONFIG.layout == "blocked":
+    elif CFG.layout == "blocked":
         codes_on, scales_on = unit * 8, unit * 128
     else:
-        codes_on, scales_on = unit * 8, step * (CONFIG.block_k // BLOCK // 4)
+        codes_on, scales_on = unit * 8, step * (CFG.block_k // BLOCK // 4)
     cp_async(smem.codes.index(slot), codes.starts + codes_on, codes.room > unit)
     cp_async(smem.scales.index(slot), scales.starts + scales_on, scales.room > unit)
 
@@ -162,58 +157,54 @@ def _a_run(
     first_row: gl.tensor,
     end_row: gl.tensor,
     PART: gl.constexpr,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> gl.tuple:
     """Here the room is in columns. The stage's rows go slice by slice."""
-    ROWS: gl.constexpr = CONFIG.parts[PART] // CONFIG.slices
-    rows, columns = _indices(CONFIG.parts[PART], 64 * CONFIG.units, 8)
-    rows, columns = (
-        first_row + part_start(CONFIG.parts, PART) + rows % ROWS,
-        columns + rows // ROWS * (64 * CONFIG.units),
-    )
+    ROWS: gl.constexpr = CFG.parts[PART] // CFG.slices
+    rows, columns = _indices(CFG.parts[PART], 64 * CFG.units, 8)
+    rows, columns = (first_row + part_start(CFG.parts, PART) + rows % ROWS, columns + rows // ROWS * (64 * CFG.units))
     inside = rows < end_row
-    if CONFIG.gathers:
-        rows = gl.load(sources.order + rows // CONFIG.terms, mask=inside, other=0) * CONFIG.terms + rows % CONFIG.terms
-    k = problem.k if CONFIG.packed else gl.cdiv(problem.k, 128) * 128
+    if CFG.gathers:
+        rows = gl.load(sources.order + rows // CFG.terms, mask=inside, other=0) * CFG.terms + rows % CFG.terms
+    k = problem.k if CFG.packed else gl.cdiv(problem.k, 128) * 128
     return Run(
-        sources.a + rows.to(gl.int64) * (sources.a_stride * 8) + columns,
-        gl.where(inside, k - columns // 8 * 8, 0),
+        sources.a + rows.to(gl.int64) * (sources.a_stride * 8) + columns, gl.where(inside, k - columns // 8 * 8, 0)
     )
 
 
 @gluon.jit
-def producer(sources: gl.tuple, problem: gl.tuple, smem: gl.tuple, CONFIG: gl.constexpr) -> None:
-    FIRST_COPIED: gl.constexpr = 1 if CONFIG.tma else 0
-    work = assign_work(problem, CONFIG)
+def producer(sources: gl.tuple, problem: gl.tuple, smem: gl.tuple, CFG: gl.constexpr) -> None:
+    FIRST_COPIED: gl.constexpr = 1 if CFG.tma else 0
+    work = assign_work(problem, CFG)
     slot, phase = 0, 0
     for segment in range(work.segments):
         tile, first, end, _ = segment_steps(work, segment)
-        matrix, first_row, end_row, panel = locate(problem, work, tile, CONFIG)
-        codes, scales = _weight_runs(sources, problem, matrix, panel, CONFIG)
+        matrix, first_row, end_row, panel = locate(problem, work, tile, CFG)
+        codes, scales = _weight_runs(sources, problem, matrix, panel, CFG)
         runs: gl.tuple = ()
-        for part in gl.static_range(FIRST_COPIED, len(CONFIG.parts)):
-            runs += (_a_run(sources, problem, first_row, end_row, part, CONFIG),)
+        for part in gl.static_range(FIRST_COPIED, len(CFG.parts)):
+            runs += (_a_run(sources, problem, first_row, end_row, part, CFG),)
 
         early = gl.where(segment == 0, gl.minimum(end - first, _EARLY_STEPS), 0)
         for stage in range(early):
-            _copy_weights(codes, scales, first + stage, smem, stage, CONFIG)
+            _copy_weights(codes, scales, first + stage, smem, stage, CFG)
         gdc_wait()
         gdc_launch_dependents()
 
         for step in range(first, end):
-            full, column = smem.pipeline.full.index(slot), step * CONFIG.block_k
+            full, column = smem.pipeline.full.index(slot), step * CFG.block_k
             producer_acquire(smem.pipeline, slot, phase)
-            if CONFIG.tma:
-                mbarrier.expect(full, CONFIG.parts[0] * CONFIG.block_k * 2)
-                origin = first_read_row(first_row, end_row, CONFIG)
+            if CFG.tma:
+                mbarrier.expect(full, CFG.parts[0] * CFG.block_k * 2)
+                origin = first_read_row(first_row, end_row, CFG)
                 tma_load(sources.a_desc, [origin, column], full, smem.a[0].index(slot))
             for run in gl.static_range(len(runs)):
                 starts, room = runs[run]
                 cp_async(smem.a[FIRST_COPIED + run].index(slot), starts + column, room > column)
             if step >= first + early:
-                _copy_weights(codes, scales, step, smem, slot, CONFIG)
+                _copy_weights(codes, scales, step, smem, slot, CFG)
             producer_commit_cp_async(smem.pipeline, slot)
-            slot, phase = advance(slot, phase, CONFIG.stages)
+            slot, phase = advance(slot, phase, CFG.stages)
 
     gdc_wait()  # also without work: the next kernel takes this one's end for the end of all before it
     async_copy.commit_group()

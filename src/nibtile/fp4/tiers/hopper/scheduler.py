@@ -43,15 +43,15 @@ class Work(NamedTuple):
 
 
 @gluon.jit
-def assign_work(problem: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
+def assign_work(problem: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
     cta, ctas = gl.program_id(0), gl.num_programs(0)
-    if CONFIG.grouped:
-        if CONFIG.gathers:  # only an expert layer's first GEMM comes right after the routing
+    if CFG.grouped:
+        if CFG.gathers:  # only an expert layer's first GEMM comes right after the routing
             gdc_wait()
         m_tiles = gl.load(problem.table, cache_modifier=".cg")
     else:
-        m_tiles = problem.matrices * gl.cdiv(problem.m, CONFIG.block_m)
-    tiles, steps = m_tiles * gl.cdiv(problem.n, CONFIG.block_n), gl.cdiv(problem.k, CONFIG.block_k)
+        m_tiles = problem.matrices * gl.cdiv(problem.m, CFG.block_m)
+    tiles, steps = m_tiles * gl.cdiv(problem.n, CFG.block_n), gl.cdiv(problem.k, CFG.block_k)
     rounds = divide(tiles, ctas)
     remaining = tiles - rounds * ctas
     shared_steps, peers = remaining * steps, gl.maximum(gl.minimum(remaining * problem.splits, ctas), 1)
@@ -77,25 +77,25 @@ def segment_steps(work: gl.tuple, segment: gl.tensor) -> tuple[gl.tensor, gl.ten
 
 @gluon.jit
 def locate(
-    problem: gl.tuple, work: gl.tuple, tile: gl.tensor, CONFIG: gl.constexpr
+    problem: gl.tuple, work: gl.tuple, tile: gl.tensor, CFG: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
     """A tile's matrix, its first row and the matrix's end row among all rows, and its first panel of 16 features."""
-    band_tiles = _BAND * gl.cdiv(problem.n, CONFIG.block_n)
+    band_tiles = _BAND * gl.cdiv(problem.n, CFG.block_n)
     band = divide(tile, band_tiles)
     within, height = tile - band * band_tiles, gl.minimum(work.m_tiles - band * _BAND, _BAND)
     block_n = divide(within, height)
     block_m = band * _BAND + within - block_n * height
-    if CONFIG.grouped:
+    if CFG.grouped:
         entry = problem.table + 1 + 3 * block_m
         matrix = gl.load(entry, cache_modifier=".cg")
-        first_row = gl.load(entry + 1, cache_modifier=".cg") * CONFIG.terms
-        end_row = gl.load(entry + 2, cache_modifier=".cg") * CONFIG.terms
+        first_row = gl.load(entry + 1, cache_modifier=".cg") * CFG.terms
+        end_row = gl.load(entry + 2, cache_modifier=".cg") * CFG.terms
     else:
-        per_matrix = gl.cdiv(problem.m, CONFIG.block_m)
+        per_matrix = gl.cdiv(problem.m, CFG.block_m)
         matrix = divide(block_m, per_matrix)
-        first_row = matrix * problem.m + (block_m - matrix * per_matrix) * CONFIG.block_m
+        first_row = matrix * problem.m + (block_m - matrix * per_matrix) * CFG.block_m
         end_row = (matrix + 1) * problem.m
-    return matrix, first_row, end_row, block_n * (CONFIG.block_n // 16)
+    return matrix, first_row, end_row, block_n * (CFG.block_n // 16)
 
 
 @gluon.constexpr_function
@@ -104,6 +104,6 @@ def part_start(parts: tuple[int, ...], part: int) -> int:
 
 
 @gluon.jit
-def first_read_row(first_row: gl.tensor, end_row: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+def first_read_row(first_row: gl.tensor, end_row: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
     """TMA is slow past a tensor's end, so a short last tile reaches back, over rows that it does not store."""
-    return gl.maximum(gl.minimum(first_row, end_row - CONFIG.parts[0]), 0) if CONFIG.tma else first_row
+    return gl.maximum(gl.minimum(first_row, end_row - CFG.parts[0]), 0) if CFG.tma else first_row

@@ -15,12 +15,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from nibtile.fp4.common.dequantize import dequantize_ptx, e8m0_bits
-from nibtile.fp4.common.epilogue import epilogue
+from nibtile.fp4.common.epilogue import Epilogue, epilogue
 from nibtile.fp4.common.operand import as_vector, scale_offsets, word_offsets
 from nibtile.fp4.formats import MANTISSA_CARRY, RULES
 from nibtile.fp4.tiers.hopper.heuristics import SmallTiling
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.arguments import Strided
 from nibtile.runtime.kernels.gluon import prefetch
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
@@ -91,9 +91,7 @@ def _small_gemm_kernel(
     a: gl.tensor,
     codes: gl.tensor,
     scales: gl.tensor,
-    out: gl.tensor,
-    out_strides: gl.tuple,
-    bias: "gl.tuple | None",
+    args: gl.tuple,
     a_stride: gl.int64,
     m: gl.tensor,
     n: gl.tensor,
@@ -140,7 +138,7 @@ def _small_gemm_kernel(
     acc = gl.sum(gl.convert_layout(acc, ALL_WARPS), 0)
     offs_n = n_start + gl.arange(0, BLOCK_N, gl.SliceLayout(1, acc.type.layout))[:, None]
     offs_m = m_start + gl.arange(0, BLOCK_M, gl.SliceLayout(0, acc.type.layout))[None, :]
-    epilogue(acc, out, out_strides, None, None, bias, 0, offs_m, offs_n, m, n)
+    epilogue(acc, args, 0, offs_m, offs_n, m, n)
 
 
 def small_gemm(
@@ -151,8 +149,8 @@ def small_gemm(
     launch(
         _small_gemm_kernel,
         (ceil_div(m, tiling.block_m) * ceil_div(n, tiling.block_n),),
-        gpu_of(out.device),
-        *(x, codes, scales, out, (0, *out.stride()), as_vector(bias), x.stride(0) // 8, m, n),
+        *(x, codes, scales, Epilogue(Strided(out, (0, *out.stride())), None, None, as_vector(bias))),
+        *(x.stride(0) // 8, m, n),
         blocks=x.shape[1] // 32,
         LAYOUT=layout,
         BLOCK_M=tiling.block_m,

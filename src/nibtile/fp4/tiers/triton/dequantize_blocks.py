@@ -5,10 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.common.dequantize import e2m1_values, e8m0_bits
-from nibtile.fp4.common.operand import as_vector, block_size, k_alignment, load_tile, load_vector, operand_arguments
+from nibtile.fp4.common.operand import as_operand, as_vector, block_size, load_tile, load_vector
 from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tiers.triton.heuristics import elementwise_tiles
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.minifloats import e4m3_values
@@ -22,22 +21,19 @@ def _dequantize_kernel(
     global_scale: "tl.tuple | None",
     m: tl.tensor,
     k: tl.tensor,
-    FORMAT: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    BLOCK: tl.constexpr = block_size(FORMAT)
-    k = k // ALIGN * ALIGN
+    BLOCK: tl.constexpr = block_size(operand.format)
+    k = k // operand.align * operand.align
     steps, m_tiles = tl.cdiv(k, BLOCK_K), tl.cdiv(m, BLOCK_M)
     step, tile = tl.program_id(0) % steps, tl.program_id(0) // steps
     batch, rows = (tile // m_tiles).to(tl.int64), tile % m_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
-    words, scales = load_tile(operand, batch, rows, m, step, k, FORMAT, LAYOUT, BLOCK_K, ALIGN)
+    words, scales = load_tile(operand, batch, rows, m, step, k, BLOCK_K)
 
-    if FORMAT == "mxfp4":
+    if operand.format == "mxfp4":
         factors = e8m0_bits(scales).to(tl.float32, bitcast=True)
     else:
         factors = e4m3_values(scales, 0).to(tl.float32)
@@ -59,11 +55,7 @@ def dequantize_blocks(operand: FP4Operand, out: Tensor) -> None:
     launch(
         _dequantize_kernel,
         (batch * ceil_div(rows, block_m) * ceil_div(k, block_k),),
-        gpu_of(out.device),
-        *(operand_arguments(operand), out, as_vector(operand.global_scale), rows, k),
-        FORMAT=operand.format,
-        LAYOUT=operand.layout,
-        ALIGN=k_alignment(k),
+        *(as_operand(operand, k), out, as_vector(operand.global_scale), rows, k),
         BLOCK_M=block_m,
         BLOCK_K=block_k,
     )

@@ -13,16 +13,15 @@ from torch import Tensor
 
 from nibtile.fp4.common.dense_rows import term_count
 from nibtile.fp4.common.dequantize import dequantize, residual_scale, take_term
-from nibtile.fp4.common.epilogue import epilogue
-from nibtile.fp4.common.operand import k_alignment, load_tile, load_vector, operand_arguments
+from nibtile.fp4.common.operand import as_operand, load_tile, load_vector
 from nibtile.fp4.common.rounding import quantize_tile
 from nibtile.fp4.common.routing import Routes
 from nibtile.fp4.formats import RULES
 from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tiers.triton.heuristics import GemmConfig
-from nibtile.fp4.tiers.triton.split_k import SplitK, batch_strides, store_partial
-from nibtile.runtime.device import gpu_of
+from nibtile.fp4.tiers.triton.split_k import SplitK, batched, store_tile
 from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.arguments import at, moved
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
@@ -32,11 +31,7 @@ _ROW_GROUP = tl.constexpr(8)
 
 @triton.jit
 def tile_origin(
-    program: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    program: tl.tensor, m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A program's matrix, first row and first feature."""
     m_tiles, n_tiles = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
@@ -56,28 +51,20 @@ def _dot(a: tl.tensor, weight: tl.tensor, acc: tl.tensor, TRANSPOSED: tl.constex
 
 @triton.jit(do_not_specialize=["m", "k"])
 def _gemm_kernel(
-    a: "tl.tensor | tl.tuple",
-    a_strides: tl.tuple,
+    a: tl.tuple,
     weight: tl.tuple,
     table: "tl.tensor | None",
     order: "tl.tensor | None",
     partials: "tl.tensor | None",
-    out: tl.tensor,
-    out_strides: tl.tuple,
-    a_scale: "tl.tuple | None",
-    weight_scale: "tl.tuple | None",
-    bias: "tl.tuple | None",
+    args: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
     A_FORMAT: tl.constexpr,
-    A_LAYOUT: tl.constexpr,
+    IS_DENSE: tl.constexpr,
     A_RULE: tl.constexpr,
-    FORMAT: tl.constexpr,
-    LAYOUT: tl.constexpr,
     DTYPE: tl.constexpr,
     TERMS: tl.constexpr,
-    ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -86,7 +73,7 @@ def _gemm_kernel(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    k = k // ALIGN * ALIGN
+    k = k // weight.align * weight.align
 
     batch, m_start, n_start = tile_origin(tl.program_id(0), m, n, BLOCK_M, BLOCK_N)
     if table is not None:  # the rows are `routing`'s, and `m` only bounds its tiles
@@ -98,28 +85,28 @@ def _gemm_kernel(
     offs_n = n_start + tl.arange(0, BLOCK_N)
     steps, split, splits = tl.cdiv(k, BLOCK_K), tl.program_id(1), tl.num_programs(1)
 
-    if A_LAYOUT is None:
+    if IS_DENSE:
         sources = offs_m if order is None else tl.load(order + offs_m, mask=offs_m < m, other=0)
-        a += batch * a_strides[0] + sources.to(tl.int64)[:, None] * a_strides[1]
+        a_rows = moved(a, (batch, sources[:, None]))
     row_scales = None
-    if A_RULE is not None and a_scale is not None:
-        row_scales = load_vector(a_scale, offs_m[:, None], m)
+    if A_RULE is not None and args.a_scale is not None:
+        row_scales = load_vector(args.a_scale, offs_m[:, None], m)
 
     acc = tl.zeros((BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N), tl.float32)
     for step in range(steps * split // splits, steps * (split + 1) // splits):
-        words, scales = load_tile(weight, batch, offs_n, n, step, k, FORMAT, LAYOUT, BLOCK_K, ALIGN)
-        values = dequantize(words, scales, FORMAT, DTYPE, CAPABILITY)
+        words, scales = load_tile(weight, batch, offs_n, n, step, k, BLOCK_K)
+        values = dequantize(words, scales, weight.format, DTYPE, CAPABILITY)
 
-        if A_LAYOUT is None:
+        if IS_DENSE:
             columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
             inside = offs_m[:, None] < m
-            if ALIGN % BLOCK_K:
+            if weight.align % BLOCK_K:
                 inside &= columns < k
-            x = tl.load(a + columns.to(tl.int64) * a_strides[2], mask=inside, other=0.0)
+            x = tl.load(at(a_rows, (0, 0, columns)), mask=inside, other=0.0)
             if A_RULE is not None:
                 _, _, x = quantize_tile(x, row_scales, A_FORMAT, A_RULE)
         else:
-            a_words, a_scales = load_tile(a, batch, offs_m, m, step, k, A_FORMAT, A_LAYOUT, BLOCK_K, ALIGN)
+            a_words, a_scales = load_tile(a, batch, offs_m, m, step, k, BLOCK_K)
             x = dequantize(a_words, a_scales, A_FORMAT, DTYPE, CAPABILITY)
 
         if TERMS == 1:
@@ -132,15 +119,8 @@ def _gemm_kernel(
                 step_acc = _dot(term, values, step_acc, TRANSPOSED)
             acc += step_acc
 
-    acc *= residual_scale(FORMAT, DTYPE) * (1.0 if A_LAYOUT is None else residual_scale(A_FORMAT, DTYPE))
-    if TRANSPOSED:
-        offs_m, offs_n = offs_m[None, :], offs_n[:, None]
-    else:
-        offs_m, offs_n = offs_m[:, None], offs_n[None, :]
-    if partials is None:
-        epilogue(acc, out, out_strides, a_scale, weight_scale, bias, batch, offs_m, offs_n, m, n)
-    else:
-        store_partial(acc, partials, batch, offs_m, offs_n, m, n)
+    acc *= residual_scale(weight.format, DTYPE) * (1.0 if IS_DENSE else residual_scale(A_FORMAT, DTYPE))
+    store_tile(acc, partials, args, (batch, offs_m, offs_n, m, n), TRANSPOSED)
 
 
 def gemm(
@@ -158,41 +138,31 @@ def gemm(
 
     With `routes`, L is 1, K is not split, and each row meets its expert's matrix. If it `gathers`, `a` holds tokens.
     """
-    gpu, (batch, m, n) = gpu_of(out.device), out.shape
+    batch, m, n = out.shape
     k = 2 * a.codes.shape[2] if isinstance(a, FP4Operand) else a.shape[2]
     table = order = None
     if routes is not None:
         table, order, m = routes.table, routes.tokens if gathers else None, routes.most_tiles * config.block_m
     terms, in_fp16 = 1, False
-    a_arguments: tuple[object, object]
-    a_format: str | None
-    if isinstance(a, FP4Operand):
-        a_arguments, a_format, a_layout = (operand_arguments(a), (0, 0, 0)), a.format, a.layout
-    else:
-        a_arguments, a_format, a_layout = (a, batch_strides(a)), activations, None
-        if activations is None:
-            terms = term_count(a.dtype, weight.format)
-            in_fp16 = terms == 1 and a.dtype == torch.float16
+    if isinstance(a, Tensor) and activations is None:
+        terms = term_count(a.dtype, weight.format)
+        in_fp16 = terms == 1 and a.dtype == torch.float16
 
     split_k = SplitK(out, a_scale, weight.global_scale, bias, config.splits)
     launch(
         _gemm_kernel,
         (batch * ceil_div(m, config.block_m) * ceil_div(n, config.block_n), config.splits),
-        gpu,
-        *(*a_arguments, operand_arguments(weight), table, order, split_k.partials, *split_k.arguments, m, n, k),
-        A_FORMAT=a_format,
-        A_LAYOUT=a_layout,
+        as_operand(a, k) if isinstance(a, FP4Operand) else batched(a),
+        *(as_operand(weight, k), table, order, split_k.partials, split_k.epilogue, m, n, k),
+        A_FORMAT=a.format if isinstance(a, FP4Operand) else activations,
+        IS_DENSE=isinstance(a, Tensor),
         A_RULE=None if activations is None else RULES[activations][0],
-        FORMAT=weight.format,
-        LAYOUT=weight.layout,
         DTYPE=tl.float16 if in_fp16 else tl.bfloat16,
         TERMS=terms,
-        ALIGN=k_alignment(k),
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,
         TRANSPOSED=config.transposed,
-        CAPABILITY=gpu.capability,
         num_warps=config.warps,
         num_stages=config.stages,
     )

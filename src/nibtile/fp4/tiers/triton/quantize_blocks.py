@@ -10,19 +10,18 @@ from torch import Tensor
 from nibtile.fp4.common.operand import as_vector, block_size, k_alignment, load_vector
 from nibtile.fp4.common.rounding import quantize_tile
 from nibtile.fp4.tiers.triton.heuristics import elementwise_tiles
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.arguments import at, strided
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit(do_not_specialize=["m", "k"])
 def _quantize_kernel(
-    x: tl.tensor,
+    x: tl.tuple,
     out: tl.tensor,
     scales: tl.tensor,
     global_scale: "tl.tuple | None",
-    x_strides: tl.tuple,
     m: tl.tensor,
     k: tl.tensor,
     FORMAT: tl.constexpr,
@@ -40,7 +39,7 @@ def _quantize_kernel(
     columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     inside = (rows < m) & (columns < k)
 
-    tile = tl.load(x + rows * x_strides[0] + columns.to(tl.int64) * x_strides[1], mask=inside, other=0.0)
+    tile = tl.load(at(x, (rows, columns)), mask=inside, other=0.0)
     row_scales = None
     if global_scale is not None:
         row_scales = load_vector(global_scale, rows, m)
@@ -68,8 +67,7 @@ def quantize_blocks(
     launch(
         _quantize_kernel,
         (ceil_div(rows, block_m) * ceil_div(k, block_k),),
-        gpu_of(x.device),
-        *(x, out, scales, as_vector(global_scale), x.stride(), rows, k),
+        *(strided(x), out, scales, as_vector(global_scale), rows, k),
         FORMAT=format,
         RULE=rule,
         ALIGN=k_alignment(k),

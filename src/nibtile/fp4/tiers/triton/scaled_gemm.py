@@ -9,12 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibtile.fp4.common.epilogue import epilogue
-from nibtile.fp4.common.operand import k_alignment, load_tile_as_bytes, operand_arguments
+from nibtile.fp4.common.operand import as_operand, load_tile_as_bytes
 from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tiers.triton.gemm import tile_origin
 from nibtile.fp4.tiers.triton.heuristics import GemmConfig
-from nibtile.fp4.tiers.triton.split_k import SplitK, store_partial
+from nibtile.fp4.tiers.triton.split_k import SplitK, store_tile
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.launch import launch
@@ -33,18 +32,10 @@ def _scaled_gemm_kernel(
     a: tl.tuple,
     weight: tl.tuple,
     partials: "tl.tensor | None",
-    out: tl.tensor,
-    out_strides: tl.tuple,
-    a_scale: "tl.tuple | None",
-    weight_scale: "tl.tuple | None",
-    bias: "tl.tuple | None",
+    args: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
-    FORMAT: tl.constexpr,
-    A_LAYOUT: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -53,30 +44,23 @@ def _scaled_gemm_kernel(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    k = k // ALIGN * ALIGN
+    k = k // weight.align * weight.align
     batch, m_start, n_start = tile_origin(_by_die(DIES), m, n, BLOCK_M, BLOCK_N)
     offs_m, offs_n = m_start + tl.arange(0, BLOCK_M), n_start + tl.arange(0, BLOCK_N)
     steps, split, splits = tl.cdiv(k, BLOCK_K), tl.program_id(1), tl.num_programs(1)
 
     acc = tl.zeros((BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N), tl.float32)
     for step in range(steps * split // splits, steps * (split + 1) // splits):
-        a_tile, a_scales = load_tile_as_bytes(a, batch, offs_m, m, step, k, FORMAT, A_LAYOUT, BLOCK_K, ALIGN)
-        b_tile, b_scales = load_tile_as_bytes(weight, batch, offs_n, n, step, k, FORMAT, LAYOUT, BLOCK_K, ALIGN)
-        if FORMAT == "nvfp4":
+        a_tile, a_scales = load_tile_as_bytes(a, batch, offs_m, m, step, k, BLOCK_K)
+        b_tile, b_scales = load_tile_as_bytes(weight, batch, offs_n, n, step, k, BLOCK_K)
+        if weight.format == "nvfp4":
             a_scales, b_scales = a_scales.to(tl.float8e4nv, bitcast=True), b_scales.to(tl.float8e4nv, bitcast=True)
         if TRANSPOSED:
             acc = tl.dot_scaled(b_tile, b_scales, "e2m1", tl.trans(a_tile), a_scales, "e2m1", acc)
         else:
             acc = tl.dot_scaled(a_tile, a_scales, "e2m1", tl.trans(b_tile), b_scales, "e2m1", acc)
 
-    if TRANSPOSED:
-        offs_m, offs_n = offs_m[None, :], offs_n[:, None]
-    else:
-        offs_m, offs_n = offs_m[:, None], offs_n[None, :]
-    if partials is None:
-        epilogue(acc, out, out_strides, a_scale, weight_scale, bias, batch, offs_m, offs_n, m, n)
-    else:
-        store_partial(acc, partials, batch, offs_m, offs_n, m, n)
+    store_tile(acc, partials, args, (batch, offs_m, offs_n, m, n), TRANSPOSED)
 
 
 def scaled_gemm(a: FP4Operand, weight: FP4Operand, bias: Tensor | None, out: Tensor, config: GemmConfig) -> None:
@@ -88,12 +72,7 @@ def scaled_gemm(a: FP4Operand, weight: FP4Operand, bias: Tensor | None, out: Ten
     launch(
         _scaled_gemm_kernel,
         (batch * ceil_div(m, config.block_m) * ceil_div(n, config.block_n), config.splits),
-        gpu,
-        *(operand_arguments(a), operand_arguments(weight), split_k.partials, *split_k.arguments, m, n, k),
-        FORMAT=weight.format,
-        A_LAYOUT=a.layout,
-        LAYOUT=weight.layout,
-        ALIGN=k_alignment(k),
+        *(as_operand(a, k), as_operand(weight, k), split_k.partials, split_k.epilogue, m, n, k),
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,

@@ -49,14 +49,12 @@ def _wy_terms(
     jobs = chunk_slots(batch.out, batch.cu_seqlens, CHUNK)[0] * batch.out.shape[2] // sharing
     return launch_wy(
         hopper_wy_kernel,
-        *(rule, batch, CHUNK, jobs if counters is None else RESIDENT_WY_CTAS * gpu_of(rule.q.device).num_sms),
+        *(rule, batch, jobs if counters is None else RESIDENT_WY_CTAS * gpu_of(rule.q.device).num_sms),
         ALL_FIELDS.value if backward else FLOATS_A_TOKEN,
+        {"chunk": CHUNK, "block_k": block_k, "sharing": sharing, "backward": backward},
         counters=counters,
         jobs=jobs,
         **vars(overlap),
-        BLOCK_K=block_k,
-        SHARING=sharing,
-        BACKWARD=backward,
         num_warps=4,
         maxnreg=512 // RESIDENT_WY_CTAS,  # the last CTA on an SM gains more than the few spills cost
     )

@@ -98,13 +98,7 @@ def _load_chunk(
 
 @gluon.jit
 def producer(
-    smem: gl.tuple,
-    pointers: gl.tuple,
-    start: gl.tensor,
-    stop: gl.tensor,
-    HEADS: gl.constexpr,
-    K: gl.constexpr,
-    BACKWARDS: gl.constexpr,
+    smem: gl.tuple, pointers: gl.tuple, start: gl.tensor, stop: gl.tensor, CFG: gl.constexpr, BACKWARDS: gl.constexpr
 ) -> None:
     LAG: gl.constexpr = smem.k.shape[0] * CHUNK
     stage, phase, ready = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
@@ -114,7 +108,7 @@ def producer(
         if pointers.counters is not None:
             if (ready == 0) & (position < stop):
                 slot = pointers.first_slot + (position - start) // CHUNK
-                ready = await_slots(pointers.counters, slot, gl.cdiv(stop - position, CHUNK), HEADS)
+                ready = await_slots(pointers.counters, slot, gl.cdiv(stop - position, CHUNK), CFG.heads)
             ready -= 1
         producer_acquire(smem.pipeline, stage, phase)
         results: gl.tuple = ()
@@ -123,7 +117,7 @@ def producer(
                 results += (smem.v[group].index(stage).load(vector_layout(CONSUMER_V)),)
             barrier()
         if position < stop:
-            _load_chunk(smem, stage, pointers, token, stop - first, K)
+            _load_chunk(smem, stage, pointers, token, stop - first, CFG.K)
         count = gl.where(position - LAG < start, 0, stop - first - spent)
         for group in gl.static_range(len(results)):
             out, stride = pointers.out + group * CONSUMER_V, pointers.strides[3]

@@ -9,27 +9,21 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from nibtile.gdn.common.chunks import first_slot_of
 from nibtile.gdn.common.segments import find_job, map_rows, store_map
-from nibtile.gdn.common.sequences import state_tile
 from nibtile.gdn.tiers.hopper.producer import CONSUMER_V, Pointers, producer, shared_storage
 from nibtile.gdn.tiers.hopper.tiles import CHUNK, acc_layout, as_operand_a
 from nibtile.gdn.tiers.hopper.workspace import REACH, RECALL, scalar_run
+from nibtile.runtime.kernels.arguments import at
 from nibtile.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait, pdl_wait_at_exit
 from nibtile.runtime.kernels.pipeline import advance, consumer_release, consumer_wait
 
 
 class States(NamedTuple):
-    initial: "gl.tensor | None"
-    initial_strides: gl.tuple
-    final: "gl.tensor | None"
-    final_strides: gl.tuple
+    initial: "gl.tuple | None"
+    final: "gl.tuple | None"
     maps: "gl.tensor | None"
 
 
@@ -92,28 +86,21 @@ def _through_chunk(
 
 @gluon.jit
 def _consumer(
-    smem: gl.tuple,
-    states: gl.tuple,
-    segment: gl.tuple,
-    GROUP: gl.constexpr,
-    HEADS: gl.constexpr,
-    K: gl.constexpr,
-    V: gl.constexpr,
-    ANSWERS: gl.constexpr,
+    smem: gl.tuple, states: gl.tuple, segment: gl.tuple, GROUP: gl.constexpr, CFG: gl.constexpr, ANSWERS: gl.constexpr
 ) -> None:
     BLOCK_K: gl.constexpr = smem.k.shape[2]
     STATE: gl.constexpr = acc_layout(BLOCK_K)
     values = segment.first_value + GROUP * CONSUMER_V + gl.arange(0, CONSUMER_V, gl.SliceLayout(1, STATE))[:, None]
     keys = gl.arange(0, BLOCK_K, gl.SliceLayout(0, STATE))[None, :]
-    in_state, state = (values < V) & (keys < K), gl.zeros([CONSUMER_V, BLOCK_K], gl.float32, STATE)
+    in_state, state = (values < CFG.V) & (keys < CFG.K), gl.zeros([CONSUMER_V, BLOCK_K], gl.float32, STATE)
     if states.maps is not None:
-        mapped = map_rows(states.maps, segment.window, segment.head, values, HEADS, K, V)
+        mapped = map_rows(states.maps, segment.window, segment.head, values, CFG)
         if ANSWERS:
             state = gl.load(mapped + keys, in_state & (segment.opens == 0), 0.0)
         else:
-            state = gl.where(values - V == keys, 1.0, state)
+            state = gl.where(values - CFG.V == keys, 1.0, state)
     if states.initial is not None:
-        source = state_tile(states.initial, states.initial_strides, segment.sequence, segment.head, keys, values)
+        source = at(states.initial, (segment.sequence, segment.head, keys, values))
         state += gl.load(source, in_state & segment.opens, 0.0).to(gl.float32)
 
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
@@ -122,42 +109,31 @@ def _consumer(
         stage, phase = advance(stage, phase, smem.k.shape[0])
 
     if not ANSWERS:
-        store_map(mapped, state, values, keys, K, V, True)
+        store_map(mapped, state, values, keys, CFG, True)
     elif states.final is not None:
-        target = state_tile(states.final, states.final_strides, segment.sequence, segment.head, keys, values)
+        target = at(states.final, (segment.sequence, segment.head, keys, values))
         gl.store(target, state, in_state & segment.closes)
 
 
 @gluon.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "length", "windows"])
 def hopper_scan_kernel(
-    q: gl.tensor,
-    k: gl.tensor,
-    v: gl.tensor,
+    q: gl.tuple,
+    k: gl.tuple,
+    v: gl.tuple,
     matrices: gl.tensor,
     scalars: gl.tensor,
     cu_seqlens: "gl.tensor | None",
-    initial: "gl.tensor | None",
+    initial: "gl.tuple | None",
     out: "gl.tensor | None",
-    final: "gl.tensor | None",
+    final: "gl.tuple | None",
     maps: "gl.tensor | None",
     length: gl.tensor,
     windows: gl.tensor,
     sequences: gl.tensor,
     tokens: gl.tensor,
     all_tokens: gl.tensor,
-    q_strides: gl.tuple,
-    k_strides: gl.tuple,
-    v_strides: gl.tuple,
-    initial_strides: gl.tuple,
-    final_strides: gl.tuple,
+    CFG: gl.constexpr,
     counters: "gl.tensor | None",
-    HEADS: gl.constexpr,
-    GROUP: gl.constexpr,
-    K: gl.constexpr,
-    V: gl.constexpr,
-    BLOCK_K: gl.constexpr,
-    BLOCK_V: gl.constexpr,
-    STAGES: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     if counters is None:
@@ -165,35 +141,35 @@ def hopper_scan_kernel(
     else:
         pdl_launch_dependents(PDL)
     ANSWERS: gl.constexpr = out is not None
-    TILES: gl.constexpr = ((V if ANSWERS else V + K) + BLOCK_V - 1) // BLOCK_V
-    first_value, head = gl.program_id(0) % TILES * BLOCK_V, (gl.program_id(0) // TILES % HEADS).to(gl.int64)
-    job = gl.program_id(0) // (TILES * HEADS)
+    TILES: gl.constexpr = ((CFG.V if ANSWERS else CFG.V + CFG.K) + CFG.block_v - 1) // CFG.block_v
+    first_value, head = gl.program_id(0) % TILES * CFG.block_v, (gl.program_id(0) // TILES % CFG.heads).to(gl.int64)
+    job = gl.program_id(0) // (TILES * CFG.heads)
     sequence, batch, window, start, stop, opens, closes = find_job(
-        cu_seqlens, sequences, tokens, length, windows, job, maps is not None, not ANSWERS
+        (cu_seqlens, sequences, tokens, length, windows), job, maps is not None, not ANSWERS
     )
-    if (start < 0) | (opens & (first_value >= V)):  # a first segment needs no Phi
+    if (start < 0) | (opens & (first_value >= CFG.V)):  # a first segment needs no Phi
         return
 
     pointers = Pointers(
-        q + batch * q_strides[0] + head // GROUP * q_strides[2] if ANSWERS else None,
-        k + batch * k_strides[0] + head // GROUP * k_strides[2],
-        v + batch * v_strides[0] + head * v_strides[2] + first_value,
-        out + (batch * tokens * HEADS + head) * V + first_value if ANSWERS else None,
+        at(q, (batch, 0, head // CFG.group)) if ANSWERS else None,
+        at(k, (batch, 0, head // CFG.group)),
+        at(v, (batch, 0, head)) + first_value,
+        out + (batch * tokens * CFG.heads + head) * CFG.V + first_value if ANSWERS else None,
         matrices + (head * all_tokens + batch * tokens) * (2 * CHUNK),
         scalar_run(scalars, head, all_tokens, 0, False) + batch * tokens,
-        (q_strides[1], k_strides[1], v_strides[1], HEADS * V, all_tokens.to(gl.int64)),
-        gl.multiple_of(V - first_value, 16),
+        (q.strides[1], k.strides[1], v.strides[1], CFG.heads * CFG.V, all_tokens.to(gl.int64)),
+        gl.multiple_of(CFG.V - first_value, 16),
         counters,
         first_slot_of(cu_seqlens, tokens, sequence, start, CHUNK),
     )
-    smem = shared_storage(STAGES, BLOCK_K, BLOCK_V // CONSUMER_V, ANSWERS, 2)
-    states = States(initial, initial_strides, final, final_strides, maps)
+    smem = shared_storage(CFG.stages, CFG.block_k, CFG.block_v // CONSUMER_V, ANSWERS, 2)
+    states = States(initial, final, maps)
     segment = Segment(sequence, window, start, stop, opens, closes, head, first_value)
-    if BLOCK_V == CONSUMER_V:
+    if CFG.block_v == CONSUMER_V:
         gl.warp_specialize(
             [
-                (producer, (smem, pointers, start, stop, HEADS, K, False)),
-                (_consumer, (smem, states, segment, 0, HEADS, K, V, ANSWERS)),
+                (producer, (smem, pointers, start, stop, CFG, False)),
+                (_consumer, (smem, states, segment, 0, CFG, ANSWERS)),
             ],
             [4],
             [248],
@@ -201,9 +177,9 @@ def hopper_scan_kernel(
     else:
         gl.warp_specialize(
             [
-                (producer, (smem, pointers, start, stop, HEADS, K, False)),
-                (_consumer, (smem, states, segment, 0, HEADS, K, V, ANSWERS)),
-                (_consumer, (smem, states, segment, 1, HEADS, K, V, ANSWERS)),
+                (producer, (smem, pointers, start, stop, CFG, False)),
+                (_consumer, (smem, states, segment, 0, CFG, ANSWERS)),
+                (_consumer, (smem, states, segment, 1, CFG, ANSWERS)),
             ],
             [4, 4],
             [208, 208],

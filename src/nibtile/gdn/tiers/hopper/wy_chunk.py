@@ -134,16 +134,7 @@ def heads_and_tokens(count: gl.tensor, SHARING: gl.constexpr) -> tuple[gl.tensor
 
 
 @gluon.jit
-def prepare(
-    inputs: gl.tuple,
-    targets: gl.tuple,
-    K: gl.constexpr,
-    L2NORM: gl.constexpr,
-    RAW_GATE: gl.constexpr,
-    BETA_RANGE: gl.constexpr,
-    SHARING: gl.constexpr,
-    BACKWARD: gl.constexpr,
-) -> None:
+def prepare(inputs: gl.tuple, targets: gl.tuple, CFG: gl.constexpr, RAW_GATE: gl.constexpr) -> None:
     queries, keys, gates, q, k, q_stride, k_stride, scale = inputs
     matrices, scalars, all_tokens, token, count, first_head = targets
     BLOCK_K: gl.constexpr = keys.shape[1]
@@ -163,23 +154,23 @@ def prepare(
     score_tile = in_shared(gl.where(rows - varying >= fixed, scores, 0.0).to(gl.float16), SWIZZLED)
 
     # Each token's numbers.
-    members, offsets, live = heads_and_tokens(count, SHARING)
+    members, offsets, live = heads_and_tokens(count, CFG.sharing)
     heads, gate = first_head + members, log_gate(gates[0], gates[2], gates[3], live, RAW_GATE) * LOG2_E
     logs, last = gl.associative_scan(gate, 1, add), gl.sum(gate, 1)[:, None]
     key_scales, query_scales = key_vector.load(_TOKENS)[None, :], query_vector.load(_TOKENS)[None, :]
-    own, decay = scalar_run(scalars + token + offsets, heads, all_tokens, 0, BACKWARD), gl.exp2(logs)
-    run, strength = all_tokens.to(gl.int64), write_strength(gates[1], live, BETA_RANGE)
-    gl.store(own + RECALL * run, decay * key_scales if L2NORM else decay, live)
-    gl.store(own + REACH * run, decay * scale * query_scales if L2NORM else decay * scale, live)
-    gl.store(own + DECAY * run, gl.exp2(last), live if BACKWARD else live & (offsets == 0))
-    if BACKWARD:
+    own, decay = scalar_run(scalars + token + offsets, heads, all_tokens, 0, CFG.backward), gl.exp2(logs)
+    run, strength = all_tokens.to(gl.int64), write_strength(gates[1], live, CFG.beta_range)
+    gl.store(own + RECALL * run, decay * key_scales if CFG.l2norm else decay, live)
+    gl.store(own + REACH * run, decay * scale * query_scales if CFG.l2norm else decay * scale, live)
+    gl.store(own + DECAY * run, gl.exp2(last), live if CFG.backward else live & (offsets == 0))
+    if CFG.backward:
         strength = never_zero(strength)
-        gl.store(own + LASTING * run, gl.exp2(last - logs) * (key_scales if L2NORM else 1.0), live)
+        gl.store(own + LASTING * run, gl.exp2(last - logs) * (key_scales if CFG.l2norm else 1.0), live)
         gl.store(own + LOGS * run, logs, live)
         gl.store(own + STRENGTH * run, strength, live)
-        gl.store(own + OF_QUERY * run, query_scales if L2NORM else 1.0, live)
-        gl.store(own + OF_KEY * run, key_scales if L2NORM else 1.0, live)
-    key_lengths = 1.0 if L2NORM else 1 / key_scales
+        gl.store(own + OF_QUERY * run, query_scales if CFG.l2norm else 1.0, live)
+        gl.store(own + OF_KEY * run, key_scales if CFG.l2norm else 1.0, live)
+    key_lengths = 1.0 if CFG.l2norm else 1 / key_scales
     strength *= key_lengths
     vectors = Vectors(
         in_shared(logs.reshape([4 * CHUNK]), UNSWIZZLED),
@@ -187,12 +178,12 @@ def prepare(
         in_shared((strength * gl.exp2(last - logs)).reshape([4 * CHUNK]), UNSWIZZLED),
         in_shared((strength * key_lengths).to(gl.float16).reshape([4 * CHUNK]), UNSWIZZLED),
     )
-    query_length = scale if L2NORM else (scale / of_queries)[:, None]
+    query_length = scale if CFG.l2norm else (scale / of_queries)[:, None]
     barrier()
 
     # Each head's matrices.
     first_row = first_head * all_tokens + token
-    for member in gl.static_range(SHARING):
+    for member in gl.static_range(CFG.sharing):
         row = first_row + member * all_tokens.to(gl.int64)
         inverse_tile = gl.allocate_shared_memory(gl.float16, [CHUNK, CHUNK], SWIZZLED)
         inverse = invert_by_merges(negated_tile, negated_squares, _of_member(vectors.pulls, member), inverse_tile)
@@ -202,41 +193,43 @@ def prepare(
         decays = _decays(head_logs.load(ROWS), head_logs.load(COLUMNS))
         betas = _of_member(vectors.strengths, member).load(COLUMNS)
         mixing = mixing * decays * (betas[None, :] * query_length)
-        if BACKWARD:
-            writing = inverse.to(gl.float32) * decays * betas[None, :] * (1.0 if L2NORM else of_keys[:, None])
+        if CFG.backward:
+            writing = inverse.to(gl.float32) * decays * betas[None, :] * (1.0 if CFG.l2norm else of_keys[:, None])
         barrier()  # the tile's memory is used again
         _write_matrix(mixing, matrices, row, count, MIXING)
-        if not BACKWARD:
+        if not CFG.backward:
             writing = inverse.to(gl.float32) * _of_member(vectors.lasting, member).load(COLUMNS)[None, :]
             writing *= of_keys[:, None]
         _write_matrix(writing, matrices, row, count, WRITING)
 
     # Forming the products again spares the common path the memory to keep their operands.
     if not gl.reduce(vectors.pulls.load(_IN_EACH_WARP), 0, larger_or_nan) < TRUSTED_MAGNITUDE:
-        for turn in range(SHARING):  # unrolled, this rare path would take most of the time to compile
+        for turn in range(CFG.sharing):  # unrolled, this rare path would take most of the time to compile
             # Or the common path would keep its addresses and masks for this one. 16 leaves them aligned.
             anew = 16 * opaque_zero()
-            keys = loaded_async(k + anew, k_stride + anew, count + anew, K, BLOCK_K)
-            queries = loaded_async(q + anew, q_stride + anew, count + anew, K, BLOCK_K)
+            keys = loaded_async(k + anew, k_stride + anew, count + anew, CFG.K, BLOCK_K)
+            queries = loaded_async(q + anew, q_stride + anew, count + anew, CFG.K, BLOCK_K)
             async_copy.wait_group(0)
             fence_and_sync()
             rows, varying, fixed = positions()
             rows, row = rows + anew, first_row + turn * all_tokens.to(gl.int64) + anew
-            weights = _decays(_picked(vectors.logs, turn, SHARING, ROWS), _picked(vectors.logs, turn, SHARING, COLUMNS))
+            weights = _decays(
+                _picked(vectors.logs, turn, CFG.sharing, ROWS), _picked(vectors.logs, turn, CFG.sharing, COLUMNS)
+            )
             weights *= key_vector.load(COLUMNS)[None, :]
-            pulls = _picked(vectors.strengths, turn, SHARING, ROWS) * (of_keys if L2NORM else 1.0)
+            pulls = _picked(vectors.strengths, turn, CFG.sharing, ROWS) * (of_keys if CFG.l2norm else 1.0)
             lower = mma(keys, keys.permute((1, 0))) * weights * pulls[:, None]
             lower = gl.where(rows - varying > fixed, lower, 0.0)
             exact = mma(queries, keys.permute((1, 0))) * weights * query_vector.load(ROWS)[:, None]
             exact = times_inverse(gl.where(rows - varying >= fixed, exact, 0.0), lower)
             barrier()
-            by_column = _picked(vectors.strengths, turn, SHARING, COLUMNS)[None, :]
+            by_column = _picked(vectors.strengths, turn, CFG.sharing, COLUMNS)[None, :]
             _write_matrix(exact * by_column * query_length, matrices, row, count + anew, MIXING)
-            if BACKWARD:
-                to_end = of_keys / (of_keys if L2NORM else 1.0)
+            if CFG.backward:
+                to_end = of_keys / (of_keys if CFG.l2norm else 1.0)
             else:
                 own_last = gl.sum(gl.where(members == turn, last, 0.0))
-                to_end = gl.exp2(own_last - _picked(vectors.logs, turn, SHARING, ROWS)) * of_keys
+                to_end = gl.exp2(own_last - _picked(vectors.logs, turn, CFG.sharing, ROWS)) * of_keys
             exact = times_inverse(gl.where(rows ^ varying == fixed, to_end[:, None], 0.0), lower)
             _write_matrix(exact * by_column, matrices, row, count + anew, WRITING)
             barrier()

@@ -8,7 +8,6 @@ import triton.language as tl
 
 from nibtile.gdn.common.chunks import chunk_slots, locate_chunk
 from nibtile.gdn.params import CumsumParams
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
@@ -51,7 +50,6 @@ def cumsum(params: CumsumParams) -> None:
     launch(
         _cumsum_kernel,
         (slots * ceil_div(heads, head_tile),),
-        gpu_of(g.device),
         *(g, out, *varlen, *g.stride(), scale),
         HEADS=heads,
         HEAD_TILE=head_tile,

@@ -13,11 +13,9 @@ from nibtile.runtime.kernels.compiling import precompiled
 @precompiled(kind_of)
 def chunked_rule(params: RuleParams) -> None:
     rule, batch = params.keys_first()
-    gpu = gpu_of(rule.k.device)
-    config = scan_config(gpu, rule.k.shape[3], rule.v.shape[3], rule.k.element_size())
+    config = scan_config(gpu_of(rule.k.device), rule.k.shape[3], rule.v.shape[3], rule.k.element_size())
     if config is None or batch.out.numel() == 0:
         run_recurrence(rule, batch)
         return
     wy = wy_terms(rule, batch, config.chunk)
-    options = {"CHUNK": config.chunk, "PRECISION": gpu.float32_dot, "num_warps": config.warps}
-    scan_in_segments(scan_kernel, rule, batch, wy, config, True, **options)
+    scan_in_segments(scan_kernel, rule, batch, wy, config, True, num_warps=config.warps)

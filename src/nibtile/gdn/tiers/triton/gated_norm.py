@@ -4,32 +4,22 @@ import triton
 import triton.language as tl
 
 from nibtile.gdn.params import NormParams
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.kernels.arguments import at, strided
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
 _VALUES = 2048
 
 
-@triton.jit
-def rows_of(
-    source: tl.tensor, strides: tl.tuple, outer: tl.tensor, inner: tl.tensor, features: tl.tensor, mask: tl.tensor
-) -> tl.tensor:
-    offsets = outer.to(tl.int64) * strides[0] + inner.to(tl.int64) * strides[1] + features.to(tl.int64) * strides[2]
-    return tl.load(source + offsets, mask=mask, other=0.0).to(tl.float32)
-
-
 @triton.jit(do_not_specialize=["count", "inner"])
 def _gated_norm_kernel(
-    x: tl.tensor,
-    gate: tl.tensor,
+    x: tl.tuple,
+    gate: tl.tuple,
     weight: "tl.tensor | None",
     out: tl.tensor,
     count: tl.tensor,
     inner: tl.tensor,
-    x_strides: tl.tuple,
-    gate_strides: tl.tuple,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
@@ -40,8 +30,8 @@ def _gated_norm_kernel(
     pdl_wait(PDL)
     rows, features = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, TILE)[None, :]
     mask = (rows < count) & (features < WIDTH)
-    values = rows_of(x, x_strides, rows // inner, rows % inner, features, mask)
-    gates = rows_of(gate, gate_strides, rows // inner, rows % inner, features, mask)
+    values = tl.load(at(x, (rows // inner, rows % inner, features)), mask=mask, other=0.0).to(tl.float32)
+    gates = tl.load(at(gate, (rows // inner, rows % inner, features)), mask=mask, other=0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
     if weight is not None:
         values *= tl.load(weight + features, mask=features < WIDTH, other=0.0).to(tl.float32)
@@ -58,9 +48,7 @@ def norm(params: NormParams) -> None:
     launch(
         _gated_norm_kernel,
         (ceil_div(count, rows),),
-        gpu_of(x.device),
-        *(x, gate, None if weight is None else weight.contiguous(), out, count, x.shape[1]),
-        *(x.stride(), gate.stride(), eps),
+        *(strided(x), strided(gate), None if weight is None else weight.contiguous(), out, count, x.shape[1], eps),
         WIDTH=x.shape[2],
         TILE=tile,
         ROWS=rows,

@@ -15,7 +15,8 @@ from nibtile.gdn.common.inverse import invert_by_merges, invert_by_substitution,
 from nibtile.gdn.params import KktParams
 from nibtile.gdn.tiers.triton.heuristics import chunk_config
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.launch import launch, token_strides
+from nibtile.runtime.kernels.arguments import at, by_token
+from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.minifloats import fp16_as_bf16
 from nibtile.runtime.kernels.pdl import pdl_wait
 
@@ -65,14 +66,13 @@ def _lower_block(
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "g_batch_stride", "beta_batch_stride"])
 def _kkt_kernel(
-    k: tl.tensor,
+    k: tl.tuple,
     g: "tl.tensor | None",
     beta: "tl.tensor | None",
     out: tl.tensor,
     cu_seqlens: "tl.tensor | None",
     sequences: tl.tensor,
     tokens: tl.tensor,
-    k_strides: tl.tuple,
     g_batch_stride: tl.tensor,
     g_strides: tl.tuple,
     beta_batch_stride: tl.tensor,
@@ -96,7 +96,7 @@ def _kkt_kernel(
         return
 
     token = first + tl.arange(0, CHUNK)
-    keys = k + batch * k_strides[0] + head // GROUP * k_strides[2] + token * k_strides[1]
+    keys = at(k, (batch, token, head // GROUP))
     # The gates need no mask this way. Short of predicates, ptxas would load them only once the keys had come.
     token = first + tl.minimum(tl.arange(0, CHUNK), live - 1)
     if g is not None:
@@ -104,7 +104,7 @@ def _kkt_kernel(
     if beta is not None:
         beta += batch * beta_batch_stride + head * beta_strides[1] + token * beta_strides[0]
 
-    lower = _lower_block(keys, g, beta, k_strides[3], live, WIDTH, BLOCK_K, PRECISION, False)
+    lower = _lower_block(keys, g, beta, k.strides[3], live, WIDTH, BLOCK_K, PRECISION, False)
     if SOLVE:
         OPERANDS: tl.constexpr = tl.float32 if out.dtype.element_ty == tl.float32 else tl.float16
         inverse = invert_by_merges(lower, OPERANDS, PRECISION)
@@ -114,7 +114,7 @@ def _kkt_kernel(
             # Forming A again spares the common path the registers to keep it.
             # A large inverse magnifies a bias in A a hundredfold, which a float32 result would show.
             EXACT: tl.constexpr = out.dtype.element_ty == tl.float32
-            lower = _lower_block(keys, g, beta, k_strides[3], live, WIDTH, 16 if EXACT else BLOCK_K, PRECISION, EXACT)
+            lower = _lower_block(keys, g, beta, k.strides[3], live, WIDTH, 16 if EXACT else BLOCK_K, PRECISION, EXACT)
             store_block(out, invert_by_substitution(lower, GATHER=True), owned, HEADS)
     else:
         store_block(out, lower, owned, HEADS)
@@ -128,13 +128,11 @@ def kkt(params: KktParams) -> None:
     float32_inverse = solve and out.dtype == torch.float32
     config = chunk_config(gpu, chunk_size, k.shape[3], k.element_size(), float32_inverse)
     slots, varlen = chunk_slots(out, cu_seqlens, chunk_size)
-    g_strides, beta_strides = ((0, 0, 0) if gate is None else token_strides(gate) for gate in (g, beta))
+    g_strides, beta_strides = ((0, 0, 0) if gate is None else by_token(gate).strides for gate in (g, beta))
     launch(
         _kkt_kernel,
         (slots * heads,),
-        gpu,
-        *(k, g, beta, out, *varlen),
-        *(token_strides(k), g_strides[0], g_strides[1:], beta_strides[0], beta_strides[1:]),
+        *(by_token(k), g, beta, out, *varlen, g_strides[0], g_strides[1:], beta_strides[0], beta_strides[1:]),
         HEADS=heads,
         GROUP=heads // k.shape[2],
         WIDTH=k.shape[3],
@@ -142,7 +140,6 @@ def kkt(params: KktParams) -> None:
         BLOCK_K=config.block_k,
         SOLVE=solve,
         PRECISION=gpu.float32_dot,
-        CAPABILITY=gpu.capability,
         num_warps=config.warps,
         num_stages=1,
         maxnreg=config.max_registers,

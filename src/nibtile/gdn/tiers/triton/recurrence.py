@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 
 from nibtile.gdn.common.gates import EPSILON, GATE_STRIDES, gate_arguments, load_or, log_gate, write_strength
-from nibtile.gdn.common.sequences import first_slot, index_vectors, slot_at, span_of, state_tile, strides_of
+from nibtile.gdn.common.launch import rule_config
+from nibtile.gdn.common.sequences import first_slot, index_vectors, slot_at, span_of
 from nibtile.gdn.params import Batch, Rule, RuleParams
 from nibtile.gdn.tiers.triton.heuristics import recurrent_config
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.arguments import at, strided
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
@@ -65,9 +66,9 @@ def recurrent_kernel(
     cu_seqlens: "tl.tensor | None",
     slots: "tl.tensor | None",
     accepted: "tl.tensor | None",
-    initial: "tl.tensor | None",
+    initial: "tl.tuple | None",
     out: tl.tensor,
-    final: "tl.tensor | None",
+    final: "tl.tuple | None",
     sequences: tl.tensor,
     tokens: tl.tensor,
     columns: tl.tensor,
@@ -81,24 +82,15 @@ def recurrent_kernel(
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
-    initial_strides: tl.tuple,
-    final_strides: tl.tuple,
     scale: tl.tensor,
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr,
-    L2NORM: tl.constexpr,
-    BETA_RANGE: tl.constexpr,
+    CFG: tl.constexpr,
     DRAFTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    TILES: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
-    values = tl.program_id(0) % TILES * BLOCK_V + tl.arange(0, BLOCK_V)
-    keys, head = tl.arange(0, BLOCK_K), (tl.program_id(0) // TILES % HEADS).to(tl.int64)
-    sequence = tl.program_id(0) // (TILES * HEADS) - (0 if cu_seqlens is None else 1)
+    TILES: tl.constexpr = (CFG.V + CFG.block_v - 1) // CFG.block_v
+    values = tl.program_id(0) % TILES * CFG.block_v + tl.arange(0, CFG.block_v)
+    keys, head = tl.arange(0, CFG.block_k), (tl.program_id(0) // TILES % CFG.heads).to(tl.int64)
+    sequence = tl.program_id(0) // (TILES * CFG.heads) - (0 if cu_seqlens is None else 1)
     if PDL and initial is not None and not DRAFTS:
         # A prefetch gives no value, so it may come before the wait, and a slot that is not written yet only wastes it.
         guess = tl.minimum(tl.maximum(sequence, 0), sequences - 1)
@@ -106,78 +98,69 @@ def recurrent_kernel(
             guess = tl.load(slots + guess, mask=sequences > 0, other=0, volatile=True)
             guess = tl.minimum(tl.maximum(guess, 0), pool - 1)
         if guess >= 0:  # The diagonal crosses every line of the tile, in either layout.
-            across = tl.minimum(tl.program_id(0) % TILES * BLOCK_V + keys % BLOCK_V, V - 1)
-            _prefetch(state_tile(initial, initial_strides, guess, head, tl.minimum(keys, K - 1), across))
+            across = tl.minimum(tl.program_id(0) % TILES * CFG.block_v + keys % CFG.block_v, CFG.V - 1)
+            _prefetch(at(initial, (guess, head, tl.minimum(keys, CFG.K - 1), across)))
     pdl_wait(PDL)
     batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
     slot = first_slot(slots, accepted, sequences, columns, pool, sequence)
     last = tl.where(slot < 0, first, tl.minimum(end, first + columns) if DRAFTS else end)
 
-    q += batch * q_strides[0] + head // GROUP * q_strides[2] + keys.to(tl.int64) * q_strides[3]
-    k += batch * k_strides[0] + head // GROUP * k_strides[2] + keys.to(tl.int64) * k_strides[3]
+    q += batch * q_strides[0] + head // CFG.group * q_strides[2] + keys.to(tl.int64) * q_strides[3]
+    k += batch * k_strides[0] + head // CFG.group * k_strides[2] + keys.to(tl.int64) * k_strides[3]
     v += batch * v_strides[0] + head * v_strides[2] + values.to(tl.int64) * v_strides[3]
-    vectors = (q, q_strides[1], keys < K), (k, k_strides[1], keys < K), (v, v_strides[1], values < V)
+    vectors = (q, q_strides[1], keys < CFG.K), (k, k_strides[1], keys < CFG.K), (v, v_strides[1], values < CFG.V)
     gates = (batch * g_batch + head * g_head, g_token), (batch * beta_batch + head * beta_head, beta_token)
     upcoming = _load_token(vectors, g, beta, gates, tl.cast(first, tl.int64), first < end)
     log_rate, bias = load_or(A_log, head, head >= 0, 0.0), load_or(dt_bias, head, head >= 0, 0.0)
 
     by_key, by_value = keys[:, None], values[None, :]
-    in_state = (by_key < K) & (by_value < V)
-    state = tl.zeros((BLOCK_K, BLOCK_V), tl.float32)
+    in_state = (by_key < CFG.K) & (by_value < CFG.V)
+    state = tl.zeros((CFG.block_k, CFG.block_v), tl.float32)
     if initial is not None:
-        source = state_tile(initial, initial_strides, slot, head, by_key, by_value)
+        source = at(initial, (slot, head, by_key, by_value))
         state = tl.load(source, mask=in_state & (slot >= 0), other=0.0).to(tl.float32)
         if slots is not None:
             tl.debug_barrier()  # another thread may be the one to overwrite these
 
-    out += (batch * tokens * HEADS + head) * V + values
+    out += (batch * tokens * CFG.heads + head) * CFG.V + values
     for position in range(first, last):
         token, live, given = tl.cast(position, tl.int64), last > first, upcoming
         upcoming = _load_token(vectors, g, beta, gates, token + 1, position + 1 < last)
         query, key, value = given[0].to(tl.float32), given[1].to(tl.float32), given[2].to(tl.float32)
         decay = tl.exp(log_gate(given[3], log_rate, bias, live, A_log is not None))
-        strength = write_strength(given[4], live, BETA_RANGE)
+        strength = write_strength(given[4], live, CFG.beta_range)
         overlap, of_query, of_key = tl.reduce((query * key, query * query, key * key), 0, _add_triples)
-        of_query, of_key = (tl.rsqrt(of_query + EPSILON), tl.rsqrt(of_key + EPSILON)) if L2NORM else (1.0, 1.0)
+        of_query, of_key = (tl.rsqrt(of_query + EPSILON), tl.rsqrt(of_key + EPSILON)) if CFG.l2norm else (1.0, 1.0)
         state *= decay
         answer, recalled = tl.reduce((state * query[:, None], state * key[:, None]), 0, _add_pairs)
         update = strength * of_key * (value - of_key * recalled)
         state += key[:, None] * update[None, :]
         answer = scale * of_query * (answer + overlap * update)
-        tl.store(out + token * (HEADS * V), answer, mask=values < V)
+        tl.store(out + token * (CFG.heads * CFG.V), answer, mask=values < CFG.V)
         if DRAFTS:
             target = slot_at(slots, sequence.to(tl.int64) * columns + (token - first), pool, live)
-            draft = state_tile(final, final_strides, target, head, by_key, by_value)
+            draft = at(final, (target, head, by_key, by_value))
             tl.store(draft, state, mask=in_state & (target >= 0))
 
     if final is not None and not DRAFTS:
-        tl.store(state_tile(final, final_strides, slot, head, by_key, by_value), state, mask=in_state & (slot >= 0))
+        tl.store(at(final, (slot, head, by_key, by_value)), state, mask=in_state & (slot >= 0))
     for position in range(last, end):
-        tl.store(out + tl.cast(position, tl.int64) * (HEADS * V), 0.0, mask=values < V)
+        tl.store(out + tl.cast(position, tl.int64) * (CFG.heads * CFG.V), 0.0, mask=values < CFG.V)
 
 
 def run_recurrence(rule: Rule, batch: Batch) -> None:
     if 0 in batch.out.shape[2:]:
         return
-    (tokens, heads, value_width), (key_heads, key_width) = batch.out.shape[1:], rule.k.shape[2:]
-    config, (gates, gate_strides) = recurrent_config(key_width, value_width), gate_arguments(rule)
+    (tokens, heads, value_width), key_width = batch.out.shape[1:], rule.k.shape[3]
+    config, (gates, *gate_strides) = recurrent_config(key_width, value_width), gate_arguments(rule)
     spans = batch.sequences + (0 if batch.cu_seqlens is None else 2)
     launch(
         recurrent_kernel,
         (spans * heads * ceil_div(value_width, config.block_v),),
-        gpu_of(rule.q.device),
-        *(*rule[:3], *gates, *index_vectors(batch), batch.source, batch.out, batch.final),
+        *(*rule[:3], *gates, *index_vectors(batch), strided(batch.source), batch.out, strided(batch.final)),
         *(batch.sequences, tokens, batch.drafts or 1, 0 if batch.final is None else len(batch.final), *gate_strides),
         *(each.stride() for each in rule[:3]),
-        *(strides_of(batch.source, 4), strides_of(batch.final, 4), rule.scale),
-        HEADS=heads,
-        GROUP=heads // key_heads,
-        K=key_width,
-        V=value_width,
-        BLOCK_K=config.block_k,
-        BLOCK_V=config.block_v,
-        L2NORM=rule.l2norm,
-        BETA_RANGE=rule.beta_range,
+        *(rule.scale, rule_config(rule, l2norm=rule.l2norm, beta_range=rule.beta_range, **vars(config))),
         DRAFTS=batch.drafts > 0,
         num_warps=config.warps,
         num_stages=1,

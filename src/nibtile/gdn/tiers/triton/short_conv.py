@@ -8,10 +8,10 @@ so a pool can be updated in place in one launch.
 import triton
 import triton.language as tl
 
-from nibtile.gdn.common.sequences import first_slot, index_vectors, slot_at, span_of, strides_of
+from nibtile.gdn.common.sequences import first_slot, index_vectors, slot_at, span_of
 from nibtile.gdn.params import ConvParams
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.kernels.arguments import at, moved, strided
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 from nibtile.runtime.kernels.varlen import find_tile
@@ -20,52 +20,41 @@ from nibtile.runtime.varlen import slot_count
 
 @triton.jit
 def inputs_before(
-    x: tl.tensor,
-    token_stride: tl.tensor,
-    state: "tl.tensor | None",
-    state_stride: tl.tensor,
-    end: tl.tensor,
-    mask: tl.tensor,
-    COUNT: tl.constexpr,
-    KEPT: tl.constexpr,
+    x: tl.tuple, state: "tl.tuple | None", end: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr, KEPT: tl.constexpr
 ) -> tl.tuple:
-    """In float32. `x` points to the sequence's first token, and positions before that are its state's."""
+    """In float32. `x` starts at the sequence's first token, and positions before that are its state's."""
     window: tl.tuple = ()
     for index in tl.static_range(COUNT):
         position = tl.cast(end, tl.int64) + (index - COUNT)
-        inputs = tl.load(x + position * token_stride, mask=mask & (position >= 0), other=0.0).to(tl.float32)
+        inputs = tl.load(at(x, (0, position)), mask=mask & (position >= 0), other=0.0).to(tl.float32)
         if state is not None:
-            kept = tl.load(state + (position + KEPT) * state_stride, mask=mask & (position < 0), other=0.0)
+            kept = tl.load(at(state, (0, 0, position + KEPT)), mask=mask & (position < 0), other=0.0)
             inputs = tl.where(position < 0, kept.to(tl.float32), inputs)
         window += (inputs,)
     return window
 
 
 @triton.jit
-def _keep(final: tl.tensor, strides: tl.tuple, slot: tl.tensor, window: tl.tuple, mask: tl.tensor) -> None:
+def _keep(final: tl.tuple, slot: tl.tensor, window: tl.tuple, mask: tl.tensor) -> None:
     for column in tl.static_range(len(window)):
-        tl.store(final + slot * strides[0] + column * tl.cast(strides[2], tl.int64), window[column], mask=mask)
+        tl.store(at(final, (slot, 0, column)), window[column], mask=mask)
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "columns", "pool"])
 def _conv_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
+    x: tl.tuple,
+    weight: tl.tuple,
     bias: "tl.tensor | None",
     cu_seqlens: "tl.tensor | None",
     slots: "tl.tensor | None",
     accepted: "tl.tensor | None",
-    initial: "tl.tensor | None",
+    initial: "tl.tuple | None",
     out: tl.tensor,
-    final: "tl.tensor | None",
+    final: "tl.tuple | None",
     sequences: tl.tensor,
     tokens: tl.tensor,
     columns: tl.tensor,
     pool: tl.tensor,
-    x_strides: tl.tuple,
-    weight_strides: tl.tuple,
-    initial_strides: tl.tuple,
-    final_strides: tl.tuple,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     KEPT: tl.constexpr,
@@ -89,19 +78,18 @@ def _conv_kernel(
     count = tl.where(slot < 0, 0, tl.minimum(end - first, columns) if DRAFTS else end - first)
     offset, wanted = tl.cast(start - first, tl.int64), channels < CHANNELS
 
-    x += batch * x_strides[0] + tl.cast(first, tl.int64) * x_strides[1] + channels * x_strides[2]
+    x = moved(x, (batch, first, channels))
     if initial is not None:
-        initial += slot * initial_strides[0] + channels * initial_strides[1]
+        initial = moved(initial, (slot, channels))
     inputs: tl.tuple = ()
     for row in tl.static_range(TOKENS):
-        inputs += (tl.load(x + (offset + row) * x_strides[1], mask=wanted & (offset + row < count), other=0.0),)
+        inputs += (tl.load(at(x, (0, offset + row)), mask=wanted & (offset + row < count), other=0.0),)
     factors: tl.tuple = ()
     for tap in tl.static_range(TAPS):
-        column = weight + channels * weight_strides[0] + tap * tl.cast(weight_strides[1], tl.int64)
-        factors += (tl.load(column, mask=wanted, other=0.0).to(tl.float32),)
+        factors += (tl.load(at(weight, (channels, tap)), mask=wanted, other=0.0).to(tl.float32),)
     biases = 0.0 if bias is None else tl.load(bias + channels, mask=wanted, other=0.0).to(tl.float32)
     has_work = wanted & (offset < count)
-    inputs = inputs_before(x, x_strides[1], initial, initial_strides[2], offset, has_work, TAPS - 1, KEPT) + inputs
+    inputs = inputs_before(x, initial, offset, has_work, TAPS - 1, KEPT) + inputs
 
     out += (batch * tokens + start) * CHANNELS + channels
     for row in tl.static_range(TOKENS):
@@ -115,17 +103,17 @@ def _conv_kernel(
     if final is not None and KEPT > 0:
         if (start == first) & (slot >= 0):
             last = 0 if DRAFTS else count
-            window = inputs_before(x, x_strides[1], initial, initial_strides[2], last, wanted, KEPT, KEPT)
+            window = inputs_before(x, initial, last, wanted, KEPT, KEPT)
             tl.debug_barrier()  # every thread has read the old state
-            states = final + channels * final_strides[1]
+            states = moved(final, (0, channels))
             if DRAFTS:
                 for token in range(count):
-                    newest = tl.load(x + tl.cast(token, tl.int64) * x_strides[1], mask=wanted, other=0.0)
+                    newest = tl.load(at(x, (0, token)), mask=wanted, other=0.0)
                     window = window[1:] + (newest.to(tl.float32),)
                     target = slot_at(slots, tl.cast(sequence, tl.int64) * columns + token, pool, slot >= 0)
-                    _keep(states, final_strides, target, window, wanted & (target >= 0))
+                    _keep(states, target, window, wanted & (target >= 0))
             else:
-                _keep(states, final_strides, slot, window, wanted)
+                _keep(states, slot, window, wanted)
 
 
 def conv(params: ConvParams) -> None:
@@ -143,11 +131,9 @@ def conv(params: ConvParams) -> None:
     launch(
         _conv_kernel,
         (jobs * ceil_div(channels, width),),
-        gpu_of(x.device),
-        *(x, weight, None if bias is None else bias.contiguous(), *index_vectors(batch)),
-        *(batch.source, batch.out, batch.final, batch.sequences, tokens, batch.drafts or 1),
-        *(0 if batch.final is None else len(batch.final), x.stride(), weight.stride()),
-        *(strides_of(batch.source, 3), strides_of(batch.final, 3)),
+        *(strided(x), strided(weight), None if bias is None else bias.contiguous(), *index_vectors(batch)),
+        *(strided(batch.source), batch.out, strided(batch.final), batch.sequences, tokens, batch.drafts or 1),
+        0 if batch.final is None else len(batch.final),
         CHANNELS=channels,
         TAPS=taps,
         KEPT=taps if states is None else states.shape[2],

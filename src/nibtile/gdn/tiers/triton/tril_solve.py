@@ -9,26 +9,26 @@ from nibtile.gdn.common.inverse import invert_by_merges, invert_by_substitution,
 from nibtile.gdn.params import SolveTrilParams
 from nibtile.gdn.tiers.triton.heuristics import chunk_config
 from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.arguments import at, moved, strided
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit
-def _load_lower(a: tl.tensor, strides: tl.tuple, live: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+def _load_lower(a: tl.tuple, live: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     # Whole rows load as vectors; what lies on and above the diagonal is dropped afterwards.
-    block = tl.load(a + rows.to(tl.int64) * strides[1] + columns.to(tl.int64) * strides[3], mask=rows < live, other=0.0)
+    block = tl.load(at(a, (0, rows, 0, columns)), mask=rows < live, other=0.0)
     return tl.where(rows > columns, block.to(tl.float32), 0.0)
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens"])
 def _solve_tril_kernel(
-    a: tl.tensor,
+    a: tl.tuple,
     out: tl.tensor,
     cu_seqlens: "tl.tensor | None",
     sequences: tl.tensor,
     tokens: tl.tensor,
-    strides: tl.tuple,
     HEADS: tl.constexpr,
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -42,13 +42,13 @@ def _solve_tril_kernel(
         store_block(out, tl.zeros((CHUNK, CHUNK), tl.float32), owned, HEADS)
         return
 
-    a += batch * strides[0] + first * strides[1] + head * strides[2]
-    lower = _load_lower(a, strides, live, CHUNK)
+    a = moved(a, (batch, first, head))
+    lower = _load_lower(a, live, CHUNK)
     OPERANDS: tl.constexpr = tl.float32 if out.dtype.element_ty == tl.float32 else tl.float16
     inverse = invert_by_merges(lower, OPERANDS, PRECISION)
     store_block(out, inverse, owned, HEADS)
     if not is_trusted(inverse):
-        store_block(out, invert_by_substitution(_load_lower(a, strides, live, CHUNK), GATHER=True), owned, HEADS)
+        store_block(out, invert_by_substitution(_load_lower(a, live, CHUNK), GATHER=True), owned, HEADS)
 
 
 def solve_tril(params: SolveTrilParams) -> None:
@@ -59,8 +59,7 @@ def solve_tril(params: SolveTrilParams) -> None:
     launch(
         _solve_tril_kernel,
         (slots * heads,),
-        gpu,
-        *(A, out, *varlen, A.stride()),
+        *(strided(A), out, *varlen),
         HEADS=heads,
         CHUNK=chunk_size,
         PRECISION=gpu.float32_dot,

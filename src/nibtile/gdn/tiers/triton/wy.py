@@ -33,30 +33,25 @@ from nibtile.gdn.common.launch import SCALARS, WyTerms, launch_wy
 from nibtile.gdn.params import Batch, Rule
 from nibtile.gdn.tiers.triton.heuristics import chunk_config
 from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.arguments import at
 from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit
 def _cosines(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    strides: tl.tuple,
-    live: tl.tensor,
-    K: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    PRECISION: tl.constexpr,
+    queries: tl.tensor, keys: tl.tensor, strides: tl.tuple, live: tl.tensor, CFG: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """From one pointer a row: Q K^T and K K^T of the unit vectors, and the reciprocal lengths of queries and keys."""
     CHUNK: tl.constexpr = keys.shape[0]
     scores, overlaps = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
     query_squares, key_squares = tl.full((CHUNK,), EPSILON, tl.float32), tl.full((CHUNK,), EPSILON, tl.float32)
-    for start in range(0, K, BLOCK_K):
+    for start in range(0, CFG.K, BLOCK_K):
         features = start + tl.arange(0, BLOCK_K)[None, :]
-        mask = live[:, None] & (features < K)
+        mask = live[:, None] & (features < CFG.K)
         query = tl.load(queries[:, None] + features.to(tl.int64) * strides[0], mask=mask, other=0.0)
         key = tl.load(keys[:, None] + features.to(tl.int64) * strides[1], mask=mask, other=0.0)
-        scores = tl.dot(query, tl.trans(key), scores, input_precision=PRECISION)
-        overlaps = tl.dot(key, tl.trans(key), overlaps, input_precision=PRECISION)
+        scores = tl.dot(query, tl.trans(key), scores, input_precision=CFG.precision)
+        overlaps = tl.dot(key, tl.trans(key), overlaps, input_precision=CFG.precision)
         query_squares += tl.sum(query.to(tl.float32) * query.to(tl.float32), 1)
         key_squares += tl.sum(key.to(tl.float32) * key.to(tl.float32), 1)
     of_queries, of_keys = tl.rsqrt(query_squares), tl.rsqrt(key_squares)
@@ -71,12 +66,9 @@ def _prepare(
     targets: tl.tuple,
     scale: tl.tensor,
     live: tl.tensor,
-    L2NORM: tl.constexpr,
+    CFG: tl.constexpr,
     RAW_GATE: tl.constexpr,
-    BETA_RANGE: tl.constexpr,
-    PRECISION: tl.constexpr,
     OPERANDS: tl.constexpr,
-    BACKWARD: tl.constexpr,
 ) -> tl.tensor:
     """Returns the inverse that went into the matrices. With no type for the merges' OPERANDS, it is the slow one."""
     matrices, scalars = targets
@@ -86,17 +78,17 @@ def _prepare(
     # The scores' product with the inverse cancels, so its operands need more bits than the result has.
     MIXED: tl.constexpr = tl.float16 if tl.bfloat16 == DTYPE and OPERANDS is not None else tl.float32
     # What multiplies a given query or key, and the length that it then has.
-    query_factor, key_factor = scale * (of_queries if L2NORM else 1.0), of_keys if L2NORM else 1.0
-    query_length, key_length = scale if L2NORM else scale / of_queries, 1.0 if L2NORM else 1 / of_keys
+    query_factor, key_factor = scale * (of_queries if CFG.l2norm else 1.0), of_keys if CFG.l2norm else 1.0
+    query_length, key_length = scale if CFG.l2norm else scale / of_queries, 1.0 if CFG.l2norm else 1 / of_keys
     gate = tl.max(log_gate(given[0], given[2], given[3], live[:, None], RAW_GATE), 1)
-    strength = tl.max(write_strength(given[1], live[:, None], BETA_RANGE), 1)
-    strength = (never_zero(strength) if BACKWARD else strength) * key_length
+    strength = tl.max(write_strength(given[1], live[:, None], CFG.beta_range), 1)
+    strength = (never_zero(strength) if CFG.backward else strength) * key_length
     coarse, fine, to_end = running_sums(gate, tl.bfloat16 != DTYPE)
     decay = tl.exp(coarse + fine)
-    fourth = tl.exp(to_end) * key_factor if BACKWARD else of_keys
+    fourth = tl.exp(to_end) * key_factor if CFG.backward else of_keys
     own = tl.join(tl.join(decay * key_factor, decay), tl.join(decay * query_factor, fourth))
-    at = tl.arange(0, CHUNK)[:, None] * SCALARS + tl.arange(0, SCALARS)[None, :]
-    tl.store(scalars + at, tl.reshape(own, (CHUNK, SCALARS)), mask=live[:, None])
+    offsets = tl.arange(0, CHUNK)[:, None] * SCALARS + tl.arange(0, SCALARS)[None, :]
+    tl.store(scalars + offsets, tl.reshape(own, (CHUNK, SCALARS)), mask=live[:, None])
 
     rows, varying, fixed = positions(CHUNK)
     logs = coarse[:, None] - coarse[None, :]
@@ -108,28 +100,24 @@ def _prepare(
     if OPERANDS is None:
         inverse = invert_by_substitution(lower, GATHER=False)
     else:
-        inverse = invert_by_merges(lower, OPERANDS, PRECISION)
+        inverse = invert_by_merges(lower, OPERANDS, CFG.precision)
     if tl.float16 == DTYPE and OPERANDS is not None:  # the merges' errors would be several of its roundings
         inverse = refine(inverse, lower)
-    mixed = tl.dot(scores, inverse.to(MIXED), input_precision=PRECISION)
+    mixed = tl.dot(scores, inverse.to(MIXED), input_precision=CFG.precision)
 
     # An update over a short key's length could pass fp16's range, so there the scan scales the keys.
-    written = of_keys / key_factor if BACKWARD else tl.exp(to_end) * (1.0 if tl.float16 == DTYPE else of_keys)
+    written = of_keys / key_factor if CFG.backward else tl.exp(to_end) * (1.0 if tl.float16 == DTYPE else of_keys)
     matrices += tl.arange(0, CHUNK)[:, None] * (2 * CHUNK) + tl.arange(0, CHUNK)[None, :]
     tl.store(matrices, inverse.to(tl.float32) * strength[None, :] * written[:, None], mask=live[:, None])
-    mixed *= strength[None, :] * (query_length if L2NORM else query_length[:, None])
+    mixed *= strength[None, :] * (query_length if CFG.l2norm else query_length[:, None])
     tl.store(matrices + CHUNK, mixed, mask=live[:, None])
     return inverse
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "all_tokens", *GATE_STRIDES])
 def _wy_kernel(
-    q: tl.tensor,
-    k: tl.tensor,
-    g: "tl.tensor | None",
-    beta: "tl.tensor | None",
-    A_log: "tl.tensor | None",
-    dt_bias: "tl.tensor | None",
+    q: tl.tuple,
+    k: tl.tuple,
     matrices: tl.tensor,
     scalars: tl.tensor,
     out: tl.tensor,
@@ -137,65 +125,49 @@ def _wy_kernel(
     sequences: tl.tensor,
     tokens: tl.tensor,
     all_tokens: tl.tensor,
+    gates: tl.tuple,
     g_batch: tl.tensor,
     g_token: tl.tensor,
     g_head: tl.tensor,
     beta_batch: tl.tensor,
     beta_token: tl.tensor,
     beta_head: tl.tensor,
-    q_strides: tl.tuple,
-    k_strides: tl.tuple,
     scale: tl.tensor,
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    CHUNK: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    L2NORM: tl.constexpr,
-    BETA_RANGE: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BACKWARD: tl.constexpr,
+    CFG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    OPERANDS: tl.constexpr = tl.float32 if q.dtype.element_ty == tl.float32 else tl.float16
-    RAW_GATE: tl.constexpr = A_log is not None
-    head, rows = (tl.program_id(0) % HEADS).to(tl.int64), tl.arange(0, CHUNK)
-    batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, tl.program_id(0) // HEADS, CHUNK)
+    OPERANDS: tl.constexpr = tl.float32 if q.ptr.dtype.element_ty == tl.float32 else tl.float16
+    RAW_GATE: tl.constexpr = gates.A_log is not None
+    head, rows = (tl.program_id(0) % CFG.heads).to(tl.int64), tl.arange(0, CFG.chunk)
+    batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, tl.program_id(0) // CFG.heads, CFG.chunk)
     if count <= 0:  # no scan comes by these rows
-        for start in range(0, V, 32):
+        for start in range(0, CFG.V, 32):
             features = start + tl.arange(0, 32)[None, :]
-            idle = out + ((first + rows[:, None]) * HEADS + head) * V + features
-            tl.store(idle, 0.0, mask=(rows[:, None] < owned) & (features < V))
+            idle = out + ((first + rows[:, None]) * CFG.heads + head) * CFG.V + features
+            tl.store(idle, 0.0, mask=(rows[:, None] < owned) & (features < CFG.V))
         return
 
-    token, live, strides = first + rows, rows < count, (q_strides[3], k_strides[3])
-    queries = q + batch * q_strides[0] + head // GROUP * q_strides[2] + token * q_strides[1]
-    keys = k + batch * k_strides[0] + head // GROUP * k_strides[2] + token * k_strides[1]
+    token, live, strides = first + rows, rows < count, (q.strides[3], k.strides[3])
+    queries, keys = at(q, (batch, token, head // CFG.group)), at(k, (batch, token, head // CFG.group))
     row = head * all_tokens + batch * tokens + first
-    targets = matrices + row * (2 * CHUNK), scalars + row * SCALARS
-    offsets = (
-        batch * g_batch + token * g_token + head * g_head,
-        batch * beta_batch + token * beta_token + head * beta_head,
-    )
-    given = load_gates(g, beta, A_log, dt_bias, offsets, head, live)
-    cosines = _cosines(queries, keys, strides, live, K, BLOCK_K, PRECISION)
-    inverse = _prepare(
-        cosines, given, targets, scale, live, L2NORM, RAW_GATE, BETA_RANGE, PRECISION, OPERANDS, BACKWARD
-    )
+    targets = matrices + row * (2 * CFG.chunk), scalars + row * SCALARS
+    gate_strides = g_batch, g_token, g_head, beta_batch, beta_token, beta_head
+    given = load_gates(gates, gate_strides, batch, token, head, live)
+    cosines = _cosines(queries, keys, strides, live, CFG, CFG.block_k)
+    inverse = _prepare(cosines, given, targets, scale, live, CFG, RAW_GATE, OPERANDS)
     if not is_trusted(inverse):
         # Forming everything again spares the common path the registers to keep it.
-        exact = _cosines(queries, keys, strides, live, K, 16, PRECISION)
-        again = load_gates(g, beta, A_log, dt_bias, offsets, head, live)
-        _prepare(exact, again, targets, scale, live, L2NORM, RAW_GATE, BETA_RANGE, PRECISION, None, BACKWARD)
+        exact = _cosines(queries, keys, strides, live, CFG, 16)
+        again = load_gates(gates, gate_strides, batch, token, head, live)
+        _prepare(exact, again, targets, scale, live, CFG, RAW_GATE, None)
 
 
 def wy_terms(rule: Rule, batch: Batch, chunk: int, backward: bool = False) -> WyTerms:
     k, gpu = rule.k, gpu_of(rule.k.device)
     config = chunk_config(gpu, chunk, k.shape[3], k.element_size(), float32_inverse=k.dtype != torch.bfloat16)
-    constants = {"CHUNK": chunk, "BLOCK_K": config.block_k, "PRECISION": gpu.float32_dot, "BACKWARD": backward}
+    sizes = {"chunk": chunk, "block_k": config.block_k, "backward": backward}
     # The cap is for three programs per SM: this kernel keeps more than the solve, and would spill at its cap.
     options = {"num_warps": config.warps, "num_stages": 1, "maxnreg": config.max_registers and 168}
     programs = chunk_slots(batch.out, batch.cu_seqlens, chunk)[0] * batch.out.shape[2]
-    return launch_wy(_wy_kernel, rule, batch, chunk, programs, FLOATS_A_TOKEN, **constants, **options)
+    return launch_wy(_wy_kernel, rule, batch, programs, FLOATS_A_TOKEN, sizes, **options)

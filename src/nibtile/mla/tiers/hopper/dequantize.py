@@ -39,15 +39,15 @@ def _write_half(target: gl.shared_memory_descriptor, groups: gl.tuple, scales: g
 
 
 @gluon.jit
-def _dequantize_tile(fp8_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, CONFIG: gl.constexpr) -> None:
-    IN_HALF: gl.constexpr = CONFIG.half // GROUP
+def _dequantize_tile(fp8_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, CFG: gl.constexpr) -> None:
+    IN_HALF: gl.constexpr = CFG.half // GROUP
     source, phase = stage_of(fp8_smem.left, count)
     consumer_wait(fp8_smem.front, source, phase)
     scales: gl.tuple = ()
     for group in gl.static_range(2 * IN_HALF):
         scales += (fp8_smem.scales.index(source).slice(group, 1, 1).load(_CODES),)
     positions = fp8_smem.positions.index(source).load(gl.SliceLayout(1, _CODES))
-    if CONFIG.rope:
+    if CFG.rope:
         rope = fp8_smem.rope.index(source).load(_CODES)
     left = _read_half(fp8_smem.left.index(source))
     consumer_release(fp8_smem.front, source)
@@ -55,7 +55,7 @@ def _dequantize_tile(fp8_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, CO
     target, target_phase = stage_of(kv_smem.left, count)
     producer_acquire(kv_smem.front, target, target_phase)
     kv_smem.positions.index(target).store(positions)
-    if CONFIG.rope:
+    if CFG.rope:
         kv_smem.rope.index(target).store(rope)
     _write_half(kv_smem.left.index(target), left, scales[:IN_HALF])
     producer_commit(kv_smem.front, target)
@@ -69,13 +69,13 @@ def _dequantize_tile(fp8_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, CO
 
 
 @gluon.jit
-def dequantizer(q_smem: gl.tuple, fp8_smem: gl.tuple, kv_smem: gl.tuple, CONFIG: gl.constexpr) -> None:
+def dequantizer(q_smem: gl.tuple, fp8_smem: gl.tuple, kv_smem: gl.tuple, CFG: gl.constexpr) -> None:
     jobs, count = gl.to_tensor(0), gl.to_tensor(0)
     job = take_job(q_smem, jobs)
     while job.steps > 0:
         consumer_release(q_smem.pipeline, 0)
         for _ in range(job.steps):
-            _dequantize_tile(fp8_smem, kv_smem, count, CONFIG)
+            _dequantize_tile(fp8_smem, kv_smem, count, CFG)
             count += 1
         jobs += 1
         job = take_job(q_smem, jobs)

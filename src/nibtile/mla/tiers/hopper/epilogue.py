@@ -22,28 +22,28 @@ class EpilogueArgs(NamedTuple):
 
 @gluon.jit
 def row_addresses(
-    base: gl.tensor, strides: gl.tuple, batch: gl.tensor, rows: gl.tensor, CONFIG: gl.constexpr
+    base: gl.tensor, strides: gl.tuple, batch: gl.tensor, rows: gl.tensor, CFG: gl.constexpr
 ) -> gl.tensor:
-    return base + (batch * strides[0] + rows // CONFIG.heads * strides[1] + rows % CONFIG.heads * strides[2]) * 8
+    return base + (batch * strides[0] + rows // CFG.heads * strides[1] + rows % CFG.heads * strides[2]) * 8
 
 
 @gluon.jit
-def store_lse(epilogue: gl.tuple, job: gl.tuple, logs: gl.tensor, CONFIG: gl.constexpr) -> None:
-    index = gl.arange(0, CONFIG.rows, logs.type.layout)
+def store_lse(epilogue: gl.tuple, job: gl.tuple, logs: gl.tensor, CFG: gl.constexpr) -> None:
+    index = gl.arange(0, CFG.rows, logs.type.layout)
     rows = job.first_row + index
     if job.slot >= 0:
         for half in gl.static_range(2):
             gl.store(pair_of(epilogue.workspace, job.slot, index, half), logs)
-    elif CONFIG.returns_lse:
-        gl.store(epilogue.lse + job.batch * epilogue.queries * CONFIG.heads + rows, logs * LN_2, rows < job.end_row)
+    elif CFG.returns_lse:
+        gl.store(epilogue.lse + job.batch * epilogue.queries * CFG.heads + rows, logs * LN_2, rows < job.end_row)
 
 
 @gluon.jit
-def targets_of(epilogue: gl.tuple, job: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
+def targets_of(epilogue: gl.tuple, job: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
     """The addresses of the job's rows, the stride of their lanes, and which rows exist."""
-    index = gl.arange(0, CONFIG.rows, gl.SliceLayout(1, ROWWISE))
-    final = row_addresses(epilogue.out, epilogue.out_strides, job.batch, job.first_row + index, CONFIG)
-    rows = gl.where(job.slot < 0, final, acc_of(epilogue.workspace, job.slot, CONFIG) + index * (2 * CONFIG.half))
+    index = gl.arange(0, CFG.rows, gl.SliceLayout(1, ROWWISE))
+    final = row_addresses(epilogue.out, epilogue.out_strides, job.batch, job.first_row + index, CFG)
+    rows = gl.where(job.slot < 0, final, acc_of(epilogue.workspace, job.slot, CFG) + index * (2 * CFG.half))
     return rows, gl.where(job.slot < 0, epilogue.out_strides[3], 1), job.first_row + index < job.end_row
 
 
@@ -61,8 +61,8 @@ def quick_log2(row_sum: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def normalized(acc: gl.tensor, row_sum: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
-    return (acc * reciprocal(row_sum)).to(CONFIG.dtype)
+def normalized(acc: gl.tensor, row_sum: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
+    return (acc * reciprocal(row_sum)).to(CFG.dtype)
 
 
 @gluon.jit
@@ -73,7 +73,7 @@ def partial_factors(
     row_sum: gl.tensor,
     FIRST_HALF: gl.constexpr,
     END_HALF: gl.constexpr,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> gl.tensor:
     """The powers of two that bring `bounds` on rows' magnitudes below 2^15. Stores the scales that undo them.
 
@@ -82,22 +82,20 @@ def partial_factors(
     exponents = gl.maximum(bounds.to(gl.int32, bitcast=True) >> 23 & 255, 15)
     scales = ((exponents - 14) << 23).to(gl.float32, bitcast=True) * reciprocal(row_sum)
     for half in gl.static_range(FIRST_HALF, END_HALF):
-        gl.store(
-            pair_of(epilogue.workspace, job.slot, gl.arange(0, CONFIG.rows, row_sum.type.layout), half) + 1, scales
-        )
+        gl.store(pair_of(epilogue.workspace, job.slot, gl.arange(0, CFG.rows, row_sum.type.layout), half) + 1, scales)
     return ((254 + 14 - exponents) << 23).to(gl.float32, bitcast=True)
 
 
 @gluon.jit
-def as_partial(acc: gl.tensor, factors: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+def as_partial(acc: gl.tensor, factors: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
     """The bits of fp16, typed as the output is."""
-    return (acc * factors).to(gl.float16).to(CONFIG.dtype, bitcast=True)
+    return (acc * factors).to(gl.float16).to(CFG.dtype, bitcast=True)
 
 
 @gluon.jit
 def store_half(
-    targets: gl.tuple, values: gl.tensor, HALF: gl.constexpr, STAYS_IN_L2: gl.constexpr, CONFIG: gl.constexpr
+    targets: gl.tuple, values: gl.tensor, HALF: gl.constexpr, STAYS_IN_L2: gl.constexpr, CFG: gl.constexpr
 ) -> None:
     rows, lane_stride, owned = targets
-    addresses = feature_addresses(rows, lane_stride, HALF * CONFIG.half, CONFIG.half, CONFIG)
+    addresses = feature_addresses(rows, lane_stride, HALF * CFG.half, CFG.half, CFG)
     gl.store(addresses, values, owned[:, None], eviction_policy="evict_last" if STAYS_IN_L2 else "")

@@ -77,7 +77,7 @@ def hopper_attention_kernel(
     teams: gl.int32,
     log2_scale: gl.float32,
     nonce: gl.int64,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
     problem = Problem(lengths, first_keys, boundaries, requests, queries, capacity, causal, earliest, team, teams)
     q = Queries(
@@ -102,57 +102,53 @@ def hopper_attention_kernel(
         page_tokens,
     )
     epilogue = EpilogueArgs(out, lse, workspace, (out_batch, out_query, out_head, out_lane), queries)
-    WIDE: gl.constexpr = CONFIG.rows == 64
-    q_smem = query_storage(3 if CONFIG.fp8 else 1 + WIDE, CONFIG)
-    if WIDE and CONFIG.fp8:
-        fp8_smem, kv_smem = kv_storage(1, gl.uint8, COPIED, CONFIG), kv_storage(1, CONFIG.dtype, 1, CONFIG)
-        p_smem = wide.prob_storage(CONFIG)
+    WIDE: gl.constexpr = CFG.rows == 64
+    q_smem = query_storage(3 if CFG.fp8 else 1 + WIDE, CFG)
+    if WIDE and CFG.fp8:
+        fp8_smem, kv_smem = kv_storage(1, gl.uint8, COPIED, CFG), kv_storage(1, CFG.dtype, 1, CFG)
+        p_smem = wide.prob_storage(CFG)
         gl.warp_specialize(
             [
-                (producer, (q_smem, fp8_smem, problem, q, cache, workspace, nonce, CONFIG)),
-                (lead, (q_smem, kv_smem, p_smem, epilogue, log2_scale, CONFIG)),
-                (follow, (q_smem, kv_smem, p_smem, epilogue, CONFIG)),
-                (dequantizer, (q_smem, fp8_smem, kv_smem, CONFIG)),
+                (producer, (q_smem, fp8_smem, problem, q, cache, workspace, nonce, CFG)),
+                (lead, (q_smem, kv_smem, p_smem, epilogue, log2_scale, CFG)),
+                (follow, (q_smem, kv_smem, p_smem, epilogue, CFG)),
+                (dequantizer, (q_smem, fp8_smem, kv_smem, CFG)),
             ],
             [4, 4, 4],
             [200, 160, 96],
         )
     elif WIDE:
-        kv_smem, p_smem = kv_storage(2, CONFIG.dtype, COPIED, CONFIG), wide.prob_storage(CONFIG)
+        kv_smem, p_smem = kv_storage(2, CFG.dtype, COPIED, CFG), wide.prob_storage(CFG)
         fence_async_shared()  # TMA is to arrive at the new barriers
         gl.warp_specialize(
             [
-                (producer, (q_smem, kv_smem, problem, q, cache, workspace, nonce, CONFIG)),
-                (lead, (q_smem, kv_smem, p_smem, epilogue, log2_scale, CONFIG)),
-                (follow, (q_smem, kv_smem, p_smem, epilogue, CONFIG)),
+                (producer, (q_smem, kv_smem, problem, q, cache, workspace, nonce, CFG)),
+                (lead, (q_smem, kv_smem, p_smem, epilogue, log2_scale, CFG)),
+                (follow, (q_smem, kv_smem, p_smem, epilogue, CFG)),
             ],
             [4, 4],
             [208, 168],
         )
-    elif CONFIG.fp8:
-        fp8_smem, kv_smem, p_smem = (
-            kv_storage(2, gl.uint8, COPIED, CONFIG),
-            score_storage(CONFIG),
-            narrow.prob_storage(CONFIG),
-        )
+    elif CFG.fp8:
+        fp8_smem, kv_smem, p_smem = (kv_storage(2, gl.uint8, COPIED, CFG), score_storage(CFG), narrow.prob_storage(CFG))
         fence_async_shared()
         gl.warp_specialize(
             [
-                (producer, (q_smem, fp8_smem, problem, q, cache, workspace, nonce, CONFIG)),
-                (consumer, (q_smem, kv_smem, p_smem, epilogue, log2_scale, CONFIG)),
-                (score, (q_smem, fp8_smem, kv_smem, gl.constexpr(0), CONFIG)),
-                (score, (q_smem, fp8_smem, kv_smem, gl.constexpr(1), CONFIG)),
+                (producer, (q_smem, fp8_smem, problem, q, cache, workspace, nonce, CFG)),
+                (consumer, (q_smem, kv_smem, p_smem, epilogue, log2_scale, CFG)),
+                (score, (q_smem, fp8_smem, kv_smem, gl.constexpr(0), CFG)),
+                (score, (q_smem, fp8_smem, kv_smem, gl.constexpr(1), CFG)),
             ],
             [4, 4, 4],
-            [144, 128, 128] if CONFIG.rows == 16 else [216, 120, 120],
+            [144, 128, 128] if CFG.rows == 16 else [216, 120, 120],
         )
     else:
-        kv_smem, p_smem = kv_storage(2, CONFIG.dtype, COPIED, CONFIG), narrow.prob_storage(CONFIG)
+        kv_smem, p_smem = kv_storage(2, CFG.dtype, COPIED, CFG), narrow.prob_storage(CFG)
         gl.warp_specialize(
             [
-                (producer, (q_smem, kv_smem, problem, q, cache, workspace, nonce, CONFIG)),
-                (consumer, (q_smem, kv_smem, p_smem, epilogue, log2_scale, CONFIG)),
+                (producer, (q_smem, kv_smem, problem, q, cache, workspace, nonce, CFG)),
+                (consumer, (q_smem, kv_smem, p_smem, epilogue, log2_scale, CFG)),
             ],
             [4],
-            [168 if CONFIG.rows == 16 else 240],
+            [168 if CFG.rows == 16 else 240],
         )

@@ -53,10 +53,10 @@ class Span(NamedTuple):
 
 
 @gluon.jit
-def _pieces(CONFIG: gl.constexpr) -> gl.tuple:
+def _pieces(CFG: gl.constexpr) -> gl.tuple:
     """The numbers of a tile's keys, in the runs that are gathered together."""
-    ROWS: gl.constexpr = gl.SliceLayout(1, _LANEWISE if CONFIG.lanes else ROWWISE)
-    SIZE: gl.constexpr = 16 if CONFIG.key_by_key else KEYS
+    ROWS: gl.constexpr = gl.SliceLayout(1, _LANEWISE if CFG.lanes else ROWWISE)
+    SIZE: gl.constexpr = 16 if CFG.key_by_key else KEYS
     pieces: gl.tuple = ()
     for first in gl.static_range(0, KEYS, SIZE):
         pieces += (first + gl.arange(0, SIZE, ROWS),)
@@ -69,32 +69,32 @@ def _wanted(span: gl.tuple, start: gl.tensor, steps: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def look_up(cache: gl.tuple, span: gl.tuple, start: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+def look_up(cache: gl.tuple, span: gl.tuple, start: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
     """The table's entries for the tile from `start`: one for all its keys, or a vector for each piece.
 
     Call it a tile early. A load that follows `cp.async` returns only when those copies have.
     """
-    if CONFIG.mode == "contiguous":
+    if CFG.mode == "contiguous":
         entries: gl.tuple = (gl.to_tensor(0),)
     else:
         row, stride = cache.table + span.request * cache.table_strides[0], cache.table_strides[1]
-        if CONFIG.page_size % KEYS == 0:
-            entries = (gl.load(row + divide(start, CONFIG.page_size) * stride, start < span.end, 0),)
+        if CFG.page_size % KEYS == 0:
+            entries = (gl.load(row + divide(start, CFG.page_size) * stride, start < span.end, 0),)
         else:
-            pieces, entries = _pieces(CONFIG), ()
+            pieces, entries = _pieces(CFG), ()
             for each in gl.static_range(len(pieces)):
-                at = row + divide(start + pieces[each], CONFIG.page_size) * stride
+                at = row + divide(start + pieces[each], CFG.page_size) * stride
                 entries += (gl.load(at, _wanted(span, start, pieces[each]), 0),)
     return entries
 
 
 @gluon.jit
 def locate(
-    cache: gl.tuple, span: gl.tuple, start: gl.tensor, steps: gl.tensor, entries: gl.tensor, CONFIG: gl.constexpr
+    cache: gl.tuple, span: gl.tuple, start: gl.tensor, steps: gl.tensor, entries: gl.tensor, CFG: gl.constexpr
 ) -> gl.tuple:
     """Where some of the tile's keys are on the cache's first two axes, and which are present."""
     outer, inner, valid = place_keys(
-        start, steps, entries, span.request, cache.pool_size, cache.page_tokens, CONFIG.mode, CONFIG.page_size
+        start, steps, entries, span.request, cache.pool_size, cache.page_tokens, CFG.mode, CFG.page_size
     )
     return outer, inner, _wanted(span, start, steps) & valid
 
@@ -115,11 +115,11 @@ def rows_at(base: gl.tensor, strides: gl.tuple, TOKEN_STRIDE: gl.constexpr, plac
 
 @gluon.jit
 def feature_addresses(
-    rows: gl.tensor, lane_stride: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.constexpr, CONFIG: gl.constexpr
+    rows: gl.tensor, lane_stride: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.constexpr, CFG: gl.constexpr
 ) -> gl.tensor:
     """`[rows, WIDTH]`, from the addresses of the rows."""
     features = FIRST + gl.arange(0, WIDTH, gl.SliceLayout(0, rows.type.layout.parent))
-    if CONFIG.lanes:
+    if CFG.lanes:
         features = features // 8 * (lane_stride + opaque_zero()) * 8 + features % 8
     VECTOR: gl.constexpr = 128 // rows.dtype.element_ty.primitive_bitwidth
     return gl.max_contiguous(gl.multiple_of(rows[:, None] + features[None, :], [16, 16]), [1, VECTOR])
@@ -132,10 +132,10 @@ def gather(
     present: gl.tensor,
     lane_stride: gl.tensor,
     FIRST: gl.constexpr,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
     present = gl.convert_layout(present, rows.type.layout, True)
-    cp_async(target, feature_addresses(rows, lane_stride, FIRST, target.shape[1], CONFIG), present[:, None])
+    cp_async(target, feature_addresses(rows, lane_stride, FIRST, target.shape[1], CFG), present[:, None])
 
 
 @gluon.jit
@@ -147,12 +147,12 @@ def commit_gathered(pipeline: gl.tuple, stage: gl.tensor) -> None:
 
 @gluon.jit
 def _gather_latent(
-    half: gl.shared_memory_descriptor, cache: gl.tuple, place: gl.tuple, HALF: gl.constexpr, CONFIG: gl.constexpr
+    half: gl.shared_memory_descriptor, cache: gl.tuple, place: gl.tuple, HALF: gl.constexpr, CFG: gl.constexpr
 ) -> None:
-    rows = rows_at(cache.latent, cache.latent_strides, CONFIG.latent_stride, place)
-    if CONFIG.fp8:
+    rows = rows_at(cache.latent, cache.latent_strides, CFG.latent_stride, place)
+    if CFG.fp8:
         rows = gl.convert_layout(rows, gl.SliceLayout(1, _CODES), True)
-    gather(half, rows, place[2], cache.latent_strides[1], HALF * CONFIG.half, CONFIG)
+    gather(half, rows, place[2], cache.latent_strides[1], HALF * CFG.half, CFG)
 
 
 @gluon.jit
@@ -166,17 +166,17 @@ def _gather_scales(target: gl.shared_memory_descriptor, cache: gl.tuple, place: 
 
 
 @gluon.jit
-def _gather_rope(target: gl.shared_memory_descriptor, cache: gl.tuple, place: gl.tuple, CONFIG: gl.constexpr) -> None:
-    if CONFIG.rope:
-        rows = rows_at(cache.rope, cache.rope_strides, CONFIG.rope_stride, place)
-        gather(target, rows, place[2], cache.rope_strides[1], 0, CONFIG)
+def _gather_rope(target: gl.shared_memory_descriptor, cache: gl.tuple, place: gl.tuple, CFG: gl.constexpr) -> None:
+    if CFG.rope:
+        rows = rows_at(cache.rope, cache.rope_strides, CFG.rope_stride, place)
+        gather(target, rows, place[2], cache.rope_strides[1], 0, CFG)
 
 
 @gluon.jit
-def _await_front(kv_smem: gl.tuple, stage: gl.tensor, phase: gl.tensor, CONFIG: gl.constexpr) -> None:
+def _await_front(kv_smem: gl.tuple, stage: gl.tensor, phase: gl.tensor, CFG: gl.constexpr) -> None:
     """With `key_by_key`, a stage is filled as a whole."""
     producer_acquire(kv_smem.front, stage, phase)
-    if CONFIG.key_by_key:
+    if CFG.key_by_key:
         producer_acquire(kv_smem.back, stage, phase)
 
 
@@ -188,45 +188,45 @@ def _gather_tile(
     start: gl.tensor,
     entries: gl.tuple,
     count: gl.tensor,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
     """Front and back as each comes free, or with `key_by_key` in address order, which is a little faster."""
     stage, phase = stage_of(kv_smem.left, count)
-    pieces = _pieces(CONFIG)
+    pieces = _pieces(CFG)
     SIZE: gl.constexpr = KEYS // len(pieces)
-    _await_front(kv_smem, stage, phase, CONFIG)
+    _await_front(kv_smem, stage, phase, CFG)
     for each in gl.static_range(len(pieces)):
-        place = locate(cache, span, start, pieces[each], entries[each % len(entries)], CONFIG)
-        _gather_latent(kv_smem.left.index(stage).slice(each * SIZE, SIZE), cache, place, 0, CONFIG)
-        if CONFIG.key_by_key:
-            _gather_latent(kv_smem.right.index(stage).slice(each * SIZE, SIZE), cache, place, 1, CONFIG)
-        _gather_rope(kv_smem.rope.index(stage).slice(each * SIZE, SIZE), cache, place, CONFIG)
-        if CONFIG.fp8:
+        place = locate(cache, span, start, pieces[each], entries[each % len(entries)], CFG)
+        _gather_latent(kv_smem.left.index(stage).slice(each * SIZE, SIZE), cache, place, 0, CFG)
+        if CFG.key_by_key:
+            _gather_latent(kv_smem.right.index(stage).slice(each * SIZE, SIZE), cache, place, 1, CFG)
+        _gather_rope(kv_smem.rope.index(stage).slice(each * SIZE, SIZE), cache, place, CFG)
+        if CFG.fp8:
             _gather_scales(kv_smem.scales.index(stage).slice(each * SIZE, SIZE), cache, place)
         kv_smem.positions.index(stage).slice(each * SIZE, SIZE).store(gl.where(place[2], start + pieces[each], ABSENT))
     commit_gathered(kv_smem.front, stage)
 
-    if not CONFIG.key_by_key:
+    if not CFG.key_by_key:
         producer_acquire(kv_smem.back, stage, phase)
-        _gather_latent(kv_smem.right.index(stage), cache, place, 1, CONFIG)
+        _gather_latent(kv_smem.right.index(stage), cache, place, 1, CFG)
     commit_gathered(kv_smem.back, stage)
 
 
 @gluon.jit
 def _copy_tile(
-    kv_smem: gl.tuple, cache: gl.tuple, start: gl.tensor, place: gl.tuple, count: gl.tensor, CONFIG: gl.constexpr
+    kv_smem: gl.tuple, cache: gl.tuple, start: gl.tensor, place: gl.tuple, count: gl.tensor, CFG: gl.constexpr
 ) -> None:
-    HALF_BYTES: gl.constexpr = KEYS * CONFIG.half * (1 if CONFIG.fp8 else 2)
+    HALF_BYTES: gl.constexpr = KEYS * CFG.half * (1 if CFG.fp8 else 2)
     row = (place[0] * cache.page_tokens + place[1]).to(gl.int32)
     stage, phase = stage_of(kv_smem.left, count)
     front, back = kv_smem.front.full.index(stage), kv_smem.back.full.index(stage)
-    _await_front(kv_smem, stage, phase, CONFIG)
-    mbarrier.expect(front, HALF_BYTES + KEYS * CONFIG.rope * 2)
+    _await_front(kv_smem, stage, phase, CFG)
+    mbarrier.expect(front, HALF_BYTES + KEYS * CFG.rope * 2)
     tma_load(cache.rope_desc, [row, 0], front, kv_smem.rope.index(stage))
     tma_load(cache.latent_desc, [row, 0], front, kv_smem.left.index(stage))
     kv_smem.positions.index(stage).store(start + gl.arange(0, KEYS, gl.SliceLayout(1, _LANEWISE)))
     barrier()
-    if CONFIG.fp8:
+    if CFG.fp8:
         keys = gl.arange(0, KEYS, gl.SliceLayout(1, _SCALES))
         _gather_scales(kv_smem.scales.index(stage), cache, (place[0], place[1] + keys, keys >= 0))
         producer_commit_cp_async(kv_smem.front, stage)
@@ -235,7 +235,7 @@ def _copy_tile(
 
     producer_acquire(kv_smem.back, stage, phase)
     mbarrier.expect(back, HALF_BYTES)
-    tma_load(cache.latent_desc, [row, CONFIG.half], back, kv_smem.right.index(stage))
+    tma_load(cache.latent_desc, [row, CFG.half], back, kv_smem.right.index(stage))
     mbarrier.arrive(back, count=128)
 
 
@@ -247,14 +247,14 @@ def fill_stage(
     start: gl.tensor,
     entries: gl.tuple,
     count: gl.tensor,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
     """Bring the keys from `start` on, as the CTA's tile number `count`."""
-    if CONFIG.tma:
-        place = locate(cache, span, start, gl.to_tensor(0), entries[0], CONFIG)
+    if CFG.tma:
+        place = locate(cache, span, start, gl.to_tensor(0), entries[0], CFG)
         if place[2] & (start + KEYS <= span.end):
-            _copy_tile(kv_smem, cache, start, place, count, CONFIG)
+            _copy_tile(kv_smem, cache, start, place, count, CFG)
         else:
-            _gather_tile(kv_smem, cache, span, start, entries, count, CONFIG)
+            _gather_tile(kv_smem, cache, span, start, entries, count, CFG)
     else:
-        _gather_tile(kv_smem, cache, span, start, entries, count, CONFIG)
+        _gather_tile(kv_smem, cache, span, start, entries, count, CFG)

@@ -13,7 +13,8 @@ from nibtile.mla.tiers.hopper.partials import MAX_CTAS, workspace_size
 from nibtile.mla.tiers.hopper.scheduler import KEYS
 from nibtile.runtime.checks import MAX_COUNT
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.gluon import element_type, kernel_config, tma_can_describe, tma_descriptor
+from nibtile.runtime.kernels.arguments import kernel_config
+from nibtile.runtime.kernels.gluon import element_type, tma_can_describe, tma_descriptor
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.semaphores import new_nonce
 
@@ -40,13 +41,7 @@ def _suits_tma(params: AttentionParams) -> bool:
 
 def attend(params: AttentionParams) -> None:
     params = params.with_contiguous_vectors()
-    out, latent, rope, scales, table = (
-        params.out,
-        params.latent_cache,
-        params.rope_cache,
-        params.latent_scales,
-        params.table,
-    )
+    (latent, rope, scales), out, table = params[2:5], params.out, params.table
     (latent_width, rope_width), (queries, heads) = params.widths, out.shape[1:3]
     gpu, paging, lanes, rows = gpu_of(out.device), params.paging, lanes_of(out, 3), heads * params.busy_queries
     num_sms, (tile, row_tiles) = min(gpu.num_sms, MAX_CTAS), hopper_tiles(params)
@@ -78,7 +73,6 @@ def attend(params: AttentionParams) -> None:
     launch(
         hopper_attention_kernel,
         (ctas,),
-        gpu,
         *(*params[:9], *descriptors, *results),
         *(*vector_strides(params.q_latent, 3), *vector_strides(params.q_rope, 3)),
         *(*latent_strides[::2], *rope_strides[::2], *vector_strides(out, 3)),
@@ -93,7 +87,6 @@ def attend(params: AttentionParams) -> None:
     launch(
         merge_partials_kernel,
         (ctas * tile // BAND.value,),
-        gpu,
         *(*results, *vector_strides(out, 3), queries, team, nonce, kernel_config(**of_both)),
         num_warps=WARPS.value,
         maxnreg=64,

@@ -50,11 +50,11 @@ def _load_pairs(addresses: gl.tensor, wanted: gl.tensor) -> tuple[gl.tensor, gl.
 
 @gluon.jit
 def _merge_slot(
-    epilogue: gl.tuple, record: gl.tuple, cta: gl.tensor, team: gl.tensor, band: gl.tensor, CONFIG: gl.constexpr
+    epilogue: gl.tuple, record: gl.tuple, cta: gl.tensor, team: gl.tensor, band: gl.tensor, CFG: gl.constexpr
 ) -> None:
     # The low `bits` of a lane's number choose its run. With none, the threads of a run go across the warps instead, so
     # that a warp still reads whole lines.
-    IN_ROW: gl.constexpr = CONFIG.half // 4
+    IN_ROW: gl.constexpr = CFG.half // 4
     bits = gl.to_tensor(5)
     for fewer in gl.static_range(5):
         bits -= (record.peers > _AT_ONCE << fewer).to(gl.int32)
@@ -65,9 +65,9 @@ def _merge_slot(
     for first_run in range(record.index * in_warp * WARPS, BAND * IN_ROW, record.peers * in_warp * WARPS):
         run = first_run + own_run
         row, feature = band * BAND + (run.to(gl.uint32) // IN_ROW).to(gl.int32), (run & IN_ROW - 1) * 8
-        owned, offset = record.first_row + row < record.end_row, row * (2 * CONFIG.half) + feature
-        targets = row_addresses(epilogue.out, epilogue.out_strides, record.batch, record.first_row + row, CONFIG)
-        targets += feature * epilogue.out_strides[3] if CONFIG.lanes else feature
+        owned, offset = record.first_row + row < record.end_row, row * (2 * CFG.half) + feature
+        targets = row_addresses(epilogue.out, epilogue.out_strides, record.batch, record.first_row + row, CFG)
+        targets += feature * epilogue.out_strides[3] if CFG.lanes else feature
 
         row_max, row_sum = gl.full_like(run, LEAST, dtype=gl.float32), gl.zeros_like(run, dtype=gl.float32)
         acc = gl.zeros([_THREADS, 8], gl.float32, _VECTORS)
@@ -80,9 +80,9 @@ def _merge_slot(
                 slot = 2 * (cta + (peer - record.index) * team) + gl.where(peer == 0, record.opening, 0)
                 wanted = owned & (peer < record.peers)
                 logs, scales = _load_pairs(
-                    pair_of(epilogue.workspace, slot, row, (feature >= CONFIG.half).to(gl.int32)), wanted
+                    pair_of(epilogue.workspace, slot, row, (feature >= CFG.half).to(gl.int32)), wanted
                 )
-                runs = _as_vectors(acc_of(epilogue.workspace, slot, CONFIG).to(gl.pointer_type(gl.float16)) + offset)
+                runs = _as_vectors(acc_of(epilogue.workspace, slot, CFG).to(gl.pointer_type(gl.float16)) + offset)
                 parts += ((logs, scales, gl.load(runs, wanted[:, None], 0.0)),)
                 new_max = gl.maximum(new_max, logs)
             new_max = _pool(new_max, bits, True)
@@ -95,9 +95,9 @@ def _merge_slot(
         row_sum, acc = _pool(row_sum, bits, False), _pool(acc, bits, False)
 
         stored = owned & (own_peer == 0)
-        gl.store(_as_vectors(targets), normalized(acc, row_sum[:, None], CONFIG), stored[:, None])
-        if CONFIG.returns_lse:
-            at = record.batch * epilogue.queries * CONFIG.heads + record.first_row + row
+        gl.store(_as_vectors(targets), normalized(acc, row_sum[:, None], CFG), stored[:, None])
+        if CFG.returns_lse:
+            at = record.batch * epilogue.queries * CFG.heads + record.first_row + row
             gl.store(epilogue.lse + at, (row_max + quick_log2(row_sum)) * LN_2, stored & (feature == 0))
 
 
@@ -113,13 +113,13 @@ def merge_partials_kernel(
     queries: gl.int32,
     team: gl.int32,
     nonce: gl.int64,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
     epilogue = EpilogueArgs(out, lse, workspace, (out_batch, out_query, out_head, out_lane), queries)
-    cta, band = gl.program_id(0) // (CONFIG.rows // BAND), gl.program_id(0) % (CONFIG.rows // BAND)
-    await_records(workspace, cta, nonce, CONFIG)
+    cta, band = gl.program_id(0) // (CFG.rows // BAND), gl.program_id(0) % (CFG.rows // BAND)
+    await_records(workspace, cta, nonce, CFG)
     gdc_launch_dependents()
     first, second = read_record(workspace, 2 * cta), read_record(workspace, 2 * cta + 1)
     for slot in range(gl.where(first.peers > 0, 0, 1), gl.where(second.peers > 0, 2, 1)):
-        _merge_slot(epilogue, read_record(workspace, 2 * cta + slot), cta, team, band, CONFIG)
+        _merge_slot(epilogue, read_record(workspace, 2 * cta + slot), cta, team, band, CFG)
     gdc_wait()  # also without work: the next kernel takes this one's end for the end of all before it

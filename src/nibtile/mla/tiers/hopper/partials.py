@@ -44,9 +44,9 @@ def workspace_size(ctas: int, rows: int, width: int) -> int:
 
 
 @gluon.jit
-def acc_of(workspace: gl.tensor, slot: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+def acc_of(workspace: gl.tensor, slot: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
     """`[rows, L]`, typed as the output is."""
-    return workspace + (2 * _ACC + slot * (CONFIG.rows * 2 * CONFIG.half))
+    return workspace + (2 * _ACC + slot * (CFG.rows * 2 * CFG.half))
 
 
 @gluon.jit
@@ -77,16 +77,16 @@ def _flag(workspace: gl.tensor, cta: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def publish_records(workspace: gl.tensor, nonce: gl.tensor, CONFIG: gl.constexpr) -> None:
-    if CONFIG.flags:
+def publish_records(workspace: gl.tensor, nonce: gl.tensor, CFG: gl.constexpr) -> None:
+    if CFG.flags:
         barrier()
         raise_flag(_flag(workspace, gl.program_id(0)), nonce)
 
 
 @gluon.jit
-def await_records(workspace: gl.tensor, cta: gl.tensor, nonce: gl.tensor, CONFIG: gl.constexpr) -> None:
+def await_records(workspace: gl.tensor, cta: gl.tensor, nonce: gl.tensor, CFG: gl.constexpr) -> None:
     """This cannot hang: the merge starts only when every CTA before it has, and those wait for nobody."""
-    if CONFIG.flags:
+    if CFG.flags:
         take_flag(_flag(workspace, cta), nonce)
     else:
         gdc_wait()

@@ -61,56 +61,54 @@ def _divide_up(count: gl.tensor, size: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def team_of(problem: gl.tuple, CONFIG: gl.constexpr) -> gl.tensor:
+def team_of(problem: gl.tuple, CFG: gl.constexpr) -> gl.tensor:
     """With `single`, every request is known to be one tile of rows."""
-    return gl.to_tensor(1) if CONFIG.single else problem.team
+    return gl.to_tensor(1) if CFG.single else problem.team
 
 
 @gluon.jit
-def describe(problem: gl.tuple, request: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+def describe(problem: gl.tuple, request: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
     """For one request, or a vector of them."""
     real, zero = (request >= 0) & (request < problem.requests), request * 0
-    if CONFIG.packed:
+    if CFG.packed:
         first = read_count(problem.boundaries, request, (request >= 0) & (request <= problem.requests), problem.queries)
         end = read_count(problem.boundaries, request + 1, request < problem.requests, problem.queries)
         end = gl.maximum(gl.where(request == problem.requests, problem.queries, end), first)
     else:
         first, end = zero, gl.where(real, problem.queries, zero)
     first_key, length = key_range(problem.lengths, problem.first_keys, request, real, problem.capacity)
-    groups = (
-        real.to(gl.int32) if CONFIG.single else _divide_up((end - first) * CONFIG.heads, problem.team * CONFIG.rows)
-    )
+    groups = real.to(gl.int32) if CFG.single else _divide_up((end - first) * CFG.heads, problem.team * CFG.rows)
     tiles = gl.maximum(_divide_up(length, KEYS) - divide(first_key, KEYS), 1)
-    return Request(first * CONFIG.heads, end * CONFIG.heads, first_key, length, groups, tiles)
+    return Request(first * CFG.heads, end * CFG.heads, first_key, length, groups, tiles)
 
 
 @gluon.jit
-def _groups_and_tiles(problem: gl.tuple, first: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def _groups_and_tiles(problem: gl.tuple, first: gl.tensor, CFG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """Each warp holds all the requests of a round, so a scan needs no barrier."""
-    steps = gl.arange(0, CONFIG.scanned, gl.BlockedLayout([CONFIG.scanned // 32], [32], [4], [0]))
-    each = describe(problem, first + steps, CONFIG)
+    steps = gl.arange(0, CFG.scanned, gl.BlockedLayout([CFG.scanned // 32], [32], [4], [0]))
+    each = describe(problem, first + steps, CFG)
     return each.groups, each.tiles
 
 
 @gluon.jit
-def find_kv_range(problem: gl.tuple, own_team: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
-    FIRST: gl.constexpr = -1 if CONFIG.packed else 0
-    last, teams = problem.requests + CONFIG.packed, problem.teams
-    groups, tiles = _groups_and_tiles(problem, FIRST, CONFIG)
+def find_kv_range(problem: gl.tuple, own_team: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
+    FIRST: gl.constexpr = -1 if CFG.packed else 0
+    last, teams = problem.requests + CFG.packed, problem.teams
+    groups, tiles = _groups_and_tiles(problem, FIRST, CFG)
     costs = groups * (tiles + FIXED_COST)
     totals, rough_totals = costs, groups.to(gl.float32) * (tiles + FIXED_COST)
-    for later in range(FIRST + CONFIG.scanned, last, CONFIG.scanned):
-        more_groups, more_tiles = _groups_and_tiles(problem, later, CONFIG)
+    for later in range(FIRST + CFG.scanned, last, CFG.scanned):
+        more_groups, more_tiles = _groups_and_tiles(problem, later, CFG)
         totals += more_groups * (more_tiles + FIXED_COST)
         rough_totals += more_groups.to(gl.float32) * (more_tiles + FIXED_COST)
     total = gl.sum(totals, 0)
-    if CONFIG.packed:  # only disordered boundaries can make the line too long to count
+    if CFG.packed:  # only disordered boundaries can make the line too long to count
         total = gl.where(gl.sum(rough_totals, 0) < 1.5 * LONGEST_LINE, total, 0)
     size = gl.maximum(_divide_up(total, teams), 1)
 
     ranges = groups * _divide_up(tiles, size)
     needed = gl.sum(ranges, 0)
-    aligned = (needed <= teams) & (last <= FIRST + CONFIG.scanned) & (total > 0)
+    aligned = (needed <= teams) & (last <= FIRST + CFG.scanned) & (total > 0)
     costs, total = gl.where(aligned, ranges * size, costs), gl.where(aligned, needed * size, total)
 
     begin = own_team * size
@@ -119,9 +117,9 @@ def find_kv_range(problem: gl.tuple, own_team: gl.tensor, CONFIG: gl.constexpr) 
         passed = start + gl.associative_scan(costs, 0, add) <= begin
         request += gl.sum(passed.to(gl.int32), 0)
         start += gl.sum(gl.where(passed, costs, 0), 0)
-        first += CONFIG.scanned
+        first += CFG.scanned
         if request == first:
-            groups, tiles = _groups_and_tiles(problem, first, CONFIG)
+            groups, tiles = _groups_and_tiles(problem, first, CFG)
             costs = groups * (tiles + FIXED_COST)
     end = gl.where(begin < total, gl.minimum(begin + size, total), -(2**31))
     return KvRange(size, begin, end, request, start, aligned)

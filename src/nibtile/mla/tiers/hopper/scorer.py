@@ -11,11 +11,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from nibtile.mla.tiers.hopper.dequantize import dequantized
 from nibtile.mla.tiers.hopper.scheduler import KEYS
@@ -46,13 +42,13 @@ class ScoreStorage(NamedTuple):
 
 
 @gluon.jit
-def score_storage(CONFIG: gl.constexpr) -> gl.tuple:
-    SPREAD: gl.constexpr = gl.SwizzledSharedLayout(8, 32 // CONFIG.rows, CONFIG.rows // 8, [1, 0])
+def score_storage(CFG: gl.constexpr) -> gl.tuple:
+    SPREAD: gl.constexpr = gl.SwizzledSharedLayout(8, 32 // CFG.rows, CFG.rows // 8, [1, 0])
     front = new_pipeline(1, 2, 1)
     return ScoreStorage(
-        tiles(CONFIG.dtype, 1, KEYS, CONFIG.half),
-        tiles(CONFIG.dtype, 1, KEYS, CONFIG.half),
-        gl.allocate_shared_memory(gl.float32, [2, KEYS, CONFIG.rows], SPREAD),
+        tiles(CFG.dtype, 1, KEYS, CFG.half),
+        tiles(CFG.dtype, 1, KEYS, CFG.half),
+        gl.allocate_shared_memory(gl.float32, [2, KEYS, CFG.rows], SPREAD),
         front,
         Pipeline(front.full, mbarriers(1, 1)),
     )
@@ -82,48 +78,42 @@ def _score_tile(
     count: gl.tensor,
     last_seen: gl.tensor,
     HALF: gl.constexpr,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
     """The left half's scorer adds the rope features. Both mask their share, since a masked score may be NaN."""
     LAYOUT: gl.constexpr = last_seen.type.layout.parent
     CODES: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 4)
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 2)
-    GROUPS: gl.constexpr = CONFIG.half // GROUP
+    GROUPS: gl.constexpr = CFG.half // GROUP
     stage, phase = stage_of(fp8_smem.left, count)
     consumer_wait(fp8_smem.front, stage, phase)
     if HALF:
         consumer_wait(fp8_smem.back, stage, phase)
     else:
         fence_async_shared()  # before the loads, which it would wait for
-    source, queries = (
-        (fp8_smem.right if HALF else fp8_smem.left).index(stage),
-        only_tile(q_smem.right if HALF else q_smem.left),
-    )
+    source = (fp8_smem.right if HALF else fp8_smem.left).index(stage)
+    queries = only_tile(q_smem.right if HALF else q_smem.left)
     groups: gl.tuple = ()
     for group in gl.static_range(GROUPS):
         scales = fp8_smem.scales.index(stage).slice(HALF * GROUPS + group, 1, 1).load(CODES)
         groups += ((source.slice(group * GROUP, GROUP, 1).load(CODES), scales),)
     positions = fp8_smem.positions.index(stage).load(gl.SliceLayout(1, LAYOUT))
 
-    scores = gl.zeros([KEYS, CONFIG.rows], gl.float32, LAYOUT)
-    if CONFIG.rope and not HALF:
+    scores = gl.zeros([KEYS, CFG.rows], gl.float32, LAYOUT)
+    if CFG.rope and not HALF:
         scores = warpgroup_mma(
             fp8_smem.rope.index(stage), only_tile(q_smem.rope).permute((1, 0)), scores, is_async=True
         )
     values: gl.tuple = ()
     for group in gl.static_range(GROUPS):
-        if (
-            CONFIG.rows == 32 and group
-        ):  # it passes at once, but makes ptxas decode this group during the last's products
+        if CFG.rows == 32 and group:  # it passes at once, but makes ptxas decode this group during the last's products
             consumer_wait(fp8_smem.front, stage, phase)
-        keys = gl.convert_layout(
-            _shuffled(dequantized(groups[group][0], groups[group][1], CONFIG.dtype)), OPERAND, True
-        )
+        keys = gl.convert_layout(_shuffled(dequantized(groups[group][0], groups[group][1], CFG.dtype)), OPERAND, True)
         scores = warpgroup_mma(keys, queries.slice(group * GROUP, GROUP, 1).permute((1, 0)), scores, is_async=True)
         values += (keys,)
     half = values[0]
     if GROUPS == 2:  # one store, as two would have a barrier between them
-        half = gl.convert_layout(gl.join(half, values[1]).permute(0, 2, 1).reshape([KEYS, CONFIG.half]), OPERAND, True)
+        half = gl.convert_layout(gl.join(half, values[1]).permute(0, 2, 1).reshape([KEYS, CFG.half]), OPERAND, True)
 
     # By the time it frees either half, the consumer has read the last tile's scores.
     producer_acquire(s_smem.back if HALF else s_smem.front, 0, count & 1)
@@ -135,9 +125,9 @@ def _score_tile(
 
 
 @gluon.jit
-def score(q_smem: gl.tuple, fp8_smem: gl.tuple, s_smem: gl.tuple, HALF: gl.constexpr, CONFIG: gl.constexpr) -> None:
+def score(q_smem: gl.tuple, fp8_smem: gl.tuple, s_smem: gl.tuple, HALF: gl.constexpr, CFG: gl.constexpr) -> None:
     """Both read the front of a stage of `fp8_smem`, so it may be refilled only when the back is free too."""
-    ROWS: gl.constexpr = gl.SliceLayout(0, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CONFIG.rows, 16]))
+    ROWS: gl.constexpr = gl.SliceLayout(0, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CFG.rows, 16]))
     jobs, count = gl.to_tensor(0), gl.to_tensor(0)
     job = take_job(q_smem, jobs)
     while job.steps > 0:
@@ -145,9 +135,9 @@ def score(q_smem: gl.tuple, fp8_smem: gl.tuple, s_smem: gl.tuple, HALF: gl.const
         queries.store(_shuffled(queries.load(SIXTEENS)))
         fence_async_shared()
         barrier()
-        last_seen = job.first_position + (job.first_row + gl.arange(0, CONFIG.rows, ROWS)) // CONFIG.heads
+        last_seen = job.first_position + (job.first_row + gl.arange(0, CFG.rows, ROWS)) // CFG.heads
         for _ in range(job.steps):
-            _score_tile(q_smem, fp8_smem, s_smem, count, last_seen, HALF, CONFIG)
+            _score_tile(q_smem, fp8_smem, s_smem, count, last_seen, HALF, CFG)
             count += 1
         consumer_release(q_smem.pipeline, 0)
         jobs += 1

@@ -63,25 +63,25 @@ def tiles(
 
 
 @gluon.jit
-def query_storage(READERS: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
+def query_storage(READERS: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
     return QueryStorage(
-        tiles(CONFIG.dtype, 1, CONFIG.rows, CONFIG.half),
-        tiles(CONFIG.dtype, 1, CONFIG.rows, CONFIG.half),
-        tiles(CONFIG.dtype, 1, CONFIG.rows, CONFIG.rope),
+        tiles(CFG.dtype, 1, CFG.rows, CFG.half),
+        tiles(CFG.dtype, 1, CFG.rows, CFG.half),
+        tiles(CFG.dtype, 1, CFG.rows, CFG.rope),
         gl.allocate_shared_memory(gl.int32, [8], UNSWIZZLED),
         new_pipeline(1, COPIED, READERS),
     )
 
 
 @gluon.jit
-def kv_storage(STAGES: gl.constexpr, LATENT: gl.constexpr, ARRIVALS: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
+def kv_storage(STAGES: gl.constexpr, LATENT: gl.constexpr, ARRIVALS: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
     """`LATENT` is the type of the latent features."""
     return KvStorage(
-        tiles(LATENT, STAGES, KEYS, CONFIG.half),
-        tiles(LATENT, STAGES, KEYS, CONFIG.half),
-        tiles(CONFIG.dtype, STAGES, KEYS, CONFIG.rope),
+        tiles(LATENT, STAGES, KEYS, CFG.half),
+        tiles(LATENT, STAGES, KEYS, CFG.half),
+        tiles(CFG.dtype, STAGES, KEYS, CFG.rope),
         gl.allocate_shared_memory(
-            gl.float32, [STAGES, KEYS, 2 * CONFIG.half // GROUP if gl.uint8 == LATENT else 1], _IN_ROWS
+            gl.float32, [STAGES, KEYS, 2 * CFG.half // GROUP if gl.uint8 == LATENT else 1], _IN_ROWS
         ),
         gl.allocate_shared_memory(gl.int32, [STAGES, KEYS], UNSWIZZLED),
         new_pipeline(STAGES, ARRIVALS, 1),

@@ -8,11 +8,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from nibtile.mla.tiers.hopper.epilogue import as_partial, normalized, partial_factors, store_half, store_lse, targets_of
 from nibtile.mla.tiers.hopper.keys import ROWWISE
@@ -43,11 +39,11 @@ class ProbStorage(NamedTuple):
 
 
 @gluon.jit
-def prob_storage(CONFIG: gl.constexpr) -> gl.tuple:
+def prob_storage(CFG: gl.constexpr) -> gl.tuple:
     return ProbStorage(
-        tiles(CONFIG.dtype, 1, CONFIG.rows, KEYS).index(0),
-        gl.allocate_shared_memory(gl.float32, [CONFIG.rows], UNSWIZZLED),
-        gl.allocate_shared_memory(gl.float32, [CONFIG.rows], UNSWIZZLED),
+        tiles(CFG.dtype, 1, CFG.rows, KEYS).index(0),
+        gl.allocate_shared_memory(gl.float32, [CFG.rows], UNSWIZZLED),
+        gl.allocate_shared_memory(gl.float32, [CFG.rows], UNSWIZZLED),
         new_pipeline(1, 1, 1),
     )
 
@@ -59,15 +55,13 @@ def _acc_layout(width: int, fp8: bool) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _score(
-    q_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, last_seen: gl.tensor, CONFIG: gl.constexpr
-) -> gl.tensor:
+def _score(q_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, last_seen: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
     stage, phase = stage_of(kv_smem.left, count)
     consumer_wait(kv_smem.front, stage, phase)
     fence_async_shared()  # wgmma reads through another proxy than threads wrote
-    scores, keys = gl.zeros([CONFIG.rows, KEYS], gl.float32, _SCORES), kv_smem.left.index(stage).permute((1, 0))
+    scores, keys = gl.zeros([CFG.rows, KEYS], gl.float32, _SCORES), kv_smem.left.index(stage).permute((1, 0))
     scores = warpgroup_mma(only_tile(q_smem.left), keys, scores, use_acc=False, is_async=True)
-    if CONFIG.rope:
+    if CFG.rope:
         scores = warpgroup_mma(only_tile(q_smem.rope), kv_smem.rope.index(stage).permute((1, 0)), scores, is_async=True)
     consumer_wait(kv_smem.back, stage, phase)
     fence_async_shared()
@@ -84,44 +78,39 @@ def _finish(
     row_sum: gl.tensor,
     staging: gl.shared_memory_descriptor,
     HALF: gl.constexpr,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
     """Threads trade their values, to store whole vectors. The only room for that is the half stage that made them."""
     row_sum = gl.convert_layout(row_sum, gl.SliceLayout(1, acc.type.layout), True)
     if job.slot >= 0:
-        factors = partial_factors(epilogue, job, gl.sum(gl.abs(acc), 1), row_sum, HALF, HALF + 1, CONFIG)
-        values = as_partial(acc, factors[:, None], CONFIG)
+        factors = partial_factors(epilogue, job, gl.sum(gl.abs(acc), 1), row_sum, HALF, HALF + 1, CFG)
+        values = as_partial(acc, factors[:, None], CFG)
     else:
-        values = normalized(acc, row_sum[:, None], CONFIG)
+        values = normalized(acc, row_sum[:, None], CFG)
     barrier()  # every warp's product has read it
     staging.store(values)
     values = staging.load(ROWWISE)
     fence_async_shared()  # TMA may write here next
-    store_half(targets_of(epilogue, job, CONFIG), values, HALF, False, CONFIG)
+    store_half(targets_of(epilogue, job, CFG), values, HALF, False, CFG)
 
 
 @gluon.jit
 def lead(
-    q_smem: gl.tuple,
-    kv_smem: gl.tuple,
-    p_smem: gl.tuple,
-    epilogue: gl.tuple,
-    log2_scale: gl.tensor,
-    CONFIG: gl.constexpr,
+    q_smem: gl.tuple, kv_smem: gl.tuple, p_smem: gl.tuple, epilogue: gl.tuple, log2_scale: gl.tensor, CFG: gl.constexpr
 ) -> None:
-    ACC: gl.constexpr = _acc_layout(CONFIG.half, CONFIG.fp8)
+    ACC: gl.constexpr = _acc_layout(CFG.half, CFG.fp8)
     jobs, count, scales = gl.to_tensor(0), gl.to_tensor(0), scales_for(log2_scale)
     job = take_job(q_smem, jobs)
     while job.steps > 0:
-        last_seen = job.first_position + (job.first_row + gl.arange(0, CONFIG.rows, _ROWS)) // CONFIG.heads
-        row_sum = gl.zeros([CONFIG.rows], gl.float32, _ROWS)
+        last_seen = job.first_position + (job.first_row + gl.arange(0, CFG.rows, _ROWS)) // CFG.heads
+        row_sum = gl.zeros([CFG.rows], gl.float32, _ROWS)
         row_max = row_sum + scales.least
-        acc, last = gl.zeros([CONFIG.rows, CONFIG.half], gl.float32, ACC), count + job.steps - 1
+        acc, last = gl.zeros([CFG.rows, CFG.half], gl.float32, ACC), count + job.steps - 1
         for tile in range(count, last + 1):
-            scores = _score(q_smem, kv_smem, tile, last_seen, CONFIG)
+            scores = _score(q_smem, kv_smem, tile, last_seen, CFG)
             probs, rescale, new_max = online_softmax(scores, row_max, scales)
             acc *= gl.convert_layout(rescale, gl.SliceLayout(1, ACC), True)[:, None]
-            rounded, stage = probs.to(CONFIG.dtype), stage_of(kv_smem.left, tile)[0]
+            rounded, stage = probs.to(CFG.dtype), stage_of(kv_smem.left, tile)[0]
             operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, ACC, 2), True)
             summing = warpgroup_mma(operand, kv_smem.left.index(stage), acc, is_async=True)
 
@@ -136,21 +125,21 @@ def lead(
             consumer_release(kv_smem.front, stage, tile < last)
 
         final = stage_of(kv_smem.left, last)[0]
-        _finish(epilogue, job, acc, row_sum, kv_smem.left.index(final), 0, CONFIG)
+        _finish(epilogue, job, acc, row_sum, kv_smem.left.index(final), 0, CFG)
         consumer_release(kv_smem.front, final)
-        store_lse(epilogue, job, log_sum_exp(row_max, row_sum, scales), CONFIG)
+        store_lse(epilogue, job, log_sum_exp(row_max, row_sum, scales), CFG)
         jobs, count = jobs + 1, last + 1
         job = take_job(q_smem, jobs)
 
 
 @gluon.jit
-def follow(q_smem: gl.tuple, kv_smem: gl.tuple, p_smem: gl.tuple, epilogue: gl.tuple, CONFIG: gl.constexpr) -> None:
-    ACC: gl.constexpr = _acc_layout(CONFIG.half, CONFIG.fp8)
+def follow(q_smem: gl.tuple, kv_smem: gl.tuple, p_smem: gl.tuple, epilogue: gl.tuple, CFG: gl.constexpr) -> None:
+    ACC: gl.constexpr = _acc_layout(CFG.half, CFG.fp8)
     jobs, count = gl.to_tensor(0), gl.to_tensor(0)
     job = take_job(q_smem, jobs)
     while job.steps > 0:
         consumer_release(q_smem.pipeline, 0)
-        acc, last = gl.zeros([CONFIG.rows, CONFIG.half], gl.float32, ACC), count + job.steps - 1
+        acc, last = gl.zeros([CFG.rows, CFG.half], gl.float32, ACC), count + job.steps - 1
         for tile in range(count, last + 1):
             consumer_wait(p_smem.pipeline, 0, tile & 1)
             fence_async_shared()
@@ -163,7 +152,7 @@ def follow(q_smem: gl.tuple, kv_smem: gl.tuple, p_smem: gl.tuple, epilogue: gl.t
 
         row_sum, final = p_smem.row_sum.load(gl.SliceLayout(1, ACC)), stage_of(kv_smem.right, last)[0]
         consumer_release(p_smem.pipeline, 0)
-        _finish(epilogue, job, acc, row_sum, kv_smem.right.index(final), 1, CONFIG)
+        _finish(epilogue, job, acc, row_sum, kv_smem.right.index(final), 1, CFG)
         consumer_release(kv_smem.back, final)
         jobs, count = jobs + 1, last + 1
         job = take_job(q_smem, jobs)

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from nibtile.mla.params import AppendParams, stored_fp8
-from nibtile.mla.tiers.triton.rows import GROUP, load_rows
-from nibtile.runtime.device import gpu_of
+from nibtile.mla.tiers.triton.rows import GROUP, load_rows, rows_at
 from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.kernels.arguments import at, strided
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.minifloats import INFINITY_BITS, block_amax_bits, round_minifloat
 from nibtile.runtime.kernels.pdl import pdl_wait
@@ -27,28 +27,20 @@ def _quantize(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _store(
-    values: tl.tensor, cache: tl.tensor, strides: tl.tuple, place: tl.tuple, start: tl.tensor, WIDTH: tl.constexpr
-) -> None:
+def _store(values: tl.tensor, cache: tl.tuple, place: tl.tuple, start: tl.tensor, WIDTH: tl.constexpr) -> None:
     outer, inner, wanted = place
     features = (tl.arange(0, values.shape[1]) + start).to(tl.int64)[None, :]
-    rows = cache + outer * strides[0] + inner * strides[1]
-    tl.store(rows[:, None] + features * strides[2], values, mask=wanted[:, None] & (features < WIDTH))
+    tl.store(at(cache, (outer[:, None], inner[:, None], features)), values, mask=wanted[:, None] & (features < WIDTH))
 
 
 @triton.jit(do_not_specialize=["tokens", "pool_size", "page_tokens"])
 def _append_kernel(
-    latent: tl.tensor,
-    rope: tl.tensor,
+    latent: tl.tuple,
+    rope: tl.tuple,
     slots: tl.tensor,
-    latent_cache: tl.tensor,
-    rope_cache: tl.tensor,
-    scales: "tl.tensor | None",
-    latent_strides: tl.tuple,
-    rope_strides: tl.tuple,
-    latent_cache_strides: tl.tuple,
-    rope_cache_strides: tl.tuple,
-    scale_strides: tl.tuple,
+    latent_cache: tl.tuple,
+    rope_cache: tl.tuple,
+    scales: "tl.tuple | None",
     slot_stride: tl.tensor,
     tokens: tl.tensor,
     pool_size: tl.tensor,
@@ -65,14 +57,14 @@ def _append_kernel(
     slot = tl.load(slots + token * slot_stride, mask=exists, other=-1).to(tl.int64)
     place = (slot // page_tokens, slot % page_tokens, (slot >= 0) & (slot < pool_size))
     for start in range(0, LATENT, LATENT_TILE):
-        values = load_rows((latent, token * latent_strides[0], exists), latent_strides, start, LATENT, LATENT_TILE)
+        values = load_rows(rows_at(latent, (token,), exists), start, LATENT, LATENT_TILE)
         if scales is not None:
             values, factors = _quantize(values)
-            _store(factors, scales, scale_strides, place, start // GROUP, LATENT // GROUP)
-        _store(values, latent_cache, latent_cache_strides, place, start, LATENT)
+            _store(factors, scales, place, start // GROUP, LATENT // GROUP)
+        _store(values, latent_cache, place, start, LATENT)
     for start in range(0, ROPE, ROPE_TILE):
-        turned = load_rows((rope, token * rope_strides[0], exists), rope_strides, start, ROPE, ROPE_TILE)
-        _store(turned, rope_cache, rope_cache_strides, place, start, ROPE)
+        turned = load_rows(rows_at(rope, (token,), exists), start, ROPE, ROPE_TILE)
+        _store(turned, rope_cache, place, start, ROPE)
 
 
 def append(params: AppendParams) -> None:
@@ -83,10 +75,7 @@ def append(params: AppendParams) -> None:
     launch(
         _append_kernel,
         (ceil_div(len(slots), _TOKENS.value),),
-        gpu_of(latent.device),
-        *(latent, rope, slots, latent_cache, rope_cache, latent_scales),
-        *(latent.stride(), rope.stride(), latent_cache.stride(), rope_cache.stride()),
-        (0, 0, 0) if latent_scales is None else latent_scales.stride(),
+        *(strided(latent), strided(rope), slots, *map(strided, (latent_cache, rope_cache, latent_scales))),
         *(slots.stride(0), len(slots), pages * page_tokens, page_tokens),
         LATENT=latent_width,
         ROPE=rope_width,

@@ -14,104 +14,83 @@ from nibtile.mla.common.paging import key_range, load_entries, place_keys
 from nibtile.mla.heuristics import EXPANDED_KEYS
 from nibtile.mla.params import AttentionParams
 from nibtile.mla.tiers.triton.heuristics import expansion_config
-from nibtile.mla.tiers.triton.rows import dequantized, load_rows
+from nibtile.mla.tiers.triton.rows import cache_arguments, dequantized, load_rows, rows_at
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.launch import launch, token_strides
+from nibtile.runtime.kernels.arguments import kernel_config, strided
+from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit(do_not_specialize=["table_stride", "first_request", "longest", "pool_size"])
 def _expand_kernel(
-    latent_cache: tl.tensor,
-    rope_cache: tl.tensor,
-    latent_scales: "tl.tensor | None",
+    latent_cache: tl.tuple,
+    rope_cache: tl.tuple,
+    latent_scales: "tl.tuple | None",
     lengths: tl.tensor,
     table: "tl.tensor | None",
     first_keys: "tl.tensor | None",
-    weight: tl.tensor,
+    weight: tl.tuple,
     expanded: tl.tensor,
     rope: tl.tensor,
     marks: tl.tensor,
-    latent_strides: tl.tuple,
-    rope_strides: tl.tuple,
-    scale_strides: tl.tuple,
-    weight_strides: tl.tuple,
     table_stride: tl.tensor,
     entry_stride: tl.tensor,
     first_request: tl.tensor,
     longest: tl.tensor,
     pool_size: tl.tensor,
     columns: tl.tensor,
-    LATENT: tl.constexpr,
-    ROPE: tl.constexpr,
-    MODE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    COLUMN_TILE: tl.constexpr,
-    LATENT_TILE: tl.constexpr,
-    ROPE_TILE: tl.constexpr,
+    CFG: tl.constexpr,
     CAPABILITY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    column_tiles, key_tiles = tl.cdiv(columns, COLUMN_TILE), tl.cdiv(longest, BLOCK_N)
-    first_column, tile = tl.program_id(0) % column_tiles * COLUMN_TILE, tl.program_id(0) // column_tiles
-    request, start = first_request + tile // key_tiles, tile % key_tiles * BLOCK_N
+    column_tiles, key_tiles = tl.cdiv(columns, CFG.column_tile), tl.cdiv(longest, CFG.block_n)
+    first_column, tile = tl.program_id(0) % column_tiles * CFG.column_tile, tl.program_id(0) // column_tiles
+    request, start = first_request + tile // key_tiles, tile % key_tiles * CFG.block_n
     first_key, length = key_range(lengths, first_keys, request, True, longest)
-    if start >= length or start + BLOCK_N <= first_key:
+    if start >= length or start + CFG.block_n <= first_key:
         return
 
-    step = tl.arange(0, BLOCK_N)
+    step = tl.arange(0, CFG.block_n)
     if table is not None:
         table += request.to(tl.int64) * table_stride
-    entries = load_entries(table, entry_stride, start, length, PAGE_SIZE, BLOCK_N)
-    outer, inner, present = place_keys(start, step, entries, request, pool_size, 1, MODE, PAGE_SIZE)
+    entries = load_entries(table, entry_stride, start, length, CFG.page_size, CFG.block_n)
+    outer, inner, present = place_keys(start, step, entries, request, pool_size, 1, CFG.mode, CFG.page_size)
     present &= (step < length - start) & (step >= first_key - start)
-    keys = (latent_cache, outer * latent_strides[0] + inner * latent_strides[1], present)
-    column = first_column + tl.arange(0, COLUMN_TILE)
-    weights = (weight, column.to(tl.int64) * weight_strides[0], column < columns)
+    keys = rows_at(latent_cache, (outer, inner), present)
+    column = first_column + tl.arange(0, CFG.column_tile)
+    weights = rows_at(weight, (column,), column < columns)
 
-    acc = tl.zeros((BLOCK_N, COLUMN_TILE), tl.float32)
-    for feature in range(0, LATENT, LATENT_TILE):
-        latent = load_rows(keys, latent_strides, feature, LATENT, LATENT_TILE)
+    acc = tl.zeros((CFG.block_n, CFG.column_tile), tl.float32)
+    for feature in range(0, CFG.latent, CFG.latent_tile):
+        latent = load_rows(keys, feature, CFG.latent, CFG.latent_tile)
         if latent_scales is not None:
-            scales = (latent_scales + outer * scale_strides[0] + inner * scale_strides[1], scale_strides[2], present)
-            latent = dequantized(latent, scales, feature, LATENT, CAPABILITY).to(weight.dtype.element_ty)
-        acc = tl.dot(latent, tl.trans(load_rows(weights, weight_strides, feature, LATENT, LATENT_TILE)), acc)
-    rows = tile.to(tl.int64) * BLOCK_N + step
+            scales = rows_at(latent_scales, (outer, inner), present)
+            latent = dequantized(latent, scales, feature, CFG.latent, CAPABILITY).to(weight.ptr.dtype.element_ty)
+        acc = tl.dot(latent, tl.trans(load_rows(weights, feature, CFG.latent, CFG.latent_tile)), acc)
+    rows = tile.to(tl.int64) * CFG.block_n + step
     tl.store(expanded + rows[:, None] * columns + column[None, :], acc, mask=(column < columns)[None, :])
 
     if first_column == 0:
         tl.store(marks + rows, present)
-        if ROPE:
-            source = (rope_cache, outer * rope_strides[0] + inner * rope_strides[1], present)
-            targets = rope + rows[:, None] * ROPE_TILE + tl.arange(0, ROPE_TILE)[None, :]
-            tl.store(targets, load_rows(source, rope_strides, 0, ROPE, ROPE_TILE))
+        if CFG.rope:
+            source = rows_at(rope_cache, (outer, inner), present)
+            targets = rope + rows[:, None] * CFG.rope_tile + tl.arange(0, CFG.rope_tile)[None, :]
+            tl.store(targets, load_rows(source, 0, CFG.rope, CFG.rope_tile))
 
 
 def expand_cache(params: AttentionParams, weight: Tensor, requests: slice, longest: int) -> Expanded:
     """`weight` is `[heads * (nope + v), L]`."""
-    latent_cache, rope_cache, scales, lengths, table, first_key = params[2:8]
-    gpu, paging, (latent_width, rope_width) = gpu_of(weight.device), params.paging, params.widths
+    gpu, table, paging, (latent, rope) = gpu_of(weight.device), params.table, params.paging, params.widths
     config, columns, made = expansion_config(gpu), len(weight), empty_expanded(params, weight, requests, longest)
+    sizes = {"latent": latent, "rope": rope, "block_n": EXPANDED_KEYS, "rope_tile": made.rope.shape[2]}
     launch(
         _expand_kernel,
         (made.marks.numel() // EXPANDED_KEYS * ceil_div(columns, config.column_tile),),
-        gpu,
-        *(latent_cache, rope_cache, scales, lengths, table, first_key, weight, *made[:3]),
-        *(token_strides(latent_cache), token_strides(rope_cache), (0, 0, 0) if scales is None else scales.stride()),
-        *(weight.stride(), *((0, 1) if table is None else table.stride())),
-        *(requests.start, longest, paging.pool_size, columns),
-        LATENT=latent_width,
-        ROPE=rope_width,
-        MODE=paging.mode,
-        PAGE_SIZE=paging.page_size,
-        BLOCK_N=EXPANDED_KEYS,
-        COLUMN_TILE=config.column_tile,
-        LATENT_TILE=config.latent_tile,
-        ROPE_TILE=made.rope.shape[2],
-        CAPABILITY=gpu.capability,
+        *(*cache_arguments(params), params.lengths, table, params.first_key, strided(weight), *made[:3]),
+        *(*((0, 1) if table is None else table.stride()), requests.start, longest, paging.pool_size, columns),
+        kernel_config(**vars(config), **sizes, mode=paging.mode, page_size=paging.page_size),
         num_warps=config.warps,
         num_stages=config.stages,
     )

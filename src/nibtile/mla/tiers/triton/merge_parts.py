@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from nibtile.mla.params import MergeParams
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
@@ -56,7 +55,6 @@ def merge(params: MergeParams) -> None:
     launch(
         _merge_parts_kernel,
         (ceil_div(rows, 2048 // feature_tile), max(ceil_div(width, feature_tile), 1)),
-        gpu_of(out.device),
         *(outs, lses, out, lse, outs.stride(), *lses.stride(), parts, rows),
         WIDTH=width,
         BLOCK_M=2048 // feature_tile,

@@ -7,7 +7,7 @@ from torch import Tensor
 from nibtile.fp4 import experts
 from nibtile.fp4.common.activation import activate
 from nibtile.fp4.common.routing import Routes, load_experts
-from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.arguments import at, strided
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
@@ -32,10 +32,8 @@ def _swiglu_backward_kernel(
     gate_up: tl.tensor,
     d_activated: tl.tensor,
     rows: tl.tensor,
-    ids: tl.tensor,
-    id_strides: tl.tuple,
-    weights: tl.tensor,
-    weight_strides: tl.tuple,
+    ids: tl.tuple,
+    weights: tl.tuple,
     d_weights: tl.tensor,
     choices: tl.tensor,
     expert_count: tl.tensor,
@@ -46,10 +44,10 @@ def _swiglu_backward_kernel(
     pdl_wait(PDL)
     pair = tl.program_id(0).to(tl.int64)
     token, choice = pair // choices, pair % choices
-    if load_experts(ids, id_strides, token, choice, pair >= 0, expert_count) < 0:
+    if load_experts(ids, token, choice, pair >= 0, expert_count) < 0:
         return
     row = tl.load(rows + pair).to(tl.int64)
-    weight = tl.load(weights + token * weight_strides[0] + choice * weight_strides[1]).to(tl.float32)
+    weight = tl.load(at(weights, (token, choice))).to(tl.float32)
     acc = tl.zeros((_BLOCK_N,), tl.float32)
     for start in range(0, width, _BLOCK_N):
         features = start + tl.arange(0, _BLOCK_N)
@@ -77,7 +75,6 @@ def swiglu_backward(
     launch(
         _swiglu_backward_kernel,
         (ids.numel(),),
-        gpu_of(gate_up.device),
-        *(gate_up, d_activated, routes.rows, ids, ids.stride(), weights, weights.stride(), d_weights),
+        *(gate_up, d_activated, routes.rows, strided(ids), strided(weights), d_weights),
         *(ids.shape[1], expert_count, d_activated.shape[1], activation),
     )

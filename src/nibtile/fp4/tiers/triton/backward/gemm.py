@@ -11,14 +11,14 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.common.dequantize import residual_scale, take_term
-from nibtile.fp4.common.operand import as_vector, k_alignment, load_vector, operand_arguments
+from nibtile.fp4.common.operand import as_operand, as_vector, k_alignment, load_vector
 from nibtile.fp4.common.routing import Routes
 from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tiers.triton.backward.weight import PANEL, SPAN, dense_weight, load_values
 from nibtile.fp4.tiers.triton.gemm import tile_origin
 from nibtile.fp4.tiers.triton.heuristics import DEQUANTIZED_VALUES, DgradConfig
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, row_passes
+from nibtile.runtime.kernels.arguments import at, moved, strided
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
@@ -27,8 +27,7 @@ _TERMS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 
 @triton.jit(do_not_specialize=["m", "first", "last", "k"])
 def _dgrad_kernel(
-    a: tl.tensor,
-    a_strides: tl.tuple,
+    a: tl.tuple,
     weight: "tl.tensor | tl.tuple",
     scale: "tl.tuple | None",
     table: "tl.tensor | None",
@@ -40,7 +39,6 @@ def _dgrad_kernel(
     n: tl.tensor,
     k: tl.tensor,
     FORMAT: tl.constexpr,
-    LAYOUT: tl.constexpr,
     ROW_SCALES: tl.constexpr,
     TERMS: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -60,7 +58,7 @@ def _dgrad_kernel(
         return
     rows, step = first_row + tl.arange(0, BLOCK_M), first_column // SPAN
     sources = rows if order is None else tl.load(order + rows, mask=rows < m, other=0)
-    a += sources.to(tl.int64)[:, None] * a_strides[0]
+    a = moved(a, (sources[:, None],))
 
     acc, columns = tl.zeros((BLOCK_M, SPAN), tl.float32), first_column + tl.arange(0, SPAN)[None, :]
     for panel in range(tl.cdiv(n, PANEL)):
@@ -69,10 +67,10 @@ def _dgrad_kernel(
             addresses = weight + ((batch - first).to(tl.int32) * n + down) * k + columns
             values = tl.load(addresses, mask=(down < n) & (columns < k), other=0.0)
         else:
-            values = load_values(weight, batch, panel, step, n, k, FORMAT, LAYOUT, ALIGN, CAPABILITY)
+            values = load_values(weight, batch, panel, step, n, k, CAPABILITY)
         inner = panel * PANEL + tl.arange(0, PANEL)[None, :]
         inside = (rows[:, None] < m) & (inner < n)
-        x = tl.load(a + inner.to(tl.int64) * a_strides[1], mask=inside, other=0.0)
+        x = tl.load(at(a, (0, inner)), mask=inside, other=0.0)
         if ROW_SCALES:
             x *= load_vector(scale, inner, n, batch)
         if TERMS == 1:
@@ -95,7 +93,7 @@ def dgrad_gemm(
     a: Tensor, weight: FP4Operand, out: Tensor, config: DgradConfig, routes: Routes | None = None, gathers: bool = False
 ) -> None:
     """Fill a dense `out [M, K]` from `a [M, N]`. `routes` and `gathers` are as in `gemm`."""
-    gpu, (rows, k), n, table, order = gpu_of(out.device), out.shape, a.shape[1], None, None
+    (rows, k), n, table, order = out.shape, a.shape[1], None, None
     if routes is not None:
         table, order, rows = routes.table, routes.tokens if gathers else None, routes.most_tiles * config.block_m
 
@@ -103,22 +101,18 @@ def dgrad_gemm(
         launch(
             _dgrad_kernel,
             (ceil_div(rows, config.block_m) * ceil_div(k, SPAN.value),),
-            gpu,
-            *(a, a.stride(), values, as_vector(scale), table, order, out),
-            *(rows, matrices.start, matrices.stop, n, k),
+            *(strided(a), values, as_vector(scale), table, order, out, rows, matrices.start, matrices.stop, n, k),
             FORMAT=format,
-            LAYOUT=format and weight.layout,
             ROW_SCALES=scale is not None and scale.ndim > 0,
             TERMS=_TERMS[a.dtype],
             ALIGN=k_alignment(k),
             BLOCK_M=config.block_m,
-            CAPABILITY=gpu.capability,
             num_warps=config.warps,
             num_stages=config.stages,
         )
 
     if not config.dequantizes_first:
-        multiply(slice(0, len(weight.codes)), operand_arguments(weight), weight.global_scale, weight.format)
+        multiply(slice(0, len(weight.codes)), as_operand(weight, k), weight.global_scale, weight.format)
     elif routes is None:
         torch.mm(a, dense_weight(weight, slice(0, 1), n, k)[0], out=out)
     else:

@@ -7,23 +7,20 @@ before it does the rest. The kernel is bound by memory, and that overlap keeps m
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 from triton.language import condition
 
 from nibtile.gdn.common.chunks import chunk_slots
-from nibtile.gdn.common.launch import Trace, WyTerms
+from nibtile.gdn.common.launch import Trace, WyTerms, rule_config
 from nibtile.gdn.params import Batch, Gradients, Rule
 from nibtile.gdn.tiers.hopper.backward.producer import WIDTH, Sources, locate_job, producer, shared_storage
 from nibtile.gdn.tiers.hopper.tiles import CHUNK, SWIZZLED, fence_and_sync, in_shared, row_addresses, vector_layout
 from nibtile.gdn.tiers.hopper.workspace import DECAY, LASTING, LOGS, OF_KEY, OF_QUERY, REACH, RECALL, STRENGTH
 from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.arguments import by_token
 from nibtile.runtime.kernels.counting import add
 from nibtile.runtime.kernels.gluon import barrier
-from nibtile.runtime.kernels.launch import launch, token_strides
+from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 from nibtile.runtime.kernels.pipeline import consumer_release, consumer_wait
 
@@ -167,19 +164,9 @@ def _finish(
 
 
 @gluon.jit
-def _consumer(
-    smem: gl.tuple,
-    sources: gl.tuple,
-    targets: gl.tuple,
-    scale: gl.tensor,
-    HEADS: gl.constexpr,
-    GROUP: gl.constexpr,
-    K: gl.constexpr,
-    V: gl.constexpr,
-    L2NORM: gl.constexpr,
-) -> None:
-    KEY_HEADS: gl.constexpr = HEADS // GROUP
-    SLICES: gl.constexpr = (V + WIDTH - 1) // WIDTH
+def _consumer(smem: gl.tuple, sources: gl.tuple, targets: gl.tuple, scale: gl.tensor, CFG: gl.constexpr) -> None:
+    KEY_HEADS: gl.constexpr = CFG.heads // CFG.group
+    SLICES: gl.constexpr = (CFG.V + WIDTH - 1) // WIDTH
     d_q, d_k, d_gate, d_beta = targets
     index, side, turn = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
     # Whatever LLVM moved out of these loops would spill.
@@ -187,7 +174,7 @@ def _consumer(
         job, queries, keys = locate_job(sources, index, KEY_HEADS), smem.q.index(side), smem.k.index(side)
         d_query, gate_sum = gl.zeros([CHUNK, WIDTH], gl.float32, _WIDE), gl.zeros([CHUNK], gl.float32, _TOKENS)
         d_key, beta_sum, step, row = d_query, gate_sum, gl.to_tensor(0), job.batch * sources.tokens + job.first
-        while condition(step < GROUP * SLICES, disable_licm=True):
+        while condition(step < CFG.group * SLICES, disable_licm=True):
             consumer_wait(smem.pipeline, 0, turn)
             fence_async_shared()  # wgmma reads through another proxy than `cp.async` wrote
             scalars, turn = smem.scalars.index(turn), turn ^ 1
@@ -197,22 +184,21 @@ def _consumer(
             gate_sum = gl.where(step % SLICES == 0, of_gate, gate_sum + of_gate)
             beta_sum = gl.where(step % SLICES == 0, of_beta, beta_sum + of_beta)
             offsets = gl.arange(0, CHUNK, _TOKENS)
-            own = (row + offsets) * HEADS + job.key_head * GROUP + step // SLICES
+            own = (row + offsets) * CFG.heads + job.key_head * CFG.group + step // SLICES
             gl.store(d_gate + own, gate_sum, offsets < job.count)
             gl.store(d_beta + own, beta_sum, offsets < job.count)
             barrier()  # the sums' memory is used again
             step += 1
 
-        last, entry = smem.scalars.index(turn ^ 1), (row * KEY_HEADS + job.key_head) * K
-        _finish(d_query, queries, _by_row(last, OF_QUERY, _WIDE), d_q + entry, job.owned, KEY_HEADS, K, L2NORM)
-        _finish(d_key, keys, _by_row(last, OF_KEY, _WIDE), d_k + entry, job.owned, KEY_HEADS, K, L2NORM)
+        last, entry = smem.scalars.index(turn ^ 1), (row * KEY_HEADS + job.key_head) * CFG.K
+        _finish(d_query, queries, _by_row(last, OF_QUERY, _WIDE), d_q + entry, job.owned, KEY_HEADS, CFG.K, CFG.l2norm)
+        _finish(d_key, keys, _by_row(last, OF_KEY, _WIDE), d_k + entry, job.owned, KEY_HEADS, CFG.K, CFG.l2norm)
         index, side = index + gl.num_programs(0), side ^ 1
 
 
 @gluon.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "jobs"])
 def hopper_gradients_kernel(
     tensors: gl.tuple,
-    strides: gl.tuple,
     cu_seqlens: "gl.tensor | None",
     sequences: gl.tensor,
     tokens: gl.tensor,
@@ -223,40 +209,27 @@ def hopper_gradients_kernel(
     d_k: gl.tensor,
     d_gate: gl.tensor,
     d_beta: gl.tensor,
-    HEADS: gl.constexpr,
-    GROUP: gl.constexpr,
-    K: gl.constexpr,
-    V: gl.constexpr,
-    L2NORM: gl.constexpr,
+    CFG: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    sources = Sources(*tensors, strides, cu_seqlens, sequences, tokens, all_tokens, jobs)  # type: ignore[call-arg]
+    sources = Sources(*tensors, cu_seqlens, sequences, tokens, all_tokens, jobs)  # type: ignore[call-arg]
     smem = shared_storage()
     gl.warp_specialize(
-        [
-            (_consumer, (smem, sources, (d_q, d_k, d_gate, d_beta), scale, HEADS, GROUP, K, V, L2NORM)),
-            (producer, (smem, sources, HEADS, GROUP, K, V)),
-        ],
+        [(_consumer, (smem, sources, (d_q, d_k, d_gate, d_beta), scale, CFG)), (producer, (smem, sources, CFG))],
         [4],
         [_PRODUCER_REGISTERS],
     )
 
 
 def chunk_gradients(rule: Rule, batch: Batch, grads: Gradients, wy: WyTerms, trace: Trace) -> None:
-    (entries, tokens, heads, value_width), (key_heads, key_width) = rule.v.shape, rule.k.shape[2:]
+    entries, tokens, key_heads, _ = rule.k.shape
     gpu, (slots, varlen) = gpu_of(rule.q.device), chunk_slots(batch.out, batch.cu_seqlens, CHUNK.value)
     launch(
         hopper_gradients_kernel,
         (min(slots * key_heads, gpu.num_sms),),
-        gpu,
-        (*rule[:3], grads.out, grads.v, *trace, wy.scalars),
-        tuple(map(token_strides, rule[:3])),
+        (*map(by_token, rule[:3]), grads.out, grads.v, *trace, wy.scalars),
         *(*varlen, entries * tokens, slots * key_heads, rule.scale, grads.q, grads.k, grads.gate, grads.beta),
-        HEADS=heads,
-        GROUP=heads // key_heads,
-        K=key_width,
-        V=value_width,
-        L2NORM=rule.l2norm,
+        rule_config(rule, l2norm=rule.l2norm),
         num_warps=8,
     )

@@ -13,6 +13,7 @@ from triton.language import condition
 from nibtile.gdn.common.chunks import locate_chunk
 from nibtile.gdn.tiers.hopper.tiles import BY_THREAD, CHUNK, SWIZZLED, UNSWIZZLED, load_async
 from nibtile.gdn.tiers.hopper.workspace import ALL_FIELDS, scalar_run, state_offsets
+from nibtile.runtime.kernels.arguments import at
 from nibtile.runtime.kernels.gluon import cp_async, prefetch
 from nibtile.runtime.kernels.pipeline import new_pipeline, producer_acquire, producer_commit_cp_async
 
@@ -22,15 +23,14 @@ _IN_SQUARES = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
 
 
 class Sources(NamedTuple):
-    q: gl.tensor
-    k: gl.tensor
-    v: gl.tensor
+    q: gl.tuple
+    k: gl.tuple
+    v: gl.tuple
     d_out: gl.tensor
     d_v: gl.tensor
     updates: gl.tensor
     states: gl.tensor
     scalars: gl.tensor
-    strides: gl.tuple  # of q, k and v
     cu_seqlens: "gl.tensor | None"
     sequences: gl.tensor
     tokens: gl.tensor
@@ -87,44 +87,41 @@ def locate_job(sources: gl.tuple, index: gl.tensor, KEY_HEADS: gl.constexpr) -> 
 
 
 @gluon.jit
-def _rows(source: gl.tensor, strides: gl.tuple, job: gl.tuple, head: gl.tensor) -> gl.tensor:
-    return source + job.batch * strides[0] + job.first * strides[1] + head * strides[2]
+def _state_rows(sources: gl.tuple, job: gl.tuple, head: gl.tensor, first: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
+    return sources.states + (job.slot * CFG.heads + head) * (2 * CFG.V * CFG.K) + first * CFG.K
 
 
 @gluon.jit
 def _load_job(smem: gl.tuple, side: gl.tensor, sources: gl.tuple, job: gl.tuple, K: gl.constexpr) -> None:
-    q_strides, k_strides, _ = sources.strides
-    load_async(smem.q.index(side), _rows(sources.q, q_strides, job, job.key_head), q_strides[1], job.count, K)
-    load_async(smem.k.index(side), _rows(sources.k, k_strides, job, job.key_head), k_strides[1], job.count, K)
+    load_async(
+        smem.q.index(side), at(sources.q, (job.batch, job.first, job.key_head)), sources.q.strides[1], job.count, K
+    )
+    load_async(
+        smem.k.index(side), at(sources.k, (job.batch, job.first, job.key_head)), sources.k.strides[1], job.count, K
+    )
 
 
 @gluon.jit
 def _load_step(
-    smem: gl.tuple,
-    side: gl.tensor,
-    sources: gl.tuple,
-    job: gl.tuple,
-    step: gl.tensor,
-    HEADS: gl.constexpr,
-    GROUP: gl.constexpr,
-    K: gl.constexpr,
-    V: gl.constexpr,
+    smem: gl.tuple, side: gl.tensor, sources: gl.tuple, job: gl.tuple, step: gl.tensor, CFG: gl.constexpr
 ) -> None:
-    SLICES: gl.constexpr = (V + WIDTH - 1) // WIDTH
-    head, first_value = job.key_head * GROUP + step // SLICES, step % SLICES * WIDTH if SLICES > 1 else 0
-    row, features, v_strides = job.batch * sources.tokens + job.first, V - first_value, sources.strides[2]
-    entry = (row * HEADS + head) * V + first_value
-    load_async(smem.d_out, sources.d_out + entry, HEADS * V, job.count, features)
-    load_async(smem.d_v, sources.d_v + entry, HEADS * V, job.count, features)
-    load_async(smem.updates, sources.updates + entry, HEADS * V, job.count, features)
-    load_async(smem.v, _rows(sources.v, v_strides, job, head) + first_value, v_strides[1], job.count, features)
+    SLICES: gl.constexpr = (CFG.V + WIDTH - 1) // WIDTH
+    head, first_value = job.key_head * CFG.group + step // SLICES, step % SLICES * WIDTH if SLICES > 1 else 0
+    row, features = job.batch * sources.tokens + job.first, CFG.V - first_value
+    entry = (row * CFG.heads + head) * CFG.V + first_value
+    load_async(smem.d_out, sources.d_out + entry, CFG.heads * CFG.V, job.count, features)
+    load_async(smem.d_v, sources.d_v + entry, CFG.heads * CFG.V, job.count, features)
+    load_async(smem.updates, sources.updates + entry, CFG.heads * CFG.V, job.count, features)
+    load_async(
+        smem.v, at(sources.v, (job.batch, job.first, head)) + first_value, sources.v.strides[1], job.count, features
+    )
 
     values = gl.arange(0, WIDTH, gl.SliceLayout(1, _IN_SQUARES))[:, None]
     keys = gl.arange(0, WIDTH, gl.SliceLayout(0, _IN_SQUARES))[None, :]
-    states = sources.states + (job.slot * HEADS + head) * (2 * V * K) + first_value * K + state_offsets(values, keys, K)
-    wanted = (values < gl.where(job.count > 0, features, 0)) & (keys < K)
+    states = _state_rows(sources, job, head, first_value, CFG) + state_offsets(values, keys, CFG.K)
+    wanted = (values < gl.where(job.count > 0, features, 0)) & (keys < CFG.K)
     cp_async(smem.state, states, wanted)
-    cp_async(smem.d_state, states + V * K, wanted)
+    cp_async(smem.d_state, states + CFG.V * CFG.K, wanted)
 
     entries = gl.arange(0, ALL_FIELDS * CHUNK, BY_THREAD)
     scalars = scalar_run(sources.scalars + row + entries % CHUNK, head, sources.all_tokens, entries // CHUNK, True)
@@ -140,53 +137,37 @@ def _prefetch_rows(first: gl.tensor, stride: gl.tensor, count: gl.tensor, featur
 
 
 @gluon.jit
-def _prefetch_step(
-    sources: gl.tuple,
-    job: gl.tuple,
-    step: gl.tensor,
-    HEADS: gl.constexpr,
-    GROUP: gl.constexpr,
-    K: gl.constexpr,
-    V: gl.constexpr,
-) -> None:
+def _prefetch_step(sources: gl.tuple, job: gl.tuple, step: gl.tensor, CFG: gl.constexpr) -> None:
     """Draw a step's tiles into L2 while shared memory has no room for them."""
-    SLICES: gl.constexpr = (V + WIDTH - 1) // WIDTH
-    head, first_value = job.key_head * GROUP + step // SLICES, step % SLICES * WIDTH if SLICES > 1 else 0
-    features = V - first_value
-    q_strides, k_strides, v_strides = sources.strides
-    entry = ((job.batch * sources.tokens + job.first) * HEADS + head) * V + first_value
-    _prefetch_rows(sources.d_out + entry, HEADS * V, job.count, features)
-    _prefetch_rows(sources.d_v + entry, HEADS * V, job.count, features)
-    _prefetch_rows(sources.updates + entry, HEADS * V, job.count, features)
-    _prefetch_rows(_rows(sources.v, v_strides, job, head) + first_value, v_strides[1], job.count, features)
+    SLICES: gl.constexpr = (CFG.V + WIDTH - 1) // WIDTH
+    head, first_value = job.key_head * CFG.group + step // SLICES, step % SLICES * WIDTH if SLICES > 1 else 0
+    features = CFG.V - first_value
+    entry = ((job.batch * sources.tokens + job.first) * CFG.heads + head) * CFG.V + first_value
+    _prefetch_rows(sources.d_out + entry, CFG.heads * CFG.V, job.count, features)
+    _prefetch_rows(sources.d_v + entry, CFG.heads * CFG.V, job.count, features)
+    _prefetch_rows(sources.updates + entry, CFG.heads * CFG.V, job.count, features)
+    _prefetch_rows(at(sources.v, (job.batch, job.first, head)) + first_value, sources.v.strides[1], job.count, features)
     offsets = gl.arange(0, WIDTH * WIDTH // _LINE, BY_THREAD) * _LINE
-    states = sources.states + (job.slot * HEADS + head) * (2 * V * K) + first_value * K + offsets
-    prefetch(states, (offsets < features * K) & (job.count > 0), 1)
-    prefetch(states + V * K, (offsets < features * K) & (job.count > 0), 1)
+    states = _state_rows(sources, job, head, first_value, CFG) + offsets
+    prefetch(states, (offsets < features * CFG.K) & (job.count > 0), 1)
+    prefetch(states + CFG.V * CFG.K, (offsets < features * CFG.K) & (job.count > 0), 1)
     count = gl.where(step == 0, job.count, 0)
-    _prefetch_rows(_rows(sources.q, q_strides, job, job.key_head), q_strides[1], count, K)
-    _prefetch_rows(_rows(sources.k, k_strides, job, job.key_head), k_strides[1], count, K)
+    _prefetch_rows(at(sources.q, (job.batch, job.first, job.key_head)), sources.q.strides[1], count, CFG.K)
+    _prefetch_rows(at(sources.k, (job.batch, job.first, job.key_head)), sources.k.strides[1], count, CFG.K)
 
 
 @gluon.jit
-def producer(
-    smem: gl.tuple,
-    sources: gl.tuple,
-    HEADS: gl.constexpr,
-    GROUP: gl.constexpr,
-    K: gl.constexpr,
-    V: gl.constexpr,
-) -> None:
-    STEPS: gl.constexpr = GROUP * ((V + WIDTH - 1) // WIDTH)
+def producer(smem: gl.tuple, sources: gl.tuple, CFG: gl.constexpr) -> None:
+    STEPS: gl.constexpr = CFG.group * ((CFG.V + WIDTH - 1) // WIDTH)
     index, step, side, turn = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     while condition(index < sources.jobs, disable_licm=True):
-        job = locate_job(sources, index, HEADS // GROUP)
-        _prefetch_step(sources, job, step, HEADS, GROUP, K, V)
+        job = locate_job(sources, index, CFG.heads // CFG.group)
+        _prefetch_step(sources, job, step, CFG)
         producer_acquire(smem.pipeline, 0, turn)
         if step == 0:
-            _load_job(smem, side, sources, job, K)
+            _load_job(smem, side, sources, job, CFG.K)
             side ^= 1
-        _load_step(smem, turn, sources, job, step, HEADS, GROUP, K, V)
+        _load_step(smem, turn, sources, job, step, CFG)
         producer_commit_cp_async(smem.pipeline, 0)
         step, turn = (step + 1) % STEPS, turn ^ 1
         index += gl.where(step == 0, gl.num_programs(0), 0)

@@ -7,16 +7,13 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from nibtile.gdn.common.walks import Ends, find_walk, first_state, store_last_state
 from nibtile.gdn.tiers.hopper.producer import CONSUMER_V, Pointers, producer, shared_storage
 from nibtile.gdn.tiers.hopper.tiles import CHUNK, acc_layout, as_operand_a
 from nibtile.gdn.tiers.hopper.workspace import LASTING, REACH, RECALL, scalar_run, state_offsets
+from nibtile.runtime.kernels.arguments import at
 from nibtile.runtime.kernels.pdl import pdl_wait
 from nibtile.runtime.kernels.pipeline import advance, consumer_release, consumer_wait
 
@@ -46,11 +43,9 @@ def _through_chunk(
 ) -> gl.tensor:
     STATE: gl.constexpr = acc_layout(state.shape[1])
     keys, values, solving = smem.k.index(stage), smem.v[GROUP].index(stage).permute((1, 0)), smem.writing.index(stage)
-    given, rounded, nothing = (
-        values.load(_BLOCK),
-        state.to(gl.bfloat16),
-        gl.zeros([CONSUMER_V, CHUNK], gl.float32, _BLOCK),
-    )
+    given = values.load(_BLOCK)
+    rounded = state.to(gl.bfloat16)
+    nothing = gl.zeros([CONSUMER_V, CHUNK], gl.float32, _BLOCK)
     HAS_ROOM: gl.constexpr = len(smem.v) == 1 or not BACKWARDS  # in its registers
     if HAS_ROOM:
         opening = _by_token(smem, stage, LASTING if BACKWARDS else RECALL)
@@ -85,15 +80,7 @@ def _through_chunk(
 
 
 @gluon.jit
-def _walk(
-    smem: gl.tuple,
-    task: gl.tuple,
-    GROUP: gl.constexpr,
-    HEADS: gl.constexpr,
-    K: gl.constexpr,
-    V: gl.constexpr,
-    BACKWARDS: gl.constexpr,
-) -> None:
+def _walk(smem: gl.tuple, task: gl.tuple, GROUP: gl.constexpr, CFG: gl.constexpr, BACKWARDS: gl.constexpr) -> None:
     walk, ends, states = task.walk, task.ends, task.states
     BLOCK_K: gl.constexpr = smem.k.shape[2]
     STATE: gl.constexpr = acc_layout(BLOCK_K)
@@ -101,52 +88,50 @@ def _walk(
     FOR_MAPS: gl.constexpr = task.states is None
     values = walk.first_value + GROUP * CONSUMER_V + gl.arange(0, CONSUMER_V, gl.SliceLayout(1, STATE))[:, None]
     keys = gl.arange(0, BLOCK_K, gl.SliceLayout(0, STATE))[None, :]
-    in_state, state = (values < V) & (keys < K), gl.zeros([CONSUMER_V, BLOCK_K], gl.float32, STATE)
-    state = first_state(state, walk, ends, values, keys, HEADS, K, V, BACKWARDS, FOR_MAPS)
+    in_state, state = (values < CFG.V) & (keys < CFG.K), gl.zeros([CONSUMER_V, BLOCK_K], gl.float32, STATE)
+    state = first_state(state, walk, ends, values, keys, CFG, BACKWARDS, FOR_MAPS)
 
     stage, phase, chunks = gl.to_tensor(0), gl.to_tensor(0), gl.cdiv(walk.stop - walk.start, CHUNK)
-    offsets = state_offsets(values, keys, K)  # inside the loop, Triton 3.6 would take twice as long to compile it
+    offsets = state_offsets(values, keys, CFG.K)  # inside the loop, Triton 3.6 would take twice as long to compile it
     for step in range(chunks):
         index = gl.cast(chunks - 1 - step if BACKWARDS else step, gl.int64)
-        kept = None if FOR_MAPS else states + (index * (2 * HEADS) + WAY) * (V * K) + offsets
+        kept = None if FOR_MAPS else states + (index * (2 * CFG.heads) + WAY) * (CFG.V * CFG.K) + offsets
         consumer_wait(smem.pipeline, stage, phase)
         fence_async_shared()  # wgmma reads through another proxy than `cp.async` wrote
         state = _through_chunk(state, smem, stage, kept, in_state, GROUP, BACKWARDS)
         consumer_release(smem.pipeline, stage)
         stage, phase = advance(stage, phase, smem.k.shape[0])
-    store_last_state(state, walk, ends, values, keys, HEADS, K, V, BACKWARDS, FOR_MAPS, True)
+    store_last_state(state, walk, ends, values, keys, CFG, BACKWARDS, FOR_MAPS, True)
 
 
 @gluon.jit
-def _consumer(
-    smem: gl.tuple, task: gl.tuple, GROUP: gl.constexpr, HEADS: gl.constexpr, K: gl.constexpr, V: gl.constexpr
-) -> None:
+def _consumer(smem: gl.tuple, task: gl.tuple, GROUP: gl.constexpr, CFG: gl.constexpr) -> None:
     if task.walk.is_backwards:
-        _walk(smem, task, GROUP, HEADS, K, V, True)
+        _walk(smem, task, GROUP, CFG, True)
     else:
-        _walk(smem, task, GROUP, HEADS, K, V, False)
+        _walk(smem, task, GROUP, CFG, False)
 
 
 @gluon.jit
-def _producer(smem: gl.tuple, walk: gl.tuple, ways: gl.tuple, HEADS: gl.constexpr, K: gl.constexpr) -> None:
+def _producer(smem: gl.tuple, walk: gl.tuple, ways: gl.tuple, CFG: gl.constexpr) -> None:
     if walk.is_backwards:
-        producer(smem, ways[1], walk.start, walk.stop, HEADS, K, True)
+        producer(smem, ways[1], walk.start, walk.stop, CFG, True)
     else:
-        producer(smem, ways[0], walk.start, walk.stop, HEADS, K, False)
+        producer(smem, ways[0], walk.start, walk.stop, CFG, False)
 
 
 @gluon.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "length", "windows"])
 def hopper_scans_kernel(
-    q: gl.tensor,
-    k: gl.tensor,
-    v: gl.tensor,
+    q: gl.tuple,
+    k: gl.tuple,
+    v: gl.tuple,
     d_out: gl.tensor,
     matrices: gl.tensor,
     scalars: gl.tensor,
     cu_seqlens: "gl.tensor | None",
-    initial: "gl.tensor | None",
-    d_final: "gl.tensor | None",
-    d_initial: "gl.tensor | None",
+    initial: "gl.tuple | None",
+    d_final: "gl.tuple | None",
+    d_initial: "gl.tuple | None",
     d_v: gl.tensor,
     updates: gl.tensor,
     states: "gl.tensor | None",
@@ -156,57 +141,42 @@ def hopper_scans_kernel(
     sequences: gl.tensor,
     tokens: gl.tensor,
     all_tokens: gl.tensor,
-    q_strides: gl.tuple,
-    k_strides: gl.tuple,
-    v_strides: gl.tuple,
-    initial_strides: gl.tuple,
-    d_final_strides: gl.tuple,
-    d_initial_strides: gl.tuple,
-    HEADS: gl.constexpr,
-    GROUP: gl.constexpr,
-    K: gl.constexpr,
-    V: gl.constexpr,
-    BLOCK_K: gl.constexpr,
-    BLOCK_V: gl.constexpr,
-    STAGES: gl.constexpr,
+    CFG: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     pdl_wait(PDL)
     FOR_MAPS: gl.constexpr = states is None
-    walk = find_walk(
-        cu_seqlens, sequences, tokens, length, windows, HEADS, K, V, BLOCK_V, CHUNK, maps is not None, FOR_MAPS
-    )
+    walk = find_walk((cu_seqlens, sequences, tokens, length, windows), CFG, maps is not None, FOR_MAPS)
     if walk.is_idle:
         return
 
     batch, head, first_value, slot = walk.batch, walk.head, walk.first_value, walk.slot
-    q += batch * q_strides[0] + head // GROUP * q_strides[2]
-    k += batch * k_strides[0] + head // GROUP * k_strides[2]
-    v += batch * v_strides[0] + head * v_strides[2] + first_value
+    q_at, k_at = at(q, (batch, 0, head // CFG.group)), at(k, (batch, 0, head // CFG.group))
+    v_at = at(v, (batch, 0, head)) + first_value
     matrices += (head * all_tokens + batch * tokens) * (2 * CHUNK)
     scalars = scalar_run(scalars, head, all_tokens, 0, True) + batch * tokens
-    entry, features = (batch * tokens * HEADS + head) * V + first_value, gl.multiple_of(V - first_value, 16)
-    given = q_strides[1], k_strides[1], v_strides[1], HEADS * V, all_tokens.to(gl.int64)
-    dense = q_strides[1], k_strides[1], HEADS * V, HEADS * V, all_tokens.to(gl.int64)
+    entry, features = (batch * tokens * CFG.heads + head) * CFG.V + first_value, gl.multiple_of(CFG.V - first_value, 16)
+    given = q.strides[1], k.strides[1], v.strides[1], CFG.heads * CFG.V, all_tokens.to(gl.int64)
+    dense = q.strides[1], k.strides[1], CFG.heads * CFG.V, CFG.heads * CFG.V, all_tokens.to(gl.int64)
     ways = (
-        Pointers(None, k, v, None if FOR_MAPS else updates + entry, matrices, scalars, given, features, None, slot),
         Pointers(
-            q, k, d_out + entry, None if FOR_MAPS else d_v + entry, matrices, scalars, dense, features, None, slot
+            None, k_at, v_at, None if FOR_MAPS else updates + entry, matrices, scalars, given, features, None, slot
+        ),
+        Pointers(
+            q_at, k_at, d_out + entry, None if FOR_MAPS else d_v + entry, matrices, scalars, dense, features, None, slot
         ),
     )
-    ends = Ends(initial, d_final, d_initial, maps, (initial_strides, d_final_strides, d_initial_strides))
-    task = Task(walk, ends, None if FOR_MAPS else states + (slot * HEADS + head) * (2 * V * K))
-    smem = shared_storage(STAGES, BLOCK_K, BLOCK_V // CONSUMER_V, True, 4)
-    if BLOCK_V == CONSUMER_V:
-        gl.warp_specialize(
-            [(_producer, (smem, walk, ways, HEADS, K)), (_consumer, (smem, task, 0, HEADS, K, V))], [4], [248]
-        )
+    ends = Ends(initial, d_final, d_initial, maps)
+    task = Task(walk, ends, None if FOR_MAPS else states + (slot * CFG.heads + head) * (2 * CFG.V * CFG.K))
+    smem = shared_storage(CFG.stages, CFG.block_k, CFG.block_v // CONSUMER_V, True, 4)
+    if CFG.block_v == CONSUMER_V:
+        gl.warp_specialize([(_producer, (smem, walk, ways, CFG)), (_consumer, (smem, task, 0, CFG))], [4], [248])
     else:
         gl.warp_specialize(
             [
-                (_producer, (smem, walk, ways, HEADS, K)),
-                (_consumer, (smem, task, 0, HEADS, K, V)),
-                (_consumer, (smem, task, 1, HEADS, K, V)),
+                (_producer, (smem, walk, ways, CFG)),
+                (_consumer, (smem, task, 0, CFG)),
+                (_consumer, (smem, task, 1, CFG)),
             ],
             [4, 4],
             [208, 208],

@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 
 from nibtile.gdn.common.chunks import chunk_slots
-from nibtile.gdn.common.sequences import span_of, strides_of
+from nibtile.gdn.common.sequences import span_of
 from nibtile.gdn.params import ConvBackwardParams
 from nibtile.gdn.tiers.triton.short_conv import inputs_before
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.arguments import at, moved, strided
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 from nibtile.runtime.kernels.varlen import find_tile
@@ -24,10 +24,10 @@ _RUN, _STEP, _WIDTH = tl.constexpr(125), tl.constexpr(8), tl.constexpr(256)  # f
 
 @triton.jit(do_not_specialize=["sequences", "tokens"])
 def _conv_backward_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
+    x: tl.tuple,
+    weight: tl.tuple,
     bias: "tl.tensor | None",
-    initial: "tl.tensor | None",
+    initial: "tl.tuple | None",
     d_out: tl.tensor,
     d_x: tl.tensor,
     d_window: "tl.tensor | None",
@@ -35,9 +35,6 @@ def _conv_backward_kernel(
     cu_seqlens: "tl.tensor | None",
     sequences: tl.tensor,
     tokens: tl.tensor,
-    x_strides: tl.tuple,
-    weight_strides: tl.tuple,
-    initial_strides: tl.tuple,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     KEPT: tl.constexpr,
@@ -56,18 +53,17 @@ def _conv_backward_kernel(
     offset, wanted = tl.maximum(start - first, 0), channels < CHANNELS
     stop = offset + tl.minimum(end - first - offset, _RUN)  # of the tokens that this program owns
 
-    x += batch * x_strides[0] + tl.cast(first, tl.int64) * x_strides[1] + channels * x_strides[2]
+    x = moved(x, (batch, first, channels))
     entry = (batch * tokens + first) * CHANNELS + channels
     if initial is not None:
-        initial += tl.cast(sequence, tl.int64) * initial_strides[0] + channels * initial_strides[1]
+        initial = moved(initial, (sequence, channels))
     biases = 0.0 if bias is None else tl.load(bias + channels, mask=wanted, other=0.0).to(tl.float32)
     zeros = tl.zeros((_WIDTH,), tl.float32)
     factors: tl.tuple = ()
     for tap in tl.static_range(TAPS):
-        column = weight + channels * weight_strides[0] + tap * tl.cast(weight_strides[1], tl.int64)
-        factors += (tl.load(column, mask=wanted, other=0.0).to(tl.float32),)
+        factors += (tl.load(at(weight, (channels, tap)), mask=wanted, other=0.0).to(tl.float32),)
     has_work = wanted & (offset < count)
-    inputs = (zeros,) + inputs_before(x, x_strides[1], initial, initial_strides[2], offset, has_work, TAPS - 1, KEPT)
+    inputs = (zeros,) + inputs_before(x, initial, offset, has_work, TAPS - 1, KEPT)
     d_sums: tl.tuple = ()
     for _ in tl.static_range(TAPS):
         d_sums += (zeros,)
@@ -77,7 +73,7 @@ def _conv_backward_kernel(
         arrivals: tl.tuple = ()
         for row in tl.static_range(_STEP):
             token, live = tl.cast(position, tl.int64) + row, wanted & (position + row < count)
-            newest = tl.load(x + token * x_strides[1], mask=live, other=0.0)
+            newest = tl.load(at(x, (0, token)), mask=live, other=0.0)
             arrivals += (newest, tl.load(d_out + entry + token * CHANNELS, mask=live, other=0.0))
         for row in tl.static_range(_STEP):
             inputs, d_sum = inputs[1:] + (arrivals[2 * row].to(tl.float32),), arrivals[2 * row + 1].to(tl.float32)
@@ -109,9 +105,8 @@ def conv_backward(params: ConvBackwardParams) -> None:
     launch(
         _conv_backward_kernel,
         (jobs * ceil_div(x.shape[2], _WIDTH.value),),
-        gpu_of(x.device),
-        *(x, weight, None if bias is None else bias.contiguous(), initial, d_out, d_x, d_window, partials, *varlen),
-        *(x.stride(), weight.stride(), strides_of(initial, 3)),
+        *(strided(x), strided(weight), None if bias is None else bias.contiguous(), strided(initial)),
+        *(d_out, d_x, d_window, partials, *varlen),
         CHANNELS=x.shape[2],
         TAPS=weight.shape[1],
         KEPT=weight.shape[1] if initial is None else initial.shape[2],

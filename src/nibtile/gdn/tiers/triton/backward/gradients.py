@@ -25,67 +25,45 @@ from nibtile.gdn.common.gates import (
     running_sums,
     write_strength,
 )
-from nibtile.gdn.common.launch import SCALARS, Trace, WyTerms
+from nibtile.gdn.common.launch import SCALARS, Trace, WyTerms, rule_config
 from nibtile.gdn.params import Batch, Gradients, Rule
 from nibtile.gdn.tiers.triton.heuristics import BackwardConfig
-from nibtile.gdn.tiers.triton.scan import chunk_tile
-from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.launch import launch, token_strides
+from nibtile.gdn.tiers.triton.scan import chunk_tile, dense
+from nibtile.runtime.kernels.arguments import by_token, moved
+from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit
 def _between_tokens(
-    d_out: tl.tensor,
-    d_v: tl.tensor,
-    updates: tl.tensor,
-    v: tl.tensor,
-    v_strides: tl.tuple,
-    live: tl.tensor,
-    HEADS: tl.constexpr,
-    V: tl.constexpr,
-    STEP: tl.constexpr,
-    STAGES: tl.constexpr,
-    PRECISION: tl.constexpr,
+    d_out: tl.tuple, d_v: tl.tuple, updates: tl.tuple, v: tl.tuple, live: tl.tensor, CFG: tl.constexpr
 ) -> tl.tuple:
     """dO U^T, dV U^T, and each token's dV.V."""
     CHUNK: tl.constexpr = live.shape[0]
-    STRIDES: tl.constexpr = (0, HEADS * V, 0, 1)
     pairs, own = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK,), tl.float32)
     pulls = pairs
-    for start in tl.range(0, V, STEP, num_stages=STAGES):
-        values = start + tl.arange(0, STEP)[None, :]
-        mask = live[:, None] & (values < V)
-        update, d_value = tl.trans(chunk_tile(updates, STRIDES, values, mask)), chunk_tile(d_v, STRIDES, values, mask)
-        pairs = tl.dot(chunk_tile(d_out, STRIDES, values, mask), update, pairs, input_precision=PRECISION)
-        pulls = tl.dot(d_value, update, pulls, input_precision=PRECISION)
-        own += tl.sum(d_value.to(tl.float32) * chunk_tile(v, v_strides, values, mask), 1)
+    for start in tl.range(0, CFG.V, CFG.step, num_stages=CFG.stages):
+        values = start + tl.arange(0, CFG.step)[None, :]
+        mask = live[:, None] & (values < CFG.V)
+        update, d_value = tl.trans(chunk_tile(updates, 0, values, mask)), chunk_tile(d_v, 0, values, mask)
+        pairs = tl.dot(chunk_tile(d_out, 0, values, mask), update, pairs, input_precision=CFG.precision)
+        pulls = tl.dot(d_value, update, pulls, input_precision=CFG.precision)
+        own += tl.sum(d_value.to(tl.float32) * chunk_tile(v, 0, values, mask), 1)
     return pairs, pulls, own
 
 
 @triton.jit
 def _times_state(
-    source: tl.tensor,
-    states: tl.tensor,
-    others: "tl.tensor | None",
-    live: tl.tensor,
-    keys: tl.tensor,
-    K: tl.constexpr,
-    HEADS: tl.constexpr,
-    V: tl.constexpr,
-    STEP: tl.constexpr,
-    STAGES: tl.constexpr,
-    PRECISION: tl.constexpr,
+    source: tl.tuple, states: tl.tensor, others: "tl.tensor | None", live: tl.tensor, keys: tl.tensor, CFG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A chunk's rows times a transposed state, and that state's dot product with another, if there is one."""
-    STRIDES: tl.constexpr = (0, HEADS * V, 0, 1)
-    acc, overlap = tl.zeros((live.shape[0], keys.shape[1]), tl.float32), tl.zeros((STEP,), tl.float32)
-    for start in tl.range(0, V, STEP, num_stages=STAGES):
-        values = start + tl.arange(0, STEP)
-        rows = chunk_tile(source, STRIDES, values[None, :], live[:, None] & (values[None, :] < V))
-        offsets, mask = values[:, None] * K + keys, (values[:, None] < V) & (keys < K)
+    acc, overlap = tl.zeros((live.shape[0], keys.shape[1]), tl.float32), tl.zeros((CFG.step,), tl.float32)
+    for start in tl.range(0, CFG.V, CFG.step, num_stages=CFG.stages):
+        values = start + tl.arange(0, CFG.step)
+        rows = chunk_tile(source, 0, values[None, :], live[:, None] & (values[None, :] < CFG.V))
+        offsets, mask = values[:, None] * CFG.K + keys, (values[:, None] < CFG.V) & (keys < CFG.K)
         state = tl.load(states + offsets, mask=mask, other=0.0)
-        acc = tl.dot(rows, state, acc, input_precision=PRECISION)
+        acc = tl.dot(rows, state, acc, input_precision=CFG.precision)
         if others is not None:
             overlap += tl.sum(state.to(tl.float32) * tl.load(others + offsets, mask=mask, other=0.0), 1)
     return acc, tl.sum(overlap, 0)
@@ -101,14 +79,6 @@ def _add_to(addresses: tl.tensor, values: tl.tensor, live: tl.tensor) -> None:
 
 
 @triton.jit
-def _gates_of(
-    gates: tl.tuple, strides: tl.tuple, batch: tl.tensor, token: tl.tensor, head: tl.tensor, live: tl.tensor
-) -> tl.tuple:
-    of_g = batch * strides[0] + token * strides[1] + head * strides[2]
-    return load_gates(*gates, (of_g, batch * strides[3] + token * strides[4] + head * strides[5]), head, live)
-
-
-@triton.jit
 def _normaliser(vectors: tl.tensor, L2NORM: tl.constexpr) -> tl.tensor:
     squares = tl.sum(vectors.to(tl.float32) * vectors.to(tl.float32), 1)
     return tl.rsqrt(squares + EPSILON) if L2NORM else tl.full(squares.shape, 1.0, tl.float32)
@@ -116,13 +86,9 @@ def _normaliser(vectors: tl.tensor, L2NORM: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "all_tokens", *GATE_STRIDES])
 def _gradients_kernel(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    g: "tl.tensor | None",
-    beta: "tl.tensor | None",
-    A_log: "tl.tensor | None",
-    dt_bias: "tl.tensor | None",
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
     d_out: tl.tensor,
     scalars: tl.tensor,
     updates: tl.tensor,
@@ -136,62 +102,49 @@ def _gradients_kernel(
     sequences: tl.tensor,
     tokens: tl.tensor,
     all_tokens: tl.tensor,
+    gates: tl.tuple,
     g_batch: tl.tensor,
     g_token: tl.tensor,
     g_head: tl.tensor,
     beta_batch: tl.tensor,
     beta_token: tl.tensor,
     beta_head: tl.tensor,
-    q_strides: tl.tuple,
-    k_strides: tl.tuple,
-    v_strides: tl.tuple,
     scale: tl.tensor,
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    L2NORM: tl.constexpr,
-    BETA_RANGE: tl.constexpr,
-    CHUNK: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr,
-    STAGES: tl.constexpr,
-    PRECISION: tl.constexpr,
+    CFG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    OPERANDS: tl.constexpr = k.dtype.element_ty
-    KEY_HEADS: tl.constexpr = HEADS // GROUP
+    OPERANDS: tl.constexpr = k.ptr.dtype.element_ty
+    KEY_HEADS: tl.constexpr = CFG.heads // CFG.group
     gate_strides = g_batch, g_token, g_head, beta_batch, beta_token, beta_head
     key_head, slot = (tl.program_id(0) % KEY_HEADS).to(tl.int64), tl.program_id(0) // KEY_HEADS
-    batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, slot, CHUNK)
+    batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, slot, CFG.chunk)
     if owned <= 0:
         return
-    rows, keys, row = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :], batch * tokens + first
+    rows, keys, row = tl.arange(0, CFG.chunk), tl.arange(0, CFG.block_k)[None, :], batch * tokens + first
     live, token = rows < count, first + rows
-    q += batch * q_strides[0] + first * q_strides[1] + key_head * q_strides[2]
-    k += batch * k_strides[0] + first * k_strides[1] + key_head * k_strides[2]
-    has_keys = live[:, None] & (keys < K)
+    q, k = moved(q, (batch, first, key_head)), moved(k, (batch, first, key_head))
+    has_keys = live[:, None] & (keys < CFG.K)
     # Queries and keys are loaded again for each use, since holding them would spill.
-    of_queries = _normaliser(chunk_tile(q, q_strides, keys, has_keys), L2NORM)
-    of_keys = _normaliser(chunk_tile(k, k_strides, keys, has_keys), L2NORM)
+    of_queries = _normaliser(chunk_tile(q, 0, keys, has_keys), CFG.l2norm)
+    of_keys = _normaliser(chunk_tile(k, 0, keys, has_keys), CFG.l2norm)
 
-    first_head, members = key_head * GROUP, GROUP if count > 0 else 0
-    entry, own = (row * HEADS + first_head) * V, (row + rows) * HEADS + first_head
-    states += (slot.to(tl.int64) * HEADS + first_head) * (2 * V * K)
+    first_head, members = key_head * CFG.group, CFG.group if count > 0 else 0
+    entry, own = (row * CFG.heads + first_head) * CFG.V, (row + rows) * CFG.heads + first_head
+    states += (slot.to(tl.int64) * CFG.heads + first_head) * (2 * CFG.V * CFG.K)
     scalars += (first_head * all_tokens + row) * SCALARS
     head_scalars = all_tokens.to(tl.int64) * SCALARS
 
     # What passes from token to token.
-    all_pairs, all_pulls = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
+    all_pairs, all_pulls = tl.zeros((CFG.chunk, CFG.chunk), tl.float32), tl.zeros((CFG.chunk, CFG.chunk), tl.float32)
     for member in range(members):
-        head, at = first_head + member, entry + member * V
-        given = _gates_of((g, beta, A_log, dt_bias), gate_strides, batch, token, head, live)
-        own_v = v + batch * v_strides[0] + first * v_strides[1] + head * v_strides[2]
+        head, place = first_head + member, entry + member * CFG.V
+        given = load_gates(gates, gate_strides, batch, token, head, live)
+        own_v = moved(v, (batch, first, head))
         pairs, pulls, by_value = _between_tokens(
-            d_out + at, d_v + at, updates + at, own_v, v_strides, live, HEADS, V, BLOCK_V, STAGES, PRECISION
+            dense(d_out + place, CFG), dense(d_v + place, CFG), dense(updates + place, CFG), own_v, live, CFG
         )
-        gate = tl.max(log_gate(given[0], given[2], given[3], live[:, None], A_log is not None), 1)
+        gate = tl.max(log_gate(given[0], given[2], given[3], live[:, None], gates.A_log is not None), 1)
         coarse, fine, _ = running_sums(gate, tl.bfloat16 != OPERANDS)
         logs, later = coarse[:, None] - coarse[None, :], rows[:, None] > rows[None, :]
         if tl.bfloat16 != OPERANDS:
@@ -200,68 +153,55 @@ def _gradients_kernel(
         pairs = tl.where(rows[:, None] >= rows[None, :], pairs * decays * (scale * of_queries)[:, None], 0.0)
         pulls = tl.where(later, pulls * decays * -of_keys[:, None], 0.0)
         all_pairs, all_pulls = all_pairs + pairs, all_pulls + pulls
-        query, key = chunk_tile(q, q_strides, keys, has_keys), chunk_tile(k, k_strides, keys, has_keys)
-        passing = pulls * tl.dot(key, tl.trans(key), input_precision=PRECISION)
+        query, key = chunk_tile(q, 0, keys, has_keys), chunk_tile(k, 0, keys, has_keys)
+        passing = pulls * tl.dot(key, tl.trans(key), input_precision=CFG.precision)
         tl.store(d_beta + own + member, by_value + tl.sum(passing, 1), mask=live)
-        passing += tl.where(later, pairs * tl.dot(query, tl.trans(key), input_precision=PRECISION), 0.0)
+        passing += tl.where(later, pairs * tl.dot(query, tl.trans(key), input_precision=CFG.precision), 0.0)
         tl.store(d_gate + own + member, tl.cumsum(tl.sum(passing, 1) - tl.sum(passing, 0), 0, reverse=True), mask=live)
     rounded_pairs, rounded_pulls = all_pairs.to(OPERANDS), all_pulls.to(OPERANDS)
-    targets, wanted = ((row + rows[:, None]) * KEY_HEADS + key_head) * K + keys, (rows[:, None] < owned) & (keys < K)
+    targets = ((row + rows[:, None]) * KEY_HEADS + key_head) * CFG.K + keys
+    wanted = (rows[:, None] < owned) & (keys < CFG.K)
 
     # What the queries read from S.
-    d_query = tl.dot(rounded_pairs, chunk_tile(k, k_strides, keys, has_keys), input_precision=PRECISION)
+    d_query = tl.dot(rounded_pairs, chunk_tile(k, 0, keys, has_keys), input_precision=CFG.precision)
     for member in range(members):
         asked, _ = _times_state(
-            d_out + entry + member * V,
-            states + member * (2 * V * K),
-            None,
-            live,
-            keys,
-            K,
-            HEADS,
-            V,
-            BLOCK_V,
-            STAGES,
-            PRECISION,
+            dense(d_out + entry + member * CFG.V, CFG), states + member * (2 * CFG.V * CFG.K), None, live, keys, CFG
         )
         asked *= tl.load(scalars + member * head_scalars + rows * SCALARS + 1, mask=live, other=0.0)[:, None]
         d_query += asked
-        _add_to(
-            d_gate + own + member,
-            tl.cumsum(tl.sum(asked * chunk_tile(q, q_strides, keys, has_keys), 1), 0, reverse=True),
-            live,
-        )
-    if L2NORM:
-        query = chunk_tile(q, q_strides, keys, has_keys)
+        read = tl.cumsum(tl.sum(asked * chunk_tile(q, 0, keys, has_keys), 1), 0, reverse=True)
+        _add_to(d_gate + own + member, read, live)
+    if CFG.l2norm:
+        query = chunk_tile(q, 0, keys, has_keys)
         d_query -= query * (tl.sum(d_query * query, 1) * of_queries * of_queries)[:, None]
     tl.store(d_q + targets, d_query, mask=wanted)
 
     # What the keys read from S, and write to S'.
-    query, key = chunk_tile(q, q_strides, keys, has_keys), chunk_tile(k, k_strides, keys, has_keys)
-    d_key = tl.dot(tl.trans(rounded_pairs), query, input_precision=PRECISION)
-    d_key = tl.dot(rounded_pulls, key, d_key, input_precision=PRECISION)
-    d_key = tl.dot(tl.trans(rounded_pulls), key, d_key, input_precision=PRECISION)
+    query, key = chunk_tile(q, 0, keys, has_keys), chunk_tile(k, 0, keys, has_keys)
+    d_key = tl.dot(tl.trans(rounded_pairs), query, input_precision=CFG.precision)
+    d_key = tl.dot(rounded_pulls, key, d_key, input_precision=CFG.precision)
+    d_key = tl.dot(tl.trans(rounded_pulls), key, d_key, input_precision=CFG.precision)
     for member in range(members):
-        at, state, wy = entry + member * V, states + member * (2 * V * K), scalars + member * head_scalars
-        recalled, _ = _times_state(d_v + at, state, None, live, keys, K, HEADS, V, BLOCK_V, STAGES, PRECISION)
+        place, state = entry + member * CFG.V, states + member * (2 * CFG.V * CFG.K)
+        wy = scalars + member * head_scalars
+        recalled, _ = _times_state(dense(d_v + place, CFG), state, None, live, keys, CFG)
         recalled *= -tl.load(wy + rows * SCALARS, mask=live, other=0.0)[:, None]
-        d_key, by_key = d_key + recalled, tl.sum(recalled * chunk_tile(k, k_strides, keys, has_keys), 1)
-        written, carried = _times_state(
-            updates + at, state + V * K, state, live, keys, K, HEADS, V, BLOCK_V, STAGES, PRECISION
-        )
+        d_key, by_key = d_key + recalled, tl.sum(recalled * chunk_tile(k, 0, keys, has_keys), 1)
+        written, carried = _times_state(dense(updates + place, CFG), state + CFG.V * CFG.K, state, live, keys, CFG)
         written *= tl.load(wy + rows * SCALARS + 3, mask=live, other=0.0)[:, None]
-        d_key, writes = d_key + written, tl.sum(written * chunk_tile(k, k_strides, keys, has_keys), 1)
-        writes = tl.where(rows < tl.minimum(count, CHUNK) - 1, writes, 0.0)  # no gate follows the last
-        carried *= tl.load(wy + (tl.minimum(count, CHUNK) - 1) * SCALARS + 2)
+        d_key, writes = d_key + written, tl.sum(written * chunk_tile(k, 0, keys, has_keys), 1)
+        writes = tl.where(rows < tl.minimum(count, CFG.chunk) - 1, writes, 0.0)  # no gate follows the last
+        carried *= tl.load(wy + (tl.minimum(count, CFG.chunk) - 1) * SCALARS + 2)
         gained = tl.cumsum(by_key, 0, reverse=True) + (tl.cumsum(writes, 0) - writes) + carried
         _add_to(d_gate + own + member, gained, live)
-        given = _gates_of((g, beta, A_log, dt_bias), gate_strides, batch, token, first_head + member, live)
+        given = load_gates(gates, gate_strides, batch, token, first_head + member, live)
         by_key += tl.load(d_beta + own + member, mask=live, other=0.0)
-        by_key /= never_zero(tl.max(write_strength(given[1], live[:, None], BETA_RANGE), 1))
+        by_key /= never_zero(tl.max(write_strength(given[1], live[:, None], CFG.beta_range), 1))
         tl.debug_barrier()
         tl.store(d_beta + own + member, by_key, mask=live)
-    if L2NORM:
-        key = chunk_tile(k, k_strides, keys, has_keys)
+    if CFG.l2norm:
+        key = chunk_tile(k, 0, keys, has_keys)
         d_key -= key * (tl.sum(d_key * key, 1) * of_keys * of_keys)[:, None]
     tl.store(d_k + targets, d_key, mask=wanted)
 
@@ -270,26 +210,15 @@ def chunk_gradients(
     rule: Rule, batch: Batch, grads: Gradients, wy: WyTerms, trace: Trace, config: BackwardConfig
 ) -> None:
     """Of the rows in no sequence it writes q's and k's."""
-    (entries, tokens, heads, value_width), (key_heads, key_width) = rule.v.shape, rule.k.shape[2:]
-    (gates, gate_strides), gpu = gate_arguments(rule), gpu_of(rule.q.device)
-    slots, varlen = chunk_slots(batch.out, batch.cu_seqlens, config.scan.chunk)
+    (entries, tokens, key_heads, _), scan = rule.k.shape, config.scan
+    slots, varlen = chunk_slots(batch.out, batch.cu_seqlens, scan.chunk)
+    sizes = {"chunk": scan.chunk, "block_k": scan.block_k, "step": config.block_v, "stages": config.stages}
     launch(
         _gradients_kernel,
         (slots * key_heads,),
-        gpu,
-        *(*rule[:3], *gates, grads.out, wy.scalars, *trace, *grads[2:7], *varlen, entries * tokens),
-        *(*gate_strides, *map(token_strides, rule[:3]), rule.scale),
-        HEADS=heads,
-        GROUP=heads // key_heads,
-        K=key_width,
-        V=value_width,
-        L2NORM=rule.l2norm,
-        BETA_RANGE=rule.beta_range,
-        CHUNK=config.scan.chunk,
-        BLOCK_K=config.scan.block_k,
-        BLOCK_V=config.block_v,
-        STAGES=config.stages,
-        PRECISION=gpu.float32_dot,
+        *(*map(by_token, rule[:3]), grads.out, wy.scalars, *trace, *grads[2:7], *varlen, entries * tokens),
+        *(*gate_arguments(rule), rule.scale),
+        rule_config(rule, l2norm=rule.l2norm, beta_range=rule.beta_range, **sizes),
         num_warps=config.warps,
         num_stages=1,
     )

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 
 from nibtile.gdn.params import NormBackwardParams
-from nibtile.gdn.tiers.triton.gated_norm import rows_of
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.kernels.arguments import at, strided
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
@@ -16,8 +16,8 @@ _VALUES = 1024  # in a block
 
 @triton.jit(do_not_specialize=["count", "inner"])
 def _norm_backward_kernel(
-    x: tl.tensor,
-    gate: tl.tensor,
+    x: tl.tuple,
+    gate: tl.tuple,
     weight: "tl.tensor | None",
     d_out: tl.tensor,
     d_x: tl.tensor,
@@ -25,8 +25,6 @@ def _norm_backward_kernel(
     partials: "tl.tensor | None",
     count: tl.tensor,
     inner: tl.tensor,
-    x_strides: tl.tuple,
-    gate_strides: tl.tuple,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
@@ -40,8 +38,8 @@ def _norm_backward_kernel(
     for block in range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0)):
         rows = block * ROWS + tl.arange(0, ROWS)[:, None]
         mask, offsets = (rows < count) & (features < WIDTH), rows.to(tl.int64) * WIDTH + features
-        values = rows_of(x, x_strides, rows // inner, rows % inner, features, mask)
-        gates = rows_of(gate, gate_strides, rows // inner, rows % inner, features, mask)
+        values = tl.load(at(x, (rows // inner, rows % inner, features)), mask=mask, other=0.0).to(tl.float32)
+        gates = tl.load(at(gate, (rows // inner, rows % inner, features)), mask=mask, other=0.0).to(tl.float32)
         given = tl.load(d_out + offsets, mask=mask, other=0.0).to(tl.float32)
         scales = tl.where(rows < count, tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps), 0.0)
         normed, opening = values * scales, tl.sigmoid(gates)
@@ -66,9 +64,8 @@ def norm_backward(params: NormBackwardParams) -> None:
     launch(
         _norm_backward_kernel,
         (programs,),
-        gpu,
-        *(x, gate, None if weight is None else weight.contiguous(), d_out, d_x, d_gate, partials, count, x.shape[1]),
-        *(x.stride(), gate.stride(), eps),
+        *(strided(x), strided(gate), None if weight is None else weight.contiguous(), d_out, d_x, d_gate, partials),
+        *(count, x.shape[1], eps),
         WIDTH=x.shape[2],
         TILE=tile,
         ROWS=rows,

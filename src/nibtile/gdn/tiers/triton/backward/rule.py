@@ -31,8 +31,7 @@ def _backward(rule: Rule, batch: Batch, grads: Gradients) -> None:
     gpu = gpu_of(rule.k.device)
     config = backward_config(gpu, rule.k.shape[3], rule.v.shape[3], rule.k.element_size())
     scan, wy = config.scan, wy_terms(rule, batch, config.scan.chunk, backward=True)
-    options = {"CHUNK": scan.chunk, "PRECISION": gpu.float32_dot, "num_warps": scan.warps}
     (entries, tokens, heads, value_width), key_width = rule.v.shape, rule.k.shape[3]
     length = backward_segment_length(gpu, scan, entries * tokens, heads, key_width, value_width)
-    trace = launch_scans(scans_kernel, rule, batch, grads, wy, scan, length, **options)
+    trace = launch_scans(scans_kernel, rule, batch, grads, wy, scan, length, num_warps=scan.warps)
     chunk_gradients(rule, batch, grads, wy, trace, config)

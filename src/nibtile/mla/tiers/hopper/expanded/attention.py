@@ -20,7 +20,8 @@ from nibtile.mla.tiers.hopper.expanded.producer import Inputs, producer
 from nibtile.mla.tiers.hopper.expanded.storage import KEYS, ROWS, kv_storage, query_storage
 from nibtile.mla.tiers.hopper.launch import vector_strides
 from nibtile.runtime.device import gpu_of
-from nibtile.runtime.kernels.gluon import element_type, kernel_config, tma_descriptor
+from nibtile.runtime.kernels.arguments import kernel_config
+from nibtile.runtime.kernels.gluon import element_type, tma_descriptor
 from nibtile.runtime.kernels.launch import launch
 
 
@@ -58,7 +59,7 @@ def hopper_expanded_kernel(
     heads: gl.int32,
     jobs: gl.int32,
     log2_scale: gl.float32,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
     schedule = Schedule(requests, first_request, end_request, queries, slots, longest, together, splits)
     inputs = Inputs(
@@ -76,13 +77,13 @@ def hopper_expanded_kernel(
         heads,
     )
     epilogue = EpilogueArgs(out, lse, (out_batch, out_query, out_head), queries, heads, splits)
-    q_smems, kv_smem = (query_storage(CONFIG), query_storage(CONFIG)), kv_storage(CONFIG)
+    q_smems, kv_smem = (query_storage(CFG), query_storage(CFG)), kv_storage(CFG)
     fence_async_shared()  # TMA is to arrive at the new barriers
     gl.warp_specialize(
         [
-            (producer, (q_smems, kv_smem, inputs, schedule, drawn, jobs, CONFIG)),
-            (consumer, (q_smems[0], kv_smem, epilogue, log2_scale, gl.constexpr(0), CONFIG)),
-            (consumer, (q_smems[1], kv_smem, epilogue, log2_scale, gl.constexpr(1), CONFIG)),
+            (producer, (q_smems, kv_smem, inputs, schedule, drawn, jobs, CFG)),
+            (consumer, (q_smems[0], kv_smem, epilogue, log2_scale, gl.constexpr(0), CFG)),
+            (consumer, (q_smems[1], kv_smem, epilogue, log2_scale, gl.constexpr(1), CFG)),
         ],
         [4, 4],
         [216, 216],
@@ -114,7 +115,6 @@ def expanded_attention(params: AttentionParams, expanded: Expanded) -> None:
     launch(
         hopper_expanded_kernel,
         (min(gpu.num_sms, jobs),),
-        gpu,
         *(*by_row[:2], *descriptors, expanded.marks, *vectors, drawn, parts, part_lses),
         *(stride for each in by_row for stride in vector_strides(each, 3)[:3]),
         *(*schedule, heads, jobs, params.scale / math.log(2), config),

@@ -29,14 +29,8 @@ from nibtile.mla.tiers.hopper.launch import vector_strides
 from nibtile.mla.tiers.hopper.storage import GROUP, tiles
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.gluon import (
-    barrier,
-    element_type,
-    kernel_config,
-    tma_descriptor,
-    tma_load,
-    tma_store,
-)
+from nibtile.runtime.kernels.arguments import kernel_config
+from nibtile.runtime.kernels.gluon import barrier, element_type, tma_descriptor, tma_load, tma_store
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pipeline import consumer_release, consumer_wait, new_pipeline, producer_acquire, stage_of
 
@@ -58,16 +52,16 @@ class Work(NamedTuple):
 
 
 @gluon.jit
-def _place(cache: gl.tuple, span: gl.tuple, start: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+def _place(cache: gl.tuple, span: gl.tuple, start: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
     steps = gl.arange(0, _OWN_KEYS, gl.SliceLayout(1, ROWWISE))
-    return locate(cache, span, start, steps, look_up(cache, span, start, CONFIG)[0], CONFIG)
+    return locate(cache, span, start, steps, look_up(cache, span, start, CFG)[0], CFG)
 
 
 @gluon.jit
 def _read(
-    rows: gl.tensor, present: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.constexpr, CONFIG: gl.constexpr
+    rows: gl.tensor, present: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.constexpr, CFG: gl.constexpr
 ) -> gl.tensor:
-    return gl.load(feature_addresses(rows, 1, FIRST, WIDTH, CONFIG), present[:, None], 0)
+    return gl.load(feature_addresses(rows, 1, FIRST, WIDTH, CFG), present[:, None], 0)
 
 
 @gluon.jit
@@ -79,9 +73,9 @@ def _producer(
     weight_desc: gl.tensor,
     rope: gl.tensor,
     marks: gl.tensor,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
-    GROUPS: gl.constexpr = CONFIG.latent // GROUP
+    GROUPS: gl.constexpr = CFG.latent // GROUP
     for count in range((work.end_tile - work.first_tile) * GROUPS):
         stage, phase = stage_of(smem.weights, count)
         producer_acquire(smem.pipeline, stage, phase)
@@ -91,13 +85,13 @@ def _producer(
 
     if work.first_tile == 0:
         for first in gl.static_range(0, KEYS, _OWN_KEYS):
-            place = _place(cache, span, work.start + first, CONFIG)
+            place = _place(cache, span, work.start + first, CFG)
             rows = (work.row + first).to(gl.int64) + gl.arange(0, _OWN_KEYS, gl.SliceLayout(1, ROWWISE))
             gl.store(marks + rows, place[2].to(gl.int32))
-            if CONFIG.rope:
-                source = rows_at(cache.rope, cache.rope_strides, CONFIG.rope_stride, place)
-                targets = feature_addresses(rope + rows * CONFIG.rope, 1, 0, CONFIG.rope, CONFIG)
-                gl.store(targets, _read(source, place[2], 0, CONFIG.rope, CONFIG))
+            if CFG.rope:
+                source = rows_at(cache.rope, cache.rope_strides, CFG.rope_stride, place)
+                targets = feature_addresses(rope + rows * CFG.rope, 1, 0, CFG.rope, CFG)
+                gl.store(targets, _read(source, place[2], 0, CFG.rope, CFG))
 
 
 @gluon.jit
@@ -109,21 +103,21 @@ def _consumer(
     work: gl.tuple,
     out_desc: gl.tensor,
     FIRST: gl.constexpr,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
     """`staging` takes the keys on their way in, and the products on their way out."""
-    GROUPS: gl.constexpr = CONFIG.latent // GROUP
-    place = _place(cache, span, work.start + FIRST, CONFIG)
-    rows = rows_at(cache.latent, cache.latent_strides, CONFIG.latent_stride, place)
+    GROUPS: gl.constexpr = CFG.latent // GROUP
+    place = _place(cache, span, work.start + FIRST, CFG)
+    rows = rows_at(cache.latent, cache.latent_strides, CFG.latent_stride, place)
     groups: gl.tuple = ()
     for group in gl.static_range(GROUPS):
-        values = _read(rows, place[2], group * GROUP, GROUP, CONFIG)
-        if CONFIG.fp8:
+        values = _read(rows, place[2], group * GROUP, GROUP, CFG)
+        if CFG.fp8:
             strides = cache.scale_strides
             scales = gl.load(
                 cache.scales + place[0] * strides[0] + place[1] * strides[1] + group * strides[2], place[2], 0
             )
-            values = dequantized(values, scales[:, None], CONFIG.dtype)
+            values = dequantized(values, scales[:, None], CFG.dtype)
         groups += (values,)
     keys: gl.tuple = ()
     for group in gl.static_range(GROUPS):
@@ -143,7 +137,7 @@ def _consumer(
         tma.store_wait(0)
         acc = warpgroup_mma_wait(0, deps=[acc])
         consumer_release(smem.pipeline, stage)
-        staging.store(acc.to(CONFIG.dtype))
+        staging.store(acc.to(CFG.dtype))
         fence_async_shared()
         barrier()
         tma_store(out_desc, [work.row + FIRST, tile * _COLUMNS], staging)
@@ -174,15 +168,12 @@ def hopper_expansion_kernel(
     longest: gl.int32,
     column_tiles: gl.int32,
     run: gl.int32,
-    CONFIG: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
     strides = (latent_page,), (rope_page,), (scales_page, scales_token, scales_group), (table_request, table_entry)
     cache = Cache(latent, rope_cache, scales, table, None, None, *strides, None, pool_size, None)
-    smem = WeightStorage(tiles(CONFIG.dtype, 6, _COLUMNS, GROUP), new_pipeline(6, 1, 2))
-    stagings = (
-        tiles(CONFIG.dtype, 1, _OWN_KEYS, _COLUMNS).index(0),
-        tiles(CONFIG.dtype, 1, _OWN_KEYS, _COLUMNS).index(0),
-    )
+    smem = WeightStorage(tiles(CFG.dtype, 6, _COLUMNS, GROUP), new_pipeline(6, 1, 2))
+    stagings = (tiles(CFG.dtype, 1, _OWN_KEYS, _COLUMNS).index(0), tiles(CFG.dtype, 1, _OWN_KEYS, _COLUMNS).index(0))
     fence_async_shared()  # TMA is to arrive at the new barriers
 
     runs, key_tiles = gl.cdiv(column_tiles, run), gl.cdiv(longest, KEYS)
@@ -195,9 +186,9 @@ def hopper_expansion_kernel(
     if (work.start < span.end) & (work.start + KEYS > span.first):
         gl.warp_specialize(
             [
-                (_producer, (smem, cache, span, work, weight_desc, rope, marks, CONFIG)),
-                (_consumer, (smem, stagings[0], cache, span, work, out_desc, gl.constexpr(0), CONFIG)),
-                (_consumer, (smem, stagings[1], cache, span, work, out_desc, _OWN_KEYS, CONFIG)),
+                (_producer, (smem, cache, span, work, weight_desc, rope, marks, CFG)),
+                (_consumer, (smem, stagings[0], cache, span, work, out_desc, gl.constexpr(0), CFG)),
+                (_consumer, (smem, stagings[1], cache, span, work, out_desc, _OWN_KEYS, CFG)),
             ],
             [4, 4],
             [224, 224],  # with fewer, ptxas spills and then waits after every wgmma
@@ -231,7 +222,6 @@ def expand_cache(params: AttentionParams, weight: Tensor, requests: slice, longe
     launch(
         hopper_expansion_kernel,
         (key_tiles * ceil_div(column_tiles, run),),
-        gpu,
         *(*tensors, *descriptors, made.rope, made.marks),
         *(latent_strides[0], rope_strides[0], *((0, 0, 0) if scales is None else scales.stride())),
         *((0, 0) if table is None else table.stride()),

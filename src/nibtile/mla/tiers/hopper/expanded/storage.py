@@ -45,22 +45,22 @@ class Job(NamedTuple):
 
 
 @gluon.jit
-def query_storage(CONFIG: gl.constexpr) -> gl.tuple:
+def query_storage(CFG: gl.constexpr) -> gl.tuple:
     return QueryStorage(
-        tiles(CONFIG.dtype, 1, ROWS, CONFIG.nope),
-        tiles(CONFIG.dtype, 1, ROWS, CONFIG.rope),
+        tiles(CFG.dtype, 1, ROWS, CFG.nope),
+        tiles(CFG.dtype, 1, ROWS, CFG.rope),
         gl.allocate_shared_memory(gl.int32, [8], UNSWIZZLED),
         new_pipeline(1, COPIED, 1),
     )
 
 
 @gluon.jit
-def kv_storage(CONFIG: gl.constexpr) -> gl.tuple:
+def kv_storage(CFG: gl.constexpr) -> gl.tuple:
     return KvStorage(
-        tiles(CONFIG.dtype, 2, KEYS, CONFIG.nope),
-        tiles(CONFIG.dtype, 2, KEYS, CONFIG.rope),
+        tiles(CFG.dtype, 2, KEYS, CFG.nope),
+        tiles(CFG.dtype, 2, KEYS, CFG.rope),
         gl.allocate_shared_memory(gl.int32, [2, KEYS // 32], UNSWIZZLED),
-        tiles(CONFIG.dtype, 2, KEYS, CONFIG.v),
+        tiles(CFG.dtype, 2, KEYS, CFG.v),
         new_pipeline(2, 2, 2),
         new_pipeline(2, 1, 2),
         mbarriers(2, 1),

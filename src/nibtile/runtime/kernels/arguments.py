@@ -1,0 +1,67 @@
+"""Kernel arguments that carry several values: a tensor with its strides, and a kernel's compile-time config."""
+
+import functools
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class KernelConfig:
+    """Values by name, which a kernel and its helpers pass around as one `constexpr`, `CFG`."""
+
+    def __init__(self, **values: Any) -> None:
+        self.given, self._key = values, "_".join(f"{name}_{value}" for name, value in values.items())
+        for name, value in values.items():  # a kernel can loop over a tuple of constants, but not over a constant tuple
+            constant = tl.tuple([*map(tl.constexpr, value)]) if type(value) is tuple else tl.constexpr(value)
+            setattr(self, name, value if triton.knobs.runtime.interpret else constant)
+
+    def __repr__(self) -> str:
+        """Triton keys its caches on this."""
+        return self._key
+
+    def mangle(self) -> str:
+        return repr(self)
+
+
+kernel_config = functools.cache(KernelConfig)  # Triton knows one by its identity
+
+
+class Strided(NamedTuple):
+    ptr: Any
+    strides: Any
+
+
+def strided(tensor: Tensor | None) -> Strided | None:
+    return None if tensor is None else Strided(tensor, tensor.stride())
+
+
+def by_token(tensor: Tensor) -> Strided:
+    """`[batch, tokens, ...]`, with the tokens' stride as a compile-time constant.
+
+    A tile's addresses then differ by immediates, which saves two registers and a multiplication a row. Where the
+    batch axis lies inside the tokens', that stride follows the batch size, so it stays a run-time value.
+    """
+    batch, token, *others = tensor.stride()
+    return Strided(tensor, (batch, tl.constexpr(token) if token <= batch else token, *others))
+
+
+@triton.jit
+def offset_of(x: tl.tuple, index: tl.tuple) -> tl.tensor:
+    """Of a `Strided`'s elements, in 64 bits. The indices of the leading axes broadcast."""
+    offset = tl.cast(0, tl.int64)
+    for axis in tl.static_range(len(index)):
+        offset += tl.cast(index[axis], tl.int64) * x.strides[axis]
+    return offset
+
+
+@triton.jit
+def at(x: tl.tuple, index: tl.tuple) -> tl.tensor:
+    return x.ptr + offset_of(x, index)
+
+
+@triton.jit
+def moved(x: tl.tuple, index: tl.tuple) -> tl.tuple:
+    """The view that starts there."""
+    return Strided(at(x, index), x.strides)
