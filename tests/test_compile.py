@@ -72,7 +72,10 @@ def test_the_hopper_scan_compiles_and_keeps_its_products_in_flight():
 
 
 def test_new_lengths_and_batch_sizes_compile_nothing():
-    assert compiled("sweep", "sm_90") == []
+    found = json.loads(run_python("-m", "tests.support.offline", "sweep", "sm_90").splitlines()[-1])
+    operators = {"_kkt_kernel", "scan_kernel", "scans_kernel", "recurrent_kernel", "_conv_kernel", "_gated_norm_kernel"}
+    assert set(found["launched"]) >= operators | {"_attention_kernel", "hopper_attention_kernel", "_gemm_kernel"}
+    assert found["new"] == []
 
 
 @pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "gdn_rule", "backward"])

@@ -1,8 +1,10 @@
 """The nine promises of docs/runtime.md, for every row of the audit's table, on every tier."""
 
+import copy
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from inspect import isfunction, signature
 
 import pytest
 import torch
@@ -11,12 +13,14 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nibtile
+from nibtile import fp4, gdn, mla
 from nibtile.audit import large, promises
 from nibtile.audit.comparing import same_bits
 from nibtile.audit.inputs.views import scattered
 from nibtile.audit.table import SMALL
 from nibtile.audit.trial import seeded, tensors_of
 from nibtile.runtime import tiers
+from nibtile.runtime.checks import INDICES
 from tests.support.helpers import FLOATS, has_hopper, run_python
 
 pytestmark = pytest.mark.hopper_too
@@ -47,7 +51,8 @@ class RecordOps(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "nibtile":
-            self.calls.append((op, [each.detach() if torch.is_tensor(each) else each for each in args]))
+            # As they were before. On its own results, an op would seem to write nothing.
+            self.calls.append((op, [copy.deepcopy(each.detach()) if torch.is_tensor(each) else each for each in args]))
         return op(*args, **(kwargs or {}))
 
 
@@ -223,9 +228,21 @@ def test_a_bad_argument_raises_before_any_launch(name, fault):
         assert "must" in str(raised.value)
 
 
-@every_row
+WITH_INDICES = [name for name in SMALL if any(each.dtype in INDICES for each in seeded(SMALL[name], CPU).tensors())]
+
+
+def test_each_operator_that_takes_indices_has_a_row_with_them():
+    takes = {"cu_seqlens", "lengths", "slots", "expert_ids"}
+    operators = {
+        f"{family.__name__[8:]}.{name}": getattr(family, name) for family in (mla, fp4, gdn) for name in family.__all__
+    }
+    wanted = {name for name, each in operators.items() if isfunction(each) and takes & set(signature(each).parameters)}
+    assert {"mla.append", "fp4.moe", "gdn.causal_conv1d"} <= wanted <= {each.partition(",")[0] for each in WITH_INDICES}
+
+
+@pytest.mark.parametrize("name", WITH_INDICES)
 def test_bad_indices_stay_inside_their_tensors(device, name):
-    promises.hostile_indices(SMALL[name], device, rounds=1)
+    assert promises.hostile_indices(SMALL[name], device, rounds=1) >= 2  # in int32 and in int64
 
 
 # 8. Backwards

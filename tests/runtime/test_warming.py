@@ -1,5 +1,8 @@
 """`warm_up` gives right results, and leaves nothing to compile. As a program, this starts with no kernel loaded."""
 
+from contextlib import ExitStack
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -12,18 +15,27 @@ from tests.support.helpers import run_python
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def test_any_code_runs_inside_and_an_error_ends_it():
+def test_any_code_runs_inside_and_an_error_ends_it(monkeypatch):
+    """The queue only listens, so the results inside cannot have come from a kernel."""
+    compiling, heard = pytest.importorskip("nibtile.runtime.kernels.compiling"), []
+    queue = SimpleNamespace(add=lambda call: heard.append(call.kernel.__name__), finish=lambda: heard.append("end"))
     trial = seeded(SMALL["gdn.gated_rms_norm, backward"], DEVICE)
+    monkeypatch.setattr(compiling, "_DeviceQueue", lambda index: queue)
 
     def fail_inside():
-        with nibtile.warm_up():
+        with monkeypatch.context() as patch, ExitStack() as stack:
+            patch.setattr(torch.cuda, "is_available", lambda: True)
+            stack.enter_context(nibtile.warm_up())
+            patch.undo()
             trial.hold(trial.runner()(), trial.expected())
             raise KeyError
 
-    with pytest.raises(KeyError):
-        fail_inside()
-    assert dry_run.state.listener is None
-    trial.hold(trial.runner()(), trial.expected())
+    with nibtile.use_tier("triton"):
+        with pytest.raises(KeyError):
+            fail_inside()
+        assert dry_run.state.listener is None
+        trial.hold(trial.runner()(), trial.expected())
+    assert heard == ["_gated_norm_kernel", "_norm_backward_kernel", "end"]
 
 
 @pytest.mark.gpu

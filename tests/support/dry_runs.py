@@ -1,4 +1,4 @@
-"""The audit's trials on an H100 that is not there. Run as `python -m tests.support.precompiled TASK`; prints JSON."""
+"""The audit's trials on an H100 that is not there. Run as `python -m tests.support.dry_runs TASK`; prints JSON."""
 
 import builtins
 import gc
@@ -20,7 +20,7 @@ from nibtile.runtime import plans
 from nibtile.runtime.dry_run import instead_of_launching
 from nibtile.runtime.kernels import launch, triton_internals
 from tests.support import offline
-from tests.support.offline import GPUS, empty, pretend
+from tests.support.offline import GPUS, empty, pretend, variant_of
 
 CPU, H100 = torch.device("cpu"), GPUS["sm_90"]
 
@@ -30,12 +30,6 @@ def each_row(table):
         with nibtile.use_tier(tier):
             for name, make in table.items():
                 yield f"{name}, {tier}", seeded(make, CPU)
-
-
-def variant_of(call):
-    """What Triton keys a compilation on."""
-    specialise = call.kernel.device_caches[0][-1]
-    return call.kernel.__name__, repr(specialise(*call.arguments, **call.options)[1:])
 
 
 def batches():

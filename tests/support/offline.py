@@ -333,23 +333,36 @@ def describe(kernel):
     }
 
 
+def variant_of(call):
+    """What Triton keys a compilation on."""
+    specialise = call.kernel.device_caches[0][-1]
+    return call.kernel.__name__, repr(specialise(*call.arguments, **call.options)[1:])
+
+
+def variants_in_sweep(batches, lengths):
+    heard = set()
+    with instead_of_launching(lambda call: heard.add(variant_of(call))):
+        sweep(batches, lengths)
+    return heard
+
+
 def main(task, arch):
     pretend(GPUS[arch])
     kernels = {}
 
     def build(launch):
         assert all(size <= 65_535 for size in launch.grid[1:])
-        built = launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
+        # Without `debug`, the checks for overflow are made and then dropped.
+        built = launch.kernel.warmup(*launch.arguments, grid=launch.grid, sanitize_overflow=False, **launch.options)
         kernels[built.hash] = built
 
     with nibtile.use_tier("hopper" if task.endswith("hopper") else "triton"), instead_of_launching(build):
         if task == "sweep":
-            sweep([1, 2, 5, 20, 200], [1, 3, 12, 50, 256, 5000])
-            known = set(kernels)
-            sweep([1, 3, 7, 16, 33, 64, 130, 1000], [1, 2, 16, 17, 64, 65, 195, 256])
-            kernels = {key: kernel for key, kernel in kernels.items() if key not in known}
-        else:
-            globals()[f"compile_{task}"](GPUS[arch])
+            known = variants_in_sweep([1, 2, 5, 20, 200], [1, 3, 12, 50, 256, 5000])
+            later = variants_in_sweep([1, 3, 7, 16, 33, 64, 130, 1000], [1, 2, 16, 17, 64, 65, 195, 256])
+            print(json.dumps({"launched": sorted({name for name, _ in later}), "new": sorted(later - known)}))
+            return
+        globals()[f"compile_{task}"](GPUS[arch])
     print(json.dumps([describe(kernel) for kernel in kernels.values()]))
 
 

@@ -14,18 +14,21 @@ _HOSTILE = (-(2**31), -(2**20), -2, -1, 0, 2**10, 2**20, 2**30, 2**31 - 1)
 _HOSTILE_WIDE = (*_HOSTILE, -(2**63), -(2**32), 2**31, 2**32 + 1, 2**63 - 1)
 
 
-def _with_hostile(indices: Tensor, dtype: torch.dtype) -> Tensor:
-    values = torch.tensor([*(_HOSTILE if dtype == torch.int32 else _HOSTILE_WIDE), int(indices.max()) + 1])
-    chosen = values[torch.randint(len(values), indices.shape)].to(indices.device)
-    return chosen.where((torch.rand(indices.shape) < 0.6).to(indices.device), indices).to(dtype)
+def _with_hostile(indices: Tensor, dtype: torch.dtype, ends: Sequence[int]) -> Tensor:
+    """Some are far out, and some are one of the `ends`: just past a tensor, where a frame shows a write."""
+    for values in (_HOSTILE if dtype == torch.int32 else _HOSTILE_WIDE), ends:
+        chosen = torch.tensor(values)[torch.randint(len(values), indices.shape)].to(indices.device)
+        indices = chosen.where((torch.rand(indices.shape) < 0.4).to(indices.device), indices)
+    return indices.to(dtype)
 
 
 def hostile_trials(trial: Trial, rounds: int, dtypes: Sequence[torch.dtype] = (torch.int32,)) -> list[Trial]:
     """With pages, lengths, slots, boundaries or experts out of range: in each argument alone, and then in all."""
     names = [name for name, each in trial.arguments.items() if getattr(each, "dtype", None) in INDICES]
     groups = [[name] for name in names] + [names] * (len(names) > 1)
+    ends = [each.shape[:axes].numel() for each in trial.tensors() for axes in (1, 2)]
     return [
-        trial.mapped(lambda indices: _with_hostile(indices, dtype), *group)  # noqa: B023
+        trial.mapped(lambda indices: _with_hostile(indices, dtype, ends), *group)  # noqa: B023
         for dtype in dtypes
         for group in (groups if dtype == torch.int32 else groups[-1:])
         for _ in range(rounds)

@@ -53,6 +53,9 @@ VARIANTS: dict[str, Maker] = {
     "gdn.fused_recurrent_gated_delta_rule, pool": partial(gdn.recurrent, tokens=1, pool="sequences"),
     "gdn.fused_recurrent_gated_delta_rule, pool of drafts": partial(gdn.recurrent, pool="tokens"),
     "gdn.chunk_gated_delta_rule_fwd_kkt_solve, packed": partial(gdn.kkt_solve, packed=True),
+    "gdn.chunk_scaled_dot_kkt_fwd, packed": partial(gdn.kkt, packed=True),
+    "gdn.solve_tril, packed": partial(gdn.solve_tril, tokens=200, packed=True),
+    "gdn.chunk_local_cumsum, packed": partial(gdn.cumsum, tokens=200, packed=True),
     "gdn.causal_conv1d, pool": partial(gdn.conv, tokens=1, pool="sequences"),
     "gdn.causal_conv1d, pool of drafts": partial(gdn.conv, tokens=3, pool="tokens"),
     "gdn.causal_conv1d, backward": partial(gdn.conv, packed=True, backward=True),
@@ -84,8 +87,6 @@ FULL_SIZE: dict[str, Maker] = {
     "gdn.fused_recurrent_gated_delta_rule, packed": partial(
         gdn.recurrent, heads=(2, 4), widths=(128, 128), packed=True
     ),
-    "gdn.solve_tril, packed": partial(gdn.solve_tril, tokens=200, packed=True),
-    "gdn.chunk_local_cumsum, packed": partial(gdn.cumsum, tokens=200, packed=True),
 }
 
 SMALL = PLAIN | VARIANTS

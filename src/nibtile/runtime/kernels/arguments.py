@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nibtile.runtime.kernels.triton_internals import is_interpreting
+
 
 class KernelConfig:
     """Values by name, which a kernel and its helpers pass around as one `constexpr`, `CFG`."""
@@ -15,7 +17,7 @@ class KernelConfig:
         self.given, self._key = values, "_".join(f"{name}_{value}" for name, value in values.items())
         for name, value in values.items():  # a kernel can loop over a tuple of constants, but not over a constant tuple
             constant = tl.tuple([*map(tl.constexpr, value)]) if type(value) is tuple else tl.constexpr(value)
-            setattr(self, name, value if triton.knobs.runtime.interpret else constant)
+            setattr(self, name, value if is_interpreting() else constant)
 
     def __repr__(self) -> str:
         """Triton keys its caches on this."""

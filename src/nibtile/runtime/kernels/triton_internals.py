@@ -29,6 +29,10 @@ def has_launch_hooks() -> bool:
     return bool(getattr(hook, "calls", hook))
 
 
+def is_interpreting() -> bool:
+    return triton.knobs.runtime.interpret
+
+
 def is_descriptor(value: object) -> bool:
     return hasattr(value, "block_shape")
 
