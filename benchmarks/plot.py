@@ -65,7 +65,7 @@ def draw_peers(family: str, panels: dict[str, str], floor_of: Callable[..., floa
         axes.legend(ncols=5, fontsize=8, loc="upper center", frameon=False, columnspacing=1)
     figure.supxlabel(case_names)
     figure.supylabel("time over the floor; the labels are microseconds")
-    save(figure, f"{family}-peers")
+    save(figure, f"design/{family}-peers")
 
 
 def draw_headlines() -> None:

@@ -102,6 +102,8 @@ def replays():
     direct = triton_internals.CLauncher(lambda *given: heard.append((given[:3], given[5:])), (0,), False, [None] * 9)
     launch._through_triton, launch._c_launcher, launch._bind_context = through_triton, lambda *_: direct, bool
     triton_internals.encode = lambda descriptor, format, address: [address, *descriptor.shape]
+    # Addresses are told from sizes by their magnitude, and some Pythons' heaps lie low.
+    torch.Tensor.data_ptr = lambda self, real=torch.Tensor.data_ptr: real(self) and real(self) + 2**48
     builtins.stream = 0  # a CPU's plan looks up none
     gc.freeze()
     for name, trial in each_row(TABLE):
@@ -109,7 +111,7 @@ def replays():
         plans.forget()
         first(), first()
         alive = [each.untyped_storage() for each in gc.get_objects() if isinstance(each, torch.Tensor)]
-        storages = [range(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in alive]
+        storages = [range(2**48 + each.data_ptr(), 2**48 + each.data_ptr() + each.nbytes()) for each in alive]
         replayed = hear(second, storages)
         assert not in_full, name
         plans.forget()

@@ -1,5 +1,7 @@
 """Where packed sequences start, from `position_ids` or from `cu_seq_lens_q`, and positions that say the same."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -37,8 +39,9 @@ def counts_within(boundaries: Tensor, shape: torch.Size) -> Tensor:
     return counts.where(tokens < boundaries[-1], 0).view(shape)
 
 
-def refuse_if_any(found: Tensor, message: str) -> None:
+def refuse_if_any(found: Tensor, message: Callable[[], str]) -> None:
+    """torch 2.11 compiles the check only if `message` has no closure."""
     if torch.compiler.is_compiling():  # a graph can only assert
-        torch._check(found.flatten().nonzero().shape[0] == 0, lambda: message)
+        torch._check(found.flatten().nonzero().shape[0] == 0, message)
     elif found.any():
-        raise ValueError(message)
+        raise ValueError(message())

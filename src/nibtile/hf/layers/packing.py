@@ -85,15 +85,15 @@ def _boundaries_of(stack: Any, given: dict[str, Any], positions: Any) -> Tensor 
     if (wants_cache or not torch.compiler.is_compiling()) and not starts[:, 1:].any():
         return None
     if not rows and wants_cache:
-        refuse_if_any(breaks(positions) & ~starts, _JUMPS)
+        refuse_if_any(breaks(positions) & ~starts, lambda: _JUMPS)
     return boundaries_at(starts if rows or _has_recurrent_layers(stack) else breaks(positions))
 
 
 def _checked_counts(boundaries: Tensor, shape: torch.Size) -> Tensor:
     is_wrong = (boundaries.diff(prepend=boundaries[:1]) < 0) | (boundaries > shape[0] * shape[1]) | (boundaries[0] != 0)
-    refuse_if_any(is_wrong, "cu_seq_lens_q must rise from 0 to at most the number of tokens in all rows")
+    refuse_if_any(is_wrong, lambda: "cu_seq_lens_q must rise from 0 to at most the number of tokens in all rows")
     counts = counts_within(boundaries, shape)
-    refuse_if_any(counts[:, 0] != 0, "cu_seq_lens_q must start a sequence at the start of every row")
+    refuse_if_any(counts[:, 0] != 0, lambda: "cu_seq_lens_q must start a sequence at the start of every row")
     return counts
 
 
@@ -101,7 +101,7 @@ def _restarting(positions: Tensor | None, counts: Tensor) -> Tensor:
     """`positions` if they start again at every boundary, and else `counts`."""
     if positions is None:
         return counts
-    refuse_if_any(breaks(positions) & (counts != 0), _JUMPS)
+    refuse_if_any(breaks(positions) & (counts != 0), lambda: _JUMPS)
     return positions.where((breaks(positions) | (counts != 0)).all(), counts)
 
 
