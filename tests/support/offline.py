@@ -3,7 +3,6 @@
 The public operators run as usual on uninitialised CPU tensors, but each launch only compiles.
 """
 
-import contextlib
 import itertools
 import json
 import re
@@ -11,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
-from functools import partial
 
 import torch
 import triton
@@ -136,12 +134,11 @@ def delta_rule(operator, batch=1, tokens=256, heads=(1, 2), widths=(128, 128), d
     operator(k, k, v, gate, beta=gate, **{"initial_state": states, "output_final_state": True} | options)
 
 
-def trained(operator, with_forward=True):
+def trained(operator):
     """The operator, and then its backward."""
 
     def call(first, *others, **options):
-        with contextlib.nullcontext() if with_forward else instead_of_launching(lambda launch: None):
-            results = operator(first.requires_grad_(), *others, **options)
+        results = operator(first.requires_grad_(), *others, **options)
         results = [each for each in (results if type(results) is tuple else [results]) if each is not None]
         torch.autograd.grad(results, first, [torch.empty_like(each) for each in results])
 
@@ -166,9 +163,8 @@ def compile_mla(gpu):
     attend(2, 16, dtype=FP16, page_size=1)
     attend(2, 128, page_size=16)
     attend_packed(20)
-    for heads in {attention_config(gpu, each, 512, 64, 2, False): each for each in (16, 128)}.values():
+    for heads in (16, 128):
         attend_in_lanes(heads)
-    for heads in {attention_config(gpu, each, 512, 64, 2, True): each for each in (16, 128)}.values():
         attend(2, heads, fp8=True, indices=empty(2, 1, 2048, dtype=torch.int32))
     prefill(2, 1024, 1024, return_lse=True)
     prefill(1, 1024, 8192, 192, 256, fp8=True)
@@ -193,12 +189,13 @@ def compile_mla_hopper(gpu):
 
 
 def compile_fp4(gpu):
-    # One term of bf16 on NVFP4 needs the most shared memory. The two other kinds with its tiles take turns.
-    others = itertools.cycle([(FP16, "nvfp4"), (BF16, "mxfp4")])
-    for terms, kind in (1, (BF16, "nvfp4")), (1, None), (2, (FP16, "mxfp4")), (3, (FP32, "nvfp4")):
-        for rows in {replace(gemm_config(gpu, 1, m, 8192, 1024, terms), splits=0): m for m in range(1, 300)}.values():
-            dtype, format = kind or next(others)
-            fp4.linear(empty(rows, 1024, dtype=dtype), weight(8192, 1024, format), empty(8192))
+    kinds = {(BF16, "nvfp4"): 1, (FP16, "nvfp4"): 1, (BF16, "mxfp4"): 1, (FP16, "mxfp4"): 2, (FP32, "nvfp4"): 3}
+    problems = {
+        (replace(gemm_config(gpu, 1, rows, 8192, 1024, terms), splits=0), kind): rows
+        for rows, (kind, terms) in itertools.product(range(1, 300), kinds.items())
+    }
+    for (_, (dtype, format)), rows in problems.items():
+        fp4.linear(empty(rows, 1024, dtype=dtype), weight(8192, 1024, format), empty(8192))
     if gpu.arch == "sm_90":  # the triton tier reads Hopper's packed layout too
         for rows, dtype in itertools.product([1, 24, 64, 200], [BF16, FP32]):
             fp4.linear(empty(rows, 1024, dtype=dtype), in_fragments(weight(8192, 1024, "nvfp4")))
@@ -271,16 +268,15 @@ def compile_gdn_rule(gpu):
 
 
 def compile_backward(gpu):
-    backward = partial(trained, with_forward=False)  # the other tasks compile the forwards
-    long_packed_rule((1, 2), backward(gdn.chunk_gated_delta_rule))
+    long_packed_rule((1, 2), trained(gdn.chunk_gated_delta_rule))
     for widths, dtype in ((256, 256), BF16), ((256, 64), FP32):
-        delta_rule(backward(gdn.chunk_gated_delta_rule), widths=widths, dtype=dtype)
-    backward(gdn.causal_conv1d)(empty(2, 99, 512), empty(512, 4), activation="silu", initial_state=empty(2, 512, 4))
-    backward(gdn.gated_rms_norm)(empty(9, 128), empty(9, 128), empty(128))
+        delta_rule(trained(gdn.chunk_gated_delta_rule), widths=widths, dtype=dtype)
+    trained(gdn.causal_conv1d)(empty(2, 99, 512), empty(512, 4), activation="silu", initial_state=empty(2, 512, 4))
+    trained(gdn.gated_rms_norm)(empty(9, 128), empty(9, 128), empty(128))
     packing = in_fragments if gpu.arch == "sm_90" else fp4.pack
     for rows, dtype, format in (9, FP32, "mxfp4"), (99, BF16, "nvfp4"), (999, BF16, "nvfp4"):
-        backward(fp4.linear)(empty(rows, 1024, dtype=dtype), packing(weight(512, 1024, format)))
-    route(2000, "mxfp4", operator=backward(fp4.moe))
+        trained(fp4.linear)(empty(rows, 1024, dtype=dtype), packing(weight(512, 1024, format)))
+    route(2000, "mxfp4", operator=trained(fp4.moe))
 
 
 def compile_gdn_hopper(gpu):
