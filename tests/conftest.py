@@ -17,9 +17,10 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 if HAS_TRITON and not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
-    from tests.support import interpreter
+    from tests.support import interpreter, interpreter_speed
 
     interpreter.repair()
+    interpreter_speed.take_shortcuts()
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck)

@@ -1,7 +1,4 @@
-"""Repairs to Triton's interpreter: it would compute on bf16 and fp8 as raw integers, and is needlessly slow."""
-
-import dataclasses
-import functools
+"""Repairs to Triton's interpreter: it would compute on bf16 and fp8 as raw integers."""
 
 import numpy as np
 import torch
@@ -35,60 +32,7 @@ def _dot_scaled(left, left_scales, left_format, right, right_scales, right_forma
     return tl.tensor(TensorHandle(sums.handle.data + reference.matmul(a, b).float().numpy(), tl.float32), sums.type)
 
 
-def _reduce_at_once(self, inputs, slowly=interpreter.ReduceOps.generic_reduce):
-    """The interpreter calls a kernel's own combining function for each value, which takes longer than all else."""
-    whole = {"larger_or_nan": np.max, "_add_pairs": np.sum, "_add_triples": np.sum}.get(self.combine_fn.fn.__name__)
-    if whole is None:
-        return slowly(self, inputs)
-    return [self.to_tensor(whole(each.handle.data, self.axis, keepdims=self.keep_dims), each.dtype) for each in inputs]
-
-
-def _skip_needless_work():
-    """It is about half of an interpreted kernel's time."""
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):  # the interpreter does it again at every call of a helper
-        if function.__module__ in patched:
-            return None
-        patched.add(function.__module__)
-        return patch(function)
-
-    def launch_afresh(*args, **kwargs):
-        patched.clear()
-        return launch(*args, **kwargs)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
-    # It redoes each integer operation in 64 bits, for an assertion that it makes only with `debug`.
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
-    to_numpy = interpreter._get_np_dtype
-    of_number = functools.cache(to_numpy)
-    interpreter._get_np_dtype = lambda kind: to_numpy(kind) if kind.scalar.is_ptr() else of_number(kind.scalar)
-
-
-def _remember_types():
-    """A third of the remaining time goes into working out the same few shapes, for each value and for its type."""
-    new_type, new_tensor, types, tensors = tl.block_type.__init__, tl.tensor.__init__, {}, {}
-
-    def type_again(self, element_ty, shape):
-        key = element_ty.name, *[getattr(size, "value", size) for size in shape]
-        if key not in types:
-            new_type(self, element_ty, shape)
-            types[key] = dict(vars(self))
-        vars(self).update(types[key])
-
-    def tensor_again(self, handle, type):
-        if type.name not in tensors:
-            new_tensor(self, None, type)
-            tensors[type.name] = dict(vars(self))
-        vars(self).update(tensors[type.name], handle=handle, type=type)
-
-    tl.block_type.__init__, tl.tensor.__init__ = type_again, tensor_again
-
-
 def repair():
-    _skip_needless_work()
-    _remember_types()
     cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
 
     def cast_through_float32(self, value, target):
@@ -100,7 +44,6 @@ def repair():
             return TensorHandle(result.data, tl.int1)
         return _narrow(result) if left.dtype.scalar == tl.bfloat16 else result
 
-    interpreter.ReduceOps.generic_reduce = _reduce_at_once
     InterpreterBuilder.cast_impl = cast_through_float32
     InterpreterBuilder.binary_op = binary_in_float32
     InterpreterBuilder.create_dot = lambda self, left, right, *args: dot(self, _widen(left), _widen(right), *args)
