@@ -86,6 +86,8 @@ def pytest_xdist_auto_num_workers():
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes():
     os.environ["OMP_NUM_THREADS"] = "1"  # for torch and numpy, in the workers and in the programs that they start
+    # glibc would give each large tensor's pages back to the system, and fault them in again for the next.
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**30))
 
 
 def pytest_collection_modifyitems(items):

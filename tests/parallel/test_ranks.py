@@ -15,14 +15,16 @@ pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="to
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", ["layers", "models"])
+@pytest.mark.parametrize("parts", ["layers", "models"] if torch.cuda.is_available() else ["layers,models"])
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.gpu), 2, 4])
-def test_on_ranks(ranks, part, tmp_path):
+def test_on_ranks(ranks, parts, tmp_path):
+    """On a CPU, starting the ranks costs as much as either part, so both share a start."""
     launcher = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    tests = "-m", "pytest", "-xq", "--tb=short", "-p", "no:cacheprovider", f"tests/parallel/on_ranks_{part}.py"
+    tests = "-m", "pytest", "-xq", "--tb=short", "-p", "no:cacheprovider"
+    files = [f"tests/parallel/on_ranks_{part}.py" for part in parts.split(",")]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
     done = subprocess.run(
-        [*launcher, f"--nproc-per-node={ranks}", *tests],
+        [*launcher, f"--nproc-per-node={ranks}", *tests, *files],
         env=environment | {"RANKS_FOLDER": str(tmp_path)},
         cwd=ROOT,
         capture_output=True,

@@ -3,6 +3,7 @@
 The public operators run as usual on uninitialised CPU tensors, but each launch only compiles.
 """
 
+import gc
 import itertools
 import json
 import re
@@ -347,6 +348,7 @@ def variants_in_sweep(batches, lengths):
 
 
 def main(task, arch):
+    gc.disable()  # Triton's front end makes millions of small objects
     pretend(GPUS[arch])
     kernels = {}
 
