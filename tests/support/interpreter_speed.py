@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-_IN_NUMPY = {
+IN_NUMPY = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "mod": np.fmod},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
     **{"lshift": np.left_shift, "rshift": np.right_shift},
@@ -16,6 +16,7 @@ _IN_NUMPY = {
     **{"eq": np.equal, "ne": np.not_equal},
     "floordiv": lambda a, b: (a - np.fmod(a, b)) // b,  # towards zero
 }
+REFLECTED = "add", "sub", "mul"
 
 
 def _reduce_at_once(self, inputs, slowly=interpreter.ReduceOps.generic_reduce):
@@ -76,7 +77,7 @@ def _in_numpy(name, left, right):
         size = np.uint64(max(1, left.dtype.element_ty.primitive_bitwidth // 8))
         return lambda pointers, offsets: pointers + size * np.asarray(offsets).astype(np.uint64)
     signed = all(each.is_int_signed() for each in types)
-    return _IN_NUMPY[name] if signed or (types[0] == types[-1] and (types[0].is_int() or types[0].is_fp32())) else None
+    return IN_NUMPY[name] if signed or (types[0] == types[-1] and (types[0].is_int() or types[0].is_fp32())) else None
 
 
 def _check_operands_once(name, reflected):
@@ -111,7 +112,7 @@ def take_shortcuts():
     _skip_needless_work()
     _remember_types()
     interpreter.ReduceOps.generic_reduce = _reduce_at_once
-    for name in _IN_NUMPY:
+    for name in IN_NUMPY:
         _check_operands_once(name, False)
-    for name in "add", "sub", "mul":
+    for name in REFLECTED:
         _check_operands_once(name, True)
