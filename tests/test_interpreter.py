@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-tl = pytest.importorskip("triton.language")
+pytest.importorskip("triton")
+import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, TritonSemantic, _get_np_dtype, interpreter_builder
 
 from tests.support.interpreter_speed import IN_NUMPY, REFLECTED

@@ -76,6 +76,8 @@ def _in_numpy(name, left, right):
     if name == "add" and isinstance(left, tl.tensor) and left.dtype.is_ptr():
         size = np.uint64(max(1, left.dtype.element_ty.primitive_bitwidth // 8))
         return lambda pointers, offsets: pointers + size * np.asarray(offsets).astype(np.uint64)
+    if tl.int1 in types and name not in ("and", "or", "xor"):  # numpy's booleans do not wrap around
+        return None
     signed = all(each.is_int_signed() for each in types)
     return IN_NUMPY[name] if signed or (types[0] == types[-1] and (types[0].is_int() or types[0].is_fp32())) else None
 
