@@ -1,4 +1,4 @@
-"""Time and peak memory of the torch tier on a CPU, at sizes where a dense intermediate would show. Linux only."""
+"""Time and peak memory of single calls on a CPU, at sizes where a dense intermediate would show. Linux only."""
 
 import ctypes
 import importlib.metadata
@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import RESULTS, Call, write_results
+from benchmarks.harness import RESULTS, Call, among_recorded, write_results
 from nibtile import fp4, gdn, mla
+from nibtile.runtime.cpu import host
 
 
 def attention(batch: int, queries: int, heads: int, length: int) -> Call:
@@ -84,15 +85,24 @@ def _resident_mib(field: str) -> float:
 
 def measure(name: str) -> dict[str, Any]:
     call = CASES[name]()
+    fp4.quantize(torch.ones(32), "mxfp4")  # the compiler's own memory is no call's
     ctypes.CDLL("libc.so.6").malloc_trim(0)  # or the call could hide in what the set-up freed
     Path("/proc/self/clear_refs").write_text("5")  # restart the peak from the present size
     before, start = _resident_mib("VmRSS"), time.perf_counter()
     call()
     return {
+        "group": "memory",
         "case": name,
         "seconds": round(time.perf_counter() - start, 2),
         "extra_mib": round(_resident_mib("VmHWM") - before),
     }
+
+
+def record(rows: list[dict[str, Any]]) -> None:
+    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["CPU"]
+    facts = {"cpu": processor[0], "threads": torch.get_num_threads(), "torch": torch.__version__}
+    facts |= {"instruction_set": host.instruction_set().name, "llvmlite": importlib.metadata.version("llvmlite")}
+    write_results(RESULTS / "cpu.json", facts, among_recorded(RESULTS / "cpu.json", facts, rows))
 
 
 if __name__ == "__main__":
@@ -102,6 +112,4 @@ if __name__ == "__main__":
         for row in pool.imap(measure, CASES):
             print(row, flush=True)
             rows.append(row)
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["CPU"]
-    facts = {"cpu": processor[0], "threads": torch.get_num_threads(), "torch": torch.__version__}
-    write_results(RESULTS / "cpu.json", facts, rows)
+    record(rows)

@@ -131,13 +131,11 @@ def decoding(contender: Contender, model: Any, prompt: Tensor) -> Callable[[], t
     return finish
 
 
-def shortfall(contender: Contender, model: Any, prompt: Tensor, tokens: Tensor) -> float:
+def shortfall(model: Any, prompt: Tensor, tokens: Tensor) -> float:
     """How many standard deviations the tokens' logits are below the largest, by one uncached pass of stock."""
     from nibtile import hf
 
     hf.restore(model)
-    if contender.side == "stock":
-        model.set_attn_implementation("sdpa")
     ids = torch.cat([prompt, tokens[:-1]])[None]
     logits = model(ids, logits_to_keep=len(tokens), use_cache=False).logits[0].float()
     return ((logits.amax(1) - logits.gather(1, tokens[:, None])[:, 0]) / logits.std(1)).mean().item()
@@ -181,7 +179,7 @@ def prefilling(contender: Contender, model: Any, prompt: Tensor) -> Callable[[],
     return timed
 
 
-def logit_error(contender: Contender, model: Any, prompt: Tensor, logits: Tensor) -> float:
+def logit_error(model: Any, prompt: Tensor, logits: Tensor) -> float:
     from nibtile import hf
 
     hf.restore(model)
@@ -231,7 +229,9 @@ def contend(contender: Contender, room: Path, layers: int | None, turns: Turns, 
         del timed
         free_memory()
         torch.cuda.set_per_process_memory_fraction(1.0)
-        row["error"] = error = round((logit_error if is_prefill else shortfall)(contender, model, prompt, output), 4)
+        if contender.side == "stock" and not is_prefill:
+            model.set_attn_implementation("sdpa")
+        row["error"] = error = round((logit_error if is_prefill else shortfall)(model, prompt, output), 4)
         print(row, flush=True)
         check_error(contender.side, error, name, (length,), WORST_LOGIT_ERROR if is_prefill else WORST_SHORTFALL)
         rows.append(row)

@@ -15,6 +15,11 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         "llama",
         {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 2**17},
     ),
+    "Llama-3.2-1B": (
+        "llama",
+        {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+        | {"num_key_value_heads": 8, "tie_word_embeddings": True},
+    ),
     "DeepSeek-V2-Lite": (
         "deepseek_v2",
         {"hidden_size": 2048, "intermediate_size": 10944, "moe_intermediate_size": 1408, "num_hidden_layers": 27}
@@ -22,6 +27,11 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         | {"first_k_dense_replace": 1, "max_position_embeddings": 163840},
     ),
     "Qwen3.5-9B": ("qwen3_5_text", {}),
+    "Qwen3.5-2B": (
+        "qwen3_5_text",
+        {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 8, "num_key_value_heads": 2}
+        | {"linear_num_value_heads": 16, "num_hidden_layers": 24},
+    ),
     "gpt-oss-20b": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
 }
 
@@ -71,7 +81,7 @@ def write_checkpoint(config: Any, folder: Path, device: str) -> None:
             layouts[f"{name}_blocks"] = torch.uint8, (experts, rows, columns // 32, 16)
             layouts[f"{name}_scales"] = torch.uint8, (experts, rows, columns // 32)
             config.quantization_config = {"quant_method": "mxfp4"}
-        else:
+        elif name != "lm_head.weight" or not config.tie_word_embeddings:
             layouts[name] = torch.bfloat16, tuple(meta.shape)
     config.dtype = torch.bfloat16
     config.save_pretrained(folder)

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import nibtile
 from nibtile.runtime import plans
-from tests.support.helpers import has_hopper
+from tests.support.helpers import has_hopper, needs_the_cpu_tier
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -29,7 +29,7 @@ settings.load_profile("seeded")
 
 TRITON = pytest.param(("triton", "cuda" if HAS_GPU else "cpu"), id="triton", marks=[] if HAS_GPU else pytest.mark.slow)
 HOPPER = pytest.param(("hopper", "cuda"), id="hopper", marks=pytest.mark.gpu(hopper=True))
-TIERS = [pytest.param(("torch", "cpu"), id="torch"), TRITON]
+TIERS = [pytest.param(("torch", "cpu"), id="torch"), pytest.param(("cpu", "cpu"), id="cpu"), TRITON]
 if HAS_GPU:
     TIERS.append(pytest.param(("torch", "cuda"), id="torch_on_gpu"))
 
@@ -46,8 +46,16 @@ def device(request):
     tier, name = request.param
     if tier == "triton" and not HAS_TRITON:
         pytest.skip("Triton is not installed")
+    if tier == "cpu":
+        needs_the_cpu_tier()
     with nibtile.use_tier(tier):
         yield torch.device(name)
+
+
+@pytest.fixture
+def on_the_torch_tier():
+    with nibtile.use_tier("torch"):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import torch
 
 import nibtile
 from nibtile.cli import main
-from tests.support.helpers import ROOT, run_python, skip_without_the_hub
+from tests.support.helpers import ROOT, best_on_the_cpu, run_python, skip_without_the_hub
 from tests.support.models import add_tokenizer, edit_json, saved, tiny, transformers
 
 FIGURES = r"(\d+) prompt tokens in [\d.]+ s; (\d+) new tokens, [\d.]+ tokens/s \((.*)\); peak memory [\d.]+ [kMG]B"
@@ -36,7 +36,8 @@ def test_the_text_is_what_transformers_generates(flags, prompt, where, folder, c
     expected = model.generate(ids, max_new_tokens=12, do_sample=False)[0, ids.shape[1] :]
     assert text == tokenizer.decode(expected, skip_special_tokens=True)
     assert (int(read), int(made)) == (ids.shape[1], len(expected))
-    assert mode == ("cpu, eager" if where == "cpu" else "cuda:0, in a CUDA graph")
+    on_a_cpu = "cpu, fused step" if best_on_the_cpu() == "cpu" else "cpu, eager"
+    assert mode == (on_a_cpu if where == "cpu" else "cuda:0, in a CUDA graph")
 
 
 def test_it_stops_at_an_end_token_and_at_the_end_of_the_context(folder, capsys):

@@ -41,6 +41,7 @@ def test_forms_of_the_input(device, arrange):
     check(device, 3, 48, 192, arrange)
 
 
+@pytest.mark.usefixtures("on_the_torch_tier")
 def test_the_torch_tier_in_many_passes():
     check("cpu", 3, 304, 8256)
 

@@ -65,6 +65,7 @@ def test_forms_of_the_input(device, arrange, rows):
     check(device, rows, 50, 80, 2, arrange=arrange)
 
 
+@pytest.mark.usefixtures("on_the_torch_tier")
 def test_the_torch_tier_in_many_passes():
     check(torch.device("cpu"), 3, 300, 8208, 1, False)
 

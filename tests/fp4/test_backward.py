@@ -118,8 +118,9 @@ def test_moe_without_biases_in_several_passes_on_strided_inputs(device, monkeypa
     check_moe(weights, {name: scattered(each) for name, each in arguments.items() if "bias" not in name})
 
 
+@pytest.mark.usefixtures("on_the_torch_tier")
 def test_moe_in_the_groups_that_need_no_host(monkeypatch):
-    monkeypatch.setattr(torch_tier, "_exact_groups", torch_tier._padded_groups)
+    monkeypatch.setattr(torch_tier, "exact_groups", torch_tier._padded_groups)
     check_moe(*expert_problem("cpu", 11, dtype=torch.float32))
 
 

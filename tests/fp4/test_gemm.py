@@ -205,6 +205,7 @@ def test_copies_of_the_rows_go_in_passes(device, monkeypatch):
     assert relative_error(c, torch.stack(list(map(reference.matmul, a, b)), -1)) <= 2**-8
 
 
+@pytest.mark.usefixtures("on_the_torch_tier")
 def test_the_torch_tier_in_many_passes(monkeypatch):
     monkeypatch.setattr(torch_tier, "_LEFT_ELEMENTS", 1)
     weight = random_weight(300, 8192, "nvfp4", "cpu", torch.rand(300))

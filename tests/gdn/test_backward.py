@@ -143,6 +143,7 @@ def test_any_packing(device, lengths, rate):
     check_backward(in_kernel(problem(device, [*lengths, 9], (1, 2), WIDE), rate))
 
 
+@pytest.mark.usefixtures("on_the_torch_tier")
 def test_many_passes_of_the_torch_tier():
     check_backward(problem("cpu", [200, 3, 70], (4, 32), (128, 8), torch.float32))
 

@@ -117,6 +117,7 @@ def test_any_step_of_a_server(device, kind, sequences, order, drafts):
     serve(device, kind, lengths, slots, accepted if drafts else None)
 
 
+@pytest.mark.usefixtures("on_the_torch_tier")
 def test_the_torch_tiers_walk_for_a_gpu(monkeypatch):
     monkeypatch.setattr(torch_tier, "_walk_side_by_side", torch_tier._walk_in_single_file)
     serve("cpu", Rule, [2, 3, 0, 1], [-1, 4, 2, 0])

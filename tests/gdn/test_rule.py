@@ -260,6 +260,7 @@ def test_any_packed_batch(device, lengths, widths, rate, seed):
 
 
 @pytest.mark.parametrize("lengths", [[0, 70, 1, 0, 130], [1] * 9, [0]])
+@pytest.mark.usefixtures("on_the_torch_tier")
 def test_the_torch_tiers_walk_for_a_gpu(monkeypatch, lengths):
     monkeypatch.setattr(torch_tier, "_walk_side_by_side", torch_tier._walk_in_single_file)
     check(chunked, problem("cpu", lengths, dtype=torch.float32))
@@ -267,6 +268,7 @@ def test_the_torch_tiers_walk_for_a_gpu(monkeypatch, lengths):
 
 @pytest.mark.parametrize("lengths", [(5, 1), (3, 200), [0, 70, 1, 3, 130, 64]])
 @pytest.mark.parametrize("chunks", [1, 2])
+@pytest.mark.usefixtures("on_the_torch_tier")
 def test_the_torch_tier_in_many_passes(monkeypatch, lengths, chunks):
     monkeypatch.setattr(torch_tier, "chunks_a_pass", lambda *args: chunks)
     check(chunked, problem("cpu", lengths, dtype=torch.float32))

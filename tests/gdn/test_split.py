@@ -23,14 +23,14 @@ H100 = Gpu("sm_90", 132, 232_448)
 
 @pytest.fixture
 def chained(monkeypatch, request):
-    """Segments of one chunk. Afterwards, a tier with kernels must have chained some maps."""
+    """Segments of one chunk. Afterwards, a tier with GPU kernels must have chained some maps."""
     launcher, calls = pytest.importorskip("nibtile.gdn.common.launch"), []
     chain_maps = launcher.chain_maps
     monkeypatch.setattr(launcher, "segment_length", lambda gpu, config, *sizes: config.chunk)
     monkeypatch.setattr(hopper_heuristics, "OVERLAPPED_WHOLE_SEGMENTS", 0)
     monkeypatch.setattr(launcher, "chain_maps", lambda *args: calls.append(chain_maps(*args)))
     yield
-    assert calls or request.node.callspec.params["device"][0] == "torch"
+    assert calls or request.node.callspec.params["device"][0] in ("torch", "cpu")
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def chained_both_ways(monkeypatch, request):
     monkeypatch.setattr(hopper_heuristics, "NARROW_WHOLE_SEGMENTS", 0)
     monkeypatch.setattr(launcher, "chain_maps", lambda *args: calls.append(chain_maps(*args)))
     yield
-    assert calls or request.node.callspec.params["device"][0] == "torch"
+    assert calls or request.node.callspec.params["device"][0] in ("torch", "cpu")
 
 
 @pytest.mark.usefixtures("chained")
@@ -137,7 +137,7 @@ def test_hostile_boundaries_keep_the_backwards_maps_inside_their_tensor(monkeypa
 
     monkeypatch.setattr(launcher, "split_for", guarded)
     gradients(chunked, problem(device, [100] * 3, (1, 1), (16, 80)) | {"cu_seqlens": torch.tensor(edges).to(device)})
-    assert guards or tiers.forced_tier() == "torch"
+    assert guards or tiers.forced_tier() in ("torch", "cpu")
     assert all((each == 7).all() for each in guards)
 
 

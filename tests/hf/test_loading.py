@@ -18,6 +18,7 @@ from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.checkpoint import compressed
 from nibtile.checkpoint.shards import Entry
 from nibtile.nn import FP4Experts, FP4Linear
+from tests.support.helpers import best_on_the_cpu
 from tests.support.models import (
     add_tokenizer,
     edit_json,
@@ -144,7 +145,7 @@ def test_a_dense_model_loads_as_transformers_loads_it(tmp_path):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert (model.generation_config.eos_token_id, model.name_or_path) == ([2, 7], str(tmp_path))
     assert not facts["missing_keys"]
-    assert nibtile.tier_of(logits_of, hf.from_pretrained(tmp_path)) == "torch"
+    assert nibtile.tier_of(logits_of, hf.from_pretrained(tmp_path)) == best_on_the_cpu()
 
 
 def test_a_vision_tower_stays_dense_and_is_saved(tmp_path):

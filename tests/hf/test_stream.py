@@ -11,6 +11,7 @@ from nibtile.hf.generation import rewrites, text
 from nibtile.hf.generation import stream as streams
 from nibtile.hf.generation.stream import Sampling, Stream
 from nibtile.nn import FP4Linear
+from tests.support.helpers import best_on_the_cpu
 from tests.support.models import logits_of, saved, tiny, tokens, transformers
 
 KINDS = ["llama", "mistral", "gemma2", "gpt_oss", "mixtral", "deepseek_v3", "qwen3_5_text", "olmo_hybrid"]
@@ -41,7 +42,7 @@ def test_the_tokens_are_the_likeliest(kind, static):
 def test_a_static_step_takes_nibtiles_attention(kind):
     steps = iter(Stream(tiny(kind), tokens(4), 3, Sampling(), static=True))
     next(steps)
-    assert nibtile.tier_of(next, steps) == "torch"
+    assert nibtile.tier_of(next, steps) == best_on_the_cpu()
 
 
 def test_a_long_prompt_goes_through_eager_attention_in_pieces(monkeypatch):

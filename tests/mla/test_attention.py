@@ -247,6 +247,7 @@ def test_nan_in_a_key_that_counts_reaches_only_its_request(device):
 
 
 @pytest.mark.parametrize("queries", [9, [9, 2, 30]], ids=["dense", "packed"])
+@pytest.mark.usefixtures("on_the_torch_tier")
 def test_the_torch_tier_in_many_passes(monkeypatch, queries):
     for name, size in {"_PASS_ROWS": 16, "_PASS_KEYS": 32, "_LEAST_KEYS": 16}.items():
         monkeypatch.setattr(attend, name, size)

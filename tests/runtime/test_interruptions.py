@@ -77,8 +77,16 @@ def interrupt_everywhere(name, device, calls_before=0, step=1):
 
 
 @pytest.mark.parametrize("name", ["mla.attention", "fp4.linear", "gdn.fused_recurrent_gated_delta_rule"])
+@pytest.mark.usefixtures("on_the_torch_tier")
 def test_on_the_torch_tier(name):
     interrupt_everywhere(name, "cpu", step=7)
+
+
+@pytest.mark.parametrize("name", ["mla.attention", "fp4.linear"])
+@pytest.mark.parametrize("calls_before", [0, 2], ids=["in full", "replayed"])
+def test_on_the_cpu_tier(name, calls_before):
+    needs_the_cpu_tier()
+    interrupt_everywhere(name, "cpu", calls_before, step=[7, 0, 1][calls_before])
 
 
 @pytest.mark.gpu

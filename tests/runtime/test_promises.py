@@ -295,7 +295,7 @@ def test_a_backward_on_another_thread_takes_the_forwards_tier(device, name):
     next(iter(tensors.values())).register_hook(lambda _: taken.append(tiers.state.taken))
     with ThreadPoolExecutor(1) as pool:
         pool.submit(result.sum().backward).result()
-    assert taken[0] in ([forward, "triton"] if forward == "hopper" else [forward])
+    assert taken[0] in {"hopper": ["hopper", "triton"], "cpu": ["torch"]}.get(forward, [forward])
 
 
 @pytest.mark.parametrize("name", [name for name in FORWARDS if not name.startswith(ON_BYTES)])

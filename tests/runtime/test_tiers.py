@@ -7,16 +7,17 @@ import torch
 import nibtile
 from nibtile.runtime import tiers
 from nibtile.runtime.device import Gpu
-from tests.support.helpers import run_python
+from tests.support.helpers import best_on_the_cpu, run_python
 
 
 def taken(device):
     return nibtile.tier_of(nibtile.gdn.chunk_local_cumsum, torch.ones(1, 4, 1, device=device), chunk_size=16)
 
 
-def test_a_cpu_takes_the_torch_tier():
+def test_a_cpu_takes_its_own_tier_where_that_has_a_kernel():
+    assert nibtile.tier_of(nibtile.fp4.quantize, torch.ones(32), "mxfp4") == best_on_the_cpu()
     assert taken("cpu") == "torch"
-    assert list(taken("cpu").declined) == ["hopper", "triton"]
+    assert list(taken("cpu").declined) == ["hopper", "triton", "cpu"]
     assert taken("cpu").declined["hopper"] == "it needs an sm_90 GPU"
     with nibtile.use_tier("torch"):
         assert json.dumps(taken("cpu")) == '"torch"'
@@ -91,7 +92,7 @@ def test_a_gpu_never_falls_back_in_silence(monkeypatch):
 
 def test_bad_arguments():
     with (
-        pytest.raises(ValueError, match="name is 'cuda', but must be 'hopper', 'triton' or 'torch'"),
+        pytest.raises(ValueError, match="name is 'cuda', but must be 'hopper', 'triton', 'cpu' or 'torch'"),
         nibtile.use_tier("cuda"),
     ):
         pass

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from nibtile.audit.comparing import relative_error
+from nibtile.runtime.cpu import host
 
 ROOT = Path(__file__).parents[2]
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
@@ -18,6 +19,15 @@ FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 
 def has_hopper():
     return torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+
+
+def best_on_the_cpu():
+    return "torch" if host.obstacle() else "cpu"
+
+
+def needs_the_cpu_tier():
+    if reason := host.obstacle():
+        pytest.skip(f"there is no cpu tier: {reason}")
 
 
 def run_python(*arguments, **environment):

@@ -84,6 +84,8 @@ class Op(Generic[_Params]):
     def _ask_in_turn(self, params: _Params, declined: dict[str, str]) -> Taken:
         """A tier only fills results, so the next can make good what one that failed to build has left."""
         tier = next(name for name in TIERS if name not in declined)
+        if tier == "torch":  # on a CPU it decides by values
+            recording.abandon()
         try:
             reason = self._function(tier)(params)
         except BuildError as error:
@@ -97,7 +99,7 @@ class Op(Generic[_Params]):
         if reason is not None:
             return self._ask_in_turn(params, declined | {tier: str(reason)})
         taken = Taken(tier)
-        taken.declined = declined
+        taken.declined = {name: declined[name] for name in itertools.takewhile(tier.__ne__, TIERS)}
         return taken
 
     def _function(self, tier: str) -> Callable[[_Params], Declined | None]:

@@ -48,8 +48,7 @@ def planned_op(function: _Function) -> _Function:
 def forget() -> None:
     cache.clear()
     _seen.clear()
-    if (recorder := recording.current()) is not None:
-        recorder.abandon()
+    recording.abandon()
 
 
 def _with_plans(function: _Function, is_observed: Callable[[], bool]) -> _Function:

@@ -24,6 +24,7 @@ INLINED: dict[object, Callable[..., None]] = {}  # nibtile's own ops, whose work
 
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty.memory_format, _aten.empty_strided.default, _aten.new_empty.default}
+_ALLOCATORS = {"cuda": torch_internals.empty_on_current_device, "cpu": torch_internals.empty_on_cpu}
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 _ALIGNMENT = 16  # bytes. Triton, TMA and the tiers ask for no more.
 
@@ -80,9 +81,9 @@ class Recorder(torch_internals.ThreadMode):
         results = result if isinstance(result, (list, tuple)) else [result]
         if _UNREPEATABLE.intersection(op.tags) or not all(isinstance(each, Tensor) for each in results):
             return self.abandon()
-        if op in _ALLOCATIONS and result.is_cuda and result.device == self._device:
+        if op in _ALLOCATIONS and result.device == self._device and self._device.type in _ALLOCATORS:
             sizes = self.script.constant((tuple(result.shape), result.stride(), result.dtype))
-            return self._define([result], f"{self.script.constant(torch_internals.empty_on_current_device)}(*{sizes})")
+            return self._define([result], f"{self.script.constant(_ALLOCATORS[self._device.type])}(*{sizes})")
 
         listed = [*map(self.tensors_in, args), *(f"{name}={self.tensors_in(each)}" for name, each in kwargs.items())]
         code = f"{self.script.constant(op)}({', '.join(listed)})"
@@ -179,6 +180,12 @@ def _on_device(index: int, plan: Plan, *tensors: Tensor) -> Any:
 def current() -> Recorder | None:
     mode = torch_internals.innermost_mode()
     return mode if isinstance(mode, Recorder) else None
+
+
+def abandon() -> None:
+    """Leave this call without a plan. A CPU tensor's `tolist` reads it where no mode can see."""
+    if (recorder := current()) is not None:
+        recorder.abandon()
 
 
 def record(call: Callable[[], Any], tensors: Sequence[Tensor]) -> tuple[Any, Plan]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import logging
 import os
 import threading
 import warnings
@@ -14,6 +15,7 @@ import torch
 
 from nibtile.runtime.building import BuildError
 from nibtile.runtime.checks import check_choice
+from nibtile.runtime.cpu import host
 from nibtile.runtime.device import gpu_of
 
 
@@ -41,6 +43,7 @@ class Tier(NamedTuple):
 TIERS = {
     "hopper": Tier(_hopper_obstacle, is_experimental=True),
     "triton": Tier(_triton_obstacle),
+    "cpu": Tier(lambda device: host.obstacle() if device.type == "cpu" else "it needs a CPU"),
     "torch": Tier(lambda device: None),
 }
 
@@ -66,10 +69,10 @@ unbuilt: dict[tuple[str, str], str] = {}  # by family and tier, why it was given
 
 @contextlib.contextmanager
 def use_tier(name: str) -> Iterator[None]:
-    """Run this thread's operators on the tier `name`: "hopper", "triton" or "torch".
+    """Run this thread's operators on the tier `name`: "hopper", "triton", "cpu" or "torch".
 
     A call on a device that cannot run the tier raises, and so does one whose kernel cannot be built. Under "hopper",
-    one that has no Hopper kernel takes "triton".
+    one that has no Hopper kernel takes "triton", and under "cpu", one that has no CPU kernel takes "torch".
     """
     check_choice("name", name, tuple(TIERS))
     before, state.forced = state.forced, name
@@ -128,4 +131,6 @@ def _obstacles(device: torch.device, forced: str | None) -> Mapping[str, str]:
     if device.type == "cuda" and forced is None and "triton" in reasons:
         message = f"nibtile takes its slow torch tier on {device}: {reasons['triton']}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+    if device.type == "cpu" and forced is None and "cpu" in reasons:
+        logging.getLogger("nibtile").warning("nibtile takes its slow torch tier on the CPU: %s", reasons["cpu"])
     return reasons

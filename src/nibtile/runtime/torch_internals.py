@@ -1,5 +1,6 @@
 """Every private name of torch that nibtile uses. `tests/runtime/test_internals.py` says which one a release moved."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,13 +12,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
 
+EXTENSION_PATH = inspect.getfile(_C)
 no_autocast = _C._DisableAutocast  # a context, for every device
 is_autocast_enabled = _C._is_any_autocast_enabled
 scaled_mm = torch._scaled_mm
 
-# What torch.compile's own code calls. The allocator serves the current device, without the dispatcher. A build for the
+# What torch.compile's own code calls. The allocators need no dispatcher. A build for the
 # CPU lacks the other two.
 empty_on_current_device = _C._dynamo.guards._empty_strided_cuda
+empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 

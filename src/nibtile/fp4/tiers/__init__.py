@@ -4,7 +4,7 @@ from types import ModuleType
 
 
 def load(name: str) -> ModuleType:
-    """At its first use, since `import nibtile` needs no Triton."""
+    """At its first use, since `import nibtile` needs neither Triton nor llvmlite."""
     if name == "hopper":
         from nibtile.fp4.tiers.hopper import ops as hopper
 
@@ -13,6 +13,10 @@ def load(name: str) -> ModuleType:
         from nibtile.fp4.tiers.triton import ops as triton
 
         return triton
+    if name == "cpu":
+        from nibtile.fp4.tiers.cpu import ops as cpu
+
+        return cpu
     from nibtile.fp4.tiers.torch import ops as torch
 
     return torch

@@ -15,6 +15,7 @@ from transformers import DynamicCache
 
 from nibtile.hf.generation import attention, rewrites
 from nibtile.hf.generation.cache import static_cache
+from nibtile.hf.generation.entry import decoding
 from nibtile.runtime.integers import round_up
 
 _MOST_SCORES = 2**26  # in one pass of a prompt through "eager" attention, which holds them all
@@ -82,6 +83,7 @@ class Stream:
         self._model, self._prompt, self._most, self._sampling = model, prompt.to(model.device)[None], most, sampling
         self._config, self._accepted = model.config.get_text_config(), set(inspect.signature(model.forward).parameters)
         self._token, self._length = self._prompt.new_zeros(1, 1), self._prompt.new_zeros(())
+        self._runner = model
         self._capacity = round_up(len(prompt) + most, 64)
         if static is None:
             static = model.device.type == "cuda" and {each.device for each in model.parameters()} == {model.device}
@@ -108,7 +110,7 @@ class Stream:
         hints = {"position_ids": positions, "logits_to_keep": 1}
         name = next((each for each in ("past_key_values", "cache_params") if each in self._accepted), "cache")
         options = {key: value for key, value in hints.items() if key in self._accepted} | {name: self._cache}
-        return self._model(input_ids=tokens, use_cache=True, **options).logits[:, -1:]
+        return self._runner(input_ids=tokens, use_cache=True, **options).logits[:, -1:]
 
     @torch.no_grad()
     def _read_prompt(self) -> None:
@@ -139,6 +141,11 @@ class Stream:
         return any("called a synchronizing" in str(each.message) for each in caught)
 
     def __iter__(self) -> Iterator[int]:
+        with contextlib.nullcontext(self._model) if self._is_static else decoding(self._model) as runner:
+            self.mode, self._runner = self.mode if runner is self._model else "fused step", runner
+            yield from self._tokens()
+
+    def _tokens(self) -> Iterator[int]:
         start = time.perf_counter()
         self._read_prompt()
         first = int(self._token)

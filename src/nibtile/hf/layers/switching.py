@@ -4,6 +4,7 @@ import torch
 from torch.nn import Module
 from transformers import PreTrainedModel
 
+from nibtile.hf.generation import entry
 from nibtile.hf.layers import delta, latent, packing
 from nibtile.hf.report import Report
 
@@ -13,10 +14,12 @@ _KINDS = latent, delta
 def accelerate(model: Module) -> Report:
     """Move a transformers model's MLA and gated delta layers onto nibtile's operators, in place.
 
+    On a CPU, its `generate` also takes the cpu tier's decode kernels.
     Weights, caches and what is saved stay as they are. `restore` undoes it, and a second call changes nothing more.
     """
     report, stacks = Report(), set()
     for name, layer in _check_model(model).named_modules():
+        entry.change(layer)
         for kind in _KINDS:
             if not kind.matches(layer):
                 continue
@@ -36,6 +39,7 @@ def accelerate(model: Module) -> Report:
 def restore(model: Module) -> None:
     """Give a model back the transformers code that `accelerate` replaced. FP4 layers stay."""
     for layer in _check_model(model).modules():
+        entry.restore(layer)
         packing.restore(layer)
         for kind in _KINDS:
             if kind.is_changed(layer):

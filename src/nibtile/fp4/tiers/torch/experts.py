@@ -23,7 +23,7 @@ def moe(params: MoeParams) -> None:
         tokens, chosen = x[part], ids[part].flatten().long()
         routed = (chosen >= 0) & (chosen < experts)
         results = x.new_empty((len(chosen) + 1, hidden), dtype=torch.float32)  # the last row takes what is not wanted
-        for expert, pairs in (_exact_groups if x.is_cpu else _padded_groups)(chosen.where(routed, experts), experts):
+        for expert, pairs in (exact_groups if x.is_cpu else _padded_groups)(chosen.where(routed, experts), experts):
             a = tokens[(pairs // choices).clamp(max=len(tokens) - 1)].float()
             gated = _activate(_project(a, up, up_bias, expert, 2 * width), activation)
             results[pairs] = _project(gated, down, down_bias, expert, hidden)
@@ -44,7 +44,7 @@ def moe_backward(params: MoeBackwardParams) -> None:
         chosen, strengths = ids[part].flatten().long(), weights[part].flatten()
         routed = (chosen >= 0) & (chosen < experts)
         d_rows, d_strengths = (x.new_zeros((len(chosen) + 1, size), dtype=torch.float32) for size in (hidden, 1))
-        for expert, pairs in (_exact_groups if x.is_cpu else _padded_groups)(chosen.where(routed, experts), experts):
+        for expert, pairs in (exact_groups if x.is_cpu else _padded_groups)(chosen.where(routed, experts), experts):
             inside = pairs.clamp(max=len(chosen) - 1)
             both = _project(x[part][inside // choices].float(), up, up_bias, expert, 2 * width)
             d_gated = _project_back(d_out[part][inside // choices].float(), down, expert, width)
@@ -63,7 +63,7 @@ def _sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return pairs, torch.searchsorted(ordered, torch.arange(experts + 1, device=ids.device))
 
 
-def _exact_groups(ids: Tensor, experts: int) -> Iterator[tuple[slice | Tensor, Tensor]]:
+def exact_groups(ids: Tensor, experts: int) -> Iterator[tuple[slice | Tensor, Tensor]]:
     """Experts, each as an index that keeps its axis, with the numbers of the pairs that chose it."""
     pairs, edges = _sort(ids, experts)
     for expert, (start, end) in enumerate(pairwise(edges.tolist())):

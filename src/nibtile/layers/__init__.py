@@ -1,0 +1,1 @@
+"""What stands around the FP4 GEMMs in a decode step."""

@@ -1,0 +1,1 @@
+"""Kernels for the cpu tier's decode step. Their rows are float32."""

@@ -1,0 +1,1 @@
+"""The cpu tier: attention over the compressed cache, for decode."""

@@ -1,0 +1,1 @@
+"""What the cpu tier's kernels are written in, and how they are compiled and launched."""

@@ -1,0 +1,228 @@
+"""Plain `generate` on a CPU gives what transformers' own forward does, whether it takes the fused step or not."""
+
+import copy
+import gc
+import logging
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import nibtile
+from nibtile import hf
+from nibtile.audit.comparing import relative_error
+from nibtile.nn import FP4Linear
+from tests.support.helpers import needs_the_cpu_tier
+from tests.support.models import tiny, tokens, transformers
+
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": None, "head_dim": 24},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}, "head_dim": 32},
+}
+OPTIONS = {"max_new_tokens": 6, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
+
+
+@pytest.fixture(autouse=True)
+def steps(monkeypatch):
+    """Gains an entry for each fused step."""
+    needs_the_cpu_tier()
+    from nibtile.hf.generation.cpu_step import Step
+
+    taken, step = [], Step.__call__
+    monkeypatch.setattr(Step, "__call__", lambda self, *args: taken.append(weakref.ref(self)) or step(self, *args))
+    return taken
+
+
+def made(kind="llama", dtype=torch.float32, format="nvfp4", dense=("lm_head", "v_proj"), **changes):
+    model = tiny(kind, dtype, **FAMILIES.get(kind, {}) | changes)
+    for name, layer in list(model.named_modules()) if format else ():
+        if type(layer) is torch.nn.Linear and not name.endswith(dense):
+            model.set_submodule(name, FP4Linear.from_linear(layer, format))
+    hf.accelerate(model)
+    return model
+
+
+def check(model, prompt=None, **options):
+    """Against transformers' loop over the model's own forward."""
+    results, prompt = [], tokens(1, 5) if prompt is None else prompt
+    for generate in model.generate, type(model).generate.__get__(model):
+        torch.manual_seed(0)
+        results.append(generate(prompt, **OPTIONS | copy.deepcopy(options)))
+    found, expected = results
+    assert torch.equal(found.sequences, expected.sequences)
+    assert relative_error(torch.stack(found.logits), torch.stack(expected.logits)) <= 2e-5
+    return found
+
+
+def cache_of(result):
+    return next(each for each in result.values() if isinstance(each, transformers.Cache))
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", None])
+def test_a_family_with_padding(steps, kind, format):
+    mask = torch.ones(3, 7, dtype=torch.long)
+    mask[1, :4] = mask[2, 2] = 0
+    check(made(kind, format=format), tokens(3, 7), attention_mask=mask)
+    assert len(steps) == 5
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
+def test_16_bit_models_are_as_near_to_float32_as_their_own_forward(steps, dtype, limit):
+    model = made("qwen3", dtype, dense=())
+    found = model.generate(tokens(2, 5), **OPTIONS | {"max_new_tokens": 20})
+    with torch.no_grad():
+        own, exact = (each(found.sequences[:, :-1]).logits[:, 5:] for each in (model, copy.deepcopy(model).float()))
+    assert relative_error(torch.stack(found.logits[1:], 1), exact) <= min(limit, relative_error(own, exact))
+    assert len(steps) == 19
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.3, "num_return_sequences": 2},
+        {"num_beams": 3},
+        {"guidance_scale": 1.5},
+        {"prompt_lookup_num_tokens": 2, "max_new_tokens": 30},
+    ],
+    ids=["sampling", "beams", "guidance", "drafts"],
+)
+def test_other_ways_to_decode(steps, options):
+    check(made(), **options)
+    assert steps
+
+
+def test_the_cache_grows_and_serves_the_next_turns(monkeypatch, steps):
+    monkeypatch.setattr("nibtile.hf.generation.cpu_step._SPARE_TOKENS", 1)
+    model = made()
+    first = check(model, tokens(1, 48), max_new_tokens=20)
+    assert len({id(each) for each in steps}) == 2
+    cache, name = cache_of(first), next(name for name, each in first.items() if each is cache_of(first))
+    held = cache.layers[1].keys
+    before, prompt = held.clone(), torch.cat([first.sequences, tokens(1, 3)], 1)
+    check(model, prompt, **{name: cache})
+    cache.crop(-5)
+    found = model.generate(first.sequences[:, :-5], **OPTIONS, **{name: cache}, do_sample=True, temperature=9.0)
+    with torch.no_grad():
+        assert relative_error(torch.stack(found.logits, 1), model(found.sequences[:, :-1]).logits[:, -6:]) <= 2e-5
+    assert torch.equal(held, before)
+
+
+def test_no_step_is_stale_or_kept(steps):
+    model = made()
+    check(model)
+    with torch.no_grad():
+        model.model.norm.weight.data = -model.model.norm.weight
+    model.model.layers[0].mlp.up_proj = FP4Linear.from_linear(torch.nn.Linear(64, 96), "mxfp4")
+    gc.disable()
+    try:
+        check(model)
+        assert [each() for each in steps] == [None] * 10
+    finally:
+        gc.enable()
+
+
+def doubled(module, inputs, out):
+    return 2 * out
+
+
+def _with_lora(model):
+    peft = pytest.importorskip("peft")
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False), model)
+
+
+def _pruned(model):
+    mlp = model.model.layers[1].mlp
+    mlp.gate_proj, mlp.up_proj, mlp.down_proj = torch.nn.Linear(64, 8), torch.nn.Linear(64, 8), torch.nn.Linear(8, 64)
+
+
+CHANGES = {
+    "a hook": lambda model: model.model.layers[1].mlp.register_forward_hook(doubled),
+    "another forward": lambda model: vars(model.model.norm).update(forward=torch.tanh),
+    "no MLP": lambda model: model.set_submodule("model.layers.0.mlp", torch.nn.Identity()),
+    "no norm": lambda model: model.set_submodule("model.norm", torch.nn.Identity()),
+    "another activation": lambda model: model.set_submodule("model.layers.0.mlp.act_fn", torch.nn.Identity()),
+    "FP4 activations": lambda model: vars(model.model.layers[0].mlp.up_proj).update(activations="mxfp4"),
+    "fewer layers": lambda model: vars(model.config).update(num_hidden_layers=1),
+    "an adapter": _with_lora,
+    "pruning": _pruned,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_model_takes_its_own_forward(steps, caplog, change):
+    CHANGES[change](model := made())
+    with caplog.at_level(logging.DEBUG, "nibtile"):
+        check(model)
+    assert not steps
+    assert "takes no fused step" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["LlamaMLP.forward", "apply_rotary_pos_emb"])
+def test_patched_transformers_takes_its_own_forward(monkeypatch, steps, name):
+    model = made()
+    monkeypatch.setattr(f"{type(model).__module__}.{name}", lambda a, b, *others: (a, b) if others else b)
+    check(model)
+    assert not steps
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "rows", "options"),
+    [
+        ("mistral", {"sliding_window": 4}, 1, {}),
+        ("llama", {"hidden_act": "gelu"}, 1, {}),
+        ("granite", {"residual_multiplier": 0.99}, 1, {}),
+        ("llama", {}, 9, {}),
+        ("llama", {}, 1, {"use_cache": False}),
+        ("llama", {}, 1, {"cache_implementation": "static"}),
+        ("llama", {}, 1, {"output_hidden_states": True}),
+    ],
+)
+def test_what_the_step_cannot_serve(steps, kind, changes, rows, options):
+    check(made(kind, **changes), tokens(rows, 5), **options)
+    assert not steps
+
+
+def test_the_torch_tier_and_restore_take_no_step(steps):
+    model = made()
+    with nibtile.use_tier("torch"):
+        check(model)
+    hf.restore(model)
+    check(model)
+    assert not steps
+
+
+def test_copies_and_threads(steps):
+    model = made()
+    expected = check(model).sequences
+    models = [model, model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(lambda each: each.generate(tokens(1, 5), **OPTIONS), models):
+            assert torch.equal(found.sequences, expected)
+    assert len(steps) == 25
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "deepseek_v3"])
+def test_other_models_16_bit_layers_take_the_dense_gemv_only_while_generating(monkeypatch, kind):
+    from nibtile.hf.generation import cpu_linears
+
+    model, errors, gemv = made(kind, torch.bfloat16, None), [], cpu_linears.dense.gemv
+
+    def checked(x, weight, bias, out):
+        gemv(x, weight, bias, out)
+        errors.append(relative_error(out, x.double() @ weight.double().T))
+
+    monkeypatch.setattr(cpu_linears, "_LEAST_ELEMENTS", 2048)
+    monkeypatch.setattr(cpu_linears.dense, "gemv", checked)
+    found = model.generate(tokens(2, 5), **OPTIONS)
+    count = len(errors)
+    with torch.no_grad():
+        own = model(found.sequences[:, :-1]).logits[:, 4:]
+    assert relative_error(torch.stack(found.logits, 1), own) <= 5e-2
+    assert len(errors) == count > 20
+    assert max(errors) <= 2**-8
+    assert not any("forward" in vars(each) for each in model.modules() if type(each) is torch.nn.Linear)
