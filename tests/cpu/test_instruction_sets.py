@@ -15,8 +15,8 @@ from nibtile.audit.table import SMALL
 from nibtile.audit.trial import seeded
 from nibtile.fp4 import reference
 from nibtile.layers.cpu import dense
-from nibtile.layers.cpu.attention import History, attend
-from nibtile.layers.cpu.norm import rms_norm
+from nibtile.layers.cpu.attention import History, attend, rotate_and_append
+from nibtile.layers.cpu.rows import rms_norm
 from nibtile.runtime.cpu import compiling, host, runner
 from nibtile.runtime.cpu.instruction_sets import AVX2, AVX512, INSTRUCTION_SETS, NEON
 from tests.support import other_cpus
@@ -113,16 +113,18 @@ def test_the_norm(isa):
 @pytest.mark.parametrize("position", [0, 63, 64, 150])
 def test_grouped_attention(isa, position):
     """All that is hidden, or beyond the new token, holds NaN. One sequence's first block of keys is all hidden."""
-    qkv, (cos, sin), out = torch.randn(2, 10, 24), torch.randn(2, 2, 24), torch.full((2, 6, 24), math.nan)
+    qkv, turns, out = torch.randn(2, 10, 24), torch.randn(2, 2, 12), torch.full((2, 6, 24), math.nan)
     visible = torch.rand(2, 200) < 0.8
     visible[1, :70], visible[:, position:] = False, True
     seen = visible & (torch.arange(200) <= position)
     keys, values = torch.randn(2, 2, 2, 200, 24).where(seen[:, None, :, None], math.nan).bfloat16()
-    first, second = qkv.double().chunk(2, -1)
+    (first, second), (cos, sin) = qkv.double().chunk(2, -1), turns.repeat(1, 1, 2)
     q, k = (qkv * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None])[:, :8].split(6, 1)
     new_values = qkv[:, 8:].bfloat16()
 
-    attend(qkv, cos, sin, History(keys, values, visible.byte(), torch.tensor(position)), 0.3, out)
+    history = History(keys, values, visible.int() - 1, torch.full((2,), position + 1))
+    rotate_and_append(*qkv.split([6, 2, 2], 1), turns, history)
+    attend(qkv[:, :6], history, 0.3, out)
     assert relative_error(keys[:, :, position], k) <= 2**-8
     assert torch.equal(values[:, :, position], new_values)
     k, v = (each.double().nan_to_num().repeat_interleave(3, 1) for each in (keys, values))

@@ -1,6 +1,7 @@
 """What is particular to the cpu tier's kernels. The families' own tests cover it as they do every tier."""
 
 import ctypes
+import itertools
 import math
 import mmap
 
@@ -20,7 +21,8 @@ from nibtile.gdn import reference as gdn_reference
 from nibtile.mla import reference as mla_reference
 from nibtile.runtime import dispatch, dry_run
 from nibtile.runtime.cpu import functions
-from nibtile.runtime.cpu.launch import launch
+from nibtile.runtime.cpu.language import Variable, loop, where
+from nibtile.runtime.cpu.launch import Graph, launch
 
 CPU = torch.device("cpu")
 
@@ -125,6 +127,31 @@ def test_a_repeated_call_follows_new_routing(tokens):
     for _ in range(4):
         inputs = torch.randn(tokens, 64), *weights, torch.randint(-1, 7, (tokens, 2)), torch.rand(tokens, 2)
         assert relative_error(fp4.moe(*inputs), reference.moe(*inputs)) <= 1e-5
+
+
+def _slow_copy(task, x, out, *, delay):
+    value = x.load(task % x.shape[0])
+    wasted = Variable(value)
+    for _ in loop(0, delay):
+        wasted.set(functions.sqrt(wasted + 1))
+    out.store(task, value + where(wasted == 99, wasted, 0))
+
+
+@pytest.mark.parametrize("sizes", list(itertools.product([1, 6], repeat=3)))
+def test_a_graph_waits_wherever_a_launch_needs_an_earlier_one(monkeypatch, sizes):
+    """Two independent launches read what a slow one wrote, and the last launch reads both, the slower one first."""
+    monkeypatch.setattr("nibtile.runtime.cpu.threads.count", lambda: 3)
+    x, first, second, third = torch.ones(1), *(torch.zeros(size) for size in sizes)
+    results, graph = torch.zeros(2, 1), Graph()
+    with graph.capture():
+        launch(_slow_copy, len(first), x, first, delay=10**6)
+        launch(_slow_copy, len(second), first, second, delay=0)
+        launch(_slow_copy, len(third), first, third, delay=10**6, independent=True)
+        launch(_slow_copy, 1, third[-1:], results[0], delay=0)
+        launch(_slow_copy, 1, second[-1:], results[1], delay=0)
+    assert not results.any()
+    graph.replay()
+    assert all(each.all() for each in (second, third, results))
 
 
 def test_a_dry_run_with_results_updates_a_pool_once():

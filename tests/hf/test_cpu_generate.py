@@ -11,17 +11,34 @@ import pytest
 import torch
 
 import nibtile
-from nibtile import hf
+from nibtile import fp4, hf
 from nibtile.audit.comparing import relative_error
-from nibtile.nn import FP4Linear
+from nibtile.nn import FP4Experts, FP4Linear
 from tests.support.helpers import needs_the_cpu_tier
-from tests.support.models import tiny, tokens, transformers
+from tests.support.models import multimodal, tiny, tokens, transformers
 
+SCALED = {"embedding_multiplier": 3, "residual_multiplier": 0.4, "logits_scaling": 2, "attention_multiplier": 0.1}
+GROUPED = {
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 2.5,
+}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": None, "head_dim": 24},
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}, "head_dim": 32},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "granite": SCALED,
+    "granitemoe": SCALED | {"num_local_experts": 5, "num_experts_per_tok": 2},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "mlp_only_layers": [0]},
+    "qwen3_5_text": {},
+    "qwen3_5_moe_text": {},
+    "deepseek_v2": GROUPED | {"topk_method": "group_limited_greedy", "norm_topk_prob": True},
+    "deepseek_v3": GROUPED,
 }
 OPTIONS = {"max_new_tokens": 6, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
 
@@ -30,8 +47,9 @@ OPTIONS = {"max_new_tokens": 6, "eos_token_id": None, "return_dict_in_generate":
 def steps(monkeypatch):
     """Gains an entry for each fused step."""
     needs_the_cpu_tier()
-    from nibtile.hf.generation.cpu_step import Step
+    from nibtile.hf.generation.cpu.step import Step
 
+    monkeypatch.setattr("nibtile.runtime.cpu.threads.count", lambda: 3)  # so that a missing barrier can show
     taken, step = [], Step.__call__
     monkeypatch.setattr(Step, "__call__", lambda self, *args: taken.append(weakref.ref(self)) or step(self, *args))
     return taken
@@ -40,8 +58,14 @@ def steps(monkeypatch):
 def made(kind="llama", dtype=torch.float32, format="nvfp4", dense=("lm_head", "v_proj"), **changes):
     model = tiny(kind, dtype, **FAMILIES.get(kind, {}) | changes)
     for name, layer in list(model.named_modules()) if format else ():
-        if type(layer) is torch.nn.Linear and not name.endswith(dense):
+        if type(layer) is torch.nn.Linear and not name.endswith((*dense, "kv_b_proj")):
             model.set_submodule(name, FP4Linear.from_linear(layer, format))
+        elif type(layer).__name__.endswith("Experts"):
+            weights = (fp4.quantize(each.detach(), format) for each in (layer.gate_up_proj, layer.down_proj))
+            model.set_submodule(name, FP4Experts.from_weights(*weights))
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.2)
     hf.accelerate(model)
     return model
 
@@ -59,16 +83,66 @@ def check(model, prompt=None, **options):
 
 
 def cache_of(result):
-    return next(each for each in result.values() if isinstance(each, transformers.Cache))
+    return {name: each for name, each in result.items() if isinstance(each, transformers.Cache)}
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", None])
+@pytest.mark.parametrize("format", ["nvfp4", None])
 def test_a_family_with_padding(steps, kind, format):
     mask = torch.ones(3, 7, dtype=torch.long)
     mask[1, :4] = mask[2, 2] = 0
     check(made(kind, format=format), tokens(3, 7), attention_mask=mask)
     assert len(steps) == 5
+
+
+def test_every_family_is_tested():
+    from nibtile.hf.generation.cpu import eligible
+
+    assert {each.removesuffix("_text") for each in FAMILIES} == set(eligible.FAMILIES)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("qwen3_moe", {"norm_topk_prob": True}),
+        ("deepseek_v2", {"topk_method": "greedy", "q_lora_rank": 32}),
+        ("deepseek_v3", {"rope_interleave": False, "norm_topk_prob": False, "q_lora_rank": None}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}, "head_dim": 2 * 5}),
+    ],
+)
+def test_a_familys_other_settings(steps, kind, changes):
+    check(made(kind, format="mxfp4", dense=("o_proj",), **changes))
+    assert len(steps) == 5
+
+
+@pytest.mark.parametrize("has_image", [False, True])
+def test_a_multimodal_model(steps, has_image):
+    hf.accelerate(model := multimodal())
+    prompt, image = tokens(1, 9) % 90, {}
+    if has_image:
+        prompt[0, 1:7] = torch.tensor([93, 95, 95, 95, 95, 94])
+        image = {"pixel_values": torch.randn(16, 1536), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+        image["mm_token_type_ids"] = (prompt == 95).int()
+    check(model, prompt, **image)
+    assert len(steps) == 5
+
+
+def test_adapters_are_followed_as_they_are_switched(steps):
+    peft = pytest.importorskip("peft")
+    configs = [
+        peft.LoraConfig(r=rank, lora_alpha=3, target_modules=names, init_lora_weights=False, lora_dropout=0.5)
+        for rank, names in [(4, ["q_proj", "v_proj", "down_proj"]), (7, ["q_proj", "o_proj", "lm_head"])]
+    ]
+    adapted = peft.get_peft_model(model := made(), configs[0])
+    adapted.add_adapter("other", configs[1])
+    results = [check(model.eval())]
+    assert torch.equal(adapted.generate(tokens(1, 5), **OPTIONS).logits[-1], results[0].logits[-1])
+    adapted.base_model.set_adapter(["default", "other"])
+    results.append(check(model))
+    with adapted.disable_adapter():
+        results.append(check(model))
+    assert len(steps) == 20
+    assert len({each.logits[1].sum().item() for each in results}) == 3
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
@@ -91,24 +165,33 @@ def test_16_bit_models_are_as_near_to_float32_as_their_own_forward(steps, dtype,
     ],
     ids=["sampling", "beams", "guidance", "drafts"],
 )
-def test_other_ways_to_decode(steps, options):
-    check(made(), **options)
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "deepseek_v3"])
+def test_other_ways_to_decode(steps, kind, options):
+    if kind == "qwen3_5_text" and "prompt_lookup_num_tokens" in options:
+        pytest.skip("a cache that records its past takes no fused step")
+    check(made(kind), **options)
     assert steps
 
 
-def test_the_cache_grows_and_serves_the_next_turns(monkeypatch, steps):
-    monkeypatch.setattr("nibtile.hf.generation.cpu_step._SPARE_TOKENS", 1)
-    model = made()
-    first = check(model, tokens(1, 48), max_new_tokens=20)
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "deepseek_v3"])
+def test_the_cache_grows_and_serves_the_next_turn(monkeypatch, steps, kind):
+    monkeypatch.setattr("nibtile.hf.generation.cpu.cache._SPARE_TOKENS", 1)
+    model = made(kind)
+    first = check(model, tokens(1, 48), max_new_tokens=20, suppress_tokens=[0])
     assert len({id(each) for each in steps}) == 2
-    cache, name = cache_of(first), next(name for name, each in first.items() if each is cache_of(first))
-    held = cache.layers[1].keys
-    before, prompt = held.clone(), torch.cat([first.sequences, tokens(1, 3)], 1)
-    check(model, prompt, **{name: cache})
-    cache.crop(-5)
-    found = model.generate(first.sequences[:, :-5], **OPTIONS, **{name: cache}, do_sample=True, temperature=9.0)
+    found = model.generate(torch.cat([first.sequences, tokens(1, 3)], 1), **OPTIONS, **cache_of(first))
     with torch.no_grad():
         assert relative_error(torch.stack(found.logits, 1), model(found.sequences[:, :-1]).logits[:, -6:]) <= 2e-5
+
+
+def test_a_cropped_cache_overwrites_no_tensor_that_was_handed_out():
+    model = made()
+    first = check(model, suppress_tokens=[0])
+    (cache,) = cache_of(first).values()
+    before = (held := cache.layers[1].keys).clone()
+    cache.crop(-3)
+    check(model, first.sequences[:, :-3], **cache_of(first))
+    model.generate(first.sequences[:, :-3], **OPTIONS, **cache_of(first), do_sample=True, temperature=9.0)
     assert torch.equal(held, before)
 
 
@@ -130,14 +213,19 @@ def doubled(module, inputs, out):
     return 2 * out
 
 
-def _with_lora(model):
+def _with_dora(model):
     peft = pytest.importorskip("peft")
-    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False), model)
+    peft.inject_adapter_in_model(
+        peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, use_dora=True), model
+    )
 
 
-def _pruned(model):
+def test_a_pruned_layer(steps):
+    model = made()
     mlp = model.model.layers[1].mlp
     mlp.gate_proj, mlp.up_proj, mlp.down_proj = torch.nn.Linear(64, 8), torch.nn.Linear(64, 8), torch.nn.Linear(8, 64)
+    check(model)
+    assert steps
 
 
 CHANGES = {
@@ -148,8 +236,7 @@ CHANGES = {
     "another activation": lambda model: model.set_submodule("model.layers.0.mlp.act_fn", torch.nn.Identity()),
     "FP4 activations": lambda model: vars(model.model.layers[0].mlp.up_proj).update(activations="mxfp4"),
     "fewer layers": lambda model: vars(model.config).update(num_hidden_layers=1),
-    "an adapter": _with_lora,
-    "pruning": _pruned,
+    "DoRA": _with_dora,
 }
 
 
@@ -175,7 +262,7 @@ def test_patched_transformers_takes_its_own_forward(monkeypatch, steps, name):
     [
         ("mistral", {"sliding_window": 4}, 1, {}),
         ("llama", {"hidden_act": "gelu"}, 1, {}),
-        ("granite", {"residual_multiplier": 0.99}, 1, {}),
+        ("gemma2", {}, 1, {}),
         ("llama", {}, 9, {}),
         ("llama", {}, 1, {"use_cache": False}),
         ("llama", {}, 1, {"cache_implementation": "static"}),
@@ -206,18 +293,18 @@ def test_copies_and_threads(steps):
     assert len(steps) == 25
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5_text", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["qwen3_next", "youtu"])
 def test_other_models_16_bit_layers_take_the_dense_gemv_only_while_generating(monkeypatch, kind):
-    from nibtile.hf.generation import cpu_linears
+    from nibtile.hf.generation.cpu import linears
 
-    model, errors, gemv = made(kind, torch.bfloat16, None), [], cpu_linears.dense.gemv
+    model, errors, gemv = made(kind, torch.bfloat16, None), [], linears.dense.gemv
 
     def checked(x, weight, bias, out):
         gemv(x, weight, bias, out)
         errors.append(relative_error(out, x.double() @ weight.double().T))
 
-    monkeypatch.setattr(cpu_linears, "_LEAST_ELEMENTS", 2048)
-    monkeypatch.setattr(cpu_linears.dense, "gemv", checked)
+    monkeypatch.setattr(linears, "_LEAST_ELEMENTS", 2048)
+    monkeypatch.setattr(linears.dense, "gemv", checked)
     found = model.generate(tokens(2, 5), **OPTIONS)
     count = len(errors)
     with torch.no_grad():

@@ -16,7 +16,7 @@ from nibtile.audit.comparing import same_bits
 from nibtile.audit.table import TABLE
 from nibtile.audit.trial import seeded
 from nibtile.runtime import building, dry_run, plans, tiers, torch_internals
-from tests.support.helpers import run_python
+from tests.support.helpers import needs_the_cpu_tier, run_python
 
 SOURCE = str(Path(nibtile.__file__).parent)
 # Every way in which kernels or programs hand results to each other, and a decode step.

@@ -15,7 +15,7 @@ from transformers import DynamicCache
 
 from nibtile.hf.generation import attention, rewrites
 from nibtile.hf.generation.cache import static_cache
-from nibtile.hf.generation.entry import decoding
+from nibtile.hf.generation.entry import decoding, has_fused
 from nibtile.runtime.integers import round_up
 
 _MOST_SCORES = 2**26  # in one pass of a prompt through "eager" attention, which holds them all
@@ -141,9 +141,10 @@ class Stream:
         return any("called a synchronizing" in str(each.message) for each in caught)
 
     def __iter__(self) -> Iterator[int]:
-        with contextlib.nullcontext(self._model) if self._is_static else decoding(self._model) as runner:
-            self.mode, self._runner = self.mode if runner is self._model else "fused step", runner
-            yield from self._tokens()
+        with contextlib.nullcontext(self._model) if self._is_static else decoding(self._model) as self._runner:
+            for token in self._tokens():
+                self.mode = "fused step" if has_fused(self._runner) else self.mode
+                yield token
 
     def _tokens(self) -> Iterator[int]:
         start = time.perf_counter()
@@ -152,7 +153,8 @@ class Stream:
         self.prompt_seconds = time.perf_counter() - start
         yield first
 
-        set_up, waits = _SET_UP_STEPS if self._is_static else 0, not (self._is_static and self._token.is_cuda)
+        set_up = _SET_UP_STEPS if self._is_static else int(self._runner is not self._model)  # it builds the fused step
+        waits = not (self._is_static and self._token.is_cuda)
         for number in range(min(set_up, self._most - 1)):
             if number and not waits:
                 waits = self._step_waits()

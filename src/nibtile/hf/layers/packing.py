@@ -28,8 +28,13 @@ def change(stack: Module, has_leaky_layers: bool) -> None:
 
 def restore(stack: Module) -> None:
     remove_override(stack, "forward", _one_at_a_time)
-    for key in [key for key, hook in stack._forward_pre_hooks.items() if hook is _mark_sequences]:
+    for key in [key for key, hook in stack._forward_pre_hooks.items() if is_own_hook(hook)]:
         del stack._forward_pre_hooks[key], stack._forward_pre_hooks_with_kwargs[key]
+
+
+def is_own_hook(hook: object) -> bool:
+    """It leaves alone a call with a cache and no boundaries."""
+    return hook is _mark_sequences
 
 
 def _mark_sequences(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,11 +10,25 @@ from nibtile.hf.layers.overrides import is_stock
 from nibtile.nn import FP4Linear
 
 
+def hooks_of(module: Module) -> list[Any]:
+    """Those that run with its forward."""
+    kinds = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        modules._global_forward_hooks,
+        modules._global_forward_pre_hooks,
+    )
+    return [hook for hooks in kinds if hooks for hook in hooks.values()]
+
+
 def is_unhooked(module: Module) -> bool:
     """A `device_map`'s hooks only move tensors, and do not count."""
-    own = module._forward_hooks or module._forward_pre_hooks
-    shared = modules._global_forward_hooks or modules._global_forward_pre_hooks
-    return not (own or shared) and is_stock(module, "forward")
+    return not hooks_of(module) and is_stock(module, "forward")
+
+
+def is_plain_lora(module: Any) -> bool:
+    kind = type(module)
+    return (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear") and not module.lora_variant
 
 
 def is_linear_map(module: Any) -> bool:
@@ -28,7 +42,7 @@ def is_linear_map(module: Any) -> bool:
         return module.bias is None and module.activations is None
     if type(module).forward is Linear.forward:
         return module.bias is None and type(module.weight) in (Parameter, Tensor)
-    if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear") or module.lora_variant:
+    if not is_plain_lora(module):
         return False
     keeps_all = all(
         is_unhooked(each) and (type(each) is Identity or not each.training) for each in module.lora_dropout.values()

@@ -35,7 +35,8 @@ class Graph:
         self._run(self._table, True)
 
     def _add(self, address: int, tasks: int, words: list[int], tensors: Iterable[Tensor], is_independent: bool) -> None:
-        waits = not is_independent and not (self._was_serial and tasks == 1)  # a lone task is always the first thread's
+        # Lone tasks are all the first thread's. A run of them needs no barrier inside, but one before any other thread.
+        waits = tasks > 1 if self._was_serial else not is_independent
         self._was_serial = tasks == 1 and (waits or self._was_serial)
         self._words[0] += 1
         self._words += address, tasks, waits, len(words), *words

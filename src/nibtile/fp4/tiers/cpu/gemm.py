@@ -13,7 +13,7 @@ from nibtile.runtime.cpu import host
 from nibtile.runtime.cpu.arrays import Array, on_stack
 from nibtile.runtime.cpu.functions import minimum
 from nibtile.runtime.cpu.instruction_sets import InstructionSet
-from nibtile.runtime.cpu.language import Value, Variable, loop, zeros
+from nibtile.runtime.cpu.language import Value, Variable, loop, where, zeros
 from nibtile.runtime.cpu.launch import launch
 from nibtile.runtime.cpu.microkernel import PANEL, accumulators, outer_product
 from nibtile.runtime.integers import ceil_div, row_passes
@@ -62,12 +62,15 @@ def _gemm(
                 for place, value in dequantized(weights.codes[row], group, scales, isa):
                     values[feature // together, chunk, feature % together, place].store(0, value)
         for panel in loop(0, panels):
+            is_last = panel + 1 == panels
+            coming = x[first_panel + where(is_last, 0, panel + 1), where(is_last, end, first) * GROUP]
             for feature in loop(0, padded, together):
                 accs = [Variable(zeros(PANEL)) for _ in range(together)]
                 for group in loop(first, end):
                     lane = lane_of(group - chunk_start(group // isa.lanes, groups, isa), isa)
                     some = values[feature // together, (group - first) // isa.lanes].shifted(lane)
                     rows = x[first_panel + panel].shifted(group * GROUP * PANEL)[0]
+                    coming.prefetch((feature // together * _GROUPS + group - first) * PANEL)
                     for start in loop(0, GROUP, 4):
                         for at in range(4):
                             numbers = [some[each, start + at].load() for each in range(together)]

@@ -1,4 +1,4 @@
-"""For a model with no fused step: its large 16-bit layers, such as the output layer, on the cpu tier's dense GEMV."""
+"""Wherever the fused step does not serve: large 16-bit layers, such as the output layer, on a dense GEMV."""
 
 from functools import partial
 from typing import Any
@@ -18,14 +18,14 @@ _MOST_ROWS = 4
 def forwards_for(model: Module) -> Forwards:
     """MLA's `kv_b_proj` keeps its own, by which it is known to be a plain weight."""
     return {
-        layer: partial(_forward, layer)
+        layer: partial(forward, layer)
         for name, layer in model.named_modules()
-        if type(layer) is Linear and "forward" not in vars(layer) and not name.endswith("kv_b_proj")
+        if type(layer) is Linear and "forward" not in vars(layer) and "kv_b_proj" not in name
         if layer.weight.itemsize == 2 and layer.weight.numel() >= _LEAST_ELEMENTS
     }
 
 
-def _forward(layer: Any, input: Tensor) -> Tensor:
+def forward(layer: Any, input: Tensor) -> Tensor:
     weight, bias = layer.weight, layer.bias
     if torch.compiler.is_compiling() or not _suits(input, weight, bias):
         return Linear.forward(layer, input)
