@@ -15,6 +15,7 @@ import torch
 
 from benchmarks.harness import RESULTS, Call, among_recorded, write_results
 from nibtile import fp4, gdn, mla
+from nibtile.runtime import dry_run
 from nibtile.runtime.cpu import host
 
 
@@ -85,7 +86,8 @@ def _resident_mib(field: str) -> float:
 
 def measure(name: str) -> dict[str, Any]:
     call = CASES[name]()
-    fp4.quantize(torch.ones(32), "mxfp4")  # the compiler's own memory is no call's
+    with dry_run.instead_of_launching(print):  # the compiler's time and memory are no call's
+        call()
     ctypes.CDLL("libc.so.6").malloc_trim(0)  # or the call could hide in what the set-up freed
     Path("/proc/self/clear_refs").write_text("5")  # restart the peak from the present size
     before, start = _resident_mib("VmRSS"), time.perf_counter()

@@ -130,7 +130,7 @@ def generate_rows(programs: Path | None) -> Iterator[Row]:
         random_models.write_checkpoint(random_models.config_of("Llama-3.2-1B", None), Path(room), "cpu")
         yield from beside_llama_cpp("llama-3.2-1b", hf.from_pretrained(room, fp4="nvfp4"), 128, programs)
 
-    for name, shape in ("qwen", "Qwen3.5-2B"), ("deepseek", "DeepSeek-V2-Lite"):
+    for name, shape in ("qwen", "Qwen3.5, width 2,048"), ("deepseek", "DeepSeek-V2-Lite"):
         with tempfile.TemporaryDirectory() as room:
             random_models.write_checkpoint(random_models.config_of(shape, 4), Path(room), "cpu")
             models = {"nibtile": hf.from_pretrained(room), "stock": stock(room)}

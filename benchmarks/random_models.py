@@ -27,10 +27,10 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         | {"first_k_dense_replace": 1, "max_position_embeddings": 163840},
     ),
     "Qwen3.5-9B": ("qwen3_5_text", {}),
-    "Qwen3.5-2B": (
+    "Qwen3.5, width 2,048": (
         "qwen3_5_text",
         {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 8, "num_key_value_heads": 2}
-        | {"linear_num_value_heads": 16, "num_hidden_layers": 24},
+        | {"linear_num_value_heads": 16},
     ),
     "gpt-oss-20b": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
 }

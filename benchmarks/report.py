@@ -14,7 +14,7 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 PAGES = [
     ROOT / "README.md",
-    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "design/fp4-hopper", "models-speed")),
+    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "design/fp4-hopper", "models-speed", "cpu")),
 ]
 PEER_NAMES = {
     "copy": "device copy",
@@ -33,6 +33,18 @@ PEER_NAMES = {
     "nibtile_bf16": "nibtile, bf16 cache",
     "nibtile_triton": "nibtile, `triton` tier",
     "nibtile_unfused": "nibtile, unfused",
+}
+CPU_NAMES = {
+    "smollm2-135m": "SmolLM2-135M",
+    "llama-3.2-1b": "Llama-3.2-1B's shape",
+    "qwen": "four Qwen3.5 layers of width 2,048",
+    "deepseek": "four layers of DeepSeek-V2-Lite",
+    "nvfp4": "NVFP4",
+    "nvfp4-all": "NVFP4 with the output layer",
+    "bf16": "transformers in bf16",
+    "float32": "in float32",
+    "stock": "transformers",
+    "llama_cpp": "llama.cpp in Q4_0",
 }
 MLA_PEERS = ["flashmla", "flash_attention_3", "flashinfer"]
 HEADLINES = [
@@ -124,14 +136,31 @@ def host_table() -> str:
 def machine_table() -> str:
     on_gpu = "gdn", "mla", "fp4", "fp4_sweep", "models", "first_call"
     lines = [(f"`{name}`", *map(results(name).get, ["gpu", "torch", "triton"])) for name in on_gpu]
-    cpu = results("cpu")
-    lines.append(("`cpu`", f"{cpu['cpu']}, {cpu['threads']} threads", cpu["torch"], ""))
     return markdown(["results", "device", "torch", "Triton"], lines)
 
 
 def cpu_table() -> str:
-    lines = [(row["case"], row["seconds"], row["extra_mib"]) for row in results("cpu")["rows"]]
+    lines = [(row["case"], row["seconds"], row["extra_mib"]) for row in rows_of("cpu.memory")]
     return markdown(["case", "seconds", "MiB beyond the inputs"], lines)
+
+
+def cpu_linear_table() -> str:
+    def line(row: dict[str, Any]) -> list[object]:
+        times = (f"{each / 1000:,.2f}" for each in (row["us"], *row["peers"].values()))
+        return [" x ".join(map(str, row["case"])), *times, speedup([row], list(row["peers"]))]
+
+    rows = sorted(rows_of("cpu.linear"), key=lambda row: row["case"][0])
+    return markdown(["M x N x K", "NVFP4", "torch in bf16", "in float32", "against the faster"], map(line, rows))
+
+
+def cpu_models_table(group: str) -> str:
+    def line(row: dict[str, Any]) -> list[object]:
+        peers = "; ".join(f"{CPU_NAMES[name]}: {1e6 / us:.1f}" for name, us in row["peers"].items())
+        model, weights = row["case"]
+        title = f"{CPU_NAMES[model]}, {'bf16' if weights == 'bf16' else CPU_NAMES[weights]}"
+        return [title, f"{1e6 / row['us']:.1f}", peers, speedup([row], list(row["peers"]))]
+
+    return markdown(["model", "tokens/s", "peers' tokens/s", "against the fastest"], map(line, rows_of(f"cpu.{group}")))
 
 
 def sweep_table() -> str:
@@ -221,9 +250,9 @@ def model_headline_table() -> str:
 def small_model_table() -> str:
     def line(row: dict[str, Any]) -> list[object]:
         closeness = f"{row['kl_divergence']:.3f}", f"{row['perplexity']:.2f}", f"{row['same_top_token']:.0%}"
-        return [row["side"], row["route"], f"{row['megabytes']:.0f}", *closeness, row.get("tokens_per_second", "")]
+        return [row["side"], row["route"], f"{row['megabytes']:.0f}", *closeness]
 
-    header = ["weights", "rule", "MB", "KL divergence", "perplexity", "same likeliest token", "tokens/s"]
+    header = ["weights", "rule", "MB", "KL divergence", "perplexity", "same likeliest token"]
     return markdown(header, map(line, rows_of("models.small")))
 
 
@@ -241,6 +270,9 @@ SPECIAL: dict[str, Callable[[], str]] = {
     "host": host_table,
     "machines": machine_table,
     "cpu": cpu_table,
+    "cpu_linear": cpu_linear_table,
+    "cpu_decode": partial(cpu_models_table, "generate"),
+    "cpu_prompt": partial(cpu_models_table, "prompt"),
     "sweep": sweep_table,
 }
 

@@ -1,13 +1,11 @@
-"""A real model on a CPU: what each format and rule costs in quality, and its speed beside bf16's."""
+"""A real model on a CPU: what each format and rule costs in quality."""
 
 import json
 import platform
-import statistics
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 
@@ -17,18 +15,9 @@ from nibtile.checkpoint.hub import locate
 from nibtile.fp4.formats import RULES
 from nibtile.hf.fp4 import quality
 from nibtile.hf.fp4.source import load_tokenizer
-from nibtile.hf.generation.stream import Sampling, Stream
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 16384
-
-
-def tokens_per_second(model: Any, prompt: torch.Tensor) -> float:
-    speeds = []
-    for _ in range(3):
-        list(stream := Stream(model, prompt, 64, Sampling()))
-        speeds.append(stream.tokens_per_second)
-    return round(statistics.median(speeds), 1)
 
 
 def main() -> None:
@@ -43,8 +32,6 @@ def main() -> None:
         row = {"group": "small", "side": format or "bf16", "route": rule or "", "model": MODEL, "cpu": machine}
         row["megabytes"] = round(model.get_memory_footprint() / 1e6, 1)
         row |= {key: round(value, 4) for key, value in asdict(quality.compare(original, model, tokens, [])).items()}
-        if format is None or rule == RULES[format][0]:  # a rule changes no speed
-            row["tokens_per_second"] = tokens_per_second(model, tokens[:32])
         print(row, flush=True)
         rows.append(row)
     path = RESULTS / "models.json"

@@ -117,7 +117,10 @@ def test_a_plan_gives_what_a_full_call_does_on_any_number_of_threads(monkeypatch
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(vars(torch), "get_num_threads", lambda threads=threads: threads)
             assert all(map(same_bits, run(), recorded))
-    assert asked == [] or name.startswith(("fp4.moe", "nn.FP4Experts"))
+    if tier == "torch":  # it decides by values, so it is never replayed
+        run()
+        assert asked
+    assert asked == [] or tier == "torch" or name.startswith(("fp4.moe", "nn.FP4Experts"))
     second.hold(second.runner()(), second.expected())
 
 

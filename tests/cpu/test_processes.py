@@ -49,6 +49,7 @@ def with_threads_and_forks():
         fp4.linear(x.float(), weight)  # a new kernel
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
+    assert torch.get_num_threads() == 3
     multiply()
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     with ThreadPoolExecutor(1) as pool:  # its three threads share one core

@@ -15,7 +15,7 @@ from nibtile import fp4, hf
 from nibtile.audit.comparing import relative_error
 from nibtile.nn import FP4Experts, FP4Linear
 from tests.support.helpers import needs_the_cpu_tier
-from tests.support.models import multimodal, tiny, tokens, transformers
+from tests.support.models import logits_of, multimodal, tiny, tokens, transformers
 
 SCALED = {"embedding_multiplier": 3, "residual_multiplier": 0.4, "logits_scaling": 2, "attention_multiplier": 0.1}
 GROUPED = {
@@ -93,6 +93,16 @@ def test_a_family_with_padding(steps, kind, format):
     mask[1, :4] = mask[2, 2] = 0
     check(made(kind, format=format), tokens(3, 7), attention_mask=mask)
     assert len(steps) == 5
+
+
+@pytest.mark.parametrize("length", [9, 257])
+def test_a_short_mla_prompt_keeps_transformers_form(monkeypatch, length):
+    calls, prefill = [], nibtile.mla.prefill
+    monkeypatch.setattr(nibtile.mla, "prefill", lambda *args, **options: calls.append(1) or prefill(*args, **options))
+    expected = logits_of(model := tiny("deepseek_v2"), input_ids=tokens(2, length))
+    hf.accelerate(model)
+    assert relative_error(logits_of(model, input_ids=tokens(2, length)), expected) <= 2e-5
+    assert bool(calls) == (length > 256)
 
 
 def test_every_family_is_tested():

@@ -19,6 +19,7 @@ from nibtile.runtime.autograd import wants_gradient
 
 KIND = "MLA attention"
 IMPLEMENTATION = "nibtile_mla"
+_SHORT_PROMPT = 256  # up to here, transformers' own form is the quicker on a CPU
 _BEFORE = "_attention_before_nibtile"
 
 
@@ -92,6 +93,13 @@ def _attend(
     (batch, _, queries, _), keys, boundaries = query.shape, latent.shape[2], options.get("cu_seq_lens_q")
     wants_weights = options.get("output_attentions", layer.config.output_attentions)
     seen = _keys_seen(mask, boundaries, batch, queries, keys) if _may_absorb(layer, query, latent, rope) else None
+    if (
+        query.is_cpu
+        and not torch.compiler.is_compiling()
+        and boundaries is None
+        and 1 < queries == keys <= _SHORT_PROMPT
+    ):
+        seen = None
     if seen is None or wants_weights or options.get("dropout") or options.get("is_causal") is False:
         key, value = type(layer).expand_kv(layer, latent, rope) if is_changed(layer) else (latent, rope)
         mask = to_dense(mask, queries, keys) if is_spans(mask) else mask
