@@ -13,6 +13,7 @@ import torch
 import nibtile
 from nibtile import fp4, hf
 from nibtile.audit.comparing import relative_error
+from nibtile.hf.generation import entry
 from nibtile.nn import FP4Experts, FP4Linear
 from tests.support.helpers import needs_the_cpu_tier
 from tests.support.models import logits_of, multimodal, tiny, tokens, transformers
@@ -228,6 +229,32 @@ def _with_dora(model):
     peft.inject_adapter_in_model(
         peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, use_dora=True), model
     )
+
+
+@pytest.mark.parametrize("kind", ["granitemoe", "qwen3_5_moe_text", "deepseek_v3"])
+def test_widths_that_fill_no_vector(steps, kind):
+    sizes = {"hidden_size": 36, "intermediate_size": 20, "moe_intermediate_size": 12, "kv_lora_rank": 10}
+    check(made(kind, format=None, **sizes), tokens(2, 5))
+    assert len(steps) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["forward", "method", "layer"])
+def test_a_compiled_model_is_left_as_it_is(steps, how):
+    model, graphs = made(format=None, num_hidden_layers=1), []
+    options = {"backend": lambda graph, inputs: graphs.append(graph) or graph}
+    torch.compiler.reset()
+    if how == "forward":
+        model.forward = torch.compile(model.forward, **options)
+    elif how == "method":
+        model.model.layers[0].compile(**options)
+    else:
+        model.model.layers[0].mlp = torch.compile(model.model.layers[0].mlp, **options)
+    with entry.decoding(model) as runner:
+        assert runner is model
+    model.generate(tokens(1, 5), max_new_tokens=2)
+    assert graphs
+    assert not steps
 
 
 def test_a_pruned_layer(steps):

@@ -338,7 +338,7 @@ def test_autograd_learns_that_out_was_overwritten(device):
 def test_the_operators_need_only_torch_and_patch_nothing():
     run_python(
         "-c",
-        "import sys; sys.modules.update(triton=None, transformers=None)\n"
+        "import sys; sys.modules.update(triton=None, llvmlite=None, transformers=None)\n"
         "import torch\n"
         "owners = torch, torch.Tensor, torch.nn.Module, torch.nn.Linear, torch.nn.functional, torch.cuda\n"
         "before = [dict(vars(each)) for each in owners]\n"

@@ -54,6 +54,11 @@ def is_observed() -> bool:
     )
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By its `compile` method, or with a forward from `torch.compile`."""
+    return module._compiled_call_impl is not None or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+
+
 def is_mutating(op: Any) -> bool:
     return op._schema.is_mutable
 

@@ -10,6 +10,7 @@ from transformers import GenerationMixin
 from nibtile.hf.generation.rewrites import replaced
 from nibtile.hf.layers.overrides import is_stock, override, remove_override
 from nibtile.runtime.tiers import best_tier
+from nibtile.runtime.torch_internals import is_compiled
 
 
 def change(module: Any) -> None:
@@ -30,8 +31,8 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def decoding(model: Any) -> Iterator[Any]:
-    """Gives what to call in the model's place, for one generation."""
-    if model.device.type != "cpu" or best_tier(model.device, "fp4") != "cpu":
+    """Gives what to call in the model's place, for one generation. A compiled model would compile anew if changed."""
+    if model.device.type != "cpu" or best_tier(model.device, "fp4") != "cpu" or any(map(is_compiled, model.modules())):
         yield model
         return
     from nibtile.hf.generation.cpu import linears

@@ -19,7 +19,7 @@ from nibtile.runtime.autograd import wants_gradient
 
 KIND = "MLA attention"
 IMPLEMENTATION = "nibtile_mla"
-_SHORT_PROMPT = 256  # up to here, transformers' own form is the quicker on a CPU
+_SHORT_PROMPT = 256
 _BEFORE = "_attention_before_nibtile"
 
 
@@ -93,12 +93,7 @@ def _attend(
     (batch, _, queries, _), keys, boundaries = query.shape, latent.shape[2], options.get("cu_seq_lens_q")
     wants_weights = options.get("output_attentions", layer.config.output_attentions)
     seen = _keys_seen(mask, boundaries, batch, queries, keys) if _may_absorb(layer, query, latent, rope) else None
-    if (
-        query.is_cpu
-        and not torch.compiler.is_compiling()
-        and boundaries is None
-        and 1 < queries == keys <= _SHORT_PROMPT
-    ):
+    if boundaries is None and _is_short_on_a_cpu(query, keys):
         seen = None
     if seen is None or wants_weights or options.get("dropout") or options.get("is_causal") is False:
         key, value = type(layer).expand_kv(layer, latent, rope) if is_changed(layer) else (latent, rope)
@@ -120,6 +115,13 @@ def _attend(
         q[..., :nope], q[..., nope:], latent, rope, kv_b_weight=weight.contiguous(), scale=scaling, **seen
     )
     return out.view(batch, queries, heads, -1), None
+
+
+def _is_short_on_a_cpu(query: Tensor, keys: int) -> bool:
+    """Then transformers' own form is the quicker."""
+    if not query.is_cpu or torch.compiler.is_compiling():
+        return False
+    return keys <= (_SHORT_PROMPT if query.shape[2] == keys else _SHORT_PROMPT // 16)
 
 
 def _may_absorb(layer: Any, *inputs: Tensor) -> bool:

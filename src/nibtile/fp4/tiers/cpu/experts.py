@@ -25,17 +25,19 @@ def activate_rows(both: Tensor, activation: str, out: Tensor) -> None:
     launch(_activate, len(out), both, out, activation=activation, lanes=math.gcd(out.shape[1], 16))
 
 
-def _combine(token: Value, results: Array, ids: Array, weights: Array, experts: Value, out: Array) -> None:
+def _combine(
+    token: Value, results: Array, ids: Array, weights: Array, experts: Value, out: Array, *, lanes: int
+) -> None:
     choices = ids.shape[1]
-    for at in loop(0, out.shape[1], 16):
-        acc = Variable(zeros(16))
+    for at in loop(0, out.shape[1], lanes):
+        acc = Variable(zeros(lanes))
         for choice in loop(0, choices):
             expert = ids[token].index(choice)
             with when((expert >= 0) & (expert < experts)):
-                acc.set(fma(results[token * choices + choice].load(at, 16), weights[token].load(choice), acc))
+                acc.set(fma(results[token * choices + choice].load(at, lanes), weights[token].load(choice), acc))
         out[token].store(at, acc)
 
 
 def combine(results: Tensor, ids: Tensor, weights: Tensor, experts: int, out: Tensor) -> None:
     """Each token's weighted sum of its rows of `results`. Those of no expert may hold anything."""
-    launch(_combine, len(out), results, ids, weights, experts, out)
+    launch(_combine, len(out), results, ids, weights, experts, out, lanes=math.gcd(out.shape[1], 16))
