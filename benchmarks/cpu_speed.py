@@ -16,7 +16,7 @@ from torch import Tensor
 import nibtile
 from benchmarks import random_models
 from benchmarks.cpu import record
-from benchmarks.models import WORST_SHORTFALL, shortfall
+from benchmarks.models import WORST_SHORTFALL, Clock, shortfall
 from benchmarks.peers.llama_cpp import LlamaCpp
 from benchmarks.small_model import MODEL
 from nibtile import fp4, hf
@@ -67,19 +67,6 @@ def linear_rows(_: Path | None) -> Iterator[Row]:
             last = fp4.FP4Tensor(weight.codes[-256:], weight.scales[-256:], "nvfp4", weight.global_scale)
             error = relative_error(fp4.linear(x, weight)[:, -256:], reference.linear(x, last))
             yield in_turns("linear", [m, n, k], sides, error, 3 if m > 16 else 3 * ROUNDS)
-
-
-class Clock:
-    """A streamer. `generate` gives it the prompt, and then each token."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
 
 
 def prompt_of(length: int) -> Tensor:

@@ -1,6 +1,7 @@
 """The cpu tier in a fresh process: its threads, its cache and its absence. As a program, this runs one function."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import signal
@@ -14,6 +15,7 @@ import nibtile
 from nibtile import fp4
 from nibtile.audit.comparing import relative_error
 from nibtile.fp4 import reference
+from nibtile.runtime.cpu import host
 from tests.support.helpers import run_python
 
 pytestmark = pytest.mark.slow
@@ -65,6 +67,14 @@ def counting_compilations():
     print(len(compiled))
 
 
+def on_an_untried_instruction_set():
+    """As on AVX-512 or Arm, the first call of all starts the check."""
+    (best,) = [each for each in host.INSTRUCTION_SETS if each.name == os.environ[host.VARIABLE]]
+    host.INSTRUCTION_SETS = [dataclasses.replace(best, has_run=False)]
+    multiply()
+    assert "nibtile.audit.cpu_trial" in sys.modules
+
+
 def without_llvmlite():
     sys.modules["llvmlite"] = None
     logging.getLogger("nibtile").addHandler(logging.StreamHandler(sys.stdout))
@@ -90,6 +100,10 @@ def test_later_processes_compile_only_what_is_damaged(tmp_path):
     for path in (tmp_path / "new").iterdir():
         path.write_bytes(path.read_bytes()[:-9])
     assert int(run(counting_compilations, **settings)) > 3
+
+
+def test_the_first_call_checks_an_untried_instruction_set(tmp_path):
+    run(on_an_untried_instruction_set, NIBTILE_CACHE_DIR=str(tmp_path), NIBTILE_CPU_ISA=host.instruction_set().name)
 
 
 def test_a_cache_that_cannot_be_written(tmp_path):

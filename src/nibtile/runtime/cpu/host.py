@@ -22,8 +22,8 @@ state = _ThreadState()
 
 
 def instruction_set() -> InstructionSet:
-    chosen = state.on_trial or _choice()
-    assert isinstance(chosen, InstructionSet), chosen
+    if isinstance(chosen := state.on_trial or _choice(), str):
+        raise RuntimeError(f"the cpu tier cannot run: {chosen}")
     return chosen
 
 
