@@ -5,6 +5,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from transformers import GenerationMixin
 
 from nibtile.hf.generation.rewrites import replaced
@@ -25,7 +26,9 @@ def restore(module: Any) -> None:
 
 def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     """transformers' `generate`, with the same arguments and results."""
-    with decoding(model) as runner:
+    configs = model.generation_config, *args[1:2], kwargs.get("generation_config")
+    compiles = kwargs.get("compile_config") or any(getattr(each, "compile_config", None) for each in configs)
+    with contextlib.nullcontext(model) if compiles or torch.compiler.is_compiling() else decoding(model) as runner:
         return type(model).generate(runner, *args, **kwargs)
 
 
