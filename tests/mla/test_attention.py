@@ -305,6 +305,8 @@ def test_a_batch_of_65536(device):
 
 @pytest.mark.slow
 def test_128_heads_with_4096_queries(device):
+    if best_tier(device, "mla") == "cpu":
+        pytest.skip("the cpu tier leaves so many queries to the torch tier")
     skip_if_interpreted(device)
     arguments = problem(device, [4096], 4096, 128, (512, 64) if device.type == "cuda" else (8, 0), 64)
     out = mla.attention(**arguments)

@@ -65,6 +65,11 @@ def call_of(trial, wanting_gradients=False):
     return lambda given: tensors_of(trial.operator(**arguments | given)), tensors
 
 
+def skip_if_left_to_torch(trial):
+    if tiers.forced_tier() == "cpu" and nibtile.tier_of(trial.runner()) == "torch":
+        pytest.skip("the cpu tier leaves it to the torch tier, which has its own case")
+
+
 def all_same(results, others):
     return all(same_bits(left.detach(), right.detach()) for left, right in zip(results, others, strict=True))
 
@@ -90,7 +95,8 @@ def test_the_table_has_every_operator():
 def test_opcheck(device, name):
     if device.type == "cpu" and tiers.forced_tier() == "triton":
         pytest.skip("the interpreter would take minutes, and a GPU runs this")
-    run = seeded(SMALL[name], device).runner()
+    skip_if_left_to_torch(trial := seeded(SMALL[name], device))
+    run = trial.runner()
     with RecordOps() as recorded:
         run()
     assert recorded.calls
@@ -115,7 +121,7 @@ def test_fake_tensors(name):
 @traced
 @every_forward
 def test_compiles_to_one_graph(device, name):
-    trial = seeded(SMALL[name], device)
+    skip_if_left_to_torch(trial := seeded(SMALL[name], device))
     call, tensors = call_of(trial)
     assert all_same(torch.compile(call, fullgraph=True)(tensors), call(call_of(trial)[1]))
 
