@@ -52,7 +52,7 @@ def test_paged_serving(capsys):
     "page", [page for page, text in PAGES.items() if "```python" in text and page != "docs/parallel.md"]
 )
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
-    if page in ("docs/models.md", "docs/training.md"):
+    if re.search(r"```python[^`]*HuggingFaceTB/", PAGES[page]):
         skip_without_the_hub()
     monkeypatch.chdir(tmp_path)
     run_samples(page)
