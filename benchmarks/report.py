@@ -74,6 +74,7 @@ HOST_TIMES = {
     "`moe`": "fp4.moe",
     "MLA decode": "mla.few_heads",
     "MLA prefill": "mla.prefill",
+    "`append`": "mla.append",
 }
 
 

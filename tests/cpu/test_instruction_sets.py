@@ -190,18 +190,17 @@ def test_a_faulty_instruction_set_is_not_trusted(choose, fault):
 
 
 def test_features_and_the_variable_choose(choose, monkeypatch):
-    best = dataclasses.replace(AVX512, has_run=True)
     monkeypatch.setattr(host, "_features", lambda: set(AVX512.features))
-    assert choose(best, AVX2, NEON) is best
+    assert choose(AVX512, AVX2, NEON) is AVX512
     monkeypatch.setenv(host.VARIABLE, "avx2")
-    assert choose(best, AVX2, NEON) is AVX2
+    assert choose(AVX512, AVX2, NEON) is AVX2
     monkeypatch.setenv(host.VARIABLE, "neon")
-    assert choose(best, AVX2, NEON) == "this CPU lacks neon"
+    assert choose(AVX512, AVX2, NEON) == "this CPU lacks neon"
     monkeypatch.setenv(host.VARIABLE, "sse")
     with pytest.raises(ValueError, match="NIBTILE_CPU_ISA is 'sse'"):
-        choose(best, AVX2, NEON)
+        choose(AVX512, AVX2, NEON)
     monkeypatch.delenv(host.VARIABLE)
     monkeypatch.setattr(host, "_features", lambda: set(AVX512.features) - {"avx512vnni"})
-    assert choose(best, AVX2, NEON) is AVX2
+    assert choose(AVX512, AVX2, NEON) is AVX2
     monkeypatch.setattr(host, "_features", lambda: {"avx"})
-    assert choose(best, AVX2, NEON).startswith("this CPU lacks AVX2")
+    assert choose(AVX512, AVX2, NEON).startswith("this CPU lacks AVX2")

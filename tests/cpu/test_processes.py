@@ -68,7 +68,7 @@ def counting_compilations():
 
 
 def on_an_untried_instruction_set():
-    """As on AVX-512 or Arm, the first call of all starts the check."""
+    """As on Arm, the first call of all starts the check."""
     (best,) = [each for each in host.INSTRUCTION_SETS if each.name == os.environ[host.VARIABLE]]
     host.INSTRUCTION_SETS = [dataclasses.replace(best, has_run=False)]
     multiply()

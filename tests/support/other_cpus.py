@@ -36,7 +36,7 @@ def _vpdpbusd(weights, inputs, factor):
 
 # AVX-512's kernels on AVX2: its 16 lanes and its tiles, with its two instructions written out as Intel defines them.
 MODELLED_AVX512 = dataclasses.replace(
-    AVX512, llvm_cpu=AVX2.llvm_cpu, features=AVX2.features, lookup=_vpshufb, dot=_vpdpbusd
+    AVX512, llvm_cpu=AVX2.llvm_cpu, features=AVX2.features, lookup=_vpshufb, dot=_vpdpbusd, has_run=False
 )
 
 

@@ -64,6 +64,7 @@ AVX512 = InstructionSet(
     lookup=_lookup_by("llvm.x86.avx512.pshuf.b.512"),
     dot=_dot_by("llvm.x86.avx512.vpdpbusd.512", "i32"),
     offset=12,
+    has_run=True,
 )
 AVX2 = InstructionSet(
     name="avx2",
