@@ -83,7 +83,10 @@ def _mainloop(
     GROUP: gl.constexpr,
     CFG: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """A unit is dequantised while the one before it is in the tensor cores. A stage of one unit is read a step ahead.
+    """A unit is dequantised while the one before it is in the tensor cores.
+
+    A stage of one unit is read a step ahead, behind that step's wgmmas. Read before them, its scales' shuffles may be
+    scheduled between two, which costs 2%. Stages of two units are slower when read ahead.
 
     Each step drains the tensor cores, and the other warpgroup fills that gap: ptxas serialises every wgmma if one
     with a register operand is in flight when the loop turns.
@@ -99,11 +102,11 @@ def _mainloop(
         pending = [warpgroup_mma_init(each) for each in acc]
         for unit in gl.static_range(CFG.units):
             values = dequantize_fragments(*units[unit], CFG) if CFG.packed else dequantize_rows(*units[unit], CFG)
-            if CFG.units == 1:
-                units = _read_stage(smem, next_slot, next_phase, step + 1 < end, panel, step + 1, GROUP, CFG)
             if unit > 0:
                 pending = [warpgroup_mma_init(each) for each in _finished(pending, PARTS)]
             pending = _start(values, smem.a, slot, unit, pending, CFG)
+        if CFG.units == 1:
+            units = _read_stage(smem, next_slot, next_phase, step + 1 < end, panel, step + 1, GROUP, CFG)
         acc = _finished(pending, 0)
         consumer_release(smem.pipeline, slot, SYNC=False)
         slot, phase = next_slot, next_phase
