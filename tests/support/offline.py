@@ -317,7 +317,8 @@ def waits_and_products(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "--no-dataflow", file.name], text=True)
+        quickly = "--no-dataflow", "--print-code", "--print-raw"
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, *quickly, file.name], text=True)
     return code.count("WARPGROUP.DEPBAR"), code.count("HGMMA")
 
 
