@@ -16,7 +16,7 @@ from torch import Tensor
 import nibtile
 from benchmarks import random_models
 from benchmarks.cpu import record
-from benchmarks.models import WORST_SHORTFALL, Clock, shortfall
+from benchmarks.generate import WORST_SHORTFALL, Clock, shortfall
 from benchmarks.peers.llama_cpp import LlamaCpp
 from benchmarks.small_model import MODEL
 from nibtile import fp4, hf

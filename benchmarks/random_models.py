@@ -6,7 +6,10 @@ from typing import Any
 import torch
 import transformers
 
+from nibtile import fp4
 from nibtile.checkpoint.shards import ShardWriter
+from nibtile.hf.fp4.eligible import activation_of, is_experts, objection, obstacle
+from nibtile.nn import FP4Experts, FP4Linear
 
 _LARGE = 2**20
 # Each is a model type, and what differs from its defaults.
@@ -24,7 +27,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         "deepseek_v2",
         {"hidden_size": 2048, "intermediate_size": 10944, "moe_intermediate_size": 1408, "num_hidden_layers": 27}
         | {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": None, "num_experts_per_tok": 6}
-        | {"first_k_dense_replace": 1, "max_position_embeddings": 163840},
+        | {"first_k_dense_replace": 1, "max_position_embeddings": 163840, "n_group": 1, "topk_group": 1},
     ),
     "Qwen3.5-9B": ("qwen3_5_text", {}),
     "Qwen3.5, width 2,048": (
@@ -41,7 +44,7 @@ def config_of(name: str, layers: int | None) -> Any:
     return transformers.AutoConfig.for_model(kind, **sizes | ({"num_hidden_layers": layers} if layers else {}))
 
 
-def _spread(name: str) -> float:
+def spread(name: str) -> float:
     """Unit embeddings keep rounding from growing layer by layer, which would hide real errors."""
     return 1.0 if "embed_tokens" in name else 0.02
 
@@ -67,7 +70,35 @@ def with_shared_weights(config: Any, device: str, **options: Any) -> Any:
 def unshare(model: Any) -> None:
     for name, parameter in model.named_parameters():
         if parameter.numel() >= _LARGE:
-            parameter.data = torch.empty_like(parameter).normal_(0, _spread(name))
+            parameter.data = torch.empty_like(parameter).normal_(0, spread(name))
+
+
+def on_a_gpu(config: Any) -> Any:
+    model = with_shared_weights(config, "cuda")
+    unshare(model)
+    return model
+
+
+@torch.no_grad()
+def quantize(model: Any, format: str) -> None:
+    """In place, the layers that `hf.from_pretrained` would. Of gpt-oss only the experts, as it is published."""
+    for name in [name for name, each in model.named_modules() if type(each) is torch.nn.Linear or is_experts(each)]:
+        layer = model.get_submodule(name)
+        if is_experts(layer):
+            model.set_submodule(name, _fp4_experts(layer, format))
+        elif model.config.model_type != "gpt_oss" and not (obstacle(model, name) or objection(model, name)):
+            model.set_submodule(name, FP4Linear.from_linear(layer, format))
+
+
+def _fp4_experts(layer: Any, format: str) -> FP4Experts:
+    """Which rows are the gate's does not matter to random weights."""
+    weights = (each.mT if layer.is_transposed else each for each in (layer.gate_up_proj, layer.down_proj))
+    return FP4Experts.from_weights(
+        *(fp4.quantize(each.contiguous(), format) for each in weights),
+        activation=activation_of(layer) or "",
+        gate_up_bias=getattr(layer, "gate_up_proj_bias", None),
+        down_bias=getattr(layer, "down_proj_bias", None),
+    )
 
 
 def write_checkpoint(config: Any, folder: Path, device: str) -> None:
@@ -91,6 +122,6 @@ def write_checkpoint(config: Any, folder: Path, device: str) -> None:
         if dtype == torch.uint8:
             values.random_(*(0, 256) if name.endswith("_blocks") else (119, 121))
         else:
-            values.normal_(1 if "norm" in name else 0, _spread(name))
+            values.normal_(1 if "norm" in name else 0, spread(name))
         writer.write(name, values)
     writer.finish()

@@ -25,6 +25,9 @@ EARLY = {
     "_hopper_gemm_kernel": ("cp.async", "ld.global.cg"),
     "merge_partials_kernel": "ld.relaxed",
     "hopper_scan_kernel": "",
+    "_fp4_gemv_kernel": ("cp.async", "ld.global"),
+    **dict.fromkeys(["_dense_gemv_kernel", "_absorb_kernel", "_expand_kernel"], "ld.global"),
+    **dict.fromkeys(["_grouped_attention_kernel", "_merge_and_append_kernel"], "ld.global.cg"),
 }
 
 
@@ -35,7 +38,8 @@ def compiled(task, arch):
     assert all(("griddepcontrol.wait" in kernel["instructions"]) == gpu.has_pdl for kernel in kernels)
     for kernel in kernels:
         assert all(each.startswith(EARLY.get(kernel["name"], ())) for each in kernel["early_accesses"]), kernel
-        assert not (gpu.has_pdl and kernel["caches_inputs"]), kernel  # ptxas moves those past the wait
+        # ptxas moves such loads past the wait. That one's are of the cosine's own table.
+        assert not (gpu.has_pdl and kernel["caches_inputs"]) or kernel["name"] == "_advance_kernel", kernel
     return kernels
 
 
@@ -71,6 +75,12 @@ def test_the_hopper_scan_compiles_and_keeps_its_products_in_flight():
     assert RESIDENT_WY_CTAS * (max(sizes) + 1024) <= 228 * 1024
 
 
+def test_the_hopper_gemv_compiles_and_asks_for_its_weights_before_its_wait():
+    kernels = [kernel for kernel in compiled("layers_hopper", "sm_90") if kernel["name"] == "_fp4_gemv_kernel"]
+    assert [bool(kernel["early_accesses"]) for kernel in kernels] == [True, True, False, True, True]  # but the experts'
+    assert all("mma.sync" in kernel["instructions"] for kernel in kernels)
+
+
 def test_new_lengths_and_batch_sizes_compile_nothing():
     found = json.loads(run_python("-m", "tests.support.offline", "sweep", "sm_90").splitlines()[-1])
     operators = {"_kkt_kernel", "scan_kernel", "scans_kernel", "recurrent_kernel", "_conv_kernel", "_gated_norm_kernel"}
@@ -78,7 +88,7 @@ def test_new_lengths_and_batch_sizes_compile_nothing():
     assert found["new"] == []
 
 
-@pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "gdn_rule", "backward"])
+@pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "gdn_rule", "backward", "layers"])
 @pytest.mark.parametrize("arch", GPUS)
 def test_kernels_compile_and_fit(arch, family):
     assert any(TENSOR_CORES[arch] & set(kernel["instructions"]) for kernel in compiled(family, arch))

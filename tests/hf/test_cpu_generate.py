@@ -11,37 +11,15 @@ import pytest
 import torch
 
 import nibtile
-from nibtile import fp4, hf
+from nibtile import hf
 from nibtile.audit.comparing import relative_error
 from nibtile.hf.generation import entry
-from nibtile.nn import FP4Experts, FP4Linear
+from nibtile.nn import FP4Linear
+from tests.support.generation import FAMILIES, OPTIONS, cache_of, check, doubled, made
 from tests.support.helpers import needs_the_cpu_tier
-from tests.support.models import logits_of, multimodal, tiny, tokens, transformers
+from tests.support.models import logits_of, multimodal, tiny, tokens
 
-SCALED = {"embedding_multiplier": 3, "residual_multiplier": 0.4, "logits_scaling": 2, "attention_multiplier": 0.1}
-GROUPED = {
-    "n_routed_experts": 12,
-    "n_group": 4,
-    "topk_group": 2,
-    "num_experts_per_tok": 3,
-    "routed_scaling_factor": 2.5,
-}
-FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True},
-    "mistral": {"sliding_window": None, "head_dim": 24},
-    "qwen2": {"tie_word_embeddings": True},
-    "qwen3": {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}, "head_dim": 32},
-    "smollm3": {"no_rope_layers": [1, 0]},
-    "granite": SCALED,
-    "granitemoe": SCALED | {"num_local_experts": 5, "num_experts_per_tok": 2},
-    "mixtral": {"num_local_experts": 4},
-    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "mlp_only_layers": [0]},
-    "qwen3_5_text": {},
-    "qwen3_5_moe_text": {},
-    "deepseek_v2": GROUPED | {"topk_method": "group_limited_greedy", "norm_topk_prob": True},
-    "deepseek_v3": GROUPED,
-}
-OPTIONS = {"max_new_tokens": 6, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
+OTHERS = "gpt_oss", "qwen3_next"  # whose fused step is a GPU's alone
 
 
 @pytest.fixture(autouse=True)
@@ -56,44 +34,13 @@ def steps(monkeypatch):
     return taken
 
 
-def made(kind="llama", dtype=torch.float32, format="nvfp4", dense=("lm_head", "v_proj"), **changes):
-    model = tiny(kind, dtype, **FAMILIES.get(kind, {}) | changes)
-    for name, layer in list(model.named_modules()) if format else ():
-        if type(layer) is torch.nn.Linear and not name.endswith((*dense, "kv_b_proj")):
-            model.set_submodule(name, FP4Linear.from_linear(layer, format))
-        elif type(layer).__name__.endswith("Experts"):
-            weights = (fp4.quantize(each.detach(), format) for each in (layer.gate_up_proj, layer.down_proj))
-            model.set_submodule(name, FP4Experts.from_weights(*weights))
-    for name, buffer in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
-            buffer.normal_(0, 0.2)
-    hf.accelerate(model)
-    return model
-
-
-def check(model, prompt=None, **options):
-    """Against transformers' loop over the model's own forward."""
-    results, prompt = [], tokens(1, 5) if prompt is None else prompt
-    for generate in model.generate, type(model).generate.__get__(model):
-        torch.manual_seed(0)
-        results.append(generate(prompt, **OPTIONS | copy.deepcopy(options)))
-    found, expected = results
-    assert torch.equal(found.sequences, expected.sequences)
-    assert relative_error(torch.stack(found.logits), torch.stack(expected.logits)) <= 2e-5
-    return found
-
-
-def cache_of(result):
-    return {name: each for name, each in result.items() if isinstance(each, transformers.Cache)}
-
-
 @pytest.mark.parametrize("kind", FAMILIES)
 @pytest.mark.parametrize("format", ["nvfp4", None])
 def test_a_family_with_padding(steps, kind, format):
     mask = torch.ones(3, 7, dtype=torch.long)
     mask[1, :4] = mask[2, 2] = 0
     check(made(kind, format=format), tokens(3, 7), attention_mask=mask)
-    assert len(steps) == 5
+    assert len(steps) == (0 if kind in OTHERS else 5)
 
 
 @pytest.mark.parametrize("length", [9, 257])
@@ -107,7 +54,7 @@ def test_a_short_mla_prompt_keeps_transformers_form(monkeypatch, length):
 
 
 def test_every_family_is_tested():
-    from nibtile.hf.generation.cpu import eligible
+    from nibtile.hf.generation import eligible
 
     assert {each.removesuffix("_text") for each in FAMILIES} == set(eligible.FAMILIES)
 
@@ -186,7 +133,7 @@ def test_other_ways_to_decode(steps, kind, options):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "deepseek_v3"])
 def test_the_cache_grows_and_serves_the_next_turn(monkeypatch, steps, kind):
-    monkeypatch.setattr("nibtile.hf.generation.cpu.cache._SPARE_TOKENS", 1)
+    monkeypatch.setattr("nibtile.hf.generation.caches._SPARE_TOKENS", 1)
     model = made(kind)
     first = check(model, tokens(1, 48), max_new_tokens=20, suppress_tokens=[0])
     assert len({id(each) for each in steps}) == 2
@@ -218,10 +165,6 @@ def test_no_step_is_stale_or_kept(steps):
         assert [each() for each in steps] == [None] * 10
     finally:
         gc.enable()
-
-
-def doubled(module, inputs, out):
-    return 2 * out
 
 
 def _with_dora(model):
@@ -330,7 +273,7 @@ def test_copies_and_threads(steps):
     assert len(steps) == 25
 
 
-@pytest.mark.parametrize("kind", ["qwen3_next", "youtu"])
+@pytest.mark.parametrize("kind", ["qwen3_next", "minicpm3"])
 def test_other_models_16_bit_layers_take_the_dense_gemv_only_while_generating(monkeypatch, kind):
     from nibtile.hf.generation.cpu import linears
 

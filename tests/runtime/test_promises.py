@@ -84,7 +84,7 @@ def test_the_table_has_every_operator():
         for make in SMALL.values():
             seeded(make, CPU).runner()()
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("nibtile::")}
-    assert registered - {op.name() for op, _ in recorded.calls} == {"nibtile::refuse_backward", "nibtile::fp4_activate"}
+    assert registered - {op.name() for op, _ in recorded.calls} == {"nibtile::refuse_backward"}
 
 
 # 1. A library op

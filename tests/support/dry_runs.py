@@ -14,7 +14,7 @@ import nibtile
 from nibtile import fp4, gdn
 from nibtile.audit.launches import launches_of
 from nibtile.audit.sweep.drawing import draws, hold_configs, layers_of
-from nibtile.audit.table import SMALL, TABLE
+from nibtile.audit.table import AUDITED, SMALL, TABLE
 from nibtile.audit.trial import seeded
 from nibtile.runtime import plans
 from nibtile.runtime.dry_run import instead_of_launching
@@ -48,7 +48,7 @@ def batches():
 
 
 def kernels():
-    return sorted({each.kernel.__name__ for _, trial in each_row(TABLE) for each in launches_of(trial.runner())})
+    return sorted({each.kernel.__name__ for _, trial in each_row(AUDITED) for each in launches_of(trial.runner())})
 
 
 def sweep():

@@ -288,6 +288,18 @@ def compile_gdn_hopper(gpu):
     long_packed_rule((8, 32))  # like the first, it runs the scan beside the factors
 
 
+def compile_layers(gpu):
+    from tests.support import offline_steps  # which brings transformers
+
+    offline_steps.compile_dense()
+
+
+def compile_layers_hopper(gpu):
+    from tests.support import offline_steps
+
+    offline_steps.compile_fp4()
+
+
 def sweep(batches, lengths):
     layer = weight(256, 1024, "nvfp4")
     for batch, length in itertools.product(batches, lengths):

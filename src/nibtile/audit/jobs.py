@@ -9,7 +9,7 @@ import torch
 from nibtile.audit import large, promises
 from nibtile.audit.sanitizer import sanitize
 from nibtile.audit.sweep.drawing import layers_of, sweep_layer
-from nibtile.audit.table import SMALL, TABLE
+from nibtile.audit.table import AUDITED, SMALL, TABLE
 from nibtile.runtime.device import gpu_of
 
 _GROUPS = 4  # of trials that share a process under the sanitizer, or a pool of graphs
@@ -24,20 +24,20 @@ class Job(NamedTuple):
 
 
 def _of_trial(check: Callable[..., int], name: str, device: torch.device) -> int:
-    return check(TABLE[name], device)
+    return check(AUDITED[name], device)
 
 
 def _graphs(names: Sequence[str], device: torch.device) -> int:
-    return promises.graphs([TABLE[name] for name in names], device)
+    return promises.graphs([AUDITED[name] for name in names], device)
 
 
 def jobs_of(device: torch.device, seed: int) -> Iterator[Job]:
     """Those that need the most memory come first, and then the longest, whose kernels the first have compiled."""
-    gpu, names = gpu_of(device), list(TABLE)
+    gpu, names = gpu_of(device), list(AUDITED)
     tiers = ("hopper", "triton") if gpu.capability == 90 else ("triton",)
     by_trial: list[tuple[str, Callable[..., Any], Sequence[str], int]] = [
         ("large", large.large_results, list(SMALL), 20),
-        ("large", large.far_arguments, names, 10),
+        ("large", large.far_arguments, list(TABLE), 10),
         ("repeats", promises.repeats, names, 2),
         ("indices", promises.hostile_indices, names, 1),
     ]

@@ -13,7 +13,7 @@ import torch
 
 from nibtile.audit.comparing import Fault
 from nibtile.audit.promises import hostile_trials
-from nibtile.audit.table import TABLE
+from nibtile.audit.table import AUDITED
 from nibtile.audit.trial import seeded
 from nibtile.runtime.checks import INDICES
 from nibtile.runtime.tiers import forced_tier, use_tier
@@ -92,7 +92,7 @@ def _watched(tool: str, tier: str, device: str, *names: str) -> None:
     with use_tier(tier):
         for name in names:
             print(name, flush=True)
-            trial = seeded(TABLE[name], torch.device(device))
+            trial = seeded(AUDITED[name], torch.device(device))
             for each in trial, *(hostile_trials(trial, 3, INDICES) if tool == "memcheck" else ()):
                 each.runner()()
                 calls += 1

@@ -6,7 +6,7 @@ import torch
 
 from nibtile.audit.inputs.caches import FULL
 from nibtile.audit.trial import Maker
-from nibtile.audit.trials import fp4, gdn, mla
+from nibtile.audit.trials import fp4, gdn, layers, mla
 
 # What `nibtile check` runs, on any device.
 PLAIN: dict[str, Maker] = {
@@ -91,3 +91,9 @@ FULL_SIZE: dict[str, Maker] = {
 
 SMALL = PLAIN | VARIANTS
 TABLE = SMALL | FULL_SIZE
+
+# The kernels of `generate`'s step are no operators: they check no sizes, and have no tier for a CPU.
+STEP: dict[str, Maker] = {
+    f"generate, {each.__name__}": each for each in (layers.experts, layers.batch, layers.attention, layers.sampling)
+}
+AUDITED = TABLE | STEP

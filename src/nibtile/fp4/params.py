@@ -107,14 +107,6 @@ class MoeBackwardParams(NamedTuple):
     d_up_bias: OptionalOut
 
 
-class ActivateParams(NamedTuple):
-    """The SwiGLU between an expert's two GEMMs, for a dense layer's. Both matrices are contiguous."""
-
-    gate_up: Tensor
-    activation: str
-    out: Out
-
-
 quantize_op = Op("fp4", "quantize", QuantizeParams, load)
 dequantize_op = Op("fp4", "dequantize", DequantizeParams, load)
 linear_op = Op("fp4", "linear", LinearParams, load)
@@ -122,4 +114,3 @@ linear_backward_op = Op("fp4", "linear_backward", LinearBackwardParams, load)
 matmul_op = Op("fp4", "matmul", MatmulParams, load)
 moe_op = Op("fp4", "moe", MoeParams, load)
 moe_backward_op = Op("fp4", "moe_backward", MoeBackwardParams, load)
-activate_op = Op("fp4", "activate", ActivateParams, load)

@@ -1,1 +1,1 @@
-"""What stands around the FP4 GEMMs in a decode step."""
+"""The kernels of a decode step: GEMVs, norms, rotary, ordinary attention, routing and sampling."""

@@ -22,6 +22,7 @@ scaled_mm = torch._scaled_mm
 empty_on_current_device = _C._dynamo.guards._empty_strided_cuda
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
+stop_allocating_to_pool: Any = getattr(_C, "_cuda_endAllocateToPool", None)
 current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 
 

@@ -1,4 +1,4 @@
-"""An expert's SwiGLU: from its gate and up halves to the input of its down GEMM, in float32.
+"""SwiGLU: from an MLP's or an expert's gate and up rows to the input of its down GEMM, in float32.
 
 A program takes 1,024 features of one row.
 """
@@ -29,8 +29,11 @@ def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _swiglu_kernel(
-    gate_up: tl.tensor,
+    gate: tl.tensor,
+    up: tl.tensor,
     out: tl.tensor,
+    gate_stride: tl.tensor,
+    up_stride: tl.tensor,
     width: tl.tensor,
     ACTIVATION: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -40,13 +43,13 @@ def _swiglu_kernel(
     tiles = tl.cdiv(width, BLOCK_N)
     row = (tl.program_id(0) // tiles).to(tl.int64)
     features = tl.program_id(0) % tiles * BLOCK_N + tl.arange(0, BLOCK_N)
-    gates, inside = gate_up + 2 * row * width + features, features < width
-    gate, up = tl.load(gates, mask=inside).to(tl.float32), tl.load(gates + width, mask=inside).to(tl.float32)
-    tl.store(out + row * width + features, activate(gate, up, ACTIVATION), mask=inside)
+    gates = tl.load(gate + row * gate_stride + features, mask=features < width).to(tl.float32)
+    ups = tl.load(up + row * up_stride + features, mask=features < width).to(tl.float32)
+    tl.store(out + row * width + features, activate(gates, ups, ACTIVATION), mask=features < width)
 
 
-def swiglu(gate_up: Tensor, activation: str, out: Tensor) -> None:
-    """Fill a dense `out [rows, I]` from a dense `gate_up [rows, 2 * I]`."""
+def swiglu(gate: Tensor, up: Tensor, activation: str, out: Tensor) -> None:
+    """Fill a dense `out [rows, I]`. The others' last axes are contiguous."""
     rows, width = out.shape
     grid = (rows * ceil_div(width, _BLOCK_N),)
-    launch(_swiglu_kernel, grid, gate_up, out, width, activation, _BLOCK_N)
+    launch(_swiglu_kernel, grid, gate, up, out, gate.stride(0), up.stride(0), width, activation, _BLOCK_N)

@@ -1,6 +1,5 @@
 """From a prompt to tokens, and from tokens to text as they come."""
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jinja2
@@ -60,21 +59,22 @@ def end_tokens(model: Any, tokenizer: Any) -> set[int]:
     return {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
 
 
-def pieces(tokenizer: Any, prompt: Tensor, tokens: Iterable[int], ends: set[int]) -> Iterator[str]:
+class Pieces:
     """One string for each token. A character that spans tokens comes with its last one."""
 
-    def decoded(ids: list[int]) -> str:
-        return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def __init__(self, tokenizer: Any, prompt: Tensor, ends: set[int]) -> None:
+        self._tokenizer, self._ends = tokenizer, ends
+        self._context: list[int] = prompt[-_LOOK_BACK:].tolist()
+        self._waiting: list[int] = []
 
-    context, waiting = prompt[-_LOOK_BACK:].tolist(), []
-    for token in tokens:
-        is_end = token in ends
-        waiting += [] if is_end else [token]
-        piece = decoded(context + waiting)[len(decoded(context)) :]
+    def _decoded(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def add(self, token: int) -> str:
+        context, is_end = self._context, token in self._ends
+        self._waiting = waiting = self._waiting + ([] if is_end else [token])
+        piece = self._decoded(context + waiting)[len(self._decoded(context)) :]
         if piece.endswith("\ufffd") and not is_end and len(waiting) < _LOOK_BACK:
-            yield ""
-            continue
-        yield piece
-        if is_end:
-            return
-        context, waiting = (context + waiting if len(context) < _LOOK_BACK or not piece else waiting), []
+            return ""
+        self._context, self._waiting = (context + waiting if len(context) < _LOOK_BACK or not piece else waiting), []
+        return piece

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from nibtile.hf.layers.boundaries import boundaries_at, breaks, counts_within, refuse_if_any, restarts
-from nibtile.hf.layers.overrides import is_stock, override, remove_override
+from nibtile.hf.layers.overrides import is_overridden, is_stock, override, remove_override
 
 _POSITIONAL = "input_ids", "attention_mask", "position_ids", "past_key_values", "inputs_embeds"
 _JUMPS = "position_ids jump inside a packed sequence, where transformers' masks would start another"
@@ -35,6 +35,11 @@ def restore(stack: Module) -> None:
 def is_own_hook(hook: object) -> bool:
     """It leaves alone a call with a cache and no boundaries."""
     return hook is _mark_sequences
+
+
+def is_cut(stack: Module) -> bool:
+    """Whether it runs packed sequences one at a time. That leaves alone a call with no boundaries."""
+    return is_overridden(stack, "forward", _one_at_a_time)
 
 
 def _mark_sequences(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

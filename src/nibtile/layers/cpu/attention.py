@@ -1,10 +1,10 @@
 """One new token's grouped attention: its rotation, its place in the cache, and an online softmax over the keys."""
 
 import math
-from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from nibtile.layers.params import History
 from nibtile.runtime.cpu.arrays import Array, on_stack
 from nibtile.runtime.cpu.functions import exp, fma, maximum, minimum, total
 from nibtile.runtime.cpu.language import Value, Variable, constant, fold, loop, shuffle, vector, when, zeros
@@ -12,15 +12,6 @@ from nibtile.runtime.cpu.launch import launch
 
 _KEYS = 64  # scored at a time
 _LOWEST = -3e38
-
-
-class History(NamedTuple):
-    """One layer's cache. The fields are tensors on the host, and arrays in a kernel."""
-
-    keys: Any  # [B, key heads, capacity, D]
-    values: Any
-    slots: Any  # [B, capacity], negative where a key is hidden
-    lengths: Any  # [B], with the new token, and at most the capacity
 
 
 def _rotate(row: Array, cos: Value, sin: Value, order: str) -> None:

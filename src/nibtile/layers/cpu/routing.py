@@ -1,23 +1,15 @@
 """From a router's logits to each token's experts and their weights."""
 
 import math
-from typing import NamedTuple
 
 from torch import Tensor
 
 from nibtile.fp4.experts import MAX_EXPERTS
+from nibtile.layers.params import Routing
 from nibtile.runtime.cpu.arrays import Array, on_stack
 from nibtile.runtime.cpu.functions import exp, maximum, minimum, sigmoid
 from nibtile.runtime.cpu.language import Value, Variable, constant, loop, when, where, zeros
 from nibtile.runtime.cpu.launch import launch
-
-
-class Routing(NamedTuple):
-    sigmoid: bool = False  # or else a softmax makes the scores
-    normalises: bool = False  # the chosen ones' weights
-    groups: int = 1
-    kept_groups: int = 1  # the experts come from these, by the sum of each one's best scores
-    group_best: int = 1
 
 
 def _take_largest(values: Array, count: Value | int) -> Value:

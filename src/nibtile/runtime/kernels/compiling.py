@@ -20,6 +20,13 @@ from nibtile.runtime.kernels.triton_internals import wrap_compilation
 _T = TypeVar("_T")
 _THREADS = threading.Semaphore(min(os.cpu_count() or 1, 16))
 
+observers: list[Callable[[int, int], None]] = []  # told, on any thread, how many more kernels have started and finished
+
+
+def _tell(started: int, finished: int) -> None:
+    for observer in list(observers):
+        observer(started, finished)
+
 
 class _Loader:
     """An executor for Triton's `AsyncCompileMode`. A kernel is loaded before Triton's cache shows it to any thread."""
@@ -28,6 +35,7 @@ class _Loader:
         self._index = index
 
     def submit(self, compile: Callable[[], Any]) -> Future[Any]:
+        _tell(1, 0)
         return building.start(functools.partial(self._compile_and_load, compile))
 
     def _compile_and_load(self, compile: Callable[[], Any]) -> Any:
@@ -36,6 +44,7 @@ class _Loader:
             if self._index >= 0:
                 with torch.cuda.device(self._index):
                     _ = kernel.run
+        _tell(0, 1)
         return kernel
 
 

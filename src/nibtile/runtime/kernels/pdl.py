@@ -19,12 +19,24 @@ def pdl_wait(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def pdl_launch_dependents(PDL: tl.constexpr) -> None:
-    """In place of `pdl_wait`, for a kernel that learns by other means what the one before it has written.
+    """Let the next kernel start before this one's wait, which is then `pdl_wait_only` or `pdl_wait_at_exit`.
 
-    That one must open with `pdl_wait`, so all earlier ones have ended. This one must close with `pdl_wait_at_exit`.
+    Any number of earlier kernels may still run, unless the one in front opens with `pdl_wait`.
     """
     if PDL:
         gdc_launch_dependents()
+
+
+@triton.jit
+def pdl_wait_only(PDL: tl.constexpr) -> None:
+    if PDL:
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(addresses: tl.tensor) -> None:
+    """Draw memory into L2. It gives no value, so it may come before the wait."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nibtile.fp4.experts import token_passes
-from nibtile.fp4.params import ActivateParams, FP4Operand, Layer, LinearParams, MoeParams
+from nibtile.fp4.params import FP4Operand, Layer, LinearParams, MoeParams
 from nibtile.fp4.tiers.cpu import gemv
 from nibtile.fp4.tiers.cpu.experts import activate_rows, combine
 from nibtile.fp4.tiers.cpu.gemm import gemm
@@ -16,7 +16,7 @@ from nibtile.runtime.cpu import host
 from nibtile.runtime.integers import row_passes
 from nibtile.runtime.tiers import Declined
 
-__all__ = ["activate", "linear", "moe", "quantize"]
+__all__ = ["linear", "moe", "quantize"]
 
 _ROUNDED_ELEMENTS = 2**23
 
@@ -46,10 +46,6 @@ def linear(params: LinearParams) -> Declined | None:
         scale = input_scale if input_scale is None or input_scale.ndim == 0 else input_scale[rows]
         _multiply(rounded_rows(x[rows], activations, scale), x.itemsize == 2, weights, weight.format, out[rows])
     return None
-
-
-def activate(params: ActivateParams) -> None:
-    activate_rows(*params)
 
 
 def moe(params: MoeParams) -> Declined | None:

@@ -33,17 +33,24 @@ def _factors_ptx(format: str, dtype: gl.dtype) -> str:
 
 
 @gluon.constexpr_function
+def pair_ptx(number: int, word: str, pair: str) -> str:
+    """One of a packed word's four pairs of codes, as bf16 times 2^-126. It needs a register `moved`."""
+    lines = [f"mov.b32 {pair}, 0;"]
+    for turn, mask in _BYTE_MOVES.value[number]:
+        wraps = (mask & -mask) >> turn == 0
+        lines.append(f"shf.l.wrap.b32 moved, {word}, {word}, {turn};" if wraps else f"shl.b32 moved, {word}, {turn};")
+        lines.append(f"and.b32 moved, moved, {mask}; or.b32 {pair}, {pair}, moved;")
+    return "\n".join(lines)
+
+
+@gluon.constexpr_function
 def _values_ptx(format: str, dtype: gl.dtype, packed: bool, halves: str) -> str:
     """A word ($8) to four pairs of values. `halves` says which of the two factors ($9) even and odd pairs take."""
     lines = [".reg .b32 pair, moved, factor, restore; .reg .b16 low, high;"]
     lines.append("mov.b32 restore, 0x7E807E80; mov.b32 {low, high}, $9;")
-    for number, moves in enumerate(_BYTE_MOVES.value):
+    for number in range(4):
         if packed:
-            lines.append("mov.b32 pair, 0;")
-            for turn, mask in moves:
-                wraps = (mask & -mask) >> turn == 0
-                lines.append(f"shf.l.wrap.b32 moved, $8, $8, {turn};" if wraps else f"shl.b32 moved, $8, {turn};")
-                lines.append(f"and.b32 moved, moved, {mask}; or.b32 pair, pair, moved;")
+            lines.append(pair_ptx(number, "$8", "pair"))
         else:  # nibbles `number` and `number + 4`: one multiplication copies each to both of its places
             lines.append(f"shr.u32 pair, $8, {number // 2 * 8}; and.b32 pair, pair, {0x000F000F << number % 2 * 4};")
             lines.append(f"mul.lo.u32 pair, pair, {0x1040 >> number % 2 * 4}; and.b32 pair, pair, 0x81C081C0;")

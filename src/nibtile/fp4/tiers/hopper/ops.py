@@ -130,7 +130,7 @@ def moe(params: MoeParams) -> Declined | None:
         )
         routes, activated = route(chosen, experts, block_m), x.new_empty((pairs, width))
         gate_up = _gate_and_up(x[part], routes, up, up_bias, width, up_schedule)
-        swiglu(gate_up, activation, activated)
+        swiglu(gate_up[:, :width], gate_up[:, width:], activation, activated)
         del gate_up
         a, results = activated if down_terms == 1 else dense_rows(activated, terms=2), x.new_empty((pairs, hidden))
         gemm(a, None, down, down_bias, results, routes.table, schedule=down_schedule, k=width, terms=down_terms)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nibtile.fp4.experts import SWIGLU_LIMIT, SWIGLU_SLOPE, token_passes
-from nibtile.fp4.params import ActivateParams, FP4Operand, MoeBackwardParams, MoeParams
+from nibtile.fp4.params import FP4Operand, MoeBackwardParams, MoeParams
 from nibtile.fp4.tiers.torch.gemm import dgrad_gemm, gemm
 from nibtile.runtime.integers import ceil_div
 
@@ -99,11 +99,6 @@ def _project(a: Tensor, weight: FP4Operand, bias: Tensor | None, expert: slice |
     operand, out = _operand(weight, expert), a.new_empty((len(a), features))
     gemm(lambda rows: (a[rows], None), operand, a.shape[1], None if bias is None else bias[expert][0], out)
     return out
-
-
-def activate(params: ActivateParams) -> None:
-    both, activation, out = params
-    out.copy_(_activate(both.float(), activation))
 
 
 def _activate(both: Tensor, activation: str) -> Tensor:

@@ -9,15 +9,7 @@ from nibtile.fp4.common.global_scale import row_scales, tensor_scale
 from nibtile.fp4.common.routing import route
 from nibtile.fp4.experts import token_passes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
-from nibtile.fp4.params import (
-    ActivateParams,
-    DequantizeParams,
-    FP4Operand,
-    LinearParams,
-    MatmulParams,
-    MoeParams,
-    QuantizeParams,
-)
+from nibtile.fp4.params import DequantizeParams, FP4Operand, LinearParams, MatmulParams, MoeParams, QuantizeParams
 from nibtile.fp4.tiers.triton.backward.ops import linear_backward, moe_backward
 from nibtile.fp4.tiers.triton.cublas import cublas_gemm, suits_cublas
 from nibtile.fp4.tiers.triton.dequantize_blocks import dequantize_blocks
@@ -34,7 +26,7 @@ from nibtile.fp4.tiers.triton.quantize_blocks import quantize_blocks
 from nibtile.fp4.tiers.triton.scaled_gemm import scaled_gemm
 from nibtile.runtime.device import gpu_of
 
-__all__ = ["activate", "dequantize", "linear", "linear_backward", "matmul", "moe", "moe_backward", "quantize"]
+__all__ = ["dequantize", "linear", "linear_backward", "matmul", "moe", "moe_backward", "quantize"]
 
 
 def quantize(params: QuantizeParams) -> None:
@@ -46,10 +38,6 @@ def quantize(params: QuantizeParams) -> None:
 
 def dequantize(params: DequantizeParams) -> None:
     dequantize_blocks(params.operand.at(None), params.out[None])
-
-
-def activate(params: ActivateParams) -> None:
-    swiglu(*params)
 
 
 def linear(params: LinearParams) -> None:
@@ -112,7 +100,7 @@ def moe(params: MoeParams) -> None:
         routes = route(chosen, experts, config.block_m)
         gate_up, activated, results = (x.new_empty((pairs, size)) for size in (2 * width, width, hidden))
         gemm(x[None, part], None, None, up, up_bias, gate_up[None], config, routes, gathers=True)
-        swiglu(gate_up, activation, activated)
+        swiglu(gate_up[:, :width], gate_up[:, width:], activation, activated)
         gemm(activated[None], None, None, down, down_bias, results[None], config, routes)
         combine(results, routes, chosen, weights[part], experts, out[part])
         del gate_up, activated, results

@@ -16,12 +16,7 @@ from nibtile.gdn.tiers.triton.heuristics import recurrent_config
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.arguments import at, strided
 from nibtile.runtime.kernels.launch import launch
-from nibtile.runtime.kernels.pdl import pdl_wait
-
-
-@triton.jit
-def _prefetch(addresses: tl.tensor) -> None:
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
+from nibtile.runtime.kernels.pdl import pdl_wait, prefetch
 
 
 @triton.jit
@@ -99,7 +94,7 @@ def recurrent_kernel(
             guess = tl.minimum(tl.maximum(guess, 0), pool - 1)
         if guess >= 0:  # The diagonal crosses every line of the tile, in either layout.
             across = tl.minimum(tl.program_id(0) % TILES * CFG.block_v + keys % CFG.block_v, CFG.V - 1)
-            _prefetch(at(initial, (guess, head, tl.minimum(keys, CFG.K - 1), across)))
+            prefetch(at(initial, (guess, head, tl.minimum(keys, CFG.K - 1), across)))
     pdl_wait(PDL)
     batch, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
     slot = first_slot(slots, accepted, sequences, columns, pool, sequence)

@@ -4,33 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionLayer
 
-from nibtile.hf.generation.cpu.eligible import require
-from nibtile.runtime.checks import FLOATS
-from nibtile.runtime.integers import round_up
-
-_SPARE_TOKENS = 256  # or a quarter of those in use, if that is more
-
-
-def length_of(cache: Any, batch: int, mask: Any) -> int:
-    """Checks that the step can take the cache as it is now."""
-    require(type(cache) is DynamicCache and not cache.offloading, "its cache is no plain DynamicCache")
-    sizes = set()
-    for layer in cache.layers:
-        if type(layer) is DynamicLayer:
-            require(layer.keys is not None and layer.keys.ndim == 4, "its cache is empty")
-            sizes.add(layer.keys.shape[::2])
-        else:
-            require(
-                type(layer) is LinearAttentionLayer and not layer.record_past, "its cache has another kind of layer"
-            )
-            require(layer.has_previous_state[0], "its cache is empty")
-    require(len(sizes) == 1 and min(sizes)[0] == batch, "its cache's layers differ in size")
-    length = min(sizes)[1]
-    is_padding = mask is None or (isinstance(mask, Tensor) and mask.shape == (batch, length + 1) and mask[:, -1].all())
-    require(is_padding, "its mask is more than padding")
-    return length
+from nibtile.hf.generation.caches import capacity_for, count_tokens, is_recurrent, tensors_of, window_of
+from nibtile.hf.generation.eligible import require
 
 
 class HeldCache:
@@ -42,10 +18,11 @@ class HeldCache:
     """
 
     def __init__(self, cache: Any, batch: int, length: int) -> None:
-        self._cache, self.capacity = cache, round_up(length + max(_SPARE_TOKENS, length // 4), 64)
-        self._grows = [type(layer) is DynamicLayer for layer in cache.layers]
+        require(not any(map(window_of, cache.layers)), "it has a sliding window")
+        self._cache, self.capacity = cache, capacity_for(length)
+        self._grows = [not is_recurrent(layer) for layer in cache.layers]
         self.buffers = [
-            [self._room_for(each, grows) for each in _tensors_of(layer)]
+            [self._room_for(each, grows) for each in tensors_of(layer)]
             for layer, grows in zip(cache.layers, self._grows, strict=True)
         ]
         self._views: list[tuple[Tensor | None, ...]] = [(None, None)] * len(self.buffers)
@@ -53,7 +30,6 @@ class HeldCache:
         self.slots, self.lengths = self._numbers.clone(), self._numbers.new_zeros(batch)
 
     def _room_for(self, tensor: Tensor, grows: bool) -> Tensor:
-        require(tensor.is_cpu and tensor.dtype in FLOATS, "its cache holds another kind of tensor")
         return tensor.new_zeros((*tensor.shape[:2], self.capacity, tensor.shape[3]) if grows else tensor.shape)
 
     def take_in(self, length: int, mask: Tensor | None) -> None:
@@ -61,7 +37,7 @@ class HeldCache:
         for layer, grows, buffers, views in zip(
             self._cache.layers, self._grows, self.buffers, self._views, strict=True
         ):
-            for tensor, buffer, view in zip(_tensors_of(layer), buffers, views, strict=True):
+            for tensor, buffer, view in zip(tensors_of(layer), buffers, views, strict=True):
                 if tensor is not view:
                     (buffer[:, :, :length] if grows else buffer).copy_(tensor)
         self.lengths.fill_(length + 1)
@@ -74,11 +50,4 @@ class HeldCache:
                 self._views[index] = layer.keys, layer.values = first.narrow(2, 0, length), second.narrow(2, 0, length)
                 continue
             self._views[index] = layer.conv_states[0], layer.recurrent_states[0] = first, second
-            if hasattr(layer, "cumulative_length_linear"):  # transformers 5.17 does not count
-                layer.cumulative_length_linear.add_(1)
-
-
-def _tensors_of(layer: Any) -> tuple[Tensor, Tensor]:
-    return (
-        (layer.keys, layer.values) if type(layer) is DynamicLayer else (layer.conv_states[0], layer.recurrent_states[0])
-    )
+            count_tokens(layer, 1)

@@ -3,12 +3,14 @@
 import logging
 from typing import Any
 
+from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from nibtile.hf.generation.cpu.cache import length_of
-from nibtile.hf.generation.cpu.eligible import CACHE_NAMES, Unsupported, check_call, check_model, require
+from nibtile.hf.generation.caches import length_of
 from nibtile.hf.generation.cpu.step import Step
+from nibtile.hf.generation.eligible import CACHE_NAMES, Unsupported, check_arguments, check_model, require
 
+_MOST_ROWS = 8  # beyond them GEMMs win, and Python's share is small
 _log = logging.getLogger("nibtile")
 
 
@@ -26,14 +28,15 @@ class Forward:
         try:
             require(self._refusal is None, str(self._refusal))
             require(not args, "it has positional arguments")
-            check_call(inputs)
-            cache, tokens, positions, mask = (
-                inputs.get(name),
-                inputs["input_ids"],
-                inputs["position_ids"],
-                inputs.get("attention_mask"),
-            )
-            length = length_of(cache, len(tokens), mask)
+            check_arguments(inputs)
+            cache, tokens, mask = (inputs.get(each) for each in (name, "input_ids", "attention_mask"))
+            positions = inputs["position_ids"]
+            if tokens is None or tokens.shape[1:] != (1,) or positions.shape[-1] != 1:
+                raise Unsupported("it is not of one token")
+            require(0 < len(tokens) <= _MOST_ROWS, f"it has more than {_MOST_ROWS} sequences")
+            length = length_of(cache, len(tokens))
+            is_padding = isinstance(mask, Tensor) and mask.shape == (len(tokens), length + 1) and mask[:, -1].all()
+            require(mask is None or is_padding, "its mask is more than padding")
             step = self._step_for(cache, length, tokens, positions)
         except Unsupported as reason:
             _log.debug("a forward takes no fused step: %s", reason)

@@ -1,5 +1,7 @@
 """Wherever the fused step does not serve: large 16-bit layers, such as the output layer, on a dense GEMV."""
 
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -7,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module, Parameter
 
-from nibtile.hf.generation.rewrites import Forwards
 from nibtile.layers.cpu import dense
 from nibtile.runtime.torch_internals import is_autocast_enabled, is_observed
 
@@ -15,14 +16,22 @@ _LEAST_ELEMENTS = 2**18  # a smaller weight is read sooner than a kernel is laun
 _MOST_ROWS = 4
 
 
-def forwards_for(model: Module) -> Forwards:
-    """MLA's `kv_b_proj` keeps its own, by which it is known to be a plain weight."""
-    return {
-        layer: partial(forward, layer)
+@contextlib.contextmanager
+def on_gemvs(model: Module) -> Iterator[None]:
+    """MLA's `kv_b_proj` keeps its own forward, by which it is known to be a plain weight."""
+    layers = [
+        layer
         for name, layer in model.named_modules()
         if type(layer) is Linear and "forward" not in vars(layer) and "kv_b_proj" not in name
         if layer.weight.itemsize == 2 and layer.weight.numel() >= _LEAST_ELEMENTS
-    }
+    ]
+    try:
+        for layer in layers:
+            vars(layer)["forward"] = partial(forward, layer)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
 
 
 def forward(layer: Any, input: Tensor) -> Tensor:

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nibtile.hf.generation.caches import check_fit
 from nibtile.hf.generation.cpu.cache import HeldCache
-from nibtile.hf.generation.cpu.eligible import check_part, check_unhooked, require
 from nibtile.hf.generation.cpu.feed_forward import feed_forward
-from nibtile.hf.generation.cpu.lowering import Lowering
+from nibtile.hf.generation.cpu.lowering import Lowering, normalise
 from nibtile.hf.generation.cpu.mixers import Context, mix
+from nibtile.hf.generation.decoder import Decoder
+from nibtile.hf.generation.describing import describe, stack_of
 from nibtile.layers.cpu.rows import clear, scale_and_add
 from nibtile.runtime.cpu.launch import Graph
 
@@ -18,28 +20,18 @@ class Step:
     """For one cache, until that is full. Building it raises `Unsupported` for a model that it cannot compute."""
 
     def __init__(self, model: Any, cache: Any, length: int, tokens: Tensor, positions: Tensor) -> None:
-        self._decoder = decoder = model.model
-        if "language_model" in decoder._modules:
-            check_part(decoder, "Model")
-            self._decoder = decoder = decoder.language_model
-        check_part(decoder, "Model")
-        check_part(decoder.rotary_emb, "RotaryEmbedding")
-        check_unhooked(decoder.embed_tokens)
-        require(
-            len(decoder.layers) == decoder.config.num_hidden_layers == len(cache.layers),
-            "its layers are not its config's",
-        )
-
-        self._cache, embedded = HeldCache(cache, len(tokens), length), decoder.embed_tokens(tokens[:, 0])
-        step = Lowering(len(tokens), is_16_bit=embedded.itemsize == 2)
+        decoder, self._stack = describe(model), stack_of(model)
+        check_fit(cache, decoder, len(tokens))
+        self._cache = HeldCache(cache, len(tokens), length)
+        step = Lowering(len(tokens), is_16_bit=decoder.embedding.itemsize == 2)
         self._hidden, self._logits = (
-            step.rows("hidden", embedded.shape[1]),
-            step.rows("logits", getattr(model.lm_head, "out_features", 0)),
+            step.rows("hidden", decoder.embedding.shape[1]),
+            step.rows("logits", decoder.head.n),
         )
         self._turns = self._turns_at(positions).expand(2, len(tokens), -1).contiguous()
         self._graph = Graph()
         with self._graph.capture():
-            self._launch(model, Context(step, self._cache, self._turns))
+            self._launch(decoder, Context(step, self._cache, self._turns))
 
     def fits(self, batch: int, length: int) -> bool:
         return batch == len(self._hidden) and length < self._cache.capacity
@@ -47,40 +39,37 @@ class Step:
     def __call__(self, length: int, tokens: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
         """The logits `[B, 1, vocabulary]`."""
         self._cache.take_in(length, mask)
-        self._hidden.copy_(self._decoder.embed_tokens(tokens[:, 0]))
+        self._hidden.copy_(self._stack.embed_tokens(tokens[:, 0]))
         self._turns.copy_(self._turns_at(positions))
         self._graph.replay()
         self._cache.hand_back(length + 1)
         return self._logits[:, None].clone()
 
     def _turns_at(self, positions: Tensor) -> Tensor:
-        if type(self._decoder).__name__.startswith("Qwen3_5"):  # three rows turn, after any that makes the masks
+        if type(self._stack).__name__.startswith("Qwen3_5"):  # three rows turn, after any that makes the masks
             positions = positions[-3:] if positions.ndim == 3 else positions.expand(3, -1, -1)
-        turns = self._decoder.rotary_emb(self._hidden, positions)
+        turns = self._stack.rotary_emb(self._hidden, positions)
         if isinstance(turns, Tensor):
             return torch.view_as_real(turns[:, 0]).movedim(2, 0)
-        return torch.stack(turns)[:, :, 0, : turns[0].shape[2] // 2]
+        return torch.stack(turns)[:, :, 0, : len(self._stack.rotary_emb.inv_freq)]
 
-    def _launch(self, model: Any, context: Context) -> None:
-        step, hidden, decoder = context.step, self._hidden, self._decoder
-        normed, is_scaled = step.rows("normed", hidden.shape[1]), hasattr(decoder, "embedding_multiplier")
-        # Granite scales the embedding, each branch and the logits. The others' branches add straight to the residual.
-        branch = step.rows("branch", hidden.shape[1]) if is_scaled else hidden
-        if is_scaled:
-            scale_and_add(hidden, hidden, factor=decoder.embedding_multiplier)
+    def _launch(self, decoder: Decoder, context: Context) -> None:
+        step, hidden, scale = context.step, self._hidden, decoder.residual_scale
+        normed = step.rows("normed", hidden.shape[1])
+        branch = hidden if scale == 1 else step.rows("branch", hidden.shape[1])
+        if decoder.embedding_scale != 1:
+            scale_and_add(hidden, hidden, factor=decoder.embedding_scale)
         for index, layer in enumerate(decoder.layers):
-            check_part(layer, "DecoderLayer")
-            step.normalise(layer.input_layernorm, hidden, normed)
-            projection, mixed = mix(layer, index, normed, context)
-            step.project(mixed, (projection, branch), adds=not is_scaled)
-            if is_scaled:
-                scale_and_add(branch, hidden, factor=layer.residual_multiplier, residual=hidden)
+            normalise(layer.mixer_norm, hidden, normed)
+            step.project(mix(layer.mixer, index, normed, context), (layer.mixer.out, branch), adds=scale == 1)
+            if scale != 1:
+                scale_and_add(branch, hidden, factor=scale, residual=hidden)
                 clear(branch)
-            step.normalise(layer.post_attention_layernorm, hidden, normed)
-            feed_forward(layer, normed, branch, step)
-            if is_scaled:
-                scale_and_add(branch, hidden, factor=layer.residual_multiplier, residual=hidden)
-        step.normalise(decoder.norm, hidden, normed)
-        step.project(normed, (model.lm_head, self._logits))
-        if is_scaled:
-            scale_and_add(self._logits, self._logits, factor=1 / model.config.logits_scaling)
+            normalise(layer.feed_forward_norm, hidden, normed)
+            feed_forward(layer.feed_forward, normed, branch, step)
+            if scale != 1:
+                scale_and_add(branch, hidden, factor=scale, residual=hidden)
+        normalise(decoder.norm, hidden, normed)
+        step.project(normed, (decoder.head, self._logits))
+        if decoder.logits_scale != 1:
+            scale_and_add(self._logits, self._logits, factor=decoder.logits_scale)

@@ -1,0 +1,147 @@
+"""The kernels of `generate`'s step on a GPU, in short chains. They need Triton, so each trial imports its own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibtile import fp4
+from nibtile.audit.trial import Arguments, Trial
+from nibtile.layers import reference
+from nibtile.layers.params import Heads, History, Matrix, Norm, Router, Routing
+from nibtile.runtime.tiers import best_tier, use_tier
+
+_LIMIT = 1e-2  # for a few roundings to bf16
+_ROUTER = Router(Routing(True, True, 4, 2, 2), 6, 2.5, None)
+
+
+def _normal(device: torch.device, *shape: int, spread: float = 1.0) -> Tensor:
+    return (torch.randn(shape) * spread).to(device, torch.bfloat16)
+
+
+def experts(device: torch.device, hidden: int = 1056, width: int = 352) -> Trial:
+    """Two tokens through a router and their experts, on the GEMVs. The hopper tier's are in FP4."""
+    from nibtile.layers.triton.dense_gemv import dense_gemv
+    from nibtile.layers.triton.gemv import Gemv
+
+    gemv: Any = dense_gemv
+    shapes = {"router": (16, hidden), "up": (16, 2 * width, hidden), "down": (16, hidden, width)}
+    arguments: Arguments = {name: _normal(device, *shape, spread=shape[-1] ** -0.5) for name, shape in shapes.items()}
+    arguments |= {"x": _normal(device, 2, hidden), "gains": _normal(device, hidden)}
+    if best_tier(device, "fp4") == "hopper":
+        from nibtile.layers.hopper.fp4_gemv import fp4_gemv as gemv
+
+        with use_tier("torch"):
+            arguments |= {
+                name: fp4.quantize(arguments[name], each) for name, each in (("up", "nvfp4"), ("down", "mxfp4"))
+            }
+
+    def operator(x: Tensor, gains: Tensor, router: Tensor, up: Any, down: Any) -> Tensor:
+        norm, ids, weights = (
+            Norm(gains, 1e-6),
+            *(x.new_empty((2, 6), dtype=each) for each in (torch.int32, torch.float32)),
+        )
+        logits = Gemv(x, [Matrix.of(router)], weights.new_empty(2, 16), norm)
+        dense_gemv(logits, (_ROUTER, ids.new_zeros(2), ids, weights))
+        gemv(Gemv(x, Matrix.of(up).halves(), between := x.new_empty(12, width), norm, "silu", ids))
+        gemv(Gemv(between, [Matrix.of(down)], out := x.new_empty(x.shape), None, None, ids, weights, x))
+        return out
+
+    def definition(x: Tensor, gains: Tensor, router: Tensor, up: Any, down: Any) -> Tensor:
+        up, down = (each if isinstance(each, Tensor) else each.dequantize(torch.float32) for each in (up, down))
+        normed = reference.normalised(x, Norm(gains, 1e-6))
+        ids, weights = reference.routed(normed @ router.double().T, _ROUTER)
+        gate, rest = torch.einsum("tk,tcnk->tcn", normed, up[ids].double()).chunk(2, 2)
+        return x + torch.einsum("tck,tcnk,tc->tn", gate * gate.sigmoid() * rest, down[ids].double(), weights)
+
+    def pack(given: Arguments) -> Arguments:
+        return {name: fp4.pack(each) if isinstance(each, fp4.FP4Tensor) else each for name, each in given.items()}
+
+    return Trial(operator, definition, arguments, _LIMIT, prepare=pack)
+
+
+def batch(device: torch.device, rows: int = 19, hidden: int = 1000) -> Trial:
+    """A residual and a norm, a dense GEMM, and routing by other logits."""
+    from nibtile.layers.triton.dense_gemm import dense_gemm
+    from nibtile.layers.triton.routing import route_tokens
+    from nibtile.layers.triton.rows import add_and_normalise
+
+    def operator(x: Tensor, branch: Tensor, gains: Tensor, weight: Tensor, logits: Tensor) -> Any:
+        total, normed = add_and_normalise(x, Norm(gains, 0.1, 1), branch, branch[:, :1], 0.7)
+        dense_gemm(normed, Matrix.of(weight).halves(), out := x.new_empty(rows, len(weight)))
+        route_tokens(
+            logits, _ROUTER, ids := x.new_empty((rows, 6), dtype=torch.int32), weights := logits.new_empty(rows, 6)
+        )
+        return total, out, ids.float(), weights
+
+    def definition(x: Tensor, branch: Tensor, gains: Tensor, weight: Tensor, logits: Tensor) -> Any:
+        total = x + 0.7 * branch[:, :1].double().sigmoid() * branch
+        ids, weights = reference.routed(logits, _ROUTER)
+        return total, reference.normalised(total, Norm(gains, 0.1, 1)) @ weight.double().T, ids.double(), weights
+
+    shapes = {"x": (rows, hidden), "branch": (rows, hidden), "gains": (hidden,), "weight": (74, hidden)}
+    arguments = {name: _normal(device, *shape) for name, shape in shapes.items()}
+    return Trial(operator, definition, arguments | {"logits": torch.randn(rows, 16).to(device)}, _LIMIT)
+
+
+def attention(device: torch.device, lengths: tuple[int, ...] = (700, 1, 65), width: int = 64) -> Trial:
+    """The start of a step, grouped attention over two key heads, and the same rows through MLA's two kernels."""
+    from nibtile.layers.triton import latent
+    from nibtile.layers.triton.attention import attend
+    from nibtile.layers.triton.rotary import rotate
+    from nibtile.layers.triton.rows import begin_step
+
+    rows, capacity, scale, frequencies = len(lengths), max(lengths) + 1, width**-0.5, torch.rand(width // 2).to(device)
+
+    def operator(tokens: Tensor, embedding: Tensor, gains: Tensor, up: Tensor, **state: Tensor) -> Any:
+        counts, norm = (state["positions"], state["lengths"], state["slots"]), Norm(gains, 1e-6)
+        hidden, turns = begin_step(tokens, embedding, 1.0, frequencies, 1.0, counts)
+        q, k, v = hidden.split([6 * width, 2 * width, 2 * width], 1)
+        grouped, history = (
+            History(each[0], each[1], counts[2], counts[1]) for each in (state["cache"], state["latents"])
+        )
+        out = attend(q, k, v, turns, Heads(scale, norm), False, grouped)
+        absorbed, ropes = latent.absorb_and_append(q, k, up, norm, turns, "halves", history)
+        prompts = rotate(q.unflatten(1, (6, width)), norm, turns, True)
+        return out, prompts, ropes[:, 0], latent.expand(absorbed, up, width), state["cache"], state["latents"]
+
+    def definition(tokens: Tensor, embedding: Tensor, gains: Tensor, up: Tensor, **state: Tensor) -> Any:
+        angles, norm = (state["positions"] + 1)[:, None] * frequencies.double(), Norm(gains, 1e-6)
+        turns, (q, k, v) = (
+            torch.stack([angles.cos(), angles.sin()], 1),
+            embedding[tokens].view(rows, 10, -1).split([6, 2, 2], 1),
+        )
+        queries, each, ends = reference.turned(reference.normalised(q, norm), turns), range(rows), state["lengths"]
+        cache, latents, keys = state["cache"].double(), state["latents"].double(), reference.turned(k, turns)
+        cache[0, each, :, ends], cache[1, each, :, ends] = keys, v.double()
+        latents[0, each, 0, ends], latents[1, each, 0, ends] = reference.normalised(k[:, 0], norm), keys[:, 1]
+        shown = torch.arange(capacity, device=device) <= ends[:, None, None, None]
+        out = (queries.view(rows, 2, 3, -1) @ cache[0].mT * scale).where(shown, -torch.inf).softmax(3) @ cache[1]
+        expanded = torch.einsum("thn,hnl,hvl->thv", q[:, ::2].double(), *up.double().chunk(2, 1))
+        return out.flatten(1), queries, reference.turned(q[:, 1::2], turns), expanded.flatten(1), cache, latents
+
+    shapes = {"embedding": (50, 10 * width), "gains": (width,), "up": (3, 2 * width, width)}
+    arguments = {name: _normal(device, *shape) for name, shape in shapes.items()}
+    state = {name: _normal(device, 2, rows, heads, capacity, width) for name, heads in (("cache", 2), ("latents", 1))}
+    state["lengths"], state["positions"] = (
+        torch.tensor(lengths).to(device, each) for each in (torch.int32, torch.int64)
+    )
+    state["slots"] = state["lengths"].new_zeros(rows, capacity)
+    arguments["tokens"] = torch.randint(50, (rows,)).to(device)
+    return Trial(operator, definition, arguments | state, _LIMIT, written=tuple(state))
+
+
+def sampling(device: torch.device, rows: int = 5, size: int = 50_001) -> Trial:
+    from nibtile.layers.triton.sampling import choose, least_scores
+
+    def operator(scores: Tensor, noise: Tensor) -> Tensor:
+        counters, state = scores.new_zeros(rows, dtype=torch.int32), scores.new_ones((2, rows), dtype=torch.int64)
+        choose(scores, noise, least_scores(scores, counters, 0.8, 50, 0.9, 0.0), 0.8, state[0, :0], 0, counters, state)
+        return state[0].double()
+
+    def definition(scores: Tensor, noise: Tensor) -> Tensor:
+        kept = reference.kept(scores, 0.8, 50, 0.9, 0.0)
+        return ((scores.double() / 0.8).softmax(1) * kept / noise).argmax(1).double()
+
+    scores, noise = torch.randn(rows, size).to(device), torch.empty(rows, size).exponential_().to(device)
+    return Trial(operator, definition, {"scores": scores, "noise": noise}, 0.0)

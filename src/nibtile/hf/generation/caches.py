@@ -1,0 +1,80 @@
+"""Which of transformers' caches a fused step can take over."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
+
+from nibtile.hf.generation.decoder import Decoder, Delta, Grouped
+from nibtile.hf.generation.eligible import require
+from nibtile.runtime.checks import FLOATS
+from nibtile.runtime.integers import round_up
+
+_SPARE_TOKENS = 256  # or a quarter of those in use, if that is more
+
+
+def capacity_for(length: int) -> int:
+    return round_up(length + max(_SPARE_TOKENS, length // 4), 64)
+
+
+def is_recurrent(layer: Any) -> bool:
+    return type(layer) is LinearAttentionLayer
+
+
+def window_of(layer: Any) -> int | None:
+    return layer.sliding_window if type(layer) is DynamicSlidingWindowLayer else None
+
+
+def tensors_of(layer: Any) -> tuple[Tensor, Tensor]:
+    """Its keys and values `[B, heads, tokens, D]`, or its convolution's and its rule's states."""
+    return (layer.conv_states[0], layer.recurrent_states[0]) if is_recurrent(layer) else (layer.keys, layer.values)
+
+
+def check_kind(cache: Any) -> None:
+    require(type(cache) is DynamicCache and not cache.offloading, "its cache is no plain DynamicCache")
+    for layer in cache.layers:
+        is_known = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer)
+        require(is_known and not getattr(layer, "record_past", False), "its cache has another kind of layer")
+
+
+def length_of(cache: Any, batch: int) -> int:
+    """Checks that every layer holds that many tokens."""
+    check_kind(cache)
+    lengths = set()
+    for layer in cache.layers:
+        is_filled = layer.has_previous_state[0] if is_recurrent(layer) else getattr(layer.keys, "ndim", 0) == 4
+        require(is_filled and len(tensors_of(layer)[0]) == batch, "its cache is empty, or of another batch")
+        if not is_recurrent(layer):
+            lengths.add(layer.get_seq_length())
+    require(len(lengths) == 1, "its cache's layers differ in length, or it has no keys")
+    return lengths.pop()
+
+
+def check_fit(cache: Any, decoder: Decoder, batch: int) -> None:
+    """For a cache that has passed `length_of`."""
+    require(len(cache.layers) == len(decoder.layers), "its cache has another number of layers")
+    for layer, (_, mixer, *_) in zip(cache.layers, decoder.layers, strict=True):
+        require(is_recurrent(layer) == isinstance(mixer, Delta), "its cache has another kind of layer")
+        shapes: list[tuple[int, ...]]
+        if isinstance(mixer, Delta):
+            shapes = [(batch, *mixer.taps.shape), (batch, len(mixer.A_log), mixer.key_width, len(mixer.norm.weight))]
+        else:
+            length, window = layer.get_seq_length(), window_of(layer)
+            kept = length if window is None else min(length, window - 1)
+            if isinstance(mixer, Grouped):
+                require(window in (None, mixer.heads.window), "its cache has another window")
+                shapes = [(batch, mixer.k.n // mixer.width, kept, mixer.width)] * 2
+            else:
+                require(window is None, "its cache has another window")
+                shapes = [(batch, 1, kept, each) for each in (len(mixer.kv_norm.weight), 2 * len(decoder.frequencies))]
+        for tensor, shape in zip(tensors_of(layer), shapes, strict=True):
+            is_usable = tensor.device == decoder.embedding.device and tensor.dtype in FLOATS
+            require(is_usable and tensor.shape == shape, "its cache holds another kind or size of tensor")
+
+
+def count_tokens(layer: Any, added: int) -> None:
+    """For the layers whose tensors do not show their length. transformers 5.17's recurrent ones do not count."""
+    if window_of(layer) is not None:
+        layer.cumulative_length += added
+    elif hasattr(layer, "cumulative_length_linear"):
+        layer.cumulative_length_linear.add_(added)

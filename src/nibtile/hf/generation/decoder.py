@@ -1,0 +1,115 @@
+"""All that a decode step depends on: a model's tensors and settings, with no transformers class in sight.
+
+`describing.py` reads it from a model, and the CPU's step and the GPU's are both built from it.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from nibtile.fp4.packed import PackedFP4Tensor
+from nibtile.layers.params import Heads, Norm, Router
+
+
+class Adapter(NamedTuple):
+    """LoRA's."""
+
+    down: "Projection"
+    up: "Projection"
+    scale: float
+
+
+class Projection(NamedTuple):
+    weight: Tensor | PackedFP4Tensor  # [N, K], or [experts, N, K]
+    bias: Tensor | None = None
+    activations: str | None = None
+    adapters: tuple[Adapter, ...] = ()
+
+    @property
+    def n(self) -> int:
+        return self.weight.shape[-2]
+
+
+class Mlp(NamedTuple):
+    gate: Projection
+    up: Projection
+    down: Projection
+
+
+class Experts(NamedTuple):
+    logits: Projection
+    router: Router
+    gate_up: Projection
+    down: Projection
+    activation: str
+    interleaved: bool  # the gate's rows and the up projection's alternate
+    shared: Mlp | None
+    shared_gate: Projection | None
+
+
+class Grouped(NamedTuple):
+    """Ordinary attention."""
+
+    q: Projection
+    k: Projection
+    v: Projection
+    out: Projection
+    width: int  # of a head
+    is_gated: bool  # each head of q is followed by a gate for its result
+    heads: Heads
+
+
+class Latent(NamedTuple):
+    """MLA."""
+
+    q_down: Projection | None
+    q_norm: Norm | None
+    q: Projection
+    kv: Projection
+    kv_norm: Norm
+    kv_up: Projection
+    out: Projection
+    heads: int
+    nope: int
+    scale: float
+    order: str  # of the features that turn together
+
+
+class Delta(NamedTuple):
+    """A gated delta layer."""
+
+    inputs: tuple[Projection, ...]  # of qkv, the gate, beta and the decay; or two that hold those by key head
+    taps: Tensor  # [channels, taps]
+    taps_bias: Tensor | None
+    A_log: Tensor
+    dt_bias: Tensor
+    norm: Norm
+    activation: str
+    out: Projection
+    key_heads: int
+    key_width: int
+
+    def heads_of(self, mixed: Tensor) -> list[Tensor]:
+        """q, k and v, from `[B, 1, channels]`."""
+        keys, widths = self.key_heads * self.key_width, (self.key_width, self.key_width, len(self.norm.weight))
+        parts = mixed.split([keys, keys, mixed.shape[2] - 2 * keys], 2)
+        return [each.unflatten(2, (-1, width)) for each, width in zip(parts, widths, strict=True)]
+
+
+class Layer(NamedTuple):
+    mixer_norm: Norm
+    mixer: Grouped | Latent | Delta
+    feed_forward_norm: Norm
+    feed_forward: Mlp | Experts
+
+
+class Decoder(NamedTuple):
+    embedding: Tensor
+    frequencies: Tensor  # of the rotary embedding
+    amplitude: float
+    layers: tuple[Layer, ...]
+    norm: Norm
+    head: Projection
+    embedding_scale: float
+    residual_scale: float
+    logits_scale: float

@@ -1,0 +1,66 @@
+"""MLPs and layers of experts. Each adds its result to the residual stream."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibtile import fp4
+from nibtile.fp4.common.activation import swiglu
+from nibtile.fp4.common.combine import combine
+from nibtile.fp4.common.routing import route
+from nibtile.fp4.experts import expert_rows
+from nibtile.hf.generation.decoder import Experts, Mlp
+from nibtile.hf.generation.gpu import lowering
+from nibtile.hf.generation.gpu.lowering import Lowering, Rows, gemv, has_gemv, matrix_of
+from nibtile.layers.triton.dense_gemm import dense_gemm, rows_tile
+from nibtile.layers.triton.dense_gemv import dense_gemv
+from nibtile.layers.triton.gemv import MOST_CHOICES, Gemv
+from nibtile.layers.triton.routing import route_tokens
+
+
+def feed_forward(layer: Mlp | Experts, x: Rows, step: Lowering, counters: Tensor) -> None:
+    if isinstance(layer, Mlp):
+        return step.add(step.gated(x, layer.gate, layer.up), layer.down)
+    if layer.shared is not None:
+        gate = None if layer.shared_gate is None else step.project(x, layer.shared_gate)[0]
+        step.add(step.gated(x, layer.shared.gate, layer.shared.up), layer.shared.down, gate)
+    ids, weights = _route(layer, x, step, counters)
+    experts, _, width = layer.down.weight.shape
+    activated = x.x.new_empty(ids.numel(), width)
+    # A GEMV reads an expert once for each of its tokens, which costs little while few tokens share one.
+    are_few = (len(ids) == 1 or 2 * ids.numel() <= experts) and ids.shape[1] <= MOST_CHOICES
+    if are_few and has_gemv(x, layer.gate_up) and has_gemv(Rows(activated), layer.down):
+        gemv(x, matrix_of(layer.gate_up).halves(), activated, activation=layer.activation, ids=ids)
+        options: Any = {"ids": ids, "routing_weights": weights, "residual": step.hidden, "scale": step.scale}
+        step.hidden = gemv(Rows(activated), [matrix_of(layer.down)], torch.empty_like(step.hidden), **options)
+        return None
+    if isinstance(layer.down.weight, Tensor):
+        return step.add_rows(_dense_experts(layer, x.normed(), ids, weights, activated))
+    packed: list[Any] = [layer.gate_up.weight, layer.down.weight]
+    options = {"activation": layer.activation, "gate_up_bias": layer.gate_up.bias, "down_bias": layer.down.bias}
+    return step.add_rows(fp4.moe(x.normed(), packed[0], packed[1], ids, weights, **options))
+
+
+def _route(layer: Experts, x: Rows, step: Lowering, counters: Tensor) -> tuple[Tensor, Tensor]:
+    rows = len(x.x)
+    ids, weights = (x.x.new_empty((rows, layer.router.choices), dtype=each) for each in (torch.int32, torch.float32))
+    if rows == 1 or rows * layer.logits.n <= lowering.MOST_GEMV_RESULTS:
+        call = Gemv(x.x, [matrix_of(layer.logits)], weights.new_empty(rows, layer.logits.n), x.norm)
+        dense_gemv(call, (layer.router, counters, ids, weights))
+    else:
+        route_tokens(step.project(x, layer.logits, dtype=torch.float32)[0], layer.router, ids, weights)
+    return ids, weights
+
+
+def _dense_experts(layer: Experts, x: Tensor, ids: Tensor, weights: Tensor, activated: Tensor) -> Tensor:
+    (experts, hidden, width), pairs = layer.down.weight.shape, ids.numel()
+    block_m = rows_tile(expert_rows(len(ids), ids.shape[1], experts, 128))
+    routes = route(ids, experts, block_m)
+    both, results, out = x.new_empty(pairs, 2 * width), x.new_empty(pairs, hidden), torch.empty_like(x)
+    dense_gemm(x, [matrix_of(layer.gate_up)], both, routes=(routes, block_m), gathers=True)
+    halves = both.view(pairs, width, 2).mT.contiguous() if layer.interleaved else both.view(pairs, 2, width)
+    swiglu(halves[:, 0], halves[:, 1], layer.activation, activated)
+    dense_gemm(activated, [matrix_of(layer.down)], results, routes=(routes, block_m))
+    combine(results, routes, ids, weights, experts, out)
+    return out

@@ -1,0 +1,144 @@
+"""CUDA graphs that last from call to call, and are never stale.
+
+A graph is found by the addresses, shapes and settings of everything that its step was built from. Values are read when
+it runs. So changed weights need no new graph, and replaced or moved ones do not find the old. Nothing here keeps a
+weight alive.
+"""
+
+import contextlib
+import functools
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from types import NoneType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers import PreTrainedConfig
+
+from nibtile.fp4.packed import PackedFP4Tensor, operand_of
+from nibtile.hf.generation.gpu.arena import Arena
+from nibtile.hf.generation.gpu.capturing import capture
+from nibtile.hf.generation.gpu.lowering import FAMILY
+from nibtile.hf.generation.gpu.own_forward import ForwardStep
+from nibtile.hf.generation.gpu.step import Step
+from nibtile.runtime import tiers
+from nibtile.runtime.building import BuildError, build
+from nibtile.runtime.kernels.compiling import compiling_together
+
+MOST_GRAPHS = 16
+_KEPT_SHARE = 64  # An idle arena takes at most this part of the GPU's memory. A larger one's call dwarfs a capture.
+_MOST_IDLE = 2
+_SETTINGS = NoneType, int, float, str, torch.dtype
+
+_idle_lock = threading.RLock()
+_idle = weakref.WeakKeyDictionary[Any, list["Session"]]()
+
+
+def fingerprint(value: Any) -> Any:
+    if isinstance(value, _SETTINGS):
+        return value
+    if isinstance(value, tuple):
+        return tuple(map(fingerprint, value))
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.shape, value.stride(), value.dtype
+    if isinstance(value, PackedFP4Tensor):
+        return value.shape, fingerprint(operand_of(value))
+    if isinstance(value, (Module, PreTrainedConfig)):  # all its attributes, with its parts and weights
+        return type(value), fingerprint(vars(value))
+    if isinstance(value, (list, set)):
+        return tuple(map(fingerprint, value))
+    if isinstance(value, dict):
+        return tuple(map(fingerprint, value.items()))
+    return type(value), id(value) if callable(value) else None
+
+
+class Session:
+    """An arena and the graphs on it, for one stream and one call at a time."""
+
+    def __init__(self, device: torch.device, stream: Hashable) -> None:
+        self.arena, self.stream = Arena(device), stream
+        self.weights: weakref.ref[Any] | None = None  # their memory, whose end is this one's
+        self._graphs: dict[Hashable, Any] = {}  # the last one used comes last
+        self._compiled: set[int] = set()  # batch sizes
+
+    @property
+    def is_small(self) -> bool:
+        device = self.arena.device
+        return device.type != "cuda" or self.arena.nbytes * _KEPT_SHARE <= _memory_of(device)
+
+    def launcher(self, step: Step | ForwardStep) -> Callable[[], None]:
+        if self.arena.device.type != "cuda":  # Triton's interpreter
+            return step.launch
+        key = tiers.state.forced, fingerprint(step)
+        self._graphs[key] = graph = self._graphs.pop(key, None) or self._graph_for(step)
+        if len(self._graphs) > MOST_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        if isinstance(graph, str):
+            logging.getLogger("nibtile").debug("generate takes no CUDA graph: %s", graph)
+            return step.launch
+        return graph.replay
+
+    def _graph_for(self, step: Step | ForwardStep) -> Any:
+        """Or why there is none."""
+        try:
+            return self._build(step)
+        except BuildError as error:
+            if isinstance(step, ForwardStep):
+                return str(error)
+            if tiers.state.forced is not None or tiers.best_tier(self.arena.device, FAMILY) != "hopper":
+                raise
+            tiers.give_up(FAMILY, "hopper", error, "triton")
+            return self._build(step)
+
+    def _build(self, step: Step | ForwardStep) -> Any:
+        """On a thread of its own, where no interruption can leave a capture open."""
+        device, forced, batch = self.arena.device, tiers.state.forced, len(step.held.tokens)
+        stream = torch.cuda.current_stream(device)
+        pool = next((each.pool() for each in self._graphs.values() if not isinstance(each, str)), None)
+
+        def job() -> Any:
+            tiers.state.forced = forced
+            with torch.cuda.device(device):
+                if isinstance(step, Step) and batch not in self._compiled:
+                    with stream, torch.inference_mode(), compiling_together():
+                        step.launch()
+                    self._compiled.add(batch)
+                return capture(step.capture, pool, device)  # They run in turn, so they share a pool.
+
+        return build(job)
+
+
+@functools.cache
+def _memory_of(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory
+
+
+@contextlib.contextmanager
+def session_for(model: Any, weight: Tensor) -> Iterator[Session]:
+    """It is kept for a later call, unless this one raises, until the model or that weight's memory is gone."""
+    device, storage = weight.device, weight.untyped_storage()
+    stream = device, torch.cuda.current_stream(device).cuda_stream if weight.is_cuda else None
+    with _idle_lock:
+        idle = _idle.setdefault(model, [])
+        session = next((each for each in idle if each.stream == stream), None) or Session(device, stream)
+        idle[:] = [each for each in idle if each is not session]
+    yield session
+    if not session.is_small:
+        session.arena.clear()
+    session.weights = weakref.ref(storage, functools.partial(_forget, weakref.ref(model)))
+    with _idle_lock:
+        idle[:] = [session, *idle][:_MOST_IDLE]
+
+
+def _forget(model: weakref.ref[Any], _: object) -> None:
+    if (alive := model()) is not None:
+        forget(alive)
+
+
+def forget(model: Any) -> None:
+    with _idle_lock:
+        _idle.pop(model, None)

@@ -1,0 +1,1 @@
+"""For sm_90, on weights as `fp4.pack` lays them out there."""

@@ -1,0 +1,251 @@
+"""A bf16 row times packed FP4 weights, as `triton/gemv.py` describes.
+
+A CTA takes 16 features, and its warps share out K in steps of 128. `fp4/fragments.py` already has the codes as
+`mma.sync` wants them, so each thread copies just what it will multiply, through a ring in shared memory that needs no
+barrier. The ring is in PTX, since Gluon would put barriers around each copy. Loads to registers would not do: ptxas
+delays them until they are needed.
+
+One row leaves seven of the instruction's eight columns free, so each 16 of K gets a column of its own, with zeros in
+the others. The codes then need no scale before they are multiplied: each column's sum is scaled afterwards, once for 16
+codes. That halves the instructions of dequantising, so a CTA whose weights came early is soon done.
+
+Tensors have the axes `[part, warp, pair, lane]`, with one element a thread.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from nibtile.fp4.formats import BLOCK_SIZES
+from nibtile.fp4.fragments import UNIT
+from nibtile.fp4.tiers.hopper.dequantize import pair_ptx
+from nibtile.layers.triton.gemv import Gemv, finish, is_inside, launch_gemv, load_addends, load_constants, locate
+from nibtile.layers.triton.matrices import pick
+from nibtile.runtime.device import Gpu, gpu_of
+from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.kernels.gluon import barrier
+from nibtile.runtime.kernels.pdl import pdl_wait_only
+
+_REGISTERS = 64
+# A code is read as its value times 2^-126. x is raised by 2^64, so that sums stay well inside float32's range.
+_RESTORE = gl.constexpr(2.0**62)
+_COMMIT = gl.constexpr("cp.async.commit_group;")
+
+
+@gluon.constexpr_function
+def _copy_ptx(size: int, *places: int) -> str:
+    """Copies of `size` bytes, to the address $1 from $2. Each has two offsets, and an operand that is 0 for zeros."""
+    kind = "cg" if size == 16 else "ca"
+    return "".join(
+        f"cp.async.{kind}.shared.global [$1 + {target}], [$2 + {source}], {size}, ${3 + number};"
+        for number, (target, source) in enumerate(zip(places[::2], places[1::2], strict=True))
+    )
+
+
+@gluon.constexpr_function
+def _multiply_ptx(threads: int, depth: int, format: str, offset: int) -> str:
+    """One step, from a thread's three places in the ring ($3 to $5), onto its two features' sums and x's squares.
+
+    $6 is the thread's lane in its warp. An `offset` of -1 means no norm. The thread's x is of the block `pair` of the
+    step's eight. One operand serves the same block of both units, whose columns are 0 to 3 and 4 to 7. So lanes 0 and 1
+    keep the first unit's sums, and the others the second's.
+    """
+    lines = [
+        ".reg .b32 word<8>, a<4>, b<2>, x<2>, gain<2>, scales, moved, block; .reg .b16 low, high, half<4>;",
+        ".reg .f32 sum<8>, factor<4>, wide; .reg .pred own;",
+        f"cp.async.wait_group {depth - 1};",
+        "ld.shared.v2.b32 {x0, x1}, [$4]; ld.shared.b32 scales, [$5];",
+        "ld.shared.v4.b32 {word0, word1, word2, word3}, [$3];",
+        f"ld.shared.v4.b32 {{word4, word5, word6, word7}}, [$3 + {16 * threads}];",
+        "mov.f32 $2, $9; and.b32 block, $6, 12;",
+        *(f"mov.f32 sum{each}, 0f00000000;" for each in range(8)),
+    ]
+    if offset >= 0:
+        lines.append(f"ld.shared.v2.b32 {{gain0, gain1}}, [$4 + {12 * threads}];")
+    for x, gain in ("x0", "gain0"), ("x1", "gain1"):
+        if offset >= 0:
+            for widen in f"shl.b32 moved, {x}, 16;", f"and.b32 moved, {x}, 0xFFFF0000;":
+                lines.append(f"{widen} mov.b32 wide, moved; fma.rn.f32 $2, wide, wide, $2;")
+            lines.append(f"fma.rn.bf16x2 {x}, {x}, {gain}, {x};" if offset else f"mul.bf16x2 {x}, {x}, {gain};")
+        lines.append(f"mov.b32 moved, 0x5F805F80; mul.bf16x2 {x}, {x}, moved;")
+    for block in range(4):
+        lines.append(f"setp.eq.u32 own, block, {4 * block}; selp.b32 b0, x0, 0, own; selp.b32 b1, x1, 0, own;")
+        for unit in range(2):
+            lines += [pair_ptx(number, f"word{4 * unit + block}", f"a{number}") for number in range(4)]
+            sums = "{" + ", ".join(f"sum{4 * unit + each}" for each in range(4)) + "}"
+            lines.append(
+                f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {sums}, {{a0, a1, a2, a3}}, {{b0, b1}}, {sums};"
+            )
+    lines.append("and.b32 block, $6, 2; setp.eq.u32 own, block, 0;")
+    lines += [f"selp.f32 sum{each}, sum{each}, sum{4 + each}, own;" for each in range(4)]
+    # Sums go by feature and then by block, and scales by block and then by feature.
+    if format == "nvfp4":
+        lines.append("mov.b32 {low, high}, scales; cvt.rn.f16x2.e4m3x2 a0, low; cvt.rn.f16x2.e4m3x2 a1, high;")
+        lines.append("mov.b32 {half0, half2}, a0; mov.b32 {half1, half3}, a1;")
+        lines += [f"cvt.f32.f16 factor{each}, half{each};" for each in range(4)]
+    else:  # The last step makes byte 255's infinity NaN.
+        lines.append("and.b32 block, $6, 1; shl.b32 block, block, 4; shr.u32 scales, scales, block;")
+        for each, shift in (0, 23), (2, 15):
+            lines.append(f"shl.b32 moved, scales, {shift}; and.b32 moved, moved, 0x7F800000; mov.b32 wide, moved;")
+            lines.append(f"fma.rn.f32 factor{each}, wide, 0f00000000, wide; mov.f32 factor{each + 1}, factor{each};")
+    for each in range(2):
+        lines.append(f"fma.rn.f32 ${each}, sum{2 * each}, factor{2 * each}, ${7 + each};")
+        lines.append(f"fma.rn.f32 ${each}, sum{2 * each + 1}, factor{2 * each + 1}, ${each};")
+    return "{" + "\n".join(lines) + "}"
+
+
+@gluon.jit
+def _axis(AXIS: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    if AXIS < 2:
+        WARPS: gl.constexpr = gl.SliceLayout(2, gl.SliceLayout(3, LAYOUT))
+        return gl.arange(0, SIZE, gl.SliceLayout(1 - AXIS, WARPS)).expand_dims(1 - AXIS)[:, :, None][:, :, :, None]
+    else:
+        LANES: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(0, LAYOUT))
+        return gl.arange(0, SIZE, gl.SliceLayout(3 - AXIS, LANES)).expand_dims(3 - AXIS)[None, :, :][None, :, :, :]
+
+
+@gluon.jit
+def _copy_row(place: gl.tensor, row: gl.tensor, threads: gl.tuple, step: gl.tensor, CFG: gl.constexpr) -> None:
+    """Of x or of the norm's weight: the two pairs that the instruction wants of this thread."""
+    warp, pair, lane = threads
+    block = (step * CFG.splits + warp) * 8 + pair
+    size = gl.where(block < CFG.k // 16, 4, 0)
+    operands = place, row + (block * 16 + lane * 2), size, size
+    gl.inline_asm_elementwise(_copy_ptx(4, 0, 0, 4, 16), "=r,r,l,r,r", operands, gl.int32, False, 1)
+
+
+@gluon.jit
+def _copy_weights(
+    places: gl.tuple, sources: gl.tuple, norm: "gl.tensor | None", threads: gl.tuple, step: gl.tensor, CFG: gl.constexpr
+) -> None:
+    codes, scales, units = sources
+    done = step * (2 * CFG.splits)
+    left = units - done
+    operands = places[0], codes + done * 2048, gl.where(left > 0, 16, 0), gl.where(left > 1, 16, 0)
+    gl.inline_asm_elementwise(_copy_ptx(16, 0, 0, 16 * CFG.threads, 2048), "=r,r,l,r,r", operands, gl.int32, False, 1)
+    others = places[2], scales + done * CFG.unit_scales, gl.where(left > threads[2] // 2, 4, 0)
+    gl.inline_asm_elementwise(_copy_ptx(4, 0, 0), "=r,r,l,r", others, gl.int32, False, 1)
+    if norm is not None:
+        _copy_row(places[1] + 12 * CFG.threads, norm, threads, step, CFG)
+
+
+@gluon.jit
+def _places(thread: gl.tensor, stage: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
+    """A stage has, for each thread, 16 bytes of each unit, then 8 of x, 4 of scales and 8 of any norm's weight."""
+    start = gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1) + stage * CFG.stage
+    return start + 16 * thread, start + 32 * CFG.threads + 8 * thread, start + 40 * CFG.threads + 4 * thread
+
+
+@gluon.jit
+def _fp4_gemv_kernel(
+    x: gl.tensor,
+    norm: "gl.tensor | None",
+    datas: gl.tuple,
+    all_scales: gl.tuple,
+    factors: "gl.tuple | None",
+    biases: "gl.tuple | None",
+    ids: "gl.tensor | None",
+    routing_weights: "gl.tensor | None",
+    residual: "gl.tensor | None",
+    out: gl.tensor,
+    eps: gl.tensor,
+    scale: gl.tensor,
+    CFG: gl.constexpr,
+    PDL: gl.constexpr,
+) -> None:
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, 1, 1], [1, 1, 8, 4], [CFG.parts, CFG.splits, 1, 1], [3, 2, 1, 0])
+    part, warp = _axis(0, CFG.parts, LAYOUT), _axis(1, CFG.splits, LAYOUT)
+    pair, lane = _axis(2, 8, LAYOUT), _axis(3, 4, LAYOUT)
+    threads, thread = (warp, pair, lane), ((part * CFG.splits + warp) * 8 + pair) * 4 + lane
+    place = locate(ids, part, CFG, PDL)
+    _, source, index, expert, first = place
+
+    stored = first + pick(CFG.firsts, index)
+    unit, own = (expert * CFG.panels + stored // 64) * CFG.units + 2 * warp, stored % 64 // 2 + pair
+    codes = pick(datas, index) + unit * 2048 + (own * 4 + lane) * 16
+    scales = pick(all_scales, index) + (unit + lane // 2) * CFG.unit_scales
+    scales += own * 8 + lane % 2 * 4 if CFG.format == "nvfp4" else own * 4
+    units = CFG.units - 2 * warp
+    if CFG.mode == "summed":
+        units = gl.where(part < CFG.choices, units, 0)
+
+    # This only reserves the room. Nothing else uses shared memory until the barrier below, so the ring is at its start.
+    room = gl.allocate_shared_memory(
+        gl.int8, [CFG.depth * CFG.stage // 128, 128], gl.SwizzledSharedLayout(1, 1, 1, [0])
+    )
+    for step in gl.static_range(CFG.depth):
+        _copy_weights(_places(thread, step, CFG), (codes, scales, units), norm, threads, step, CFG)
+    features = first + 2 * pair + lane
+    inside = (lane < 2) & is_inside(index, features, CFG)
+    constants = load_constants(factors, biases, place, features, inside, CFG)
+    pdl_wait_only(PDL)
+    x += source * CFG.x_stride
+    for step in gl.static_range(CFG.depth):
+        _copy_row(_places(thread, step, CFG)[1], x, threads, step, CFG)
+        gl.inline_asm_elementwise(_COMMIT, "=r", [], gl.int32, False, 1)
+    addends = load_addends(routing_weights, residual, place, features, inside, CFG)
+
+    even = gl.zeros(thread.shape, gl.float32, LAYOUT)
+    odd, squares = even, even
+    ptx: gl.constexpr = _multiply_ptx(CFG.threads, CFG.depth, CFG.format, -1 if norm is None else CFG.offset)
+    for turn in range(CFG.steps):
+        places = _places(thread, turn % CFG.depth, CFG)
+        even, odd, squares = gl.inline_asm_elementwise(
+            ptx,
+            "=&f,=&f,=&f,r,r,r,r,f,f,f",
+            places + (pair * 4 + lane, even, odd, squares),
+            (gl.float32,) * 3,
+            False,
+            1,
+        )
+        if CFG.depth < CFG.steps and turn + CFG.depth < CFG.steps:
+            _copy_weights(places, (codes, scales, units), norm, threads, turn + CFG.depth, CFG)
+            _copy_row(places[1], x, threads, turn + CFG.depth, CFG)
+        gl.inline_asm_elementwise(_COMMIT, "=r", [], gl.int32, False, 1)
+    room._keep_alive()
+
+    # Lanes 0 and 1 take their features' sums across the warps, and the others the squares.
+    barrier()
+    acc = gl.where(lane == 0, gl.sum(even, 3, keep_dims=True), gl.sum(odd, 3, keep_dims=True)) * _RESTORE
+    if norm is not None:
+        acc = gl.where(lane < 2, acc, gl.sum(gl.sum(squares, 3, keep_dims=True), 2, keep_dims=True))
+    acc = gl.sum(acc, 1, keep_dims=True)
+    if norm is not None:
+        acc *= gl.rsqrt(gl.sum(gl.where(lane == 2, acc, 0.0), 3, keep_dims=True) / CFG.k + eps)
+    finish(acc, constants, addends, scale, out, place, part, features, inside, CFG)
+
+
+def _tiling(call: Gemv, gpu: Gpu) -> tuple[int, int]:
+    """The warps of a CTA, and the steps that it has in flight. Timed in whole steps, where kernels share the SMs."""
+    if call.ids is not None:
+        return (16, 4) if call.mode == "summed" else (8, 4)
+    if call.matrices[0].k > 8192:  # few CTAs, each with much to read
+        return 8, 8
+    if call.mode == "gated" and call.out.shape[1] > 32 * gpu.num_sms:  # several waves
+        return 4, 8
+    return 8, 2  # It is soon done, and leaves the next kernels room to start.
+
+
+def fp4_gemv(call: Gemv) -> None:
+    """x and the norm's weight are bf16, in rows that start at multiples of 4 bytes."""
+    matrix, gpu = call.matrices[0], gpu_of(call.x.device)
+    units, (warps, depth) = ceil_div(matrix.k, UNIT), _tiling(call, gpu)
+    # With one warp no sum would cross warps, and the kernel would not declare shared memory.
+    splits = tile_for(ceil_div(units, 2), 1 + (call.parts == 1), max(1, warps // call.parts))
+    steps, threads = ceil_div(units, 2 * splits), 32 * call.parts * splits
+    stage = threads * (44 if call.norm is None else 52)
+    launch_gemv(
+        _fp4_gemv_kernel,
+        call,
+        16,
+        call.parts * splits,
+        registers=_REGISTERS,
+        format=matrix.format,
+        units=units,
+        unit_scales=UNIT * UNIT // BLOCK_SIZES[str(matrix.format)],
+        panels=0 if call.ids is None else matrix.data.shape[1],
+        threads=threads,
+        splits=splits,
+        steps=steps,
+        stage=stage,
+        depth=min(steps, depth, gpu.shared_bytes // stage),
+    )

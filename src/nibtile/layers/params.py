@@ -1,0 +1,93 @@
+"""What the step's kernels take besides tensors. They check no sizes."""
+
+from typing import Any, NamedTuple, Self
+
+from torch import Tensor
+
+from nibtile.fp4.packed import PackedFP4Tensor, operand_of
+from nibtile.runtime.plans import CONTAINERS
+
+
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    weight: Tensor
+    eps: float
+    offset: int = 0  # is added to the weight
+
+
+class History(NamedTuple):
+    """One layer's cache. The fields are tensors, but in a CPU's kernel arrays."""
+
+    keys: Any  # contiguous [B, key heads, capacity, D], or on a GPU a ring of fewer tokens
+    values: Any
+    slots: Any  # int32 [B, capacity], negative where a key is hidden
+    lengths: Any  # int32 [B], with the new token, and at most the capacity
+
+
+class Heads(NamedTuple):
+    """What a layer of ordinary attention does to its heads."""
+
+    scale: float
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    rotates: bool = True
+    window: int | None = None
+    sinks: Tensor | None = None
+
+
+class Routing(NamedTuple):
+    sigmoid: bool = False  # or else a softmax makes the scores
+    normalises: bool = False  # the chosen ones' weights
+    groups: int = 1
+    kept_groups: int = 1  # the experts come from these, by the sum of each one's best scores
+    group_best: int = 1
+
+
+class Router(NamedTuple):
+    """From logits to experts."""
+
+    routing: Routing
+    choices: int
+    scale: float  # of the routing weights
+    score_bias: Tensor | None  # counts in the choice, and not in the weights
+
+
+class Matrix(NamedTuple):
+    """A weight `[N, K]` or `[experts, N, K]` with its bias, dense or packed."""
+
+    data: Tensor  # the values, or the codes
+    scales: Tensor | None
+    factor: Tensor | None  # the tensor scale, shaped like a bias
+    bias: Tensor | None
+    format: str | None
+    first: int  # its first row among the codes'
+    n: int
+    k: int
+
+    @classmethod
+    def of(cls, weight: Tensor | PackedFP4Tensor, bias: Tensor | None = None) -> Self:
+        n, k = weight.shape[-2:]
+        if isinstance(weight, Tensor):
+            return cls(weight, None, None, bias, None, 0, n, k)
+        codes, scales, format, _, factor = operand_of(weight)
+        return cls(codes, scales, None if factor is None else factor.expand(weight.shape[:-1]), bias, format, 0, n, k)
+
+    def halves(self) -> list["Matrix"]:
+        """The gate's rows and the up projection's."""
+        n, halves = self.n // 2, []
+        for half in range(2):
+            rows = slice(half * n, half * n + n)
+            factor, bias = (None if each is None else each[..., rows] for each in (self.factor, self.bias))
+            data, first = (self.data, half * n) if self.format else (self.data[..., rows, :], 0)
+            halves.append(self._replace(data=data, factor=factor, bias=bias, first=first, n=n))
+        return halves
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Matrices of one kind can share a launch."""
+        bias = None if self.bias is None else self.bias.dtype
+        return self.format, self.data.dtype, self.data.stride(-1), self.factor is None, bias
+
+
+CONTAINERS[Norm] = tuple

@@ -1,0 +1,1 @@
+"""For any GPU that the triton tier serves."""

@@ -1,0 +1,110 @@
+"""A batch's rows times dense weights: several matrices that share x, or each row's expert on `fp4.moe`'s routing.
+
+With few rows the time is that of reading the weights, so tiles are narrow enough to give every SM one, and deep in K.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.fp4.common.routing import Routes
+from nibtile.layers.params import Matrix
+from nibtile.layers.triton.matrices import find_matrix, load_by_feature, pick, pick_pointer, pointers_of, sizes_of
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.kernels.arguments import kernel_config
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_wait
+
+_PIPELINE_BYTES = 96 * 1024
+
+
+@triton.jit(do_not_specialize=["m", "m_tiles"])
+def _dense_gemm_kernel(
+    x: tl.tensor,
+    datas: tl.tuple,
+    biases: "tl.tuple | None",
+    table: "tl.tensor | None",
+    order: "tl.tensor | None",
+    residual: "tl.tensor | None",
+    out: tl.tensor,
+    m: tl.tensor,
+    m_tiles: tl.tensor,
+    scale: tl.tensor,
+    CFG: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    pdl_wait(PDL)
+    m_tile = tl.program_id(0) % m_tiles
+    index, first = find_matrix(tl.program_id(0) // m_tiles, CFG)
+    expert, start, end = m_tile * 0, m_tile * CFG.block_m, m
+    if table is not None:
+        if m_tile >= tl.load(table):
+            return
+        entry = table + 1 + 3 * m_tile
+        expert, start, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    rows = (start + tl.arange(0, CFG.block_m)).to(tl.int64)[:, None]
+    sources = rows if order is None else tl.load(order + rows, mask=rows < end, other=0).to(tl.int64)
+    features, columns = (first + tl.arange(0, CFG.block_n)).to(tl.int64)[None, :], tl.arange(0, CFG.block_k)
+    inside = features < pick(CFG.sizes, index)
+
+    x += sources * CFG.x_stride + columns[None, :]
+    weights = pick_pointer(datas, index, CFG) + expert.to(tl.int64) * pick(CFG.data_by_expert, index)
+    weights += features * pick(CFG.data_by_feature, index) + columns[:, None] * CFG.data_by_k
+    acc = tl.zeros((CFG.block_m, CFG.block_n), tl.float32)
+    for done in range(0, CFG.k, CFG.block_k):
+        b = tl.load(weights + done * CFG.data_by_k, mask=inside & (done + columns < CFG.k)[:, None], other=0.0)
+        a = tl.load(x + done, mask=(rows < end) & (done + columns < CFG.k)[None, :], other=0.0)
+        acc = tl.dot(a.to(b.dtype), b, acc, input_precision=CFG.precision)
+    acc += load_by_feature(biases, CFG.bias_by_expert, CFG.bias_by_feature, index, expert, features, inside, 0.0, CFG)
+    acc *= scale
+    inside &= rows < end
+    if residual is not None:
+        acc += tl.load(residual + rows * CFG.residual_stride + features, mask=inside).to(tl.float32)
+    tl.store(out + rows * CFG.out_stride + pick(CFG.columns, index) + features, acc, mask=inside)
+
+
+def rows_tile(rows: int) -> int:
+    return tile_for(rows, 16, 128)
+
+
+def dense_gemm(
+    x: Tensor,
+    matrices: Sequence[Matrix],
+    out: Tensor,
+    *,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
+    routes: tuple[Routes, int] | None = None,
+    gathers: bool = False,
+) -> None:
+    """`out = residual + scale * results`. `routes` come with their tiles' rows, and `gathers` takes x by token."""
+    gpu, itemsize = gpu_of(x.device), matrices[0].data.itemsize
+    block_m = rows_tile(len(out)) if routes is None else routes[1]
+    m_tiles = ceil_div(len(out), block_m) if routes is None else routes[0].most_tiles
+    is_wide = routes is not None or out.shape[1] >= 64 * gpu.num_sms
+    block_n = 64 if is_wide or block_m > 64 else 32
+    block_k = tile_for(
+        matrices[0].k, 16, (512 if block_m + block_n <= 48 else 256 if block_m <= 64 else 128) // itemsize
+    )
+    stage = block_k * (block_m * max(itemsize, x.itemsize) + block_n * itemsize)
+    config = kernel_config(
+        **sizes_of(matrices, block_n),
+        block_m=block_m,
+        block_k=block_k,
+        precision=gpu.float32_dot,
+        x_stride=x.stride(0),
+        out_stride=out.stride(0),
+        residual_stride=0 if residual is None else residual.stride(0),
+    )
+    datas, _, _, biases = pointers_of(matrices)
+    table, order = (None, None) if routes is None else (routes[0].table, routes[0].tokens if gathers else None)
+    launch(
+        _dense_gemm_kernel,
+        (m_tiles * config.given["tiles"],),
+        *(x, datas, biases, table, order, residual, out, len(out), m_tiles, float(scale), config),
+        num_warps=4,
+        num_stages=max(2, min(4, min(_PIPELINE_BYTES, gpu.shared_bytes * 3 // 4) // stage)),
+    )

@@ -1,0 +1,115 @@
+"""A row times dense weights, as `gemv.py` describes. A router's last CTA also chooses the experts.
+
+A CTA takes four rows of the weights, and each thread 16 bytes of each at a step, so its share of x serves all four.
+Four steps are in flight: 32 KiB a CTA, with five CTAs on an SM.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.layers.params import Router
+from nibtile.layers.triton.gemv import Gemv, finish, is_inside, launch_gemv, load_addends, load_constants, locate
+from nibtile.layers.triton.matrices import pick, pick_pointer
+from nibtile.layers.triton.routing import choose_experts, routing_config
+from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.kernels.counting import arrives_last
+from nibtile.runtime.kernels.pdl import pdl_wait_only
+
+_ROWS, _DEPTH, _WARPS = 4, 4, 4
+
+
+@triton.jit
+def _load_weights(
+    rows: tl.tensor, norm: "tl.tensor | None", live: tl.tensor, STEP: tl.constexpr, CFG: tl.constexpr
+) -> tl.tuple:
+    columns = STEP * CFG.block_k + tl.arange(0, CFG.block_k)[None, None, :]
+    weights = tl.load(rows + columns * CFG.data_by_k, mask=live & (columns < CFG.k), other=0.0, cache_modifier=".cg")
+    return weights, 1.0 if norm is None else tl.load(norm + columns, mask=columns < CFG.k, other=0.0)
+
+
+@triton.jit
+def _load_x(x: tl.tensor, STEP: tl.constexpr, CFG: tl.constexpr) -> tl.tensor:
+    columns = STEP * CFG.block_k + tl.arange(0, CFG.block_k)[None, None, :]
+    return tl.load(x + columns, mask=columns < CFG.k, other=0.0)
+
+
+@triton.jit
+def _in_threads(values: tl.tensor) -> tl.tensor:
+    """Sums of eight neighbours, which one thread holds."""
+    return tl.sum(tl.reshape(values, (values.shape[0], values.shape[1], values.shape[2] // 8, 8)), 3)
+
+
+@triton.jit
+def _dense_gemv_kernel(
+    x: tl.tensor,
+    norm: "tl.tensor | None",
+    datas: tl.tuple,
+    scales: None,
+    factors: None,
+    biases: "tl.tuple | None",
+    ids: "tl.tensor | None",
+    routing_weights: "tl.tensor | None",
+    residual: "tl.tensor | None",
+    out: tl.tensor,
+    eps: tl.tensor,
+    scale: tl.tensor,
+    counters: "tl.tensor | None",
+    score_bias: "tl.tensor | None",
+    new_ids: "tl.tensor | None",
+    new_weights: "tl.tensor | None",
+    ROUTING: tl.constexpr,
+    CFG: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    part = tl.arange(0, CFG.parts)[:, None, None]
+    place = locate(ids, part, CFG, PDL)
+    row, source, index, expert, first = place
+    features = first + tl.arange(0, CFG.block_n)[None, :, None]
+    inside = is_inside(index, features, CFG)
+    live = inside & (part < CFG.choices) if CFG.mode == "summed" else inside
+    rows = pick_pointer(datas, index, CFG) + expert * pick(CFG.data_by_expert, index)
+    rows += features.to(tl.int64) * pick(CFG.data_by_feature, index)
+
+    weights: tl.tuple = ()
+    for step in tl.static_range(CFG.depth):
+        weights += (_load_weights(rows, norm, live, step, CFG),)
+    constants = load_constants(factors, biases, place, features, inside, CFG)
+    pdl_wait_only(PDL)
+    x += source * CFG.x_stride
+    inputs: tl.tuple = ()
+    for step in tl.static_range(CFG.depth):
+        inputs += (_load_x(x, step, CFG),)
+    addends = load_addends(routing_weights, residual, place, features, inside, CFG)
+
+    acc, squares = 0.0, 0.0
+    for step in tl.static_range(CFG.steps):
+        values = inputs[step].to(tl.float32)
+        if norm is not None:
+            squares += _in_threads(values * values)
+            values *= weights[step][1].to(tl.float32) + CFG.offset
+        acc += _in_threads(weights[step][0].to(tl.float32) * values)
+        if step + CFG.depth < CFG.steps:
+            weights += (_load_weights(rows, norm, live, step + CFG.depth, CFG),)
+            inputs += (_load_x(x, step + CFG.depth, CFG),)
+    acc = tl.sum(acc, 2, keep_dims=True)
+    if norm is not None:
+        acc *= tl.rsqrt(tl.sum(tl.reshape(squares, (CFG.block_k // 8,)), 0) / CFG.k + eps)
+    finish(acc, constants, addends, scale, out, place, part, features, inside, CFG)
+    if counters is not None:
+        if arrives_last(counters + row, CFG.tiles):
+            choose_experts(out + row * CFG.out_stride, score_bias, new_ids, new_weights, row, ROUTING)
+
+
+def dense_gemv(call: Gemv, routed: tuple[Router, Tensor, Tensor, Tensor] | None = None) -> None:
+    """`routed` makes the result a router's logits. It has a zero counter for each row, then the ids and weights."""
+    k = call.matrices[0].k
+    warps = tile_for(ceil_div(k, 256), 1, _WARPS)
+    block_k, block_n = min(256 * warps, tile_for(k, 16, 2**30)), max(1, _ROWS // call.parts)
+    steps = ceil_div(k, block_k)
+    others: tuple[object, ...] = (None,) * 5
+    if routed is not None:
+        router, counters, ids, weights = routed
+        others = counters, router.score_bias, ids, weights, routing_config(router, call.matrices[0].n)
+    depth = min(steps, max(1, _DEPTH * _ROWS // (block_n * call.parts)))
+    launch_gemv(_dense_gemv_kernel, call, block_n, warps, *others, block_k=block_k, steps=steps, depth=depth)

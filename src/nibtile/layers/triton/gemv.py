@@ -1,0 +1,178 @@
+"""What the dense and the FP4 GEMV share: which rows a CTA multiplies, the order of its waits, and its epilogue.
+
+A CTA takes a few features over all of K, so it can normalise its input and finish its results alone. It asks for its
+weights before it waits for the kernel in front, and lets the next kernel start at once. The CTAs of later kernels thus
+take each place that comes free, and memory stays busy between kernels.
+
+A CTA has `parts`, which depend on the mode:
+
+| mode | parts | result |
+| --- | --- | --- |
+| "concat" | one | each matrix's features, side by side |
+| "gated" | the gate's rows and the up projection's | their activation; with ids, a row for each token's each expert |
+| "summed" | a token's experts | their sum under the routing weights |
+
+The last must follow a gated one with the same ids, since it reads those before its wait.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibtile.fp4.common.activation import activate
+from nibtile.layers.params import Matrix, Norm
+from nibtile.layers.triton.matrices import find_matrix, load_by_feature, pick, pointers_of, sizes_of
+from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.kernels.arguments import kernel_config
+from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
+
+MOST_CHOICES = 16
+
+
+class Gemv(NamedTuple):
+    """`out = residual + scale * result`, for `norm(x)`. The last axes are contiguous, and so is all of the routing."""
+
+    x: Tensor
+    matrices: Sequence[Matrix]
+    out: Tensor
+    norm: Norm | None = None
+    activation: str | None = None
+    ids: Tensor | None = None  # [tokens, choices], all valid
+    routing_weights: Tensor | None = None
+    residual: Tensor | None = None
+    scale: float = 1.0
+
+    @property
+    def mode(self) -> str:
+        return "gated" if self.activation else "concat" if self.ids is None else "summed"
+
+    @property
+    def choices(self) -> int:
+        return 1 if self.ids is None else self.ids.shape[1]
+
+    @property
+    def parts(self) -> int:
+        return {"concat": 1, "gated": 2, "summed": tile_for(self.choices, 1, MOST_CHOICES)}[self.mode]
+
+
+def launch_gemv(
+    kernel: Any, call: Gemv, block_n: int, warps: int, *others: Any, registers: int | None = None, **tiling: Any
+) -> None:
+    x, matrices, out, norm, activation, ids, routing_weights, residual, scale = call
+    sizes = sizes_of(matrices, block_n) | ({"tiles": ceil_div(matrices[0].n, block_n)} if activation else {})
+    config = kernel_config(
+        **sizes | tiling,
+        **{name: getattr(call, name) for name in ("mode", "choices", "parts")},
+        activation=activation or "",
+        offset=0 if norm is None else norm.offset,
+        x_stride=x.stride(0),
+        out_stride=out.stride(0),
+        residual_stride=0 if residual is None else residual.stride(0),
+    )
+    launch(
+        kernel,
+        (len(out) * sizes["tiles"],),
+        *(x, None if norm is None else norm.weight, *pointers_of(matrices), ids, routing_weights, residual, out),
+        *(0.0 if norm is None else float(norm.eps), float(scale), *others, config),
+        num_warps=warps,
+        maxnreg=registers,
+    )
+
+
+@triton.jit
+def locate(ids: "tl.tensor | None", part: tl.tensor, CFG: tl.constexpr, PDL: tl.constexpr) -> tl.tuple:
+    """The result's row, x's row, the matrix, the expert and the first feature. Weights may be read after this."""
+    row, tile = (tl.program_id(0) // CFG.tiles).to(tl.int64), tl.program_id(0) % CFG.tiles
+    source, expert = row, row * 0
+    if CFG.mode == "concat":
+        pdl_launch_dependents(PDL)
+        index, first = find_matrix(tile, CFG)
+        return row, source, index, expert, first
+    elif CFG.mode == "summed":
+        pdl_launch_dependents(PDL)
+        pairs = row * CFG.choices + tl.minimum(part, CFG.choices - 1)
+        return row, pairs, tile * 0, tl.load(ids + pairs, cache_modifier=".cg").to(tl.int64), tile * CFG.block_n
+    else:
+        if ids is None:
+            pdl_launch_dependents(PDL)
+        else:
+            pdl_wait(PDL)
+            source, expert = row // CFG.choices, tl.load(ids + row).to(tl.int64)
+        return row, source, part, expert, tile * CFG.block_n
+
+
+@triton.jit
+def is_inside(index: tl.tensor, features: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+    if CFG.mode == "concat":
+        return features < pick(CFG.sizes, index)
+    else:
+        return features < CFG.sizes[0]
+
+
+@triton.jit
+def load_constants(
+    factors: "tl.tuple | None",
+    biases: "tl.tuple | None",
+    place: tl.tuple,
+    features: tl.tensor,
+    inside: tl.tensor,
+    CFG: tl.constexpr,
+) -> tl.tuple:
+    index, expert = place[2], place[3]
+    factor = load_by_feature(
+        factors, CFG.factor_by_expert, CFG.factor_by_feature, index, expert, features, inside, 1.0, CFG
+    )
+    return factor, load_by_feature(
+        biases, CFG.bias_by_expert, CFG.bias_by_feature, index, expert, features, inside, 0.0, CFG
+    )
+
+
+@triton.jit
+def load_addends(
+    routing_weights: "tl.tensor | None",
+    residual: "tl.tensor | None",
+    place: tl.tuple,
+    features: tl.tensor,
+    inside: tl.tensor,
+    CFG: tl.constexpr,
+) -> tl.tuple:
+    """Right after the wait, so that the epilogue does not wait for memory."""
+    weights = 1.0 if routing_weights is None else tl.load(routing_weights + place[1]).to(tl.float32)
+    if residual is None:
+        return weights, 0.0
+    else:
+        return weights, tl.load(residual + place[0] * CFG.residual_stride + features, mask=inside).to(tl.float32)
+
+
+@triton.jit
+def finish(
+    acc: tl.tensor,
+    constants: tl.tuple,
+    addends: tl.tuple,
+    scale: tl.tensor,
+    out: tl.tensor,
+    place: tl.tuple,
+    part: tl.tensor,
+    features: tl.tensor,
+    inside: tl.tensor,
+    CFG: tl.constexpr,
+) -> None:
+    """The parts are on the first axis."""
+    acc = acc * constants[0] + constants[1]
+    if CFG.mode == "gated":
+        gate, up = tl.reduce((tl.where(part == 0, acc, 0.0), tl.where(part == 1, acc, 0.0)), 0, _add, keep_dims=True)
+        acc = activate(gate, up, CFG.activation)
+    elif CFG.mode == "summed":
+        acc = tl.sum(tl.where(part < CFG.choices, acc * addends[0], 0.0), 0, keep_dims=True)
+    else:
+        features += pick(CFG.columns, place[2])
+    tl.store(out + place[0] * CFG.out_stride + features, addends[1] + scale * acc, mask=inside)
+
+
+@triton.jit
+def _add(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return a + c, b + d
