@@ -23,7 +23,7 @@ from nibtile.hf.generation.entry import generate_and_tell
 from nibtile.hf.logs import quieten
 from nibtile.nn import FP4Linear
 
-NEW_TOKENS, STOCK_TOKENS, UNTIMED, FIRST_TOKENS = 256, 16, 4, 9
+NEW_TOKENS, STOCK_TOKENS, UNTIMED, FIRST_TOKENS = 256, 12, 4, 9
 WORST_SHORTFALL = 0.2  # a token chosen by chance falls about 4 short
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 50, "top_p": 0.9}  # Llama 3.1's own settings
 
@@ -69,12 +69,12 @@ def prompts(batch: int, length: int) -> Tensor:
 
 
 def step_micros(model: Any, ids: Tensor, count: int, **options: Any) -> tuple[float, Tensor]:
-    """The median of three calls after a first, and the last row's tokens."""
+    """The mean of two calls after a first, and the last row's tokens."""
     options, found = {"do_sample": False, "eos_token_id": None, "attention_mask": torch.ones_like(ids)} | options, []
-    for _ in range(4):
+    for _ in range(3):
         out = model.generate(ids, max_new_tokens=count, streamer=(clock := Clock()), **options)
         found.append((clock.times[-1] - clock.times[UNTIMED]) / (count - UNTIMED))
-    return round(1e6 * statistics.median(found[1:]), 1), out[-1, ids.shape[1] :]
+    return round(1e6 * statistics.mean(found[1:]), 1), out[-1, ids.shape[1] :]
 
 
 def first_token_micros(model: Any, ids: Tensor) -> tuple[float, Tensor]:
@@ -120,8 +120,14 @@ def rows_for(name: str, layers: int | None, with_stock: bool) -> Iterator[dict[s
         for size in sizes:
             yield row("decode", ids := prompts(*size), *step_micros(model, ids, NEW_TOKENS), size)
         yield row("first_token", ids := prompts(1, 512), *first_token_micros(model, ids), "first")
-    if name == "llama":  # Drawn tokens fall short by design, so the tests check them.
+    if name == "llama":
+        import peft
+
+        # Drawn tokens fall short by design, so the tests check them.
         yield row("sampling", ids, step_micros(model, ids, NEW_TOKENS, **SAMPLING)[0], None, None)
+        adapters = peft.LoraConfig(r=16, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+        peft.get_peft_model(model, adapters).eval()
+        yield row("lora", ids, *step_micros(model, ids, NEW_TOKENS), None)
 
 
 def first_call_seconds(is_stock: bool) -> float:
@@ -140,6 +146,7 @@ def first_call_seconds(is_stock: bool) -> float:
 
 
 def first_call_row() -> dict[str, Any]:
+    """The kernels are those of the timed model, and so on disk."""
     with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
         ours, stock = pool.map(first_call_seconds, [False, True], chunksize=1)
     return {"group": "first_call", "case": ["llama", "nvfp4", 1, 512], "seconds": ours, "stock_seconds": stock}

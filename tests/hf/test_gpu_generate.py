@@ -1,5 +1,6 @@
 """Plain `generate` on a GPU gives what transformers' loop does. Without one, the same step is interpreted."""
 
+import contextlib
 import copy
 import gc
 import logging
@@ -205,6 +206,21 @@ def test_16_bit_models_are_as_near_to_float32_as_their_own_forward(steps, kind, 
     assert len(steps) == 39
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("how", ["adapters", "triton tier"])
+def test_a_bf16_model_with_fp4_layers(steps, how, rows):
+    with nibtile.use_tier("triton") if how == "triton tier" else contextlib.nullcontext():
+        model = made("qwen2_moe", torch.bfloat16, dense=(), initializer_range=0.05, head_dim=32)
+        if how == "adapters":
+            peft = pytest.importorskip("peft")
+            names = ["q_proj", "v_proj", "o_proj", "lm_head"]
+            peft.get_peft_model(model, peft.LoraConfig(target_modules=names, init_lora_weights=False)).eval()
+        found, own = error_in_16_bits(model, rows)
+    assert found <= 1.2 * own
+    assert len(steps) == 39
+
+
 @pytest.mark.parametrize("has_image", [only_on_a_gpu(False), True])
 def test_a_multimodal_model(steps, has_image):
     hf.accelerate(model := multimodal().to(DEVICE))
@@ -242,7 +258,8 @@ def check_real(model, prompts, mask, count):
     shown = torch.nn.functional.pad(mask, (0, count - 1), value=1)
     inputs = {"attention_mask": shown, "position_ids": (shown.cumsum(1) - 1).clamp(min=0), "logits_to_keep": count}
     with torch.no_grad(), nibtile.use_tier("torch"):
-        own, exact = (each(found.sequences[:, :-1], **inputs).logits for each in (model, copy.deepcopy(model).float()))
+        wide = torch.nn.Module.float(copy.deepcopy(model))  # transformers' own refuses a quantised model
+        own, exact = (each(found.sequences[:, :-1], **inputs).logits for each in (model, wide))
     assert relative_error(ours, exact) <= 1.2 * relative_error(own, exact)
     for row, step in enumerate((found.sequences == expected.sequences)[:, -count:].cumprod(1).sum(1).tolist()):
         if step < count:
@@ -538,6 +555,10 @@ def _hooked(model):
     model.model.layers[0].mlp.register_forward_hook(doubled)
 
 
+def _checkpointed(model):
+    model.train().gradient_checkpointing_enable()
+
+
 def _offloaded(model):
     accelerate = pytest.importorskip("accelerate")
     accelerate.cpu_offload(model.model.layers[0], torch.device(DEVICE))
@@ -553,7 +574,8 @@ def _offloaded(model):
         ({"kind": "opt"}, None, {}, "no step for a OPTForCausalLM"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, None, {}, "rotary"),
         ({}, None, {"use_cache": False}, "no cache"),
-        ({}, None, {"cache_implementation": "static", "disable_compile": True}, "no plain DynamicCache"),
+        ({}, None, {"cache_implementation": "static", "disable_compile": True}, "a static cache"),
+        ({}, _checkpointed, {}, "trains with checkpoints"),
         ({}, None, {"output_hidden_states": True}, "hidden states"),
         ({}, None, {"logits_to_keep": torch.tensor([-1])}, "a tensor chooses its logits"),
     ],

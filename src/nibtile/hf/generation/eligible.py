@@ -104,6 +104,7 @@ def check_unhooked(module: Any) -> None:
     is_free = all(map(_is_harmless, hooks_of(module))) and "_hf_hook" not in vars(module)
     if not (is_own and is_free) or is_compiled(module):
         raise Unsupported(f"a {type(module).__name__} has hooks, is offloaded, or has another forward")
+    require(not (module.training and vars(module).get("gradient_checkpointing")), "it trains with checkpoints")
 
 
 def _is_harmless(hook: Any) -> bool:

@@ -13,7 +13,7 @@ import torch
 from transformers import GenerationMixin
 
 from nibtile.hf.generation.cpu import linears
-from nibtile.hf.generation.eligible import CAPTURED, Unsupported, check_model
+from nibtile.hf.generation.eligible import CAPTURED, Unsupported, check_model, require
 from nibtile.hf.generation.merged_linear import lay_end_to_end
 from nibtile.hf.layers.overrides import is_overridden, is_stock, override, remove_override
 from nibtile.runtime.tiers import best_tier
@@ -46,11 +46,14 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
 def generate_and_tell(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, str]:
     """Also gives how the steps ran, in words."""
     configs = model.generation_config, *args[1:2], kwargs.get("generation_config")
+    caches = [kwargs.get("cache_implementation"), *(getattr(each, "cache_implementation", None) for each in configs)]
     compiles = kwargs.get("compile_config") or any(getattr(each, "compile_config", None) for each in configs)
-    if compiles or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         return type(model).generate(model, *args, **kwargs), "eager"
     if best_tier(model.device, "fp4") in _GPU_TIERS:
         try:
+            # transformers keeps such a cache, and what it compiles, on the model itself.
+            require(not compiles and "static" not in caches, "it asks to compile, or for a static cache")
             check_model(model, CAPTURED)
         except Unsupported as reason:
             logging.getLogger("nibtile").debug("generate takes transformers' loop: %s", reason)
@@ -59,7 +62,7 @@ def generate_and_tell(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, str]:
 
         result, is_own = loop.generate(model, *args, **kwargs)
         return result, "in a CUDA graph" if is_own else "eager"
-    with decoding(model) as runner:
+    with contextlib.nullcontext(model) if compiles else decoding(model) as runner:
         result = type(model).generate(runner, *args, **kwargs)
         return result, "fused step" if getattr(runner.forward, "steps", None) else "eager"
 
