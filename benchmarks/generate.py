@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import random_models
-from benchmarks.harness import RESULTS, among_recorded, check_error, write_results
+from benchmarks.harness import RESULTS, among_recorded, write_results
 from nibtile import hf
 from nibtile.hf.generation.entry import generate_and_tell
 from nibtile.hf.logs import quieten
@@ -105,8 +105,7 @@ def rows_for(name: str, layers: int | None, with_stock: bool) -> Iterator[dict[s
         }
         found["peak_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 2)
         if tokens is not None:
-            found["error"] = error = round(shortfall(model, ids[-1], tokens), 4)
-            check_error("nibtile", error, name, tuple(ids.shape), WORST_SHORTFALL)
+            found["error"] = round(shortfall(model, ids[-1], tokens), 4)
             hf.accelerate(model)
         torch.cuda.reset_peak_memory_stats()
         return found
@@ -162,7 +161,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("no GPU was found; `python -m benchmarks.cpu` measures the CPU")
     quieten(keep_progress=False)
-    names, rows, served = options.model or list(MODELS), [], {}
+    names, served = options.model or list(MODELS), {}
     facts = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
     facts |= {name: importlib.metadata.version(name) for name in ("triton", "transformers")}
     if options.layers is None:  # Short models have the same kernels, which so compile side by side.
@@ -174,19 +173,22 @@ def main() -> None:
 
         engines = vllm.start({each: MODELS[each] for each in names}, options.layers)
         served, facts["vllm"] = vllm.time_started(engines), vllm.version()
-    for name in names:
+    records, wrong = options.layers is None and not options.no_peers, []
+    for name in names:  # Each is recorded as it ends, so that a later one's failure loses nothing.
+        rows = []
         for row in rows_for(name, options.layers, not options.no_peers):
             if row["group"] == "decode" and (case := tuple(row["case"])) in served:
                 row["peers"]["vllm"] = served[case]
-            rows.append(row | {"model": name})
             print(row, flush=True)
+            (rows if row.get("error", 0) <= WORST_SHORTFALL else wrong).append(row)
         gc.collect()
         torch.cuda.empty_cache()
-    if options.layers is None and not options.no_peers:
-        if "llama" in names:
-            rows.append(first_call_row() | {"model": "llama"})
-            print(rows[-1], flush=True)
-        write_results(options.out, facts, among_recorded(options.out, facts, rows, ("model",)))
+        if records:
+            rows += [first_call_row()] if name == "llama" else []
+            rows = among_recorded(options.out, facts, [row | {"model": name} for row in rows], ("model",))
+            write_results(options.out, facts, rows)
+    if wrong:
+        sys.exit(f"these rows' tokens are wrong, so they are not recorded: {wrong}")
 
 
 if __name__ == "__main__":

@@ -196,27 +196,6 @@ def errors_table(name: str) -> str:
     return markdown(list(errors), [[f"{error:.1e}" for error in errors.values()]])
 
 
-ROUTES = {
-    "generate": "`generate`, static cache, compiled",
-    "graph": "nibtile's loop",
-    "compiled graph": "nibtile's loop, compiled",
-}
-
-
-def speed_of(group: str, side: str, route: str) -> float:
-    (row,) = [each for each in rows_of(f"models.{group}") if (each["side"], each["route"]) == (side, route)]
-    return row["tokens_per_second"]
-
-
-def decode_table() -> str:
-    lines = [
-        (f"{row['model']}, {row['prompt']:,}", row["side"], ROUTES[row["route"]], *_speed_and_memory(row))
-        for group in ("dense", "latent", "experts")
-        for row in rows_of(f"models.{group}")
-    ]
-    return markdown(["model, prompt", "layers", "run by", "tokens/s", "peak GB", "reserved GB", "shortfall"], lines)
-
-
 def _speed_and_memory(row: dict[str, Any]) -> list[str]:
     return [
         f"{row['tokens_per_second']:,.0f}",
@@ -231,23 +210,6 @@ def prefill_table() -> str:
     return markdown(["layers", "run", "tokens/s", "peak GB", "reserved GB", "logits' error"], lines)
 
 
-def model_headline_table() -> str:
-    best, lines = "compiled graph", []
-    for title, group, side in (
-        ("Llama-3.1-8B in NVFP4, decode", "dense", "nibtile, FP4"),
-        ("DeepSeek-V2-Lite in bf16, decode at 16k tokens", "latent", "nibtile"),
-        ("the same in NVFP4", "latent", "nibtile, FP4"),
-    ):
-        ours, stock = speed_of(group, side, best), [speed_of(group, "stock", route) for route in ("generate", best)]
-        lines.append(
-            (title, f"{ours:,.0f}", f"{ours / stock[0]:.2f}x `generate`; {ours / stock[1]:.2f}x in the same loop")
-        )
-    ours, *stock = (speed_of("delta", side, best) for side in ("nibtile", "stock", "stock with fla"))
-    against = f"{ours / stock[0]:.2f}x; {ours / stock[1]:.2f}x with flash-linear-attention"
-    lines.append(("Qwen3.5-9B in bf16, an 8k prompt", f"{ours:,.0f}", against))
-    return markdown(["model's shape", "tokens/s", "against transformers in bf16, compiled"], lines)
-
-
 def small_model_table() -> str:
     def line(row: dict[str, Any]) -> list[object]:
         closeness = f"{row['kl_divergence']:.3f}", f"{row['perplexity']:.2f}", f"{row['same_top_token']:.0%}"
@@ -258,9 +220,7 @@ def small_model_table() -> str:
 
 
 SPECIAL: dict[str, Callable[[], str]] = {
-    "decode": decode_table,
     "prefill": prefill_table,
-    "model_headline": model_headline_table,
     "small_model": small_model_table,
     "rule_errors": partial(errors_table, "gdn.correlated"),
     "gradient_errors": partial(errors_table, "gdn.training_correlated"),

@@ -210,8 +210,9 @@ def test_16_bit_models_are_as_near_to_float32_as_their_own_forward(steps, kind, 
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("how", ["adapters", "triton tier"])
 def test_a_bf16_model_with_fp4_layers(steps, how, rows):
+    model = generation.made("qwen2_moe", torch.bfloat16, dense=(), initializer_range=0.05, head_dim=32)
     with nibtile.use_tier("triton") if how == "triton tier" else contextlib.nullcontext():
-        model = made("qwen2_moe", torch.bfloat16, dense=(), initializer_range=0.05, head_dim=32)
+        model.cuda()  # which packs its weights for that tier
         if how == "adapters":
             peft = pytest.importorskip("peft")
             names = ["q_proj", "v_proj", "o_proj", "lm_head"]

@@ -14,7 +14,7 @@ _KINDS = latent, delta
 def accelerate(model: Module) -> Report:
     """Move a transformers model's MLA and gated delta layers onto nibtile's operators, in place.
 
-    On a CPU, its `generate` also takes the cpu tier's decode kernels.
+    Its `generate` also takes a fused decode step, which on a GPU is one CUDA graph.
     Weights, caches and what is saved stay as they are. `restore` undoes it, and a second call changes nothing more.
     """
     report, stacks = Report(), set()
