@@ -12,10 +12,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-PAGES = [
-    ROOT / "README.md",
-    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "design/fp4-hopper", "models-speed", "cpu")),
-]
+PAGES = [*(ROOT / "docs" / f"{name}.md" for name in ("performance", "design/fp4-hopper", "models-speed", "cpu"))]
 PEER_NAMES = {
     "copy": "device copy",
     "cublas_bf16": "cuBLAS bf16",
