@@ -102,26 +102,17 @@ def _fp4_experts(layer: Any, format: str) -> FP4Experts:
 
 
 def write_checkpoint(config: Any, folder: Path, device: str) -> None:
-    """In bf16, but gpt-oss as it is published, with its experts in MXFP4."""
+    """In bf16."""
     with torch.device("meta"):
         shapes = transformers.AutoModelForCausalLM.from_config(config).state_dict()
-    layouts = {}
-    for name, meta in shapes.items():
-        if config.model_type == "gpt_oss" and name.endswith("_proj"):
-            experts, columns, rows = meta.shape
-            layouts[f"{name}_blocks"] = torch.uint8, (experts, rows, columns // 32, 16)
-            layouts[f"{name}_scales"] = torch.uint8, (experts, rows, columns // 32)
-            config.quantization_config = {"quant_method": "mxfp4"}
-        elif name != "lm_head.weight" or not config.tie_word_embeddings:
-            layouts[name] = torch.bfloat16, tuple(meta.shape)
+    if config.tie_word_embeddings:
+        del shapes["lm_head.weight"]
     config.dtype = torch.bfloat16
     config.save_pretrained(folder)
-    writer = ShardWriter(folder, layouts, 5 * 10**9)
-    for name, (dtype, shape) in layouts.items():
-        values = torch.empty(shape, dtype=dtype, device=device)
-        if dtype == torch.uint8:
-            values.random_(*(0, 256) if name.endswith("_blocks") else (119, 121))
-        else:
-            values.normal_(1 if "norm" in name else 0, spread(name))
-        writer.write(name, values)
+    writer = ShardWriter(
+        folder, {name: (torch.bfloat16, tuple(meta.shape)) for name, meta in shapes.items()}, 5 * 10**9
+    )
+    for name, meta in shapes.items():
+        values = torch.empty(meta.shape, dtype=torch.bfloat16, device=device)
+        writer.write(name, values.normal_(1 if "norm" in name else 0, spread(name)))
     writer.finish()

@@ -1,5 +1,6 @@
 import re
 import shlex
+import sys
 
 import pytest
 import torch
@@ -46,6 +47,17 @@ def test_it_stops_at_an_end_token_and_at_the_end_of_the_context(folder, capsys):
     end = transformers.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(text[-1])
     edit_json(folder / "generation_config.json", lambda settings: settings.update(eos_token_id=[2, end]))
     assert generate(capsys, folder, "Hi there")[0] == text[: text.index(text[-1])]
+
+
+def test_a_long_prompt_goes_through_eager_attention_in_pieces(monkeypatch, tmp_path, capsys):
+    folder, options = add_tokenizer(saved(tiny("gpt_oss"), tmp_path)), ("a b c d " * 5, "--max-new-tokens", "6")
+    whole, lengths, forward = generate(capsys, folder, *options)[0], [], torch.nn.Embedding.forward
+    monkeypatch.setattr(sys.modules["nibtile.cli.generate"], "_MOST_SCORES", 1)
+    monkeypatch.setattr(
+        torch.nn.Embedding, "forward", lambda self, ids: lengths.append(ids.shape[-1]) or forward(self, ids)
+    )
+    assert generate(capsys, folder, *options)[0] == whole
+    assert max(lengths) == 16
 
 
 def test_a_seed_repeats_the_draws(folder, capsys):

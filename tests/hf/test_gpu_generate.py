@@ -17,6 +17,7 @@ import nibtile
 from nibtile import hf
 from nibtile.audit.comparing import relative_error
 from nibtile.nn import FP4Linear
+from nibtile.runtime.building import BuildError
 from tests.support import generation
 from tests.support.generation import FAMILIES, OPTIONS, cache_of, doubled, recorded, stock_generate
 from tests.support.helpers import skip_without_the_hub
@@ -24,7 +25,7 @@ from tests.support.models import add_tokenizer, multimodal, transformers
 from tests.support.models import tokens as tokens_on
 
 pytest.importorskip("triton")
-from nibtile.hf.generation import caches, eligible
+from nibtile.hf.generation import caches, eligible, entry
 from nibtile.hf.generation.gpu import graphs, loop, lowering, own_forward
 from nibtile.hf.generation.gpu.own_forward import ForwardStep
 
@@ -177,6 +178,27 @@ def test_a_forward_that_waits_for_the_gpu_is_not_captured(caplog):
             check(model, do_sample=True)
         assert "no CUDA graph" in caplog.text
     check(made("gemma2"))
+
+
+@pytest.mark.parametrize("error", [BuildError, torch.AcceleratorError])
+def test_a_forward_that_cannot_be_captured_gives_the_reason(monkeypatch, error):
+    def fail(self, step):
+        raise error("it waits")
+
+    monkeypatch.setattr(graphs.Session, "_build", fail)
+    assert graphs.Session(torch.device(DEVICE), None)._graph_for(ForwardStep(None, [], None, 0)) == "it waits"
+
+
+def test_the_command_is_told_of_a_step_with_no_graph(monkeypatch):
+    def refuse(self, step):
+        self.is_refused = True
+        return step.launch
+
+    model = made("gemma2", format=None)
+    with monkeypatch.context() as patch:
+        patch.setattr(graphs.Session, "launcher", refuse)
+        assert entry.generate_and_tell(model, tokens(1, 5), max_new_tokens=2, eos_token_id=None)[1] == "eager"
+    assert entry.generate_and_tell(model, tokens(1, 5), max_new_tokens=2, eos_token_id=None)[1] == "in a CUDA graph"
 
 
 def error_in_16_bits(model, rows):

@@ -60,8 +60,8 @@ def generate_and_tell(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, str]:
             return type(model).generate(model, *args, **kwargs), "eager"
         from nibtile.hf.generation.gpu import loop
 
-        result, is_own = loop.generate(model, *args, **kwargs)
-        return result, "in a CUDA graph" if is_own else "eager"
+        result, has_graph = loop.generate(model, *args, **kwargs)
+        return result, "in a CUDA graph" if has_graph else "eager"
     with contextlib.nullcontext(model) if compiles else decoding(model) as runner:
         result = type(model).generate(runner, *args, **kwargs)
         return result, "fused step" if getattr(runner.forward, "steps", None) else "eager"

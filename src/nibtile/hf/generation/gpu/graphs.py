@@ -63,6 +63,7 @@ class Session:
         self.arena, self.stream = Arena(device), stream
         self.weights: weakref.ref[Any] | None = None  # their memory, whose end is this one's
         self._graphs: dict[Hashable, Any] = {}  # the last one used comes last
+        self.is_refused = False  # whether this call has a step with no graph
         self._compiled: set[int] = set()  # batch sizes
 
     @property
@@ -79,6 +80,7 @@ class Session:
             del self._graphs[next(iter(self._graphs))]
         if isinstance(graph, str):
             logging.getLogger("nibtile").debug("generate takes no CUDA graph: %s", graph)
+            self.is_refused = True
             return step.launch
         return graph.replay
 
@@ -86,9 +88,11 @@ class Session:
         """Or why there is none."""
         try:
             return self._build(step)
-        except BuildError as error:
-            if isinstance(step, ForwardStep):
+        except (BuildError, torch.AcceleratorError) as error:
+            if isinstance(step, ForwardStep):  # A fault of the device would show again in its first step.
                 return str(error)
+            if not isinstance(error, BuildError):
+                raise
             if tiers.state.forced is not None or tiers.best_tier(self.arena.device, FAMILY) != "hopper":
                 raise
             tiers.give_up(FAMILY, "hopper", error, "triton")
@@ -126,6 +130,7 @@ def session_for(model: Any, weight: Tensor) -> Iterator[Session]:
         idle = _idle.setdefault(model, [])
         session = next((each for each in idle if each.stream == stream), None) or Session(device, stream)
         idle[:] = [each for each in idle if each is not session]
+    session.is_refused = False
     yield session
     if not session.is_small:
         session.arena.clear()

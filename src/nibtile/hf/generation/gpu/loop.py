@@ -36,6 +36,7 @@ class Runner(Mixin):
 
     original: Any
     is_cache_given: bool
+    has_graph: bool = False
     refusal: str | None = "it is neither greedy search nor sampling"
 
     def _sample(
@@ -65,6 +66,7 @@ class Runner(Mixin):
                     chooser = Chooser(input_ids, logits_processor, stopping_criteria, generation_config, session.arena)
                     is_dict = generation_config.return_dict_in_generate
                     _decode(way, start, chooser, session, streamer, keeps_cache=is_dict or self.is_cache_given)
+                    self.has_graph = not session.is_refused
                 parts = chooser.sequences, chooser.scores, chooser.logits
                 return GenerateDecoderOnlyOutput(*parts, **{_CACHE_FIELD: start.cache}) if is_dict else parts[0]
         arguments = logits_processor, stopping_criteria, generation_config, synced_gpus, streamer
@@ -72,13 +74,13 @@ class Runner(Mixin):
 
 
 def generate(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
-    """transformers' `generate`, and whether this loop served it."""
+    """transformers' `generate`, and whether its steps were CUDA graphs."""
     is_cache_given = any(isinstance(each, Cache) for each in kwargs.values())
     Runner.add_to(runner := copy_with(model, original=model, is_cache_given=is_cache_given))
     result = type(model).generate(runner, *args, **kwargs)
     if runner.refusal is not None:
         _log.debug("generate takes transformers' loop: %s", runner.refusal)
-    return result, runner.refusal is None
+    return result, runner.has_graph
 
 
 def _on_device(device: torch.device) -> Any:
