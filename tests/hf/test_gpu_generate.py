@@ -132,6 +132,22 @@ def test_widths_that_fill_no_vector_in_a_larger_batch(steps, kind):
     assert len(steps) == NEW - 1
 
 
+@pytest.mark.parametrize("kind", ["gpt_oss", only_on_a_gpu("qwen2_moe"), only_on_a_gpu("granitemoe"), "deepseek_v2"])
+def test_a_long_prompt_takes_the_models_own_dense_experts(monkeypatch, kind):
+    monkeypatch.setattr("nibtile.hf.generation.gpu.prompt.MOST_EXPERT_ROWS", 1)
+    monkeypatch.setattr("nibtile.hf.generation.gpu.prompt.grouped_experts", None)
+    check(made(kind, format=None), tokens(3, 7), attention_mask=padding(), max_new_tokens=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_5_moe_text", "deepseek_v2", "deepseek_v3"])
+@pytest.mark.parametrize("format", ["nvfp4", None])
+def test_later_prompts_of_one_length_replay_plans(kind, format):
+    model = made(kind, format=format)
+    for shift in range(4):
+        check(model, tokens(2, 40).roll(shift), max_new_tokens=2)
+
+
 _NAMES = {"gemma3": "gemma3_text"}
 _WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 _CAPTURED = [_NAMES.get(each, each) for each in eligible.CAPTURED[len(eligible.FAMILIES) :]]

@@ -7,8 +7,8 @@ from nibtile.hf.generation.decoder import Decoder, Experts, Grouped, Layer, Proj
 from nibtile.hf.generation.gpu.cache import Buffers
 from nibtile.hf.generation.gpu.step import Step
 from nibtile.layers.hopper.fp4_gemv import fp4_gemv
-from nibtile.layers.params import Heads, History, Matrix, Norm, Router, Routing
-from nibtile.layers.triton import latent, rotary, sampling
+from nibtile.layers.params import Heads, History, Matrix, Norm, Recurrence, Router, Routing
+from nibtile.layers.triton import delta, latent, rotary, sampling
 from nibtile.layers.triton.gemv import Gemv
 from tests.support.offline import BF16, FP32, empty, weight
 
@@ -22,7 +22,7 @@ def _step(batch, mixer, widths, feed_forward, dtype=BF16):
     decoder = Decoder(head.weight, empty(32, dtype=FP32), 1.0, layers, norm, head, 1.0, 1.0, 1.0)
     caches = tuple(numbers(1, 256, each, dtype=dtype) for each in widths)
     counts = numbers(dtype=torch.int64), numbers(dtype=torch.int64), numbers(), numbers(256)
-    Step(decoder, {}, Buffers(*counts, numbers(), numbers(), numbers(), (caches,), numbers(4096, dtype=FP32))).launch()
+    Step(decoder, {}, Buffers(*counts, numbers(), numbers(), (caches,), numbers(4096, dtype=FP32))).launch()
 
 
 def _experts(project):
@@ -50,6 +50,9 @@ def compile_dense():
     sums, _ = latent.absorb_and_append(rows, rows[:, :576], up, Norm(empty(512), 1e-6), turns, "pairs", history)
     latent.expand(sums, up, 128)
     rotary.rotate(empty(2, 8, 128), None, turns, True)
+    layer = Recurrence(empty(1024, 4), None, empty(4), empty(4), Norm(empty(128), 1e-6), "silu")
+    inputs = empty(2, 2, 784)[..., :772].split([128, 128, 256, 256, 2, 2], 2)
+    delta.gated_delta(inputs, layer, empty(2, 1024, 4), empty(2, 4, 128, 128, dtype=FP32))
     scores, state = empty(2, 50_000, dtype=FP32), empty(2, 2, dtype=torch.int64)
     cuts = sampling.least_scores(scores, history.lengths, 0.7, 50, 0.9, 0.0)
     sampling.choose(scores, scores, cuts, 0.7, state[0], 0, history.lengths, state)

@@ -94,6 +94,7 @@ TABLE = SMALL | FULL_SIZE
 
 # The kernels of `generate`'s step are no operators: they check no sizes, and have no tier for a CPU.
 STEP: dict[str, Maker] = {
-    f"generate, {each.__name__}": each for each in (layers.experts, layers.batch, layers.attention, layers.sampling)
+    f"generate, {each.__name__}": each
+    for each in (layers.experts, layers.batch, layers.attention, layers.delta, layers.sampling)
 }
 AUDITED = TABLE | STEP

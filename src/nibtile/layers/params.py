@@ -36,6 +36,17 @@ class Heads(NamedTuple):
     sinks: Tensor | None = None
 
 
+class Recurrence(NamedTuple):
+    """What a gated delta layer has between its projections."""
+
+    taps: Tensor  # [channels, taps]
+    taps_bias: Tensor | None
+    A_log: Tensor
+    dt_bias: Tensor
+    norm: Norm
+    activation: str  # of the norm's gate
+
+
 class Routing(NamedTuple):
     sigmoid: bool = False  # or else a softmax makes the scores
     normalises: bool = False  # the chosen ones' weights
@@ -90,4 +101,4 @@ class Matrix(NamedTuple):
         return self.format, self.data.dtype, self.data.stride(-1), self.factor is None, bias
 
 
-CONTAINERS[Norm] = tuple
+CONTAINERS.update(dict.fromkeys([Norm, Routing, Router], tuple))

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from nibtile import fp4
 from nibtile.audit.trial import Arguments, Trial
+from nibtile.gdn import reference as gdn_reference
 from nibtile.layers import reference
-from nibtile.layers.params import Heads, History, Matrix, Norm, Router, Routing
+from nibtile.layers.params import Heads, History, Matrix, Norm, Recurrence, Router, Routing
 from nibtile.runtime.tiers import best_tier, use_tier
 
 _LIMIT = 1e-2  # for a few roundings to bf16
@@ -129,6 +130,49 @@ def attention(device: torch.device, lengths: tuple[int, ...] = (700, 1, 65), wid
     state["slots"] = state["lengths"].new_zeros(rows, capacity)
     arguments["tokens"] = torch.randint(50, (rows,)).to(device)
     return Trial(operator, definition, arguments | state, _LIMIT, written=tuple(state))
+
+
+def delta(
+    device: torch.device,
+    rows: int = 3,
+    heads: tuple[int, int] = (2, 3),
+    widths: tuple[int, int] = (128, 72),
+    taps: int = 4,
+    activation: str = "silu",
+    dtype: torch.dtype = torch.bfloat16,
+) -> Trial:
+    """A norm and a gated delta layer. `heads` are those of the keys, and those of the values for each."""
+    from nibtile.layers.triton.delta import gated_delta
+    from nibtile.layers.triton.rows import add_and_normalise
+
+    (key_heads, group), (key_width, width), count = heads, widths, heads[0] * heads[1]
+    sizes, channels = [key_width] * 2 + [group * width] * 2 + [group] * 2, 2 * key_heads * key_width + count * width
+
+    def parts_of(x: Tensor) -> list[Tensor]:
+        return list(x.view(rows, key_heads, -1).split(sizes, 2))
+
+    def operator(x: Tensor, ones: Tensor, window: Tensor, state: Tensor, gains: Tensor, **weights: Tensor) -> Any:
+        layer = Recurrence(**weights, norm=Norm(gains, 1e-4), activation=activation)
+        return gated_delta(parts_of(add_and_normalise(x, Norm(ones, 0.0))[1]), layer, window, state), window, state
+
+    def definition(x: Tensor, ones: Tensor, window: Tensor, state: Tensor, gains: Tensor, **weights: Tensor) -> Any:
+        *qkv, gate, beta, decay = (
+            each.flatten(1)[:, None] for each in parts_of(reference.normalised(x, Norm(ones, 0)))
+        )
+        mixed, window = gdn_reference.conv(torch.cat(qkv, 2), weights["taps"], weights["taps_bias"], "silu", window)
+        q, k, v = (
+            each.view(rows, 1, -1, size)
+            for each, size in zip(mixed.split([each.shape[2] for each in qkv], 2), (key_width, *widths), strict=True)
+        )
+        g = -weights["A_log"].double().exp() * torch.nn.functional.softplus(decay + weights["dt_bias"])
+        out, state = gdn_reference.rule(q, k, v, g, beta.sigmoid(), None, state, True)
+        return gdn_reference.norm(out, gate.view(out.shape), gains, 1e-4, activation).flatten(1), window, state
+
+    shapes = {"x": (rows, key_heads * sum(sizes)), "window": (rows, channels, taps), "gains": (width,)}
+    shapes |= {"taps": (channels, taps), "taps_bias": (channels,), "A_log": (count,), "dt_bias": (count,)}
+    arguments = {name: torch.randn(shape).to(device, dtype) for name, shape in shapes.items()}
+    arguments |= {"ones": torch.ones_like(arguments["x"][0]), "state": torch.randn(rows, count, *widths).to(device)}
+    return Trial(operator, definition, arguments, _LIMIT if dtype.itemsize == 2 else 2e-5, written=("window", "state"))
 
 
 def sampling(device: torch.device, rows: int = 5, size: int = 50_001) -> Trial:

@@ -57,7 +57,8 @@ def check_fit(cache: Any, decoder: Decoder, batch: int) -> None:
         require(is_recurrent(layer) == isinstance(mixer, Delta), "its cache has another kind of layer")
         shapes: list[tuple[int, ...]]
         if isinstance(mixer, Delta):
-            shapes = [(batch, *mixer.taps.shape), (batch, len(mixer.A_log), mixer.key_width, len(mixer.norm.weight))]
+            taps, _, A_log, _, norm, _ = mixer.recurrence
+            shapes = [(batch, *taps.shape), (batch, len(A_log), mixer.key_width, len(norm.weight))]
         else:
             length, window = layer.get_seq_length(), window_of(layer)
             kept = length if window is None else min(length, window - 1)

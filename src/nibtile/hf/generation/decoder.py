@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from nibtile.fp4.packed import PackedFP4Tensor
-from nibtile.layers.params import Heads, Norm, Router
+from nibtile.layers.params import Heads, Norm, Recurrence, Router
 
 
 class Adapter(NamedTuple):
@@ -79,21 +79,10 @@ class Delta(NamedTuple):
     """A gated delta layer."""
 
     inputs: tuple[Projection, ...]  # of qkv, the gate, beta and the decay; or two that hold those by key head
-    taps: Tensor  # [channels, taps]
-    taps_bias: Tensor | None
-    A_log: Tensor
-    dt_bias: Tensor
-    norm: Norm
-    activation: str
+    recurrence: Recurrence
     out: Projection
     key_heads: int
     key_width: int
-
-    def heads_of(self, mixed: Tensor) -> list[Tensor]:
-        """q, k and v, from `[B, 1, channels]`."""
-        keys, widths = self.key_heads * self.key_width, (self.key_width, self.key_width, len(self.norm.weight))
-        parts = mixed.split([keys, keys, mixed.shape[2] - 2 * keys], 2)
-        return [each.unflatten(2, (-1, width)) for each, width in zip(parts, widths, strict=True)]
 
 
 class Layer(NamedTuple):

@@ -12,7 +12,7 @@ from nibtile.hf.generation.decoder import Adapter, Decoder, Delta, Experts, Grou
 from nibtile.hf.generation.eligible import Unsupported, check_model, check_part, check_stock, check_unhooked, require
 from nibtile.hf.layers import delta, latent
 from nibtile.hf.layers.plain import is_plain_lora
-from nibtile.layers.params import Heads, Norm, Router, Routing
+from nibtile.layers.params import Heads, Norm, Recurrence, Router, Routing
 from nibtile.nn import FP4Experts, FP4Linear
 from nibtile.runtime.checks import FLOATS
 
@@ -189,14 +189,17 @@ class _Reader:
         channels = 2 * layer.key_dim + values
         sizes = {"qkv": channels, "z": values, "b": heads, "a": heads}
         sizes = sizes if "in_proj_z" in names else {"qkvz": channels + values, "ba": 2 * heads}
-        return Delta(
-            tuple(self.projection(layer._modules[f"in_proj_{name}"], n, self.hidden) for name, n in sizes.items()),
+        recurrence = Recurrence(
             self.dense(layer.conv1d.weight, channels, 1, layer.conv_kernel_size)[:, 0],
             self.optional(layer.conv1d.bias, channels),
             self.dense(layer.A_log, heads),
             self.dense(layer.dt_bias, heads),
             Norm(self.dense(norm.weight, layer.head_v_dim), norm.variance_epsilon),
             "sigmoid" if norm.activation == "sigmoid" else "silu",
+        )
+        return Delta(
+            tuple(self.projection(layer._modules[f"in_proj_{name}"], n, self.hidden) for name, n in sizes.items()),
+            recurrence,
             self.projection(layer.out_proj, self.hidden, values),
             key_heads,
             layer.head_k_dim,

@@ -72,18 +72,19 @@ def _rotate_kernel(
     TILE: tl.constexpr,
     ANGLES: tl.constexpr,
     OFFSET: tl.constexpr,
+    ORDER: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
     token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE)[:, None]
     source, turns, features = x + token * BY_TOKEN + heads * BY_HEAD, turns + token * 2 * ANGLES, tl.arange(0, TILE)
-    values = rotated(source, heads < HEADS, norm, eps, turns, WIDTH, TILE, ANGLES, OFFSET, "halves")
+    values = rotated(source, heads < HEADS, norm, eps, turns, WIDTH, TILE, ANGLES, OFFSET, ORDER)
     inside = (heads < HEADS) & (features < WIDTH)[None, :]
     tl.store(out + (token * HEADS + heads) * WIDTH + features[None, :], values, mask=inside)
 
 
 @planned
-def rotate(x: Tensor, norm: Norm | None, turns: Tensor, rotates: bool) -> Tensor:
+def rotate(x: Tensor, norm: Norm | None, turns: Tensor, rotates: bool, order: str = "halves") -> Tensor:
     """For `x [tokens, heads, width]` and contiguous float32 `turns [tokens, 2, angles]`."""
     (tokens, heads, width), out = x.shape, x.new_empty(x.shape)
     weight, eps, offset = (None, 0.0, 0) if norm is None else norm
@@ -91,6 +92,6 @@ def rotate(x: Tensor, norm: Norm | None, turns: Tensor, rotates: bool) -> Tensor
         _rotate_kernel,
         (tokens, ceil_div(heads, _HEADS)),
         *(x, weight, turns, out, float(eps), *x.stride()[:2], heads, _HEADS, width, tile_for(width, 16, 2**30)),
-        *(turns.shape[2] if rotates else 0, offset),
+        *(turns.shape[2] if rotates else 0, offset, order),
     )
     return out

@@ -30,6 +30,24 @@ def _add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[
 
 
 @triton.jit
+def apply_token(
+    state: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    strength: tl.tensor,
+    scale: tl.tensor,
+    L2NORM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The next state and the answer, from a state that has already decayed."""
+    overlap, of_query, of_key = tl.reduce((query * key, query * query, key * key), 0, _add_triples)
+    of_query, of_key = (tl.rsqrt(of_query + EPSILON), tl.rsqrt(of_key + EPSILON)) if L2NORM else (1.0, 1.0)
+    answer, recalled = tl.reduce((state * query[:, None], state * key[:, None]), 0, _add_pairs)
+    update = strength * of_key * (value - of_key * recalled)
+    return state + key[:, None] * update[None, :], scale * of_query * (answer + overlap * update)
+
+
+@triton.jit
 def _load_token(
     vectors: tl.tuple,
     g: "tl.tensor | None",
@@ -124,13 +142,7 @@ def recurrent_kernel(
         query, key, value = given[0].to(tl.float32), given[1].to(tl.float32), given[2].to(tl.float32)
         decay = tl.exp(log_gate(given[3], log_rate, bias, live, A_log is not None))
         strength = write_strength(given[4], live, CFG.beta_range)
-        overlap, of_query, of_key = tl.reduce((query * key, query * query, key * key), 0, _add_triples)
-        of_query, of_key = (tl.rsqrt(of_query + EPSILON), tl.rsqrt(of_key + EPSILON)) if CFG.l2norm else (1.0, 1.0)
-        state *= decay
-        answer, recalled = tl.reduce((state * query[:, None], state * key[:, None]), 0, _add_pairs)
-        update = strength * of_key * (value - of_key * recalled)
-        state += key[:, None] * update[None, :]
-        answer = scale * of_query * (answer + overlap * update)
+        state, answer = apply_token(state * decay, query, key, value, strength, scale, CFG.l2norm)
         tl.store(out + token * (CFG.heads * CFG.V), answer, mask=values < CFG.V)
         if DRAFTS:
             target = slot_at(slots, sequence.to(tl.int64) * columns + (token - first), pool, live)

@@ -84,15 +84,17 @@ def _latent(layer: Latent, x: Tensor, context: Context, latents: Tensor, ropes: 
 
 def _gated_delta(layer: Delta, x: Tensor, step: Lowering, window: Tensor, state: Tensor) -> Tensor:
     require(len(layer.inputs) == 4, "its recurrent layer's projections are cut by head")
-    _, heads, key_width, width = state.shape
-    mixed, convolved = (step.rows(name, 1, len(layer.taps)) for name in ("mixed", "convolved"))
+    (_, heads, key_width, width), keys = state.shape, layer.key_heads * layer.key_width
+    taps, taps_bias, A_log, dt_bias, norm, activation = layer.recurrence
+    mixed, convolved = (step.rows(name, 1, len(taps)) for name in ("mixed", "convolved"))
     gate, out = (step.rows(name, 1, heads, width) for name in ("gate", "recalled"))
     beta, decay = (step.rows(name, 1, heads) for name in ("beta", "decay"))
     step.project(x, *zip(layer.inputs, (each.flatten(1) for each in (mixed, gate, beta, decay)), strict=True))
-    gdn.conv(ConvParams(mixed, layer.taps, layer.taps_bias, True, Batch(None, window, None, None, convolved, window)))
+    gdn.conv(ConvParams(mixed, taps, taps_bias, True, Batch(None, window, None, None, convolved, window)))
 
-    q, k, v = layer.heads_of(convolved)
-    rule = Rule(q, k, v, decay, beta, layer.A_log, layer.dt_bias, key_width**-0.5, True, 1)
+    q, k, v = convolved.split([keys, keys, heads * width], 2)
+    q, k, v = q.unflatten(2, (-1, key_width)), k.unflatten(2, (-1, key_width)), v.unflatten(2, (heads, width))
+    rule = Rule(q, k, v, decay, beta, A_log, dt_bias, key_width**-0.5, True, 1)
     gdn.recurrent_rule(RuleParams(rule, False, Batch(None, state, None, None, out, state)))
-    gdn.norm(NormParams(out[:, 0], gate[:, 0], layer.norm.weight, layer.norm.eps, layer.activation == "silu", out))
+    gdn.norm(NormParams(out[:, 0], gate[:, 0], norm.weight, norm.eps, activation == "silu", out))
     return out.flatten(1)

@@ -26,7 +26,6 @@ class Buffers(NamedTuple):
     lengths: Tensor  # int32 [B]
     slots: Tensor  # int32 [B, capacity]: each key's number among all of them, or -1 if it is hidden or to come
     first_keys: Tensor | None  # int32 [B], where only the keys before those are hidden
-    rows: Tensor  # int32 [B], which counts up
     counters: Tensor  # int32 [B], zeros
     layers: tuple[tuple[Tensor, Tensor], ...]  # as `caches.tensors_of`, with room. A window's keys are a ring.
     logits: Tensor  # float32 [B, vocabulary]
@@ -59,7 +58,6 @@ class HeldCache:
             numbers("lengths").fill_(self.length),
             shown,
             first_keys,
-            torch.arange(batch, out=numbers("rows")),
             numbers("counters").zero_(),
             (),
             arena.view("logits", start.logits.shape, torch.float32),

@@ -1,5 +1,6 @@
 """MLPs and layers of experts. Each adds its result to the residual stream."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ from nibtile.fp4.experts import expert_rows
 from nibtile.hf.generation.decoder import Experts, Mlp
 from nibtile.hf.generation.gpu import lowering
 from nibtile.hf.generation.gpu.lowering import Lowering, Rows, gemv, has_gemv, matrix_of
+from nibtile.layers.params import Matrix
 from nibtile.layers.triton.dense_gemm import dense_gemm, rows_tile
 from nibtile.layers.triton.dense_gemv import dense_gemv
 from nibtile.layers.triton.gemv import MOST_CHOICES, Gemv
 from nibtile.layers.triton.routing import route_tokens
+from nibtile.runtime.plans import planned
 
 
 def feed_forward(layer: Mlp | Experts, x: Rows, step: Lowering, counters: Tensor) -> None:
@@ -35,11 +38,7 @@ def feed_forward(layer: Mlp | Experts, x: Rows, step: Lowering, counters: Tensor
         options: Any = {"ids": ids, "routing_weights": weights, "residual": step.hidden, "scale": step.scale}
         step.hidden = gemv(Rows(activated), [matrix_of(layer.down)], torch.empty_like(step.hidden), **options)
         return None
-    if isinstance(layer.down.weight, Tensor):
-        return step.add_rows(_dense_experts(layer, x.normed(), ids, weights, activated))
-    packed: list[Any] = [layer.gate_up.weight, layer.down.weight]
-    options = {"activation": layer.activation, "gate_up_bias": layer.gate_up.bias, "down_bias": layer.down.bias}
-    return step.add_rows(fp4.moe(x.normed(), packed[0], packed[1], ids, weights, **options))
+    return step.add_rows(grouped_experts(layer, x.normed(), ids, weights))
 
 
 def _route(layer: Experts, x: Rows, step: Lowering, counters: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,14 +52,35 @@ def _route(layer: Experts, x: Rows, step: Lowering, counters: Tensor) -> tuple[T
     return ids, weights
 
 
-def _dense_experts(layer: Experts, x: Tensor, ids: Tensor, weights: Tensor, activated: Tensor) -> Tensor:
-    (experts, hidden, width), pairs = layer.down.weight.shape, ids.numel()
+def grouped_experts(layer: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """By GEMMs, each of whose tiles has one expert's tokens."""
+    (gate_up, gate_up_bias, *_), (down, down_bias, *_) = layer.gate_up, layer.down
+    operator: Any = partial(_dense_moe, interleaved=layer.interleaved) if isinstance(down, Tensor) else fp4.moe
+    return operator(
+        x, gate_up, down, ids, weights, activation=layer.activation, gate_up_bias=gate_up_bias, down_bias=down_bias
+    )
+
+
+@planned
+def _dense_moe(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    activation: str,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    interleaved: bool,
+) -> Tensor:
+    (experts, hidden, width), pairs = down.shape, ids.numel()
     block_m = rows_tile(expert_rows(len(ids), ids.shape[1], experts, 128))
     routes = route(ids, experts, block_m)
-    both, results, out = x.new_empty(pairs, 2 * width), x.new_empty(pairs, hidden), torch.empty_like(x)
-    dense_gemm(x, [matrix_of(layer.gate_up)], both, routes=(routes, block_m), gathers=True)
-    halves = both.view(pairs, width, 2).mT.contiguous() if layer.interleaved else both.view(pairs, 2, width)
-    swiglu(halves[:, 0], halves[:, 1], layer.activation, activated)
-    dense_gemm(activated, [matrix_of(layer.down)], results, routes=(routes, block_m))
-    combine(results, routes, ids, weights, experts, out)
+    both, activated, results = (x.new_empty(pairs, each) for each in (2 * width, width, hidden))
+    dense_gemm(x, [Matrix.of(gate_up, gate_up_bias)], both, routes=(routes, block_m), gathers=True)
+    halves = both.view(pairs, width, 2).mT.contiguous() if interleaved else both.view(pairs, 2, width)
+    swiglu(halves[:, 0], halves[:, 1], activation, activated)
+    dense_gemm(activated, [Matrix.of(down, down_bias)], results, routes=(routes, block_m))
+    combine(results, routes, ids, weights, experts, out := x.new_empty(x.shape))
     return out
