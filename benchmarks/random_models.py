@@ -45,9 +45,12 @@ def config_of(name: str, layers: int | None) -> Any:
     return transformers.AutoConfig.for_model(kind, **sizes | ({"num_hidden_layers": layers} if layers else {}))
 
 
-def spread(name: str) -> float:
-    """Unit embeddings keep rounding from growing layer by layer, which would hide real errors."""
-    return 1.0 if "embed_tokens" in name else 0.02
+def spread(name: str, config: Any) -> float:
+    """Large embeddings keep rounding from growing layer by layer, which would hide real errors.
+
+    With unit ones, transformers' own bf16 logits for gpt-oss are 45% from its float32 ones.
+    """
+    return 0.02 if "embed_tokens" not in name else 5.0 if config.model_type == "gpt_oss" else 1.0
 
 
 def with_shared_weights(config: Any, device: str, **options: Any) -> Any:
@@ -71,7 +74,7 @@ def with_shared_weights(config: Any, device: str, **options: Any) -> Any:
 def unshare(model: Any) -> None:
     for name, parameter in model.named_parameters():
         if parameter.numel() >= _LARGE:
-            parameter.data = torch.empty_like(parameter).normal_(0, spread(name))
+            parameter.data = torch.empty_like(parameter).normal_(0, spread(name, model.config))
 
 
 def on_a_gpu(config: Any) -> Any:
@@ -115,5 +118,5 @@ def write_checkpoint(config: Any, folder: Path, device: str) -> None:
     )
     for name, meta in shapes.items():
         values = torch.empty(meta.shape, dtype=torch.bfloat16, device=device)
-        writer.write(name, values.normal_(1 if "norm" in name else 0, spread(name)))
+        writer.write(name, values.normal_(1 if "norm" in name else 0, spread(name, config)))
     writer.finish()

@@ -54,7 +54,7 @@ def _load(loader: Any, model: Any, model_config: Any) -> None:
         elif tensor.dtype == torch.uint8:
             tensor.random_(*(119, 121) if "scale" in name else (0, 256))
         elif tensor.is_floating_point() and tensor.ndim:
-            tensor.normal_(float("norm" in name), spread(name))
+            tensor.normal_(float("norm" in name), spread(name, model_config.hf_config))
 
 
 DummyModelLoader.load_weights = _load

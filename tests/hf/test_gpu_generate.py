@@ -134,7 +134,7 @@ def test_widths_that_fill_no_vector_in_a_larger_batch(steps, kind):
 
 @pytest.mark.parametrize("kind", ["gpt_oss", only_on_a_gpu("qwen2_moe"), only_on_a_gpu("granitemoe"), "deepseek_v2"])
 def test_a_long_prompt_takes_the_models_own_dense_experts(monkeypatch, kind):
-    monkeypatch.setattr("nibtile.hf.generation.gpu.prompt.MOST_EXPERT_ROWS", 1)
+    monkeypatch.setattr("nibtile.hf.generation.gpu.prompt.MOST_EXPERT_FLOPS", 1)
     monkeypatch.setattr("nibtile.hf.generation.gpu.prompt.grouped_experts", None)
     check(made(kind, format=None), tokens(3, 7), attention_mask=padding(), max_new_tokens=1)
 

@@ -112,7 +112,7 @@ def _start_of(model: Any, way: Fused | OwnForward, input_ids: Tensor, outputs: A
     check_arguments(inputs)
     cache = next((inputs[each] for each in CACHE_NAMES if each in inputs), None)
     length = length_of(cache, batch)
-    way.check_cache(cache, batch)
+    way.check_after_prompt(cache, batch)
     require(batch * length < 2**30 and outputs.logits.shape[2] <= LARGEST_VOCABULARY, "it has too many tokens")
 
     mask, positions = inputs.get("attention_mask"), inputs["position_ids"]

@@ -102,13 +102,13 @@ class OwnForward:
         # Graphs share cuBLAS's workspace, so they must run in turn.
         is_default = device.type != "cuda" or torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
         require(is_default, "it is not on the default stream")
-        for module in model.modules():
-            _check_module(module, device)
 
     def for_prompts(self) -> Any:
         return self._model
 
-    def check_cache(self, cache: Any, batch: int) -> None:
+    def check_after_prompt(self, cache: Any, batch: int) -> None:
+        for module in self._model.modules():  # only now, while the GPU may still be busy with the prompt
+            _check_module(module, self.weight.device)
         for layer in cache.layers:
             is_single = not is_recurrent(layer) or len(layer.conv_states) == 1
             is_usable = all(

@@ -26,7 +26,8 @@ from nibtile.layers.triton.routing import route_tokens
 from nibtile.layers.triton.rows import add_and_normalise
 from nibtile.runtime.plans import planned
 
-MOST_EXPERT_ROWS = 128  # on average. Past that the GPU sets the pace, and torch's grouped GEMM is the faster.
+# Past this, a layer of dense experts takes an H100 longer than transformers' launches do, and torch's GEMM catches up.
+MOST_EXPERT_FLOPS = 4e11
 
 
 def copy_with(module: Any, **attributes: Any) -> Any:
@@ -90,7 +91,7 @@ def _routed(x: Tensor, weight: Tensor, bias: Tensor | None, router: Router) -> t
 def _experts(module: Any, layer: Experts, x: Tensor) -> Tensor | tuple[Tensor, None]:
     rows, parts = x.flatten(0, 1), module._modules
     ids, weights = _routed(rows, *layer.logits[:2], layer.router)  # type: ignore[arg-type]
-    if isinstance(layer.down.weight, Tensor) and ids.numel() > MOST_EXPERT_ROWS * layer.logits.n:
+    if isinstance(down := layer.down.weight, Tensor) and 6 * ids.numel() * down.shape[1:].numel() > MOST_EXPERT_FLOPS:
         out = module.experts(rows, ids.long(), weights.to(x.dtype))
     else:
         out = grouped_experts(layer, rows, ids, weights)
