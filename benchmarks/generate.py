@@ -78,13 +78,13 @@ def step_micros(model: Any, ids: Tensor, count: int, **options: Any) -> tuple[fl
     return round(1e6 * statistics.mean(found[1:]), 1), out[-1, ids.shape[1] :]
 
 
-def first_token_micros(model: Any, ids: Tensor) -> tuple[float, Tensor]:
-    """From the call until the streamer has it."""
+def first_token_micros(model: Any, ids: Tensor, count: int) -> tuple[float, Tensor]:
+    """From the call until the streamer has it. Later tokens only serve the check."""
     options, found = {"do_sample": False, "eos_token_id": None, "attention_mask": torch.ones_like(ids)}, []
     for _ in range(FIRST_TOKENS + 2):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        out = model.generate(ids, max_new_tokens=2, streamer=(clock := Clock()), **options)
+        out = model.generate(ids, max_new_tokens=count, streamer=(clock := Clock()), **options)
         found.append(clock.times[1] - start)
     return round(1e6 * statistics.median(found[2:])), out[0, ids.shape[1] :]
 
@@ -95,7 +95,7 @@ def rows_for(name: str, layers: int | None, with_stock: bool) -> Iterator[dict[s
     model, stock = random_models.on_a_gpu(random_models.config_of(shape, layers)), dict[object, dict[str, float]]()
     if with_stock:
         stock = {each: {"stock": step_micros(model, prompts(*each), STOCK_TOKENS)[0]} for each in sizes}
-        stock["first"] = {"stock": first_token_micros(model, prompts(1, 512))[0]}
+        stock["first"] = {"stock": first_token_micros(model, prompts(1, 512), 2)[0]}
 
     def row(group: str, ids: Tensor, micros: float, tokens: Tensor | None, peers: object) -> dict[str, Any]:
         found = {
@@ -119,7 +119,7 @@ def rows_for(name: str, layers: int | None, with_stock: bool) -> Iterator[dict[s
         torch.cuda.reset_peak_memory_stats()
         for size in sizes:
             yield row("decode", ids := prompts(*size), *step_micros(model, ids, NEW_TOKENS), size)
-        yield row("first_token", ids := prompts(1, 512), *first_token_micros(model, ids), "first")
+        yield row("first_token", ids := prompts(1, 512), *first_token_micros(model, ids, 16), "first")
     if name == "llama":
         import peft
 
