@@ -27,6 +27,7 @@ EARLY = {
     "hopper_scan_kernel": "",
     "_fp4_gemv_kernel": ("cp.async", "ld.global"),
     **dict.fromkeys(["_dense_gemv_kernel", "_absorb_kernel", "_expand_kernel"], "ld.global"),
+    **dict.fromkeys(["_delta_rule_kernel", "_delta_norm_kernel"], "ld.global"),
     **dict.fromkeys(["_grouped_attention_kernel", "_merge_and_append_kernel"], "ld.global.cg"),
 }
 
