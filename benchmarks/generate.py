@@ -4,7 +4,6 @@ import argparse
 import gc
 import importlib.metadata
 import importlib.util
-import multiprocessing
 import statistics
 import subprocess
 import sys
@@ -17,11 +16,10 @@ import torch
 from torch import Tensor
 
 from benchmarks import random_models
-from benchmarks.harness import RESULTS, among_recorded, write_results
+from benchmarks.harness import RESULTS, among_recorded, with_recorded_peers, write_results
 from nibtile import hf
 from nibtile.hf.generation.entry import generate_and_tell
 from nibtile.hf.logs import quieten
-from nibtile.nn import FP4Linear
 
 NEW_TOKENS, STOCK_TOKENS, UNTIMED, FIRST_TOKENS = 256, 12, 4, 9
 WORST_SHORTFALL = 0.2  # a token chosen by chance falls about 4 short
@@ -130,28 +128,6 @@ def rows_for(name: str, layers: int | None, with_stock: bool) -> Iterator[dict[s
         yield row("lora", ids, *step_micros(model, ids, NEW_TOKENS), None)
 
 
-def first_call_seconds(is_stock: bool) -> float:
-    """How much longer a process's first call takes than its second. No kernel has run before it, as after loading."""
-    model = random_models.on_a_gpu(random_models.config_of(MODELS["llama"].shape, None))
-    if not is_stock:
-        for name, layer in list(model.model.named_modules()):
-            if type(layer) is torch.nn.Linear:
-                model.model.set_submodule(name, FP4Linear(layer.in_features, layer.out_features, False, device="cuda"))
-        hf.accelerate(model)
-    ids, times = prompts(1, 512), [time.perf_counter()]
-    for _ in range(2):
-        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, eos_token_id=None).tolist()
-        times.append(time.perf_counter())
-    return round(2 * times[1] - times[0] - times[2], 2)
-
-
-def first_call_row() -> dict[str, Any]:
-    """The kernels are those of the timed model, and so on disk."""
-    with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
-        ours, stock = pool.map(first_call_seconds, [False, True], chunksize=1)
-    return {"group": "first_call", "case": ["llama", "nvfp4", 1, 512], "seconds": ours, "stock_seconds": stock}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time plain generate. It needs 80 GB on the GPU.")
     parser.add_argument("--model", action="append", choices=list(MODELS), help="only this model")
@@ -162,8 +138,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("no GPU was found; `python -m benchmarks.cpu` measures the CPU")
     quieten(keep_progress=False)
-    names, served = options.model or list(MODELS), {}
-    facts = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    names, served, peers = options.model or list(MODELS), {}, {}
+    facts: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
     facts |= {name: importlib.metadata.version(name) for name in ("triton", "transformers")}
     if options.layers is None:  # Short models have the same kernels, which so compile side by side.
         command = [sys.executable, "-m", "benchmarks.generate", "--no-peers", "--layers=4", "--model"]
@@ -173,7 +149,8 @@ def main() -> None:
         from benchmarks.peers import vllm
 
         engines = vllm.start({each: MODELS[each] for each in names}, options.layers)
-        served, facts["vllm"] = vllm.time_started(engines), vllm.version()
+        served, peers["vllm"] = vllm.time_started(engines), vllm.version()
+    facts["peers"] = with_recorded_peers(options.out, peers)
     records, wrong = options.layers is None and not options.no_peers, []
     for name in names:  # Each is recorded as it ends, so that a later one's failure loses nothing.
         rows = []
@@ -185,7 +162,6 @@ def main() -> None:
         gc.collect()
         torch.cuda.empty_cache()
         if records:
-            rows += [first_call_row()] if name == "llama" else []
             rows = among_recorded(options.out, facts, [row | {"model": name} for row in rows], ("model",))
             write_results(options.out, facts, rows)
     if wrong:

@@ -12,7 +12,8 @@ from statistics import geometric_mean, median
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*(ROOT / "docs" / f"{name}.md" for name in ("performance", "design/fp4-hopper", "models-speed", "cpu"))]
+_DOCS = "performance", "design/fp4-hopper", "models-speed", "cpu"
+PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in _DOCS)]
 PEER_NAMES = {
     "copy": "device copy",
     "cublas_bf16": "cuBLAS bf16",
@@ -43,6 +44,14 @@ CPU_NAMES = {
     "stock": "transformers",
     "llama_cpp": "llama.cpp in Q4_0",
 }
+MODEL_NAMES = {
+    "llama": "Llama-3.1-8B",
+    "deepseek": "DeepSeek-V2-Lite",
+    "gpt-oss": "gpt-oss-20b",
+    "qwen": "Qwen3.5-9B",
+    "phi": "Phi-3-mini, captured",
+}
+WEIGHTS = {"bf16": "bf16", "nvfp4": "NVFP4", "mxfp4": "MXFP4"}
 MLA_PEERS = ["flashmla", "flash_attention_3", "flashinfer"]
 HEADLINES = [
     ("Gated delta rule, prefill", "gdn.forward", ["flashqla", "fla"]),
@@ -132,7 +141,7 @@ def host_table() -> str:
 
 
 def machine_table() -> str:
-    on_gpu = "gdn", "mla", "fp4", "fp4_sweep", "models", "first_call"
+    on_gpu = "gdn", "mla", "fp4", "fp4_sweep", "generate", "models", "first_call"
     lines = [(f"`{name}`", *map(results(name).get, ["gpu", "torch", "triton"])) for name in on_gpu]
     return markdown(["results", "device", "torch", "Triton"], lines)
 
@@ -193,6 +202,45 @@ def errors_table(name: str) -> str:
     return markdown(list(errors), [[f"{error:.1e}" for error in errors.values()]])
 
 
+def _speeds(row: dict[str, Any]) -> list[str]:
+    """nibtile's, vLLM's and transformers'."""
+    times = row["us"], *map(row["peers"].get, ["vllm", "stock"])
+    return ["" if us is None else f"{1e6 * row['case'][2] / us:,.0f}" for us in times]
+
+
+def decode_table() -> str:
+    def line(row: dict[str, Any]) -> list[object]:
+        model, weights, batch, prompt = row["case"]
+        how = {"decode": "", "sampling": ", sampling", "lora": " with LoRA"}[row["group"]]
+        checks = f"{row['peak_gb']:.1f}", f"{row['error']:.3f}" if "error" in row else ""
+        return [MODEL_NAMES[model], WEIGHTS[weights] + how, batch, f"{prompt:,}", *_speeds(row), *checks]
+
+    sides = "nibtile", f"vLLM {results('generate')['peers']['vllm']}", "transformers in bf16"
+    header = ["model's shape", "weights", "batch", "prompt", *sides, "peak GB", "shortfall"]
+    return markdown(header, (line(row) for row in results("generate")["rows"] if "first" not in row["group"]))
+
+
+def decode_headline_table() -> str:
+    rows = {tuple(row["case"]): row for row in rows_of("generate.decode") if "vllm" in row["peers"]}
+    lines = [
+        (f"{MODEL_NAMES[model]} in {WEIGHTS[weights]}", *_speeds(row), *_speeds(rows[model, weights, 16, 512])[:2])
+        for (model, weights, *size), row in rows.items()
+        if size == [1, 512]
+    ]
+    return markdown(
+        ["model's shape", "nibtile", "vLLM", "transformers in bf16", "nibtile, batch 16", "vLLM, batch 16"], lines
+    )
+
+
+def first_token_table() -> str:
+    lines = []
+    for model, title in MODEL_NAMES.items():
+        rows = {row["case"][1] == "bf16": row for row in rows_of("generate.first_token") if row["model"] == model}
+        times = rows[False]["us"], rows.get(True, {}).get("us"), rows[False]["peers"]["stock"]
+        lines.append((title, *("" if us is None else f"{us / 1000:.0f}" for us in times)))
+    return markdown(["first token after 512, ms", "FP4", "bf16", "transformers in bf16"], lines)
+
+
 def _speed_and_memory(row: dict[str, Any]) -> list[str]:
     return [
         f"{row['tokens_per_second']:,.0f}",
@@ -217,6 +265,9 @@ def small_model_table() -> str:
 
 
 SPECIAL: dict[str, Callable[[], str]] = {
+    "decode": decode_table,
+    "decode_headline": decode_headline_table,
+    "first_token": first_token_table,
     "prefill": prefill_table,
     "small_model": small_model_table,
     "rule_errors": partial(errors_table, "gdn.correlated"),

@@ -1,5 +1,4 @@
 import html
-import re
 
 import pytest
 
@@ -11,14 +10,6 @@ def test_the_tables_match_the_results(page):
     text = page.read_text(encoding="utf-8")
     assert "<!-- table: " in text
     assert report.with_current_tables(text) == text, "run `python -m benchmarks.report`"
-
-
-def test_the_readmes_model_speeds_are_the_docs():
-    readme, page = ((report.ROOT / each).read_text(encoding="utf-8") for each in ("README.md", "docs/models-speed.md"))
-    quoted = re.findall(r"^\| .* \| ([\d,]+) \| ([\d,]+|not measured) \| ", readme, re.MULTILINE)
-    assert quoted
-    for ours, vllm in quoted:
-        assert f"| {ours} | {vllm} |".replace("not measured ", "") in page
 
 
 def test_the_chart_matches_the_results():
