@@ -26,7 +26,7 @@ from tests.support.models import tokens as tokens_on
 
 pytest.importorskip("triton")
 from nibtile.hf.generation import caches, eligible, entry
-from nibtile.hf.generation.gpu import graphs, loop, lowering, own_forward
+from nibtile.hf.generation.gpu import graphs, loop, lowering, norms, own_forward
 from nibtile.hf.generation.gpu.own_forward import ForwardStep
 
 HAS_GPU = torch.cuda.is_available()
@@ -174,8 +174,20 @@ def test_other_families_own_forwards_are_captured(monkeypatch, caplog, steps, ki
     assert "no CUDA graph" not in caplog.text
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["gemma2", "olmoe", "minicpm3"])
+@pytest.mark.parametrize("kind", ["gemma2", "phi3", "olmo2"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_captured_forwards_norms_keep_their_results_and_leave_the_model_alone(kind, dtype):
+    model, x = made(kind, dtype, None), torch.randn(3, 2, 64, device=DEVICE).bfloat16().transpose(0, 1)
+    before = list(model.modules())
+    norm = norms.with_fused_norms(model).model.norm
+    assert type(norm) is not type(model.model.norm)
+    assert list(model.modules()) == before
+    assert norm(x).dtype == model.model.norm(x).dtype
+    exact = copy.deepcopy(model.model.norm).double()(x.double())
+    assert relative_error(norm(x), exact) <= 1.01 * relative_error(model.model.norm(x), exact)
+
+
+@pytest.mark.parametrize("kind", ["gemma2", only_on_a_gpu("olmoe"), only_on_a_gpu("minicpm3")])
 def test_a_captured_forward_in_bf16(caplog, steps, kind):
     with caplog.at_level(logging.DEBUG, "nibtile"):
         found, own = error_in_16_bits(made(kind, torch.bfloat16, None, initializer_range=0.05), 2)

@@ -29,7 +29,6 @@ CAPTURED = (
 )
 PREPARE_ALIKE = ("phi3", "gemma3")  # Their own preparations differ only for a prompt, or for longrope.
 CACHE_NAMES = "cache", "past_key_values"
-_HOMES = {f"transformers.models.{each}.modeling_{each}" for each in FAMILIES}
 _OWN = "torch.", "transformers.", "kernels."  # transformers decorates its layers through the last
 _READ = {"input_ids", "attention_mask", "position_ids", "use_cache", "return_dict", "logits_to_keep", *CACHE_NAMES}
 _UNREAD = {"mm_token_type_ids", "image_grid_thw", "video_grid_thw"}  # they only make positions, which are given
@@ -46,9 +45,13 @@ def require(condition: object, reason: str) -> None:
         raise Unsupported(reason)
 
 
+@functools.cache
+def homes_of(families: tuple[str, ...]) -> set[str]:
+    return {f"transformers.models.{each}.modeling_{each}" for each in families}
+
+
 def is_of(model: Any, families: tuple[str, ...]) -> bool:
-    homes = (f"transformers.models.{each}.modeling_{each}" for each in families)
-    return type(model).__module__ in homes and type(model).__name__.endswith(_HEADS)
+    return type(model).__module__ in homes_of(families) and type(model).__name__.endswith(_HEADS)
 
 
 def check_model(model: Any, families: tuple[str, ...] = FAMILIES) -> None:
@@ -67,7 +70,7 @@ def check_model(model: Any, families: tuple[str, ...] = FAMILIES) -> None:
 def check_part(module: Any, *endings: str) -> None:
     """It is of one of the families' classes, with a name that ends so, and does only what that class says."""
     kind = type(module)
-    if not (kind.__module__ in _HOMES and kind.__name__.endswith(endings)):
+    if not (kind.__module__ in homes_of(FAMILIES) and kind.__name__.endswith(endings)):
         raise Unsupported(f"a {kind.__name__} is in another's place")
     check_stock(module)
 

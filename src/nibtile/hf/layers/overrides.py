@@ -35,6 +35,13 @@ def remove_override(module: Module, method: str, function: Callable[..., Any]) -
         vars(module)[slot] = getattr(type(module), method).__get__(module)
 
 
+def copy_with(module: Any, **attributes: Any) -> Any:
+    """A shallow copy. An instance's own attributes come before its children."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **attributes)
+    return twin
+
+
 class Mixin:
     """For a `forward` that many layers get: `torch.compile` would compile an instance's own once for each of them."""
 

@@ -21,9 +21,8 @@ from nibtile.hf.generation.gpu.choosing import Chooser
 from nibtile.hf.generation.gpu.graphs import Session, session_for
 from nibtile.hf.generation.gpu.own_forward import OwnForward, span_for
 from nibtile.hf.generation.gpu.progress import showing_compilation
-from nibtile.hf.generation.gpu.prompt import copy_with
 from nibtile.hf.generation.gpu.step import Fused
-from nibtile.hf.layers.overrides import Mixin, is_stock
+from nibtile.hf.layers.overrides import Mixin, copy_with, is_stock
 from nibtile.layers.triton.sampling import LARGEST_VOCABULARY
 
 _log = logging.getLogger("nibtile")
@@ -112,7 +111,7 @@ def _start_of(model: Any, way: Fused | OwnForward, input_ids: Tensor, outputs: A
     check_arguments(inputs)
     cache = next((inputs[each] for each in CACHE_NAMES if each in inputs), None)
     length = length_of(cache, batch)
-    way.check_after_prompt(cache, batch)
+    way.check_cache(cache, batch)
     require(batch * length < 2**30 and outputs.logits.shape[2] <= LARGEST_VOCABULARY, "it has too many tokens")
 
     mask, positions = inputs.get("attention_mask"), inputs["position_ids"]

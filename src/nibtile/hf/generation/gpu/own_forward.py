@@ -20,6 +20,7 @@ from nibtile.hf.generation.caches import is_recurrent, tensors_of
 from nibtile.hf.generation.eligible import CACHE_NAMES, Unsupported, require
 from nibtile.hf.generation.gpu.arena import Arena
 from nibtile.hf.generation.gpu.cache import Buffers
+from nibtile.hf.generation.gpu.norms import with_fused_norms
 from nibtile.runtime.torch_internals import ThreadMode
 
 _PARTS = "torch.nn.", "transformers.", "nibtile.nn", "peft.tuners.lora."
@@ -93,7 +94,7 @@ class OwnForward:
 
     def __init__(self, model: Any) -> None:
         eligible.check_model(model, eligible.CAPTURED)
-        self._model, self.weight = model, model.get_input_embeddings().weight
+        self.weight = model.get_input_embeddings().weight
         device, config = self.weight.device, model.config.get_text_config()
         require(not config._attn_implementation.startswith("flash"), "its attention takes no mask")
         for name in "prepare_inputs_for_generation", "_update_model_kwargs_for_generation":
@@ -102,13 +103,14 @@ class OwnForward:
         # Graphs share cuBLAS's workspace, so they must run in turn.
         is_default = device.type != "cuda" or torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
         require(is_default, "it is not on the default stream")
+        for module in model.modules():
+            _check_module(module, device)
+        self._model = with_fused_norms(model)
 
     def for_prompts(self) -> Any:
         return self._model
 
-    def check_after_prompt(self, cache: Any, batch: int) -> None:
-        for module in self._model.modules():  # only now, while the GPU may still be busy with the prompt
-            _check_module(module, self.weight.device)
+    def check_cache(self, cache: Any, batch: int) -> None:
         for layer in cache.layers:
             is_single = not is_recurrent(layer) or len(layer.conv_states) == 1
             is_usable = all(
@@ -125,11 +127,12 @@ def _check_module(module: Module, device: torch.device) -> None:
     kind = type(module)
     if not kind.__module__.startswith(_PARTS):
         raise Unsupported(f"it has a {kind.__name__}")
-    if kind.__module__.startswith("transformers.") and not hasattr(module, "stock_class"):
+    if kind.__module__.startswith("transformers.") and not hasattr(kind, "stock_class"):
         eligible.check_unpatched(module)
     eligible.check_unhooked(module)
-    chance = module.p if isinstance(module, torch.nn.Dropout) else vars(module).get("attention_dropout")
-    require(not (module.training and chance), "it has dropout")
+    if module.training:
+        chance = module.p if isinstance(module, torch.nn.Dropout) else vars(module).get("attention_dropout")
+        require(not chance, "it has dropout")
     eligible.check_rotary(module)
     for tensor in *module._parameters.values(), *module._buffers.values():
         is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.device == device  # type: ignore[union-attr]

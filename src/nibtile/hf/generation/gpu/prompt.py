@@ -19,6 +19,7 @@ from nibtile.hf.generation.decoder import Decoder, Experts, Grouped, Latent, Mlp
 from nibtile.hf.generation.describing import stack_of
 from nibtile.hf.generation.eligible import CACHE_NAMES
 from nibtile.hf.generation.gpu.feed_forward import grouped_experts
+from nibtile.hf.layers.overrides import copy_with
 from nibtile.layers.params import Matrix, Norm, Router
 from nibtile.layers.triton.dense_gemm import dense_gemm
 from nibtile.layers.triton.rotary import rotate
@@ -28,13 +29,6 @@ from nibtile.runtime.plans import planned
 
 # Past this, a layer of dense experts takes an H100 longer than transformers' launches do, and torch's GEMM catches up.
 MOST_EXPERT_FLOPS = 4e11
-
-
-def copy_with(module: Any, **attributes: Any) -> Any:
-    """An instance's own attributes come before its children."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), **attributes)
-    return twin
 
 
 def for_prompts(model: Any, decoder: Decoder) -> Any:

@@ -58,7 +58,7 @@ class Fused:
     def for_prompts(self) -> Any:
         return for_prompts(self._model, self._decoder)
 
-    def check_after_prompt(self, cache: Any, batch: int) -> None:
+    def check_cache(self, cache: Any, batch: int) -> None:
         check_fit(cache, self._decoder, batch)
         keys = (each for layer in cache.layers if not is_recurrent(layer) for each in tensors_of(layer))
         require(all(each.dtype == self.weight.dtype for each in keys), "its cache has another dtype")
