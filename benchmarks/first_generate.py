@@ -18,14 +18,15 @@ PROCESSES = 3
 
 
 def extra_seconds(side: str) -> float:
-    """No kernel has run before the call, as after loading."""
+    """None of nibtile's kernels has run before. The call follows `accelerate` at once, and that is timed too."""
     model = random_models.on_a_gpu(random_models.config_of(MODELS["llama"].shape, None))
     if side == "nibtile":
         for name, layer in list(model.model.named_modules()):
             if type(layer) is torch.nn.Linear:
                 model.model.set_submodule(name, FP4Linear(layer.in_features, layer.out_features, False, device="cuda"))
-        hf.accelerate(model)
     ids, times = prompts(1, 512), [time.perf_counter()]
+    if side == "nibtile":
+        hf.accelerate(model)
     for _ in range(2):
         model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, eos_token_id=None).tolist()
         times.append(time.perf_counter())

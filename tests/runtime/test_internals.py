@@ -14,6 +14,7 @@ SOURCE = Path(nibtile.__file__).parent
 OF_TORCH = (SOURCE / "runtime/torch_internals.py").read_text(encoding="utf-8")
 OF_TRITON = {
     "runtime.jit": ["JITFunction._do_compile"],
+    "runtime.cache": ["triton_key"],
     "knobs": ["runtime.launch_enter_hook"],
     "compiler.compiler": ["CompiledKernel.run"],
     "backends.nvidia.driver": ["make_tensordesc_arg", "CudaLauncher"],

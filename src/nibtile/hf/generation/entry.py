@@ -28,6 +28,10 @@ def change(module: Any) -> None:
     if is_overridden(module, "generate", generate):
         for each in module.modules():
             lay_end_to_end(each)
+        if module.device.type == "cuda" and best_tier(module.device, "fp4") in _GPU_TIERS:
+            from nibtile.runtime.kernels.compiling import start_triton
+
+            start_triton()
 
 
 def restore(module: Any) -> None:

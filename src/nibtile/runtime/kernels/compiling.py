@@ -15,7 +15,7 @@ import triton
 from nibtile.runtime import building, dry_run
 from nibtile.runtime.dispatch import flattened
 from nibtile.runtime.dry_run import Launch, instead_of_launching
-from nibtile.runtime.kernels.triton_internals import wrap_compilation
+from nibtile.runtime.kernels.triton_internals import hash_library, wrap_compilation
 
 _T = TypeVar("_T")
 _THREADS = threading.Semaphore(min(os.cpu_count() or 1, 16))
@@ -48,6 +48,12 @@ class _Loader:
         return kernel
 
 
+@functools.cache
+def start_triton() -> Future[None]:
+    """Begins what Triton does before a process's first kernel, even one from disk. That takes half a second."""
+    return building.start(hash_library)
+
+
 def compiling_aside(kernel: Any) -> Any:
     """The kernel, whose launches from now on compile through `building.build`."""
     wrap_compilation(kernel, _compile_aside)
@@ -60,6 +66,7 @@ def _compile_aside(run: Callable[[], Any], index: int) -> Any:
             pending = run()
         return pending.result()
 
+    start_triton().exception()  # any would be raised again
     return run() if building.is_aside() else building.build(job)  # a `_DeviceQueue` is aside already
 
 
@@ -73,6 +80,7 @@ class _DeviceQueue:
 
     def add(self, launch: Launch) -> None:
         def job() -> None:
+            start_triton().exception()
             with self._lock, torch.cuda.device(self._index):
                 self._context.run(launch.kernel.warmup, *launch.arguments, grid=launch.grid, **launch.options)
 

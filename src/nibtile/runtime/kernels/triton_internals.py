@@ -23,6 +23,11 @@ def wrap_compilation(kernel: Any, wrapper: Callable[[Callable[[], Any], int], An
         kernel._do_compile = compile
 
 
+def hash_library() -> None:
+    """A part of every kernel's key on disk. Triton keeps the result, but two threads would each compute it."""
+    triton.runtime.cache.triton_key()
+
+
 def has_launch_hooks() -> bool:
     """Whether a profiler wants to hear of launches."""
     hook = triton.knobs.runtime.launch_enter_hook
