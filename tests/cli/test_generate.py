@@ -41,6 +41,16 @@ def test_the_text_is_what_transformers_generates(flags, prompt, where, folder, c
     assert mode == (on_a_cpu if where == "cpu" else "cuda:0, in a CUDA graph")
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_compile_serves_only_a_family_that_takes_no_graph(folder, tmp_path_factory, capsys):
+    other = add_tokenizer(saved(tiny("arcee"), tmp_path_factory.mktemp("other")))
+    for each, modes in (folder, 2 * ["in a CUDA graph"]), (other, ["eager", "compiled"]):
+        runs = [generate(capsys, each, "Hi", "--max-new-tokens", "8", *flags) for flags in ([], ["--compile"])]
+        assert runs[0][0] == runs[1][0]
+        assert [figures[2] for _, figures in runs] == [f"cuda:0, {mode}" for mode in modes]
+
+
 def test_it_stops_at_an_end_token_and_at_the_end_of_the_context(folder, capsys):
     text, (read, made, _) = generate(capsys, folder, "Hi there")
     assert int(read) + int(made) == 40

@@ -9,6 +9,7 @@ import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -26,7 +27,9 @@ from tests.support.models import tokens as tokens_on
 
 pytest.importorskip("triton")
 from nibtile.hf.generation import caches, eligible, entry
-from nibtile.hf.generation.gpu import graphs, loop, lowering, norms, own_forward
+from nibtile.hf.generation.gpu import capturing, graphs, loop, lowering, own_forward
+from nibtile.hf.generation.gpu.fingerprints import fingerprint
+from nibtile.hf.generation.gpu.fusing import with_fused_parts
 from nibtile.hf.generation.gpu.own_forward import ForwardStep
 
 HAS_GPU = torch.cuda.is_available()
@@ -174,17 +177,44 @@ def test_other_families_own_forwards_are_captured(monkeypatch, caplog, steps, ki
     assert "no CUDA graph" not in caplog.text
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "phi3", "olmo2"])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *((each, "norm") for each in ("gemma2", "phi3", "olmo2", "cohere", "cohere2")),
+        ("phi", "layers.0.mlp.activation_fn"),
+    ],
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_a_captured_forwards_norms_keep_their_results_and_leave_the_model_alone(kind, dtype):
-    model, x = made(kind, dtype, None), torch.randn(3, 2, 64, device=DEVICE).bfloat16().transpose(0, 1)
+def test_a_captured_forwards_fused_parts_keep_their_results_and_leave_the_model_alone(kind, name, dtype):
+    model, x = made(kind, dtype, None), torch.randn(3, 2, 64, device=DEVICE).bfloat16().transpose(0, 1) + 1
     before = list(model.modules())
-    norm = norms.with_fused_norms(model).model.norm
-    assert type(norm) is not type(model.model.norm)
+    fused, stock = (each.model.get_submodule(name) for each in (with_fused_parts(model), model))
+    assert type(fused) is not type(stock)
     assert list(model.modules()) == before
-    assert norm(x).dtype == model.model.norm(x).dtype
-    exact = copy.deepcopy(model.model.norm).double()(x.double())
-    assert relative_error(norm(x), exact) <= 1.01 * relative_error(model.model.norm(x), exact)
+    assert fused(x).dtype == stock(x).dtype
+    exact = copy.deepcopy(stock).double()(x.double())
+    assert relative_error(fused(x), exact) <= 1.01 * relative_error(stock(x), exact)
+
+
+def test_a_captured_forwards_fingerprint_follows_every_setting_and_weight():
+    model = made("cohere", use_qk_norm=True)
+    check(model)
+    layer, seen = model.model.layers[1], [fingerprint(with_fused_parts(model))]
+    model.lm_head.weight.data.add_(1)
+    assert fingerprint(with_fused_parts(model)) == seen[0]
+    for change in (
+        lambda: setattr(model.config, "_attn_implementation", "eager"),
+        lambda: setattr(layer.self_attn, "config", type(model.config)()),
+        lambda: setattr(layer.input_layernorm, "variance_epsilon", 0.1),
+        lambda: setattr(layer.mlp, "act_fn", torch.nn.ReLU()),
+        lambda: setattr(layer.mlp, "up_proj", copy.deepcopy(layer.mlp.up_proj)),
+        lambda: setattr(layer.input_layernorm.weight, "data", layer.input_layernorm.weight.data.clone()),
+        lambda: setattr(model.model.rotary_emb, "inv_freq", model.model.rotary_emb.inv_freq.clone()),
+        layer.train,
+    ):
+        change()
+        seen.append(fingerprint(with_fused_parts(model)))
+    assert len(set(seen)) == len(seen)
 
 
 @pytest.mark.parametrize("kind", ["gemma2", only_on_a_gpu("olmoe"), only_on_a_gpu("minicpm3")])
@@ -194,6 +224,18 @@ def test_a_captured_forward_in_bf16(caplog, steps, kind):
     assert found <= 1.2 * own
     assert len(steps) == 39
     assert "no CUDA graph" not in caplog.text
+
+
+@pytest.mark.gpu
+def test_a_captured_forward_follows_torchs_float32_precision(captures):
+    model = made("gemma2", format=None)
+    torch.set_float32_matmul_precision("high")
+    try:
+        model.generate(tokens(16, 5), max_new_tokens=2, eos_token_id=None)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    check(model, tokens(16, 5))
+    assert len(captures) == 2
 
 
 @pytest.mark.gpu
@@ -214,7 +256,20 @@ def test_a_forward_that_cannot_be_captured_gives_the_reason(monkeypatch, error):
         raise error("it waits")
 
     monkeypatch.setattr(graphs.Session, "_build", fail)
-    assert graphs.Session(torch.device(DEVICE), None)._graph_for(ForwardStep(None, [], None, 0)) == "it waits"
+    for allocator, reason in ("native", "it waits"), ("pluggable", "pluggable allocator"), (None, "does not link"):
+        with (
+            mock.patch.object(capturing, "_runtime", allocator and mock.Mock()),
+            mock.patch("torch.cuda.get_allocator_backend", return_value=allocator),
+        ):
+            assert reason in graphs.Session(torch.device(DEVICE), None)._graph_for(ForwardStep(None, [], None, 0))
+
+
+@pytest.mark.gpu
+def test_a_pluggable_allocator_gets_the_fused_step_with_no_graph(monkeypatch, captures, steps):
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "pluggable")
+    check(made("deepseek_v3"))
+    assert steps
+    assert not captures
 
 
 def test_the_command_is_told_of_a_step_with_no_graph(monkeypatch):
@@ -558,7 +613,7 @@ def test_threads_and_copies(steps):
 @pytest.mark.gpu
 @pytest.mark.parametrize("synchronises", [False, True])
 def test_another_threads_work_during_a_capture(monkeypatch, synchronises):
-    """torch forbids a draw during an ordinary capture. CUDA forbids a wait for the whole device during any."""
+    """torch forbids a draw during its own captures. CUDA forbids a wait for the whole device during any."""
     others = []
 
     def capture(step):

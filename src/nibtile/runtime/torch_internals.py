@@ -18,12 +18,16 @@ is_autocast_enabled = _C._is_any_autocast_enabled
 scaled_mm = torch._scaled_mm
 
 # What torch.compile's own code calls. The allocators need no dispatcher. A build for the
-# CPU lacks the other two.
+# CPU lacks the others.
 empty_on_current_device = _C._dynamo.guards._empty_strided_cuda
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
-stop_allocating_to_pool: Any = getattr(_C, "_cuda_endAllocateToPool", None)
 current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+
+# What `torch.cuda.use_mem_pool` calls. Its `MemPool` cannot end during a capture, nor exist under cudaMallocAsync.
+allocate_to_pool: Any = getattr(_C, "_cuda_beginAllocateCurrentThreadToPool", None)
+stop_allocating_to_pool: Any = getattr(_C, "_cuda_endAllocateToPool", None)
+release_pool: Any = getattr(_C, "_cuda_releasePool", None)
 
 
 def likeness_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:

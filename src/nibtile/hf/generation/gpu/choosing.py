@@ -17,7 +17,6 @@ from transformers import (
 )
 
 from nibtile.hf.generation.gpu.arena import Arena
-from nibtile.hf.generation.gpu.capturing import RANDOM_STATE
 from nibtile.layers.triton import sampling
 from nibtile.layers.triton.sampling import INVALID, UNFINISHED, Cut
 
@@ -78,9 +77,7 @@ class Chooser:
             self.logits = None if self.logits is None else (*self.logits, raw)
         scores, noise, cuts = logits.to(device, torch.float32).contiguous(), None, None
         if self._draws:
-            with RANDOM_STATE:
-                noise = torch.empty_like(scores, device=where).exponential_()
-            noise = noise.to(device)
+            noise = torch.empty_like(scores, device=where).exponential_().to(device)
         if self._cut is not None:
             cuts = sampling.least_scores(scores, self._counters, self._temperature, *self._cut)
         sampling.choose(scores, noise, cuts, self._temperature, self._ends, self._pad, self._counters, self._state)

@@ -1,8 +1,7 @@
 """CUDA graphs that last from call to call, and are never stale.
 
-A graph is found by the addresses, shapes and settings of everything that its step was built from. Values are read when
-it runs. So changed weights need no new graph, and replaced or moved ones do not find the old. Nothing here keeps a
-weight alive.
+A graph is found by its step's fingerprint, and values are read when it runs. So changed weights need no new graph, and
+replaced or moved ones do not find the old. Nothing here keeps a weight alive.
 """
 
 import contextlib
@@ -11,17 +10,14 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
-from transformers import PreTrainedConfig
 
-from nibtile.fp4.packed import PackedFP4Tensor, operand_of
 from nibtile.hf.generation.gpu.arena import Arena
-from nibtile.hf.generation.gpu.capturing import capture
+from nibtile.hf.generation.gpu.capturing import Graph, capture, obstacle
+from nibtile.hf.generation.gpu.fingerprints import fingerprint
 from nibtile.hf.generation.gpu.lowering import FAMILY
 from nibtile.hf.generation.gpu.own_forward import ForwardStep
 from nibtile.hf.generation.gpu.step import Step
@@ -32,28 +28,9 @@ from nibtile.runtime.kernels.compiling import compiling_together
 MOST_GRAPHS = 16
 _KEPT_SHARE = 64  # An idle arena takes at most this part of the GPU's memory. A larger one's call dwarfs a capture.
 _MOST_IDLE = 2
-_SETTINGS = NoneType, int, float, str, torch.dtype
 
 _idle_lock = threading.RLock()
 _idle = weakref.WeakKeyDictionary[Any, list["Session"]]()
-
-
-def fingerprint(value: Any) -> Any:
-    if isinstance(value, _SETTINGS):
-        return value
-    if isinstance(value, tuple):
-        return tuple(map(fingerprint, value))
-    if isinstance(value, Tensor):
-        return value.data_ptr(), value.shape, value.stride(), value.dtype
-    if isinstance(value, PackedFP4Tensor):
-        return value.shape, fingerprint(operand_of(value))
-    if isinstance(value, (Module, PreTrainedConfig)):  # all its attributes, with its parts and weights
-        return type(value), fingerprint(vars(value))
-    if isinstance(value, (list, set)):
-        return tuple(map(fingerprint, value))
-    if isinstance(value, dict):
-        return tuple(map(fingerprint, value.items()))
-    return type(value), id(value) if callable(value) else None
 
 
 class Session:
@@ -62,7 +39,7 @@ class Session:
     def __init__(self, device: torch.device, stream: Hashable) -> None:
         self.arena, self.stream = Arena(device), stream
         self.weights: weakref.ref[Any] | None = None  # their memory, whose end is this one's
-        self._graphs: dict[Hashable, Any] = {}  # the last one used comes last
+        self._graphs: dict[Hashable, Graph | str] = {}  # the last one used comes last
         self.is_refused = False  # whether this call has a step with no graph
         self._compiled: set[int] = set()  # batch sizes
 
@@ -74,7 +51,7 @@ class Session:
     def launcher(self, step: Step | ForwardStep) -> Callable[[], None]:
         if self.arena.device.type != "cuda":  # Triton's interpreter
             return step.launch
-        key = tiers.state.forced, fingerprint(step)
+        key = tiers.state.forced, torch.backends.cuda.matmul.fp32_precision, fingerprint(step)
         self._graphs[key] = graph = self._graphs.pop(key, None) or self._graph_for(step)
         if len(self._graphs) > MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
@@ -84,8 +61,10 @@ class Session:
             return step.launch
         return graph.replay
 
-    def _graph_for(self, step: Step | ForwardStep) -> Any:
+    def _graph_for(self, step: Step | ForwardStep) -> Graph | str:
         """Or why there is none."""
+        if reason := obstacle(uses_cublas=isinstance(step, ForwardStep)):
+            return reason
         try:
             return self._build(step)
         except (BuildError, torch.AcceleratorError) as error:
@@ -98,20 +77,20 @@ class Session:
             tiers.give_up(FAMILY, "hopper", error, "triton")
             return self._build(step)
 
-    def _build(self, step: Step | ForwardStep) -> Any:
+    def _build(self, step: Step | ForwardStep) -> Graph:
         """On a thread of its own, where no interruption can leave a capture open."""
         device, forced, batch = self.arena.device, tiers.state.forced, len(step.held.tokens)
         stream = torch.cuda.current_stream(device)
-        pool = next((each.pool() for each in self._graphs.values() if not isinstance(each, str)), None)
+        pool = next((each.pool for each in self._graphs.values() if isinstance(each, Graph)), None)  # They run in turn.
 
-        def job() -> Any:
+        def job() -> Graph:
             tiers.state.forced = forced
             with torch.cuda.device(device):
                 if isinstance(step, Step) and batch not in self._compiled:
                     with stream, torch.inference_mode(), compiling_together():
                         step.launch()
                     self._compiled.add(batch)
-                return capture(step.capture, pool, device)  # They run in turn, so they share a pool.
+                return capture(step.capture, pool, device, uses_cublas=isinstance(step, ForwardStep))
 
         return build(job)
 

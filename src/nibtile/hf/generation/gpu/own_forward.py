@@ -20,7 +20,7 @@ from nibtile.hf.generation.caches import is_recurrent, tensors_of
 from nibtile.hf.generation.eligible import CACHE_NAMES, Unsupported, require
 from nibtile.hf.generation.gpu.arena import Arena
 from nibtile.hf.generation.gpu.cache import Buffers
-from nibtile.hf.generation.gpu.norms import with_fused_norms
+from nibtile.hf.generation.gpu.fusing import with_fused_parts
 from nibtile.runtime.torch_internals import ThreadMode
 
 _PARTS = "torch.nn.", "transformers.", "nibtile.nn", "peft.tuners.lora."
@@ -105,7 +105,7 @@ class OwnForward:
         require(is_default, "it is not on the default stream")
         for module in model.modules():
             _check_module(module, device)
-        self._model = with_fused_norms(model)
+        self._model = with_fused_parts(model)
 
     def for_prompts(self) -> Any:
         return self._model
