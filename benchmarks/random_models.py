@@ -36,6 +36,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         | {"linear_num_value_heads": 16},
     ),
     "Phi-3-mini": ("phi3", {}),
+    "StarCoder2-3B": ("starcoder2", {}),
     "gpt-oss-20b": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
 }
 
