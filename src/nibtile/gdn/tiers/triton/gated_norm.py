@@ -32,8 +32,9 @@ def _gated_norm_kernel(
     mask = (rows < count) & (features < WIDTH)
     values = tl.load(at(x, (rows // inner, rows % inner, features)), mask=mask, other=0.0).to(tl.float32)
     gates = tl.load(at(gate, (rows // inner, rows % inner, features)), mask=mask, other=0.0).to(tl.float32)
-    gains = 1.0 if weight is None else tl.load(weight + features, mask=mask, other=0.0).to(tl.float32)
-    values = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps) * gains
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
+    if weight is not None:
+        values *= tl.load(weight + features, mask=features < WIDTH, other=0.0).to(tl.float32)
     values *= gates * tl.sigmoid(gates) if SILU else tl.sigmoid(gates)
     tl.store(out + rows.to(tl.int64) * WIDTH + features, values, mask=mask)
 
