@@ -24,6 +24,7 @@ from nibtile.hf.generation.gpu.fusing import with_fused_parts
 from nibtile.runtime.torch_internals import ThreadMode
 
 _PARTS = "torch.nn.", "transformers.", "nibtile.nn", "peft.tuners.lora."
+_TENSORS = Tensor, torch.nn.Parameter
 _ON_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEXING = torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default, torch.ops.aten.index_put.default
 _LEAST_SPAN = 256
@@ -103,8 +104,7 @@ class OwnForward:
         # Graphs share cuBLAS's workspace, so they must run in turn.
         is_default = device.type != "cuda" or torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
         require(is_default, "it is not on the default stream")
-        for module in model.modules():
-            _check_module(module, device)
+        _check_modules(model, device)
         self._model = with_fused_parts(model)
 
     def for_prompts(self) -> Any:
@@ -123,17 +123,29 @@ class OwnForward:
         return lambda held, span: ForwardStep(self._model, states, held, span)
 
 
-def _check_module(module: Module, device: torch.device) -> None:
+def _check_modules(model: Module, device: torch.device) -> None:
+    """The first token waits for this, so each class is checked once. `model.modules()` would make each one's name."""
+    modules, kinds = [model], set()
+    for module in modules:
+        own = vars(module)
+        if parts := own["_modules"]:
+            modules += [each for each in parts.values() if each is not None]
+        if type(module) not in kinds:
+            kinds.add(type(module))
+            _check_class(module)
+        eligible.check_unhooked(module)
+        if own["training"]:
+            chance = module.p if isinstance(module, torch.nn.Dropout) else own.get("attention_dropout")
+            require(not chance, "it has dropout")
+        if "rope_type" in own:
+            eligible.check_rotary(module)
+        for tensor in *own["_parameters"].values(), *own["_buffers"].values():
+            if tensor is not None and (type(tensor) not in _TENSORS or tensor.device != device):
+                raise Unsupported("a weight has another kind or device")
+
+
+def _check_class(module: Module) -> None:
     kind = type(module)
-    if not kind.__module__.startswith(_PARTS):
-        raise Unsupported(f"it has a {kind.__name__}")
+    require(kind.__module__.startswith(_PARTS), f"it has a {kind.__name__}")
     if kind.__module__.startswith("transformers.") and not hasattr(kind, "stock_class"):
         eligible.check_unpatched(module)
-    eligible.check_unhooked(module)
-    if module.training:
-        chance = module.p if isinstance(module, torch.nn.Dropout) else vars(module).get("attention_dropout")
-        require(not chance, "it has dropout")
-    eligible.check_rotary(module)
-    for tensor in *module._parameters.values(), *module._buffers.values():
-        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.device == device  # type: ignore[union-attr]
-        require(tensor is None or is_plain, "a weight has another kind or device")
