@@ -50,6 +50,7 @@ MODEL_NAMES = {
     "gpt-oss": "gpt-oss-20b",
     "qwen": "Qwen3.5-9B",
     "phi": "Phi-3-mini, captured",
+    "starcoder": "StarCoder2-3B, captured",
 }
 WEIGHTS = {"bf16": "bf16", "nvfp4": "NVFP4", "mxfp4": "MXFP4"}
 MLA_PEERS = ["flashmla", "flash_attention_3", "flashinfer"]
@@ -241,6 +242,14 @@ def first_token_table() -> str:
     return markdown(["first token after 512, ms", "FP4", "bf16", "transformers in bf16"], lines)
 
 
+def first_generate_table() -> str:
+    names = {"nibtile": "nibtile in NVFP4", "stock": "transformers in bf16"}
+    lines = [
+        (names[row["side"]], *(f"{each:.1f}" for each in row["seconds"])) for row in results("first_generate")["rows"]
+    ]
+    return markdown(["a process's first call, extra seconds", "least", "median", "most"], lines)
+
+
 def _speed_and_memory(row: dict[str, Any]) -> list[str]:
     return [
         f"{row['tokens_per_second']:,.0f}",
@@ -268,6 +277,7 @@ SPECIAL: dict[str, Callable[[], str]] = {
     "decode": decode_table,
     "decode_headline": decode_headline_table,
     "first_token": first_token_table,
+    "first_generate": first_generate_table,
     "prefill": prefill_table,
     "small_model": small_model_table,
     "rule_errors": partial(errors_table, "gdn.correlated"),
