@@ -24,7 +24,7 @@ empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 
-# What `torch.cuda.use_mem_pool` calls. Its `MemPool` cannot end during a capture, nor exist under cudaMallocAsync.
+# What `torch.cuda.use_mem_pool` calls. Its `MemPool` cannot exist under cudaMallocAsync.
 allocate_to_pool: Any = getattr(_C, "_cuda_beginAllocateCurrentThreadToPool", None)
 stop_allocating_to_pool: Any = getattr(_C, "_cuda_endAllocateToPool", None)
 release_pool: Any = getattr(_C, "_cuda_releasePool", None)
