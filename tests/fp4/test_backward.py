@@ -15,7 +15,7 @@ from nibtile.fp4 import experts as limits
 from nibtile.fp4 import reference
 from nibtile.fp4.tiers.torch import experts as torch_tier
 from tests.support.helpers import FLOATS, check_gradients, gradients
-from tests.support.weights import in_fragments
+from tests.support.weights import EXPERT_KINDS, in_fragments
 
 pytestmark = pytest.mark.hopper_too
 LIMITS = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 5e-6}
@@ -110,6 +110,15 @@ def test_moe_with_both_clamps_at_work(device):
     weights, arguments = expert_problem(device, 9, dtype=torch.float32)
     arguments["gate_up_bias"] *= 6
     check_moe(weights, arguments | {"activation": "clamped_swiglu"}, lambda plain: plain)
+
+
+@pytest.mark.parametrize("options", EXPERT_KINDS, ids=str)
+def test_every_kind_of_expert(device, options):
+    weights, arguments = expert_problem(device, 9, dtype=torch.float32)
+    if not options.get("gated", True):
+        weights["gate_up"], _ = random_experts(*weights["down"].shape, "nvfp4", device, gated=False)
+        arguments["gate_up_bias"] = arguments["gate_up_bias"].chunk(2, 1)[0]
+    check_moe(weights, arguments | options)
 
 
 def test_moe_without_biases_in_several_passes_on_strided_inputs(device, monkeypatch):

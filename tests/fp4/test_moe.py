@@ -12,7 +12,7 @@ from nibtile.fp4 import experts as limits
 from nibtile.fp4 import reference
 from nibtile.fp4.tiers.torch import experts as torch_tier
 from tests.support.helpers import FLOATS
-from tests.support.weights import in_fragments
+from tests.support.weights import EXPERT_KINDS, in_fragments
 
 pytestmark = pytest.mark.hopper_too
 # Kernels round to x's type after each of the layer's four steps, as a dense layer does.
@@ -49,6 +49,31 @@ def test_clamped_swiglu_with_biases(device):
     }
     assert biases["gate_up_bias"].view(4, 2, 32).gt(9).any(2).any(0).all()  # both clamps act
     check(x, weights, *routing(device, 9, 4, 2), activation="clamped_swiglu", **biases)
+
+
+@pytest.mark.parametrize("options", EXPERT_KINDS, ids=str)
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.bfloat16), (9, torch.float32)])
+def test_every_kind_of_expert(device, options, tokens, dtype):
+    weights = list(random_experts(4, 96, 32, "nvfp4", device, options.get("gated", True)))
+    x, bias = torch.randn(tokens, 96).to(device, dtype), 2 * torch.randn(weights[0].shape[:2], device=device)
+    ids, factors = routing(device, tokens, 4, 3)
+    ids[0, 1], factors[0, 1] = -1, torch.nan
+    assert check(x, weights, ids, factors, gate_up_bias=bias, **options).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"gated": False}, "down has shape"),
+        ({"gated": False, "limit": 3}, "a limit needs a gate"),
+        ({"gated": False, "activation": "clamped_swiglu"}, "clamped_swiglu needs a gate"),
+        *(({"limit": each}, "positive, finite") for each in (0, torch.nan, (1, 2, 3), "7")),
+    ],
+)
+def test_options_that_describe_no_expert(options, cause):
+    x, weights = layer("cpu", 2, 4)
+    with pytest.raises(ValueError, match=cause):
+        fp4.moe(x, *weights, *routing("cpu", 2, 4, 2), **options)
 
 
 @pytest.mark.parametrize("expert", [0, 2, 4])
@@ -180,7 +205,7 @@ MANY = [fp4.quantize(torch.ones(4097, rows, 32, device="meta"), "mxfp4") for row
         ((X, UP, DOWN, IDS[:1], FACTORS), {}, r"expert_ids has shape \[1, 2\], but must have \[2, top_k\]"),
         ((X, UP, DOWN, IDS, FACTORS[:, :1]), {}, r"expert_weights has shape \[2, 1\], but must have \[2, 2\]"),
         ((X, UP, DOWN, *routing("cpu", 2, 3, 4097)), {}, "top_k is 4097, but must be at most 4096"),
-        ((X, UP, DOWN, IDS, FACTORS), {"activation": "gelu"}, "activation is 'gelu'"),
+        ((X, UP, DOWN, IDS, FACTORS), {"activation": "tanh"}, "activation is 'tanh'"),
         ((X, UP, DOWN, IDS, FACTORS), {"down_bias": X}, r"down_bias has shape \[2, 96\], but must have \[3, 96\]"),
     ],
 )

@@ -6,6 +6,8 @@ import torch
 from nibtile import fp4
 from nibtile.audit.comparing import relative_error
 from nibtile.fp4.common.routing import route
+from nibtile.fp4.experts import check_activation
+from nibtile.fp4.reference import activated
 from nibtile.layers.params import Matrix, Norm
 from nibtile.layers.reference import normalised
 from nibtile.layers.triton.dense_gemm import dense_gemm
@@ -76,13 +78,6 @@ def test_a_norm_before_and_the_residual_after(where, format, size, offset):
     assert relative_error(out, expected) <= (ROUNDED if format else SUMS)
 
 
-def activated(both, activation):
-    gate, up = both.chunk(2, -1)
-    if activation == "silu":
-        return gate * gate.sigmoid() * up
-    return gate.clamp(max=7) * (1.702 * gate.clamp(max=7)).sigmoid() * (up.clamp(-7, 7) + 1)
-
-
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("choices", "activation", "hidden", "width"),
@@ -98,7 +93,7 @@ def test_experts(where, format, choices, activation, hidden, width):
     up, down = matrix(where, format, 11, 2 * width, hidden), matrix(where, format, 11, hidden, width)
     x, residual, weights = normal(where, 2, hidden), normal(where, 2, hidden), torch.rand(2, choices, device=where)
     ids, between = torch.rand(2, 11, device=where).topk(choices).indices.int(), normal(where, 2 * choices, width)
-    gemv(Gemv(x, up[0].halves(), between, activation=activation, ids=ids))
+    gemv(Gemv(x, up[0].halves(), between, activation=check_activation(activation), ids=ids))
     out = gemv(Gemv(between, [down[0]], result(where, 2, hidden), ids=ids, routing_weights=weights, residual=residual))
     both = torch.einsum("tk,tcnk->tcn", x.double(), up[1][ids]) + up[2][ids]
     assert relative_error(between, activated(both, activation).flatten(0, 1)) <= 2**-8

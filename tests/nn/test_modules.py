@@ -162,7 +162,7 @@ def test_from_linear():
         (lambda: nn.FP4Linear.from_linear(torch.ones(8, 32)), "linear is a Tensor"),
         (lambda: nn.FP4Linear.from_weight(nn.FP4Experts(1, 32, 32).down), r"must have \[N, K\]"),
         (lambda: nn.FP4Linear.from_weight(nn.FP4Linear(32, 8).weight, torch.ones(9)), r"bias has shape \[9\]"),
-        (lambda: nn.FP4Experts(2, 32, 32, activation="relu"), "activation is 'relu'"),
+        (lambda: nn.FP4Experts(2, 32, 32, activation="tanh"), "activation is 'tanh'"),
         (lambda: nn.FP4Experts.from_weights(*[nn.FP4Experts(1, 32, 32).down] * 2), "down has shape"),
     ],
 )

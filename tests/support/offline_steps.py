@@ -3,6 +3,9 @@
 import torch
 
 from nibtile import fp4
+from nibtile.fp4.experts import SILU
+from nibtile.fp8 import api as fp8
+from nibtile.fp8.tensor import FP8Tensor
 from nibtile.hf.generation.decoder import Decoder, Experts, Grouped, Layer, Projection
 from nibtile.hf.generation.gpu.cache import Buffers
 from nibtile.hf.generation.gpu.step import Step
@@ -28,7 +31,7 @@ def _step(batch, mixer, widths, feed_forward, dtype=BF16):
 def _experts(project):
     router = Router(Routing(True, True, 4, 2, 2), 6, 1.0, empty(64, dtype=FP32))
     return Experts(
-        Projection(empty(64, 1024)), router, project(64, 2048, 1024), project(64, 1024, 1024), "silu", False, None, None
+        Projection(empty(64, 1024)), router, project(64, 2048, 1024), project(64, 1024, 1024), SILU, False, None, None
     )
 
 
@@ -45,6 +48,9 @@ def compile_dense():
 
     for batch in 1, 200:
         _step(batch, *_grouped(dense), _experts(dense))
+    for rows, group in (1, 128), (16, 128), (128, 1024), (200, 32):
+        scaled = FP8Tensor(empty(256, 1024, dtype=torch.uint8), empty(256, 1024 // group, dtype=FP32), group)
+        fp8.linear(empty(rows, 1024), scaled)
     up, rows, turns = empty(4, 256, 512), empty(2, 768), empty(2, 2, 32, dtype=FP32)
     history = History(empty(2, 1, 64, 512), empty(2, 1, 64, 64), None, empty(2, dtype=torch.int32))
     sums, _ = latent.absorb_and_append(rows, rows[:, :576], up, Norm(empty(512), 1e-6), turns, "pairs", history)

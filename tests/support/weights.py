@@ -19,3 +19,12 @@ def every_code_and_scale(format, device):
     low = torch.arange(16, dtype=torch.uint8, device=device)
     scales = torch.arange(256, dtype=torch.uint8, device=device)[:, None].repeat(1, 2 if format == "nvfp4" else 1)
     return fp4.FP4Tensor((low + 16 * low.roll(5)).repeat(256, 1), scales, format)
+
+
+EXPERT_KINDS = [
+    *({"activation": each} for each in ("gelu", "gelu_tanh", "relu")),
+    {"activation": "relu2", "gated": False},
+    {"limit": (1.5, 0.75)},
+    {"activation": "clamped_swiglu", "limit": 2},
+    {"weigh_inputs": True},
+]

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from nibtile.fp4.autograd import linear_with_tangent, tracked_experts, tracked_linear
-from nibtile.fp4.experts import MAX_CHOICES, check_activation, check_expert_shapes
+from nibtile.fp4.experts import MAX_CHOICES, Limit, check_activation, check_expert_shapes, weighed_inputs
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.packed import PackedFP4Tensor, operand_of
 from nibtile.fp4.params import FP4Operand, Layer, MatmulParams, QuantizeParams, matmul_op, quantize_op
 from nibtile.fp4.tensor import FP4Tensor, as_matrix, as_rows, check_blocks, check_format, check_global_scale, flat
-from nibtile.runtime.autograd import without_backward
+from nibtile.runtime.autograd import follow_autocast, without_backward
 from nibtile.runtime.checks import FLOATS, INDICES, check_choice, check_count, check_output, check_tensor
 from nibtile.runtime.plans import planned
 from nibtile.runtime.torch_internals import in_forward_mode
@@ -83,7 +83,7 @@ def linear(
         check_blocks("x", shape, activations)
     if input_scale is not None:
         input_scale = flat(check_global_scale("input_scale", input_scale, activations, x))
-    x = _follow_autocast(x)
+    x = follow_autocast(x)
 
     check_count("the number of rows of x", math.prod(shape[:-1]))
     run = linear_with_tangent if in_forward_mode() else tracked_linear
@@ -129,19 +129,25 @@ def moe(
     expert_weights: Tensor,
     *,
     activation: str = "silu",
+    gated: bool = True,
+    limit: Limit = None,
+    weigh_inputs: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
 ) -> Tensor:
-    """A layer of gated experts: each token's sum of `weight * down(activation(gate_up(x)))` over its experts.
+    """A layer of experts: each token's sum of `weight * down(activation(gate_up(x)))` over its experts.
 
     Args:
         x: `[..., H]` in bf16, fp16 or float32. The result has its shape, and its dtype or autocast's.
-        gate_up: `[E, 2 * I, H]`, plain or from `pack`, with the gate's rows first.
+        gate_up: `[E, 2 * I, H]`, plain or from `pack`, with the gate's rows first. With no gate, `[E, I, H]`.
         down: `[E, H, I]`.
         expert_ids: int32 or int64 `[..., top_k]`. An id outside 0 to E - 1, such as -1, adds nothing.
         expert_weights: `[..., top_k]`, used as given.
-        activation: "silu" for `silu(gate) * up`, or gpt-oss's "clamped_swiglu".
-        gate_up_bias: `[E, 2 * I]`.
+        activation: "silu", "gelu", "gelu_tanh", "relu" or "relu2" for `f(gate) * up`, or gpt-oss's "clamped_swiglu".
+        gated: False for experts that have no gate, and compute `f(up)`.
+        limit: the gate is first clamped from above to this, and up from both sides. Two numbers give each its own.
+        weigh_inputs: whether a weight multiplies its expert's input, as in Llama 4, and not the result.
+        gate_up_bias: shaped like gate_up's first two axes.
         down_bias: `[E, H]`.
 
     Gradients reach x, `expert_weights` and the biases.
@@ -150,25 +156,21 @@ def moe(
     device = x.device
     first, (experts, both, hidden) = _check_weight("gate_up", gate_up, "E, 2 * I, H", "x", x.shape, device)
     second, down_shape = _check_weight("down", down, "E, H, I", "x", None, device)
-    check_expert_shapes(gate_up.shape, down_shape)
+    function = check_activation(activation, gated, limit)
+    check_expert_shapes(gate_up.shape, down_shape, function.parts)
     check_tensor("expert_ids", expert_ids, (*x.shape[:-1], "top_k"), INDICES, device)
     check_tensor("expert_weights", expert_weights, expert_ids.shape, FLOATS, device)
     check_count("top_k", expert_ids.shape[-1], MAX_CHOICES)
-    activation = check_activation(activation)
     for name, bias, n in (("gate_up_bias", gate_up_bias, both), ("down_bias", down_bias, hidden)):
         if bias is not None:
             check_tensor(name, bias, (experts, n), FLOATS, device)
-    x = _follow_autocast(x)
+    x = follow_autocast(x)
 
-    layer = Layer(x, expert_ids, expert_weights, activation, down_shape[2], first, gate_up_bias, second)
-    return without_backward("fp4.moe", tracked_experts(layer, down_bias), first.global_scale, second.global_scale)
-
-
-def _follow_autocast(x: Tensor) -> Tensor:
-    device_type = "cuda" if x.is_cuda else x.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        return x.to(torch.get_autocast_dtype(device_type))
-    return x
+    if weigh_inputs:
+        x, expert_ids, expert_weights = weighed_inputs(x, expert_ids, expert_weights, experts)
+    layer = Layer(x, expert_ids, expert_weights, function, down_shape[2], first, gate_up_bias, second)
+    out = without_backward("fp4.moe", tracked_experts(layer, down_bias), first.global_scale, second.global_scale)
+    return out.sum(-2, dtype=out.dtype) if weigh_inputs else out
 
 
 def _check_weight(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from nibtile.fp4.experts import Activation
 from nibtile.fp4.params import (
     FP4Operand,
     Layer,
@@ -114,14 +115,15 @@ def tracked_experts(layer: Layer, down_bias: Tensor | None) -> Tensor:
 
 
 def _layer_from(fields: Sequence[Any]) -> Layer:
-    return Layer._make((*fields[:5], FP4Operand(*fields[5:10]), fields[10], FP4Operand(*fields[11:])))
+    up, down = FP4Operand(*fields[8:13]), FP4Operand(*fields[14:])
+    return Layer._make((*fields[:3], Activation(*fields[3:7]), fields[7], up, fields[13], down))
 
 
 class Experts(torch.autograd.Function):
     """Autograd sees no tensor inside a tuple, so a `Layer` comes flattened."""
 
     @staticmethod
-    def forward(ctx: Any, down_bias: Tensor | None, *fields: Tensor | str | int | None) -> Tensor:
+    def forward(ctx: Any, down_bias: Tensor | None, *fields: Tensor | str | float | None) -> Tensor:
         keep_for_backward(ctx, down_bias, *[each if isinstance(each, Tensor) else None for each in fields])
         ctx.settings = [None if isinstance(each, Tensor) else each for each in fields]
         return run_experts(_layer_from(fields), down_bias)
@@ -136,7 +138,7 @@ class Experts(torch.autograd.Function):
             d_x, d_weights = x.new_empty(x.shape), x.new_zeros(weights.shape, dtype=torch.float32)
             d_down_bias, d_up_bias = (
                 x.new_zeros(each.shape, dtype=torch.float32) if each is not None and ctx.needs_input_grad[at] else None
-                for each, at in ((down_bias, 0), (up_bias, 11))
+                for each, at in ((down_bias, 0), (up_bias, 14))
             )
             moe_backward_op(MoeBackwardParams(routed, given, as_rows(d_x), as_rows(d_weights), d_up_bias))
             if down_bias is not None:
@@ -144,7 +146,7 @@ class Experts(torch.autograd.Function):
                     _through_down_bias(routed.ids, routed.weights, down_bias, given, as_rows(d_weights), d_down_bias)
         gradients, inputs = (d_x, d_weights, d_up_bias, d_down_bias), (x, weights, up_bias, down_bias)
         by_x, by_weights, by_up_bias, by_down_bias = first_order("fp4.moe", gradients, inputs, d_out)
-        return by_down_bias, by_x, None, by_weights, *[None] * 7, by_up_bias, *[None] * 5
+        return by_down_bias, by_x, None, by_weights, *[None] * 10, by_up_bias, *[None] * 5
 
 
 def _through_down_bias(

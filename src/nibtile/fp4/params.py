@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from nibtile.fp4.experts import Activation
 from nibtile.fp4.tiers import load
 from nibtile.runtime.dispatch import Op, OptionalOut, Out
 from nibtile.runtime.integers import ceil_div
@@ -80,7 +81,7 @@ class Layer(NamedTuple):
     x: Tensor
     ids: Tensor
     weights: Tensor
-    activation: str
+    activation: Activation
     width: int  # an expert's intermediate size
     up: FP4Operand
     up_bias: Tensor | None
@@ -89,6 +90,10 @@ class Layer(NamedTuple):
     @property
     def experts(self) -> int:
         return self.up.codes.shape[0]
+
+    @property
+    def up_features(self) -> int:
+        return self.activation.parts * self.width
 
 
 class MoeParams(NamedTuple):

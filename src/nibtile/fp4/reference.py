@@ -86,20 +86,38 @@ def moe(
     activation: str = "silu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    gated: bool = True,
+    limit: float | tuple[float, float] | None = None,
+    weigh_inputs: bool = False,
 ) -> Tensor:
     """Every expert on every token, and then only the chosen ones' results."""
-    out = torch.zeros_like(x, dtype=torch.float64)
+    out, weights = torch.zeros_like(x, dtype=torch.float64), expert_weights.double()[..., None]
     for expert, (first, second) in enumerate(zip(dequantize(gate_up), dequantize(down), strict=True)):
-        gate, up = (x.double() @ first.T + (0 if gate_up_bias is None else gate_up_bias[expert].double())).chunk(2, -1)
-        if activation == "silu":
-            gated = gate * gate.sigmoid() * up
-        else:
-            gate = gate.clamp(max=7)
-            gated = gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
-        result = gated @ second.T + (0 if down_bias is None else down_bias[expert].double())
-        terms = expert_weights.double()[..., None] * result[..., None, :]
-        out += terms.where((expert_ids == expert)[..., None], 0).sum(-2)
+        rows = x.double()[..., None, :] * (weights if weigh_inputs else 1)
+        both = rows @ first.T + (0 if gate_up_bias is None else gate_up_bias[expert].double())
+        result = activated(both, activation, gated, limit) @ second.T
+        result = result + (0 if down_bias is None else down_bias[expert].double())
+        out += (result * (1 if weigh_inputs else weights)).where((expert_ids == expert)[..., None], 0).sum(-2)
     return out
+
+
+def activated(
+    both: Tensor, activation: str, gated: bool = True, limit: float | tuple[float, float] | None = None
+) -> Tensor:
+    function = {
+        "silu": lambda x: x * x.sigmoid(),
+        "gelu": lambda x: x * (-x / 2**0.5).erfc() / 2,
+        "gelu_tanh": lambda x: x * (1 + ((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh()) / 2,
+        "relu": lambda x: x.relu(),
+        "relu2": lambda x: x.relu().square(),
+        "clamped_swiglu": lambda x: x * (1.702 * x).sigmoid(),
+    }[activation]
+    if not gated:
+        return function(both)
+    (gate, up), is_gpt_oss = both.chunk(2, -1), activation == "clamped_swiglu"
+    limit = limit or (7 if is_gpt_oss else torch.inf)
+    most_gate, most_up = limit if isinstance(limit, tuple) else (limit, limit)
+    return function(gate.clamp(max=most_gate)) * (up.clamp(-most_up, most_up) + is_gpt_oss)
 
 
 def _nearest(values: Tensor, table: Tensor) -> Tensor:

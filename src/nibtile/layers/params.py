@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 
 from nibtile.fp4.packed import PackedFP4Tensor, operand_of
+from nibtile.fp8.tensor import FP8Tensor
 from nibtile.runtime.plans import CONTAINERS
 
 
@@ -64,8 +65,11 @@ class Router(NamedTuple):
     score_bias: Tensor | None  # counts in the choice, and not in the weights
 
 
+AnyWeight = Tensor | PackedFP4Tensor | FP8Tensor
+
+
 class Matrix(NamedTuple):
-    """A weight `[N, K]` or `[experts, N, K]` with its bias, dense or packed."""
+    """A weight `[N, K]` or `[experts, N, K]` with its bias, dense, FP8 or packed FP4."""
 
     data: Tensor  # the values, or the codes
     scales: Tensor | None
@@ -75,14 +79,23 @@ class Matrix(NamedTuple):
     first: int  # its first row among the codes'
     n: int
     k: int
+    group: int = 0  # the columns that share one of FP8's `scales`. A whole row's scale is a `factor`.
 
     @classmethod
-    def of(cls, weight: Tensor | PackedFP4Tensor, bias: Tensor | None = None) -> Self:
+    def of(cls, weight: AnyWeight, bias: Tensor | None = None) -> Self:
         n, k = weight.shape[-2:]
         if isinstance(weight, Tensor):
             return cls(weight, None, None, bias, None, 0, n, k)
+        if isinstance(weight, FP8Tensor):
+            if weight.scales.shape[-1] == 1:
+                return cls(weight.codes, None, weight.scales[..., 0], bias, "fp8", 0, n, k)
+            return cls(weight.codes, weight.scales, None, bias, "fp8", 0, n, k, weight.group)
         codes, scales, format, _, factor = operand_of(weight)
         return cls(codes, scales, None if factor is None else factor.expand(weight.shape[:-1]), bias, format, 0, n, k)
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.format not in (None, "fp8")
 
     def halves(self) -> list["Matrix"]:
         """The gate's rows and the up projection's."""
@@ -90,15 +103,15 @@ class Matrix(NamedTuple):
         for half in range(2):
             rows = slice(half * n, half * n + n)
             factor, bias = (None if each is None else each[..., rows] for each in (self.factor, self.bias))
-            data, first = (self.data, half * n) if self.format else (self.data[..., rows, :], 0)
-            halves.append(self._replace(data=data, factor=factor, bias=bias, first=first, n=n))
+            data, scales = (each if each is None or self.is_fp4 else each[..., rows, :] for each in self[:2])
+            halves.append(Matrix(data, scales, factor, bias, self.format, half * n * self.is_fp4, n, *self[-2:]))  # type: ignore[arg-type]
         return halves
 
     @property
     def kind(self) -> tuple[object, ...]:
         """Matrices of one kind can share a launch."""
         bias = None if self.bias is None else self.bias.dtype
-        return self.format, self.data.dtype, self.data.stride(-1), self.factor is None, bias
+        return self.format, self.data.dtype, self.data.stride(-1), self.factor is None, bias, self.group
 
 
 CONTAINERS.update(dict.fromkeys([Norm, Routing, Router], tuple))

@@ -1,4 +1,4 @@
-"""A layer of gated experts with FP4 weights."""
+"""A layer of experts with FP4 weights."""
 
 from typing import Self
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nibtile import fp4
-from nibtile.fp4.experts import check_activation, check_expert_shapes
+from nibtile.fp4.experts import Limit, check_activation, check_expert_shapes
 from nibtile.nn.module import FP4Module, zero_weight
 
 
@@ -18,6 +18,8 @@ class FP4Experts(FP4Module):
 
     gate_up_bias: torch.nn.Parameter | None
     down_bias: torch.nn.Parameter | None
+    gated, weigh_inputs = True, False  # a pickle may lack these three
+    limit: Limit = None
 
     def __init__(
         self,
@@ -28,14 +30,19 @@ class FP4Experts(FP4Module):
         *,
         format: str = "nvfp4",
         activation: str = "silu",
+        gated: bool = True,
+        limit: Limit = None,
+        weigh_inputs: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
-        self.activation = check_activation(activation)
-        shapes = (num_experts, 2 * intermediate_size, hidden_size), (num_experts, hidden_size, intermediate_size)
-        check_expert_shapes(*shapes)
+        function = check_activation(activation, gated, limit)
+        self.activation, self.gated, self.limit, self.weigh_inputs = function.function, gated, limit, weigh_inputs
+        rows = function.parts * intermediate_size
+        shapes = (num_experts, rows, hidden_size), (num_experts, hidden_size, intermediate_size)
+        check_expert_shapes(*shapes, function.parts)
         for name, shape in zip(("gate_up", "down"), shapes, strict=True):
             self._hold(name, zero_weight(shape, format, device))
             self._hold_bias(f"{name}_bias", torch.zeros(shape[:2], device=device, dtype=dtype) if bias else None, name)
@@ -47,14 +54,18 @@ class FP4Experts(FP4Module):
         down: fp4.FP4Tensor | fp4.PackedFP4Tensor,
         *,
         activation: str = "silu",
+        gated: bool = True,
+        limit: Limit = None,
+        weigh_inputs: bool = False,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
     ) -> Self:
         """A layer with the weights and biases that `fp4.moe` takes. Packed weights are shared, and all else copied."""
         gate_up, down = fp4.pack(gate_up), fp4.pack(down)
-        check_expert_shapes(gate_up.shape, down.shape)
-        experts, hidden, width = down.shape
-        layer = cls(experts, hidden, width, activation=activation, device="meta")
+        check_expert_shapes(gate_up.shape, down.shape, 2 if gated else 1)
+        layer = cls(
+            *down.shape, activation=activation, gated=gated, limit=limit, weigh_inputs=weigh_inputs, device="meta"
+        )
         for name, weight, bias in (("gate_up", gate_up, gate_up_bias), ("down", down, down_bias)):
             layer._hold(name, weight)
             layer._hold_bias(f"{name}_bias", bias, name)
@@ -76,10 +87,17 @@ class FP4Experts(FP4Module):
             expert_ids,
             expert_weights,
             activation=self.activation,
+            gated=self.gated,
+            limit=self.limit,
+            weigh_inputs=self.weigh_inputs,
             gate_up_bias=self.gate_up_bias,
             down_bias=self.down_bias,
         )
 
     def extra_repr(self) -> str:
         sizes = f"{self.num_experts}, {self.hidden_size}, {self.intermediate_size}"
-        return f"{sizes}, format={self.down.format!r}, activation={self.activation!r}"
+        unusual = [
+            each for each in ("gated", "limit", "weigh_inputs") if getattr(self, each) != getattr(FP4Experts, each)
+        ]
+        options = "".join(f", {each}={getattr(self, each)!r}" for each in ["activation", *unusual])
+        return f"{sizes}, format={self.down.format!r}{options}"

@@ -70,8 +70,8 @@ class FP4Linear(FP4Module, torch.nn.Linear):
         """An FP4 weight is loaded, never drawn."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return fp4.linear(x, self.weight, self.bias, activations=self.activations)
+        return fp4.linear(x, self._packed("weight"), self.bias, activations=self.activations)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
-        return f"{sizes}, format={self.weight.format!r}, activations={self.activations!r}"
+        return f"{sizes}, format={self._packed('weight').format!r}, activations={self.activations!r}"

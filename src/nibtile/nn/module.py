@@ -10,6 +10,8 @@ from nibtile.fp4.formats import BLOCK_SIZES
 from nibtile.fp4.packed import PackedFP4Tensor, as_packed, operand_of, pack, unpack, weight_fence
 from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tensor import FP4Tensor, check_blocks, check_format
+from nibtile.fp8 import api as fp8
+from nibtile.fp8.tensor import FP8Tensor
 from nibtile.runtime.checks import FLOATS, check_tensor
 
 # What follows a weight's name in the keys of its codes, its block scales and its tensor scale, as in ModelOpt's files.
@@ -137,6 +139,10 @@ class FP4Module(torch.nn.Module):
         super().__setstate__(state | {"_held": {}})
         for name, weight in state["_held"].items():
             self._hold(name, weight)
+
+
+def dequantized(weight: PackedFP4Tensor | FP8Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return fp8.dequantize(weight, dtype) if isinstance(weight, FP8Tensor) else unpack(weight).dequantize(dtype)
 
 
 def zero_weight(shape: tuple[int, ...], format: str, device: torch.device | str | int | None) -> FP4Tensor:

@@ -89,3 +89,10 @@ class _NoBackward(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         never = _refuse_backward(ctx.operator, gradient)
         return None, None, *[never.expand(shape) for shape in ctx.shapes]
+
+
+def follow_autocast(x: Tensor) -> Tensor:
+    device_type = "cuda" if x.is_cuda else x.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return x.to(torch.get_autocast_dtype(device_type))
+    return x

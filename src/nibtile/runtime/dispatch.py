@@ -34,6 +34,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     bool: "bool",
     int: "SymInt",
     float: "float",
+    float | None: "float?",
     str: "str",
     str | None: "str?",
 }

@@ -18,10 +18,10 @@ def random_weight(
 
 
 def random_experts(
-    experts: int, hidden: int, width: int, format: str, device: torch.device | str
+    experts: int, hidden: int, width: int, format: str, device: torch.device | str, gated: bool = True
 ) -> Iterator[fp4.FP4Tensor]:
     """`gate_up` and `down`, scaled to keep rows near 1. For NVFP4 each row of each expert has its own tensor scale."""
-    for features, k in (2 * width, hidden), (hidden, width):
+    for features, k in ((1 + gated) * width, hidden), (hidden, width):
         codes = torch.randint(0, 256, (experts, features, k // 2), dtype=torch.uint8, device=device)
         if format == "mxfp4":
             middle = 126 - k.bit_length() // 2

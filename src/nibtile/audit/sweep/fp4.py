@@ -9,6 +9,7 @@ import torch
 
 from nibtile.audit.sweep.layers import HALVES, Layer, Sizes, among, by_config, coins, within
 from nibtile.audit.trials import fp4
+from nibtile.fp4.experts import ACTIVATIONS
 from nibtile.fp4.formats import RULES
 from nibtile.fp4.tiers.hopper import heuristics as hopper_heuristics
 from nibtile.fp4.tiers.triton import heuristics as triton_heuristics
@@ -99,7 +100,8 @@ def _experts(tier: str, random: Random) -> Iterator[Layer]:
     for terms in 1, 1, 1, 2, 3:
         fixed = {"experts": random.randint(1, 40), "choices": random.randint(1, 4), **_kind(random, terms)}
         fixed |= {"hidden": 32 * random.randint(2, 20), "width": 32 * random.randint(1, 9), **coins(random, "bias")}
-        fixed["activation"] = random.choice(("silu", "clamped_swiglu"))
+        fixed["activation"] = random.choice(ACTIVATIONS)
+        fixed["gated"] = fixed["activation"] != "relu2"
         yield Layer(tier, fp4.moe, fixed, within(tokens=(4, 600)))
 
 

@@ -92,17 +92,18 @@ def moe(
     format: str = "nvfp4",
     dtype: torch.dtype = torch.bfloat16,
     activation: str = "silu",
+    gated: bool = True,
     bias: bool = False,
     backward: bool = False,
 ) -> Trial:
-    gate_up, down = random_experts(experts, hidden, width, format, device)
+    gate_up, down = random_experts(experts, hidden, width, format, device, gated)
     ids = torch.randint(-1, experts, (tokens, choices), dtype=torch.int32, device=device)
     ids[-1, 0] = experts - 1
     routed = {"x": _normal(device, dtype, tokens, hidden), "expert_ids": ids}
     routed["expert_weights"] = torch.rand(tokens, choices, device=device)
-    arguments = {**routed, "gate_up": gate_up, "down": down, "activation": activation}
+    arguments = {**routed, "gate_up": gate_up, "down": down, "activation": activation, "gated": gated}
     if bias:
-        arguments["gate_up_bias"] = _normal(device, dtype, experts, 2 * width)
+        arguments["gate_up_bias"] = _normal(device, dtype, experts, (1 + gated) * width)
         arguments["down_bias"] = _normal(device, dtype, experts, hidden)
     trial = Trial(fp4.moe, reference.moe, arguments, EXPERT_LIMITS[dtype], dict.fromkeys(routed, 0), prepare=_packed)
     names = "x", "expert_weights", "gate_up_bias", "down_bias"

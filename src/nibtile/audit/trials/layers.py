@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nibtile import fp4
 from nibtile.audit.trial import Arguments, Trial
+from nibtile.fp4.experts import SILU
 from nibtile.gdn import reference as gdn_reference
 from nibtile.layers import reference
 from nibtile.layers.params import Heads, History, Matrix, Norm, Recurrence, Router, Routing
@@ -44,7 +45,7 @@ def experts(device: torch.device, hidden: int = 1056, width: int = 352) -> Trial
         )
         logits = Gemv(x, [Matrix.of(router)], weights.new_empty(2, 16), norm)
         dense_gemv(logits, (_ROUTER, ids.new_zeros(2), ids, weights))
-        gemv(Gemv(x, Matrix.of(up).halves(), between := x.new_empty(12, width), norm, "silu", ids))
+        gemv(Gemv(x, Matrix.of(up).halves(), between := x.new_empty(12, width), norm, SILU, ids))
         gemv(Gemv(between, [Matrix.of(down)], out := x.new_empty(x.shape), None, None, ids, weights, x))
         return out
 

@@ -1,6 +1,6 @@
-"""SwiGLU: from an MLP's or an expert's gate and up rows to the input of its down GEMM, in float32.
+"""From an MLP's or an expert's gate and up rows to the input of its down GEMM, in float32.
 
-A program takes 1,024 features of one row.
+A program takes 1,024 features of one row. `CFG` has the fields of an `Activation`.
 """
 
 import triton
@@ -9,33 +9,58 @@ from torch import Tensor
 
 from nibtile.fp4 import experts
 from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.arguments import kernel_config
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
 _BLOCK_N = 1024
-_LIMIT, _SLOPE = tl.constexpr(experts.SWIGLU_LIMIT), tl.constexpr(experts.SWIGLU_SLOPE)
+SWIGLU_SLOPE = tl.constexpr(experts.SWIGLU_SLOPE)
+GELU_SLOPE, GELU_CUBE = tl.constexpr(experts.GELU_SLOPE), tl.constexpr(experts.GELU_CUBE)
 
 
 @triton.jit
-def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """NaN passes through the clamps, as in torch."""
-    if ACTIVATION == "silu":
-        return gate / (1.0 + tl.exp(-gate)) * up
+def function_of(x: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+    """NaN passes through, as in torch."""
+    if CFG.function == "silu":
+        return x / (1.0 + tl.exp(-x))
+    elif CFG.function == "clamped_swiglu":
+        return x / (1.0 + tl.exp(-SWIGLU_SLOPE * x))
+    elif CFG.function == "gelu_tanh":
+        return x / (1.0 + tl.exp(-GELU_SLOPE * (x + GELU_CUBE * x * x * x)))
+    elif CFG.function == "gelu":
+        return 0.5 * x * (1.0 + tl.erf(x * 0.5**0.5))
+    elif CFG.function == "relu":
+        return tl.where(x < 0, 0.0, x)
     else:
-        gate = tl.where(gate > _LIMIT, _LIMIT, gate)
-        up = tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up))
-        return gate / (1.0 + tl.exp(-_SLOPE * gate)) * (up + 1.0)
+        return tl.where(x < 0, 0.0, x * x)
 
 
 @triton.jit
-def _swiglu_kernel(
+def clamped(gate: tl.tensor, up: tl.tensor, CFG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The function's argument, and what multiplies its result."""
+    if CFG.gate_limit is not None:
+        gate = tl.where(gate > CFG.gate_limit, CFG.gate_limit, gate)
+        up = tl.where(up > CFG.up_limit, CFG.up_limit, tl.where(up < -CFG.up_limit, -CFG.up_limit, up))
+    if CFG.function == "clamped_swiglu":
+        up += 1.0
+    return gate, up
+
+
+@triton.jit
+def activate(gate: tl.tensor, up: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+    gate, up = clamped(gate, up, CFG)
+    return function_of(gate, CFG) * up
+
+
+@triton.jit
+def _activation_kernel(
     gate: tl.tensor,
     up: tl.tensor,
     out: tl.tensor,
     gate_stride: tl.tensor,
     up_stride: tl.tensor,
     width: tl.tensor,
-    ACTIVATION: tl.constexpr,
+    CFG: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -44,12 +69,12 @@ def _swiglu_kernel(
     row = (tl.program_id(0) // tiles).to(tl.int64)
     features = tl.program_id(0) % tiles * BLOCK_N + tl.arange(0, BLOCK_N)
     gates = tl.load(gate + row * gate_stride + features, mask=features < width).to(tl.float32)
-    ups = tl.load(up + row * up_stride + features, mask=features < width).to(tl.float32)
-    tl.store(out + row * width + features, activate(gates, ups, ACTIVATION), mask=features < width)
+    ups = tl.load(up + row * up_stride + features, mask=features < width).to(tl.float32) if CFG.gated else 1.0
+    tl.store(out + row * width + features, activate(gates, ups, CFG), mask=features < width)
 
 
-def swiglu(gate: Tensor, up: Tensor, activation: str, out: Tensor) -> None:
-    """Fill a dense `out [rows, I]`. The others' last axes are contiguous."""
-    rows, width = out.shape
+def activate_rows(gate: Tensor, up: Tensor, activation: experts.Activation, out: Tensor) -> None:
+    """Fill a dense `out [rows, I]`. The others' last axes are contiguous. With no gate, `up` is not read."""
+    (rows, width), config = out.shape, kernel_config(**activation._asdict())
     grid = (rows * ceil_div(width, _BLOCK_N),)
-    launch(_swiglu_kernel, grid, gate, up, out, gate.stride(0), up.stride(0), width, activation, _BLOCK_N)
+    launch(_activation_kernel, grid, gate, up, out, gate.stride(0), up.stride(0), width, config, _BLOCK_N)

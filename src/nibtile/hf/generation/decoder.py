@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from nibtile.fp4.packed import PackedFP4Tensor
-from nibtile.layers.params import Heads, Norm, Recurrence, Router
+from nibtile.fp4.experts import Activation
+from nibtile.layers.params import AnyWeight, Heads, Norm, Recurrence, Router
 
 
 class Adapter(NamedTuple):
@@ -20,7 +20,7 @@ class Adapter(NamedTuple):
 
 
 class Projection(NamedTuple):
-    weight: Tensor | PackedFP4Tensor  # [N, K], or [experts, N, K]
+    weight: AnyWeight  # [N, K], or [experts, N, K]
     bias: Tensor | None = None
     activations: str | None = None
     adapters: tuple[Adapter, ...] = ()
@@ -41,7 +41,7 @@ class Experts(NamedTuple):
     router: Router
     gate_up: Projection
     down: Projection
-    activation: str
+    activation: Activation
     interleaved: bool  # the gate's rows and the up projection's alternate
     shared: Mlp | None
     shared_gate: Projection | None

@@ -7,13 +7,14 @@ from torch import Tensor
 from torch.nn import Embedding, Identity, Linear, Parameter, SiLU
 from transformers.activations import SiLUActivation
 
-from nibtile.fp4.experts import MAX_EXPERTS, SWIGLU_LIMIT, SWIGLU_SLOPE
+from nibtile.fp4.experts import MAX_EXPERTS, SILU, SWIGLU_LIMIT, SWIGLU_SLOPE, check_activation
 from nibtile.hf.generation.decoder import Adapter, Decoder, Delta, Experts, Grouped, Latent, Layer, Mlp, Projection
 from nibtile.hf.generation.eligible import Unsupported, check_model, check_part, check_stock, check_unhooked, require
 from nibtile.hf.layers import delta, latent
 from nibtile.hf.layers.plain import is_plain_lora
 from nibtile.layers.params import Heads, Norm, Recurrence, Router, Routing
 from nibtile.nn import FP4Experts, FP4Linear
+from nibtile.nn.fp8 import FP8Experts, FP8Linear
 from nibtile.runtime.checks import FLOATS
 
 _QWEN_HYBRIDS = "Qwen3_5", "Qwen3Next"  # Their norms' weights are stored less one, and their attention has a gate.
@@ -92,14 +93,14 @@ class _Reader:
         if is_plain_lora(layer):
             base = self.projection(layer.base_layer, n, k)
             return base._replace(adapters=base.adapters + self.adapters(layer, base.n, k))
-        if type(layer) not in (Linear, FP4Linear):
+        if type(layer) not in (Linear, FP4Linear, FP8Linear):
             raise Unsupported(f"a {type(layer).__name__} is in a linear layer's place")
         weight, bias = layer.weight, layer.bias
         n = weight.shape[0] if n is None else n
         require(n > 0, "a layer has no features")
-        if type(layer) is FP4Linear:
+        if type(layer) is not Linear:
             check_unhooked(layer)
-            return Projection(*self.packed(weight, bias, n, k)[:2], layer.activations)
+            return Projection(*self.packed(weight, bias, n, k)[:2], getattr(layer, "activations", None))
         check_stock(layer)
         return Projection(self.dense(weight, n, k), self.optional(bias, n))
 
@@ -219,9 +220,10 @@ class _Reader:
         parts, layer = block._modules, block.experts
         logits, router = self.router(parts.get("router", parts.get("gate")))
         is_gpt_oss = type(layer).__name__.startswith("GptOss")
-        if type(layer) is FP4Experts:
+        if type(layer) in (FP4Experts, FP8Experts):
             check_unhooked(layer)
-            width, activation = layer.down.shape[2], layer.activation
+            width, activation = layer.down.shape[2], check_activation(layer.activation, layer.gated, layer.limit)
+            require(activation.gated and not layer.weigh_inputs, "its experts are of another kind")
             gate_up = self.packed(layer.gate_up, layer.gate_up_bias, logits.n, 2 * width, self.hidden)
             down = self.packed(layer.down, layer.down_bias, logits.n, self.hidden, width)
         else:
@@ -230,7 +232,8 @@ class _Reader:
                 require((layer.alpha, layer.limit) == (SWIGLU_SLOPE, SWIGLU_LIMIT), "its activation is another")
             else:
                 _check_silu(layer.act_fn)
-            width, activation = layer.down_proj.shape[2 - is_gpt_oss], "clamped_swiglu" if is_gpt_oss else "silu"
+            width = layer.down_proj.shape[2 - is_gpt_oss]
+            activation = check_activation("clamped_swiglu") if is_gpt_oss else SILU
             gate_up = self.stacked(layer, "gate_up_proj", is_gpt_oss, logits.n, 2 * width, self.hidden)
             down = self.stacked(layer, "down_proj", is_gpt_oss, logits.n, self.hidden, width)
         shared, gate = parts.get("shared_experts", parts.get("shared_expert")), parts.get("shared_expert_gate")

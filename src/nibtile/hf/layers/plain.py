@@ -8,6 +8,7 @@ from torch.nn.modules import module as modules
 
 from nibtile.hf.layers.overrides import is_stock
 from nibtile.nn import FP4Linear
+from nibtile.nn.fp8 import FP8Linear
 
 
 def hooks_of(module: Module) -> list[Any]:
@@ -40,6 +41,8 @@ def is_linear_map(module: Any) -> bool:
         return False
     if type(module) is FP4Linear:
         return module.bias is None and module.activations is None
+    if type(module) is FP8Linear:
+        return module.bias is None
     if type(module).forward is Linear.forward:
         return module.bias is None and type(module.weight) in (Parameter, Tensor)
     if not is_plain_lora(module):

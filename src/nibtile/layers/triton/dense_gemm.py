@@ -1,17 +1,30 @@
-"""A batch's rows times dense weights: several matrices that share x, or each row's expert on `fp4.moe`'s routing.
+"""A batch's rows times dense or FP8 weights: several matrices that share x, or each row's expert.
 
 With few rows the time is that of reading the weights, so tiles are narrow enough to give every SM one, and deep in K.
 """
 
+import math
 from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibtile.fp4.common.routing import Routes
+from nibtile.fp4.common.activation import activate_rows
+from nibtile.fp4.common.combine import combine
+from nibtile.fp4.common.routing import Routes, route
+from nibtile.fp4.experts import Activation, expert_rows
 from nibtile.layers.params import Matrix
-from nibtile.layers.triton.matrices import find_matrix, load_by_feature, pick, pick_pointer, pointers_of, sizes_of
+from nibtile.layers.triton.matrices import (
+    find_matrix,
+    load_by_feature,
+    pick,
+    pick_pointer,
+    pointers_of,
+    scale_rows,
+    sizes_of,
+    widened,
+)
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
 from nibtile.runtime.kernels.arguments import kernel_config
@@ -25,6 +38,8 @@ _PIPELINE_BYTES = 96 * 1024
 def _dense_gemm_kernel(
     x: tl.tensor,
     datas: tl.tuple,
+    scales: "tl.tuple | None",
+    factors: "tl.tuple | None",
     biases: "tl.tuple | None",
     table: "tl.tensor | None",
     order: "tl.tensor | None",
@@ -34,6 +49,7 @@ def _dense_gemm_kernel(
     m_tiles: tl.tensor,
     scale: tl.tensor,
     CFG: tl.constexpr,
+    CAPABILITY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
@@ -53,11 +69,21 @@ def _dense_gemm_kernel(
     x += sources * CFG.x_stride + columns[None, :]
     weights = pick_pointer(datas, index, CFG) + expert.to(tl.int64) * pick(CFG.data_by_expert, index)
     weights += features * pick(CFG.data_by_feature, index) + columns[:, None] * CFG.data_by_k
+    own_scales = scale_rows(scales, index, expert, features, CFG)
     acc = tl.zeros((CFG.block_m, CFG.block_n), tl.float32)
     for done in range(0, CFG.k, CFG.block_k):
         b = tl.load(weights + done * CFG.data_by_k, mask=inside & (done + columns < CFG.k)[:, None], other=0.0)
         a = tl.load(x + done, mask=(rows < end) & (done + columns < CFG.k)[None, :], other=0.0)
-        acc = tl.dot(a.to(b.dtype), b, acc, input_precision=CFG.precision)
+        if b.dtype == tl.uint8:
+            b = widened(b, CAPABILITY).to(a.dtype)
+        if CFG.group:  # no step spans two groups
+            factor = tl.load(own_scales + done // CFG.group, mask=inside, other=0.0)
+            acc += tl.dot(a, b, input_precision=CFG.precision) * factor
+        else:
+            acc = tl.dot(a.to(b.dtype), b, acc, input_precision=CFG.precision)
+    acc *= load_by_feature(
+        factors, CFG.factor_by_expert, CFG.factor_by_feature, index, expert, features, inside, 1.0, CFG
+    )
     acc += load_by_feature(biases, CFG.bias_by_expert, CFG.bias_by_feature, index, expert, features, inside, 0.0, CFG)
     acc *= scale
     inside &= rows < end
@@ -87,8 +113,9 @@ def dense_gemm(
     is_wide = routes is not None or out.shape[1] >= 64 * gpu.num_sms
     block_n = 64 if is_wide or block_m > 64 else 32
     block_k = tile_for(
-        matrices[0].k, 16, (512 if block_m + block_n <= 48 else 256 if block_m <= 64 else 128) // itemsize
+        matrices[0].k, 16, (512 if block_m + block_n <= 48 else 256 if block_m <= 64 else 128) // max(itemsize, 2)
     )
+    block_k = math.gcd(block_k, matrices[0].group)
     stage = block_k * (block_m * max(itemsize, x.itemsize) + block_n * itemsize)
     config = kernel_config(
         **sizes_of(matrices, block_n),
@@ -99,12 +126,33 @@ def dense_gemm(
         out_stride=out.stride(0),
         residual_stride=0 if residual is None else residual.stride(0),
     )
-    datas, _, _, biases = pointers_of(matrices)
     table, order = (None, None) if routes is None else (routes[0].table, routes[0].tokens if gathers else None)
     launch(
         _dense_gemm_kernel,
         (m_tiles * config.given["tiles"],),
-        *(x, datas, biases, table, order, residual, out, len(out), m_tiles, float(scale), config),
+        *(x, *pointers_of(matrices), table, order, residual, out, len(out), m_tiles, float(scale), config),
         num_warps=4,
         num_stages=max(2, min(4, min(_PIPELINE_BYTES, gpu.shared_bytes * 3 // 4) // stage)),
     )
+
+
+def dense_moe(
+    x: Tensor,
+    up: Matrix,
+    down: Matrix,
+    ids: Tensor,
+    weights: Tensor,
+    activation: Activation,
+    out: Tensor,
+    interleaved: bool = False,
+) -> None:
+    """`fp4.moe`, on its routing. With `interleaved`, the gate's rows and the others take turns."""
+    experts, width, pairs = len(up.data), down.k, ids.numel()
+    block_m = rows_tile(expert_rows(len(ids), ids.shape[1], experts, 128))
+    routes = route(ids, experts, block_m)
+    both, activated, results = (x.new_empty(pairs, each) for each in (up.n, width, down.n))
+    dense_gemm(x, [up], both, routes=(routes, block_m), gathers=True)
+    both = both.view(pairs, width, 2).mT.reshape(pairs, -1) if interleaved else both
+    activate_rows(both[:, :width], both[:, -width:], activation, activated)
+    dense_gemm(activated, [down], results, routes=(routes, block_m))
+    combine(results, routes, ids, weights, experts, out)

@@ -1,7 +1,7 @@
-"""A row times dense weights, as `gemv.py` describes. A router's last CTA also chooses the experts.
+"""A row times dense or FP8 weights, as `gemv.py` describes. A router's last CTA also chooses the experts.
 
 A CTA takes four rows of the weights, and each thread 16 bytes of each at a step, so its share of x serves all four.
-Four steps are in flight: 32 KiB a CTA, with five CTAs on an SM.
+Four steps are in flight: 32 KiB a CTA, with five CTAs on an SM. Of FP8 a thread takes 8 bytes.
 """
 
 import triton
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nibtile.layers.params import Router
 from nibtile.layers.triton.gemv import Gemv, finish, is_inside, launch_gemv, load_addends, load_constants, locate
-from nibtile.layers.triton.matrices import pick, pick_pointer
+from nibtile.layers.triton.matrices import pick, pick_pointer, scale_rows, widened
 from nibtile.layers.triton.routing import choose_experts, routing_config
 from nibtile.runtime.integers import ceil_div, tile_for
 from nibtile.runtime.kernels.counting import arrives_last
@@ -21,11 +21,19 @@ _ROWS, _DEPTH, _WARPS = 4, 4, 4
 
 @triton.jit
 def _load_weights(
-    rows: tl.tensor, norm: "tl.tensor | None", live: tl.tensor, STEP: tl.constexpr, CFG: tl.constexpr
+    rows: tl.tensor, scales: tl.tensor, norm: "tl.tensor | None", live: tl.tensor, STEP: tl.constexpr, CFG: tl.constexpr
 ) -> tl.tuple:
     columns = STEP * CFG.block_k + tl.arange(0, CFG.block_k)[None, None, :]
-    weights = tl.load(rows + columns * CFG.data_by_k, mask=live & (columns < CFG.k), other=0.0, cache_modifier=".cg")
-    return weights, 1.0 if norm is None else tl.load(norm + columns, mask=columns < CFG.k, other=0.0)
+    places = rows + columns * CFG.data_by_k
+    if rows.dtype.element_ty == tl.uint8:  # as many values a thread as of x, or they would change hands
+        places = tl.max_contiguous(places, (1, 1, 8))
+    weights = tl.load(places, mask=live & (columns < CFG.k), other=0.0, cache_modifier=".cg")
+    gains = 1.0 if norm is None else tl.load(norm + columns, mask=columns < CFG.k, other=0.0)
+    if CFG.group:
+        firsts = STEP * CFG.block_k + 8 * tl.arange(0, CFG.block_k // 8)[None, None, :]
+        return weights, gains, tl.load(scales + firsts // CFG.group, mask=live & (firsts < CFG.k), other=0.0)
+    else:
+        return weights, gains, 1.0
 
 
 @triton.jit
@@ -45,8 +53,8 @@ def _dense_gemv_kernel(
     x: tl.tensor,
     norm: "tl.tensor | None",
     datas: tl.tuple,
-    scales: None,
-    factors: None,
+    scales: "tl.tuple | None",
+    factors: "tl.tuple | None",
     biases: "tl.tuple | None",
     ids: "tl.tensor | None",
     routing_weights: "tl.tensor | None",
@@ -60,6 +68,7 @@ def _dense_gemv_kernel(
     new_weights: "tl.tensor | None",
     ROUTING: tl.constexpr,
     CFG: tl.constexpr,
+    CAPABILITY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     part = tl.arange(0, CFG.parts)[:, None, None]
@@ -70,10 +79,11 @@ def _dense_gemv_kernel(
     live = inside & (part < CFG.choices) if CFG.mode == "summed" else inside
     rows = pick_pointer(datas, index, CFG) + expert * pick(CFG.data_by_expert, index)
     rows += features.to(tl.int64) * pick(CFG.data_by_feature, index)
+    own_scales = scale_rows(scales, index, expert, features, CFG)
 
     weights: tl.tuple = ()
     for step in tl.static_range(CFG.depth):
-        weights += (_load_weights(rows, norm, live, step, CFG),)
+        weights += (_load_weights(rows, own_scales, norm, live, step, CFG),)
     constants = load_constants(factors, biases, place, features, inside, CFG)
     pdl_wait_only(PDL)
     x += source * CFG.x_stride
@@ -88,9 +98,9 @@ def _dense_gemv_kernel(
         if norm is not None:
             squares += _in_threads(values * values)
             values *= weights[step][1].to(tl.float32) + CFG.offset
-        acc += _in_threads(weights[step][0].to(tl.float32) * values)
+        acc += _in_threads(widened(weights[step][0], CAPABILITY).to(tl.float32) * values) * weights[step][2]
         if step + CFG.depth < CFG.steps:
-            weights += (_load_weights(rows, norm, live, step + CFG.depth, CFG),)
+            weights += (_load_weights(rows, own_scales, norm, live, step + CFG.depth, CFG),)
             inputs += (_load_x(x, step + CFG.depth, CFG),)
     acc = tl.sum(acc, 2, keep_dims=True)
     if norm is not None:

@@ -23,6 +23,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.common.activation import activate
+from nibtile.fp4.experts import Activation
 from nibtile.layers.params import Matrix, Norm
 from nibtile.layers.triton.matrices import find_matrix, load_by_feature, pick, pointers_of, sizes_of
 from nibtile.runtime.integers import ceil_div, tile_for
@@ -40,7 +41,7 @@ class Gemv(NamedTuple):
     matrices: Sequence[Matrix]
     out: Tensor
     norm: Norm | None = None
-    activation: str | None = None
+    activation: Activation | None = None
     ids: Tensor | None = None  # [tokens, choices], all valid
     routing_weights: Tensor | None = None
     residual: Tensor | None = None
@@ -67,7 +68,7 @@ def launch_gemv(
     config = kernel_config(
         **sizes | tiling,
         **{name: getattr(call, name) for name in ("mode", "choices", "parts")},
-        activation=activation or "",
+        **(activation._asdict() if activation else {}),
         offset=0 if norm is None else norm.offset,
         x_stride=x.stride(0),
         out_stride=out.stride(0),
@@ -165,7 +166,7 @@ def finish(
     acc = acc * constants[0] + constants[1]
     if CFG.mode == "gated":
         gate, up = tl.reduce((tl.where(part == 0, acc, 0.0), tl.where(part == 1, acc, 0.0)), 0, _add, keep_dims=True)
-        acc = activate(gate, up, CFG.activation)
+        acc = activate(gate, up, CFG)
     elif CFG.mode == "summed":
         acc = tl.sum(tl.where(part < CFG.choices, acc * addends[0], 0.0), 0, keep_dims=True)
     else:

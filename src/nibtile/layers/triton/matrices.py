@@ -23,17 +23,19 @@ def sizes_of(matrices: Sequence[Matrix], block_n: int) -> dict[str, Any]:
 
     def strides(field: str, axis: int) -> tuple[int, ...]:
         tensors = [getattr(each, field) for each in matrices]
-        axes = 3 if field == "data" else 2
+        axes = 3 if field in ("data", "scales") else 2
         return tuple(0 if each is None else (0, *each.stride())[-axes:][axis] for each in tensors)
 
+    fields = "data", "factor", "bias", *["scales"] * bool(matrices[0].group)
     sizes = tuple(each.n for each in matrices)
     *starts, tiles = accumulate((ceil_div(each, block_n) for each in sizes), initial=0)
     return {
         **{"k": matrices[0].k, "block_n": block_n, "sizes": sizes, "starts": tuple(starts), "tiles": tiles},
         **{"columns": tuple(accumulate(sizes[:-1], initial=0)), "firsts": tuple(each.first for each in matrices)},
-        **{f"{field}_by_expert": strides(field, 0) for field in ("data", "factor", "bias")},
-        **{f"{field}_by_feature": strides(field, 1) for field in ("data", "factor", "bias")},
+        **{f"{field}_by_expert": strides(field, 0) for field in fields},
+        **{f"{field}_by_feature": strides(field, 1) for field in fields},
         "is_amd": gpu_of(matrices[0].data.device).is_amd,
+        "group": matrices[0].group,
         "data_by_k": matrices[0].data.stride(-1),
     }
 
@@ -85,3 +87,27 @@ def load_by_feature(
     else:
         offsets = expert * pick(by_expert, index) + features * pick(by_feature, index)
         return tl.load(pick_pointer(vectors, index, CFG) + offsets, mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def scale_rows(
+    scales: "tl.tuple | None", index: tl.tensor, expert: tl.tensor, features: tl.tensor, CFG: tl.constexpr
+) -> tl.tensor:
+    """Where the features' FP8 scales start."""
+    if scales is None:
+        return 0
+    else:
+        first = pick_pointer(scales, index, CFG) + expert.to(tl.int64) * pick(CFG.scales_by_expert, index)
+        return first + features.to(tl.int64) * pick(CFG.scales_by_feature, index)
+
+
+@triton.jit
+def widened(data: tl.tensor, CAPABILITY: tl.constexpr) -> tl.tensor:
+    """E4M3 codes as float16, and dense values as they are. Before sm_89 no instruction converts them."""
+    if data.dtype != tl.uint8:
+        return data
+    elif CAPABILITY >= 89:
+        return data.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        bits = data.to(tl.int8, bitcast=True).to(tl.int16) << 7
+        return (bits & -0x4001).to(tl.int16).to(tl.float16, bitcast=True) * 256.0

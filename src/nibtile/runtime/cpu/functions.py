@@ -97,3 +97,11 @@ def softplus(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
+
+
+def normal_cdf(x: Value) -> Value:
+    """To within 1e-7, by Abramowitz and Stegun's formula 26.2.17."""
+    t = 1 / fma(magnitude(x), 0.2316419, 1)
+    series = t * _polynomial(t, [0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429])
+    tail = series * exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+    return where(x < 0, tail, 1 - tail)

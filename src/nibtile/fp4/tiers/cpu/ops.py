@@ -69,7 +69,7 @@ def _rows(like: Tensor, count: int, width: int) -> Tensor:
 
 def _by_pair(layer: Layer, x: Tensor, ids: Tensor, up: Weights, down: Weights, results: Tensor) -> None:
     """Few tokens share an expert, so each choice is a GEMV, and the host needs no id."""
-    both, gated = _rows(x, len(ids), 2 * layer.width), _rows(x, len(ids), layer.width)
+    both, gated = _rows(x, len(ids), layer.up_features), _rows(x, len(ids), layer.width)
     gemv.gemv(gemv.prepare(x, x.itemsize == 2), up, layer.up.format, both, ids=ids)
     activate_rows(both, layer.activation, gated)
     gemv.gemv(gemv.prepare(gated, x.itemsize == 2), down, layer.down.format, results, ids=ids)
@@ -80,7 +80,7 @@ def _by_expert(layer: Layer, x: Tensor, ids: Tensor, up: Weights, down: Weights,
     for expert, pairs in exact_groups(
         ids.long().where((ids >= 0) & (ids < layer.experts), layer.experts), layer.experts
     ):
-        both, gated, last = (_rows(x, len(pairs), size) for size in (2 * layer.width, layer.width, x.shape[1]))
+        both, gated, last = (_rows(x, len(pairs), size) for size in (layer.up_features, layer.width, x.shape[1]))
         _multiply(x[pairs // (len(ids) // len(x))], x.itemsize == 2, up.at(expert), layer.up.format, both)
         activate_rows(both, layer.activation, gated)
         _multiply(gated, x.itemsize == 2, down.at(expert), layer.down.format, last)

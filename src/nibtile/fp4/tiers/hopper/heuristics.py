@@ -133,7 +133,15 @@ def gemm_schedule(gpu: Gpu, matrices: int, m: int, n: int, k: int, terms: int, p
 
 @functools.lru_cache(maxsize=4096)
 def expert_schedules(
-    gpu: Gpu, tokens: int, choices: int, experts: int, hidden: int, width: int, up_terms: int, down_terms: int
+    gpu: Gpu,
+    tokens: int,
+    choices: int,
+    experts: int,
+    hidden: int,
+    width: int,
+    up_terms: int,
+    down_terms: int,
+    parts: int = 2,
 ) -> tuple[int, Schedule, Schedule]:
     """The rows of a routed tile, and plans for the two GEMMs. They suppose even routing, and serve any."""
     block_m = expert_rows(tokens, choices, experts, 128)
@@ -144,7 +152,7 @@ def expert_schedules(
         options = (_schedules(gpu, each, round(used), m_tiles, n, k) for each in tilings(block_m * terms, PACKED))
         return min(map(min, options))[1]._replace(ctas=gpu.num_sms)
 
-    return block_m, schedule(up_terms, 2 * width, hidden), schedule(down_terms, hidden, width)
+    return block_m, schedule(up_terms, parts * width, hidden), schedule(down_terms, hidden, width)
 
 
 def small_tiling(gpu: Gpu, m: int, n: int, k: int) -> SmallTiling | None:

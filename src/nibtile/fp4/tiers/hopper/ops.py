@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nibtile.fp4.common.activation import swiglu
+from nibtile.fp4.common.activation import activate_rows
 from nibtile.fp4.common.combine import combine
 from nibtile.fp4.common.dense_rows import copy_passes, dense_rows, of_rows, term_count
 from nibtile.fp4.common.global_scale import row_scales
@@ -105,9 +105,9 @@ def _declines_layer(layer: Layer, *weights: FP4Operand) -> Declined | None:
 
 
 def _gate_and_up(
-    x: Tensor, routes: Routes, up: FP4Operand, bias: Tensor | None, width: int, schedule: Schedule
+    x: Tensor, routes: Routes, up: FP4Operand, bias: Tensor | None, features: int, schedule: Schedule
 ) -> Tensor:
-    terms, gate_up = term_count(x.dtype, up.format), x.new_empty((len(routes.rows), 2 * width))
+    terms, gate_up = term_count(x.dtype, up.format), x.new_empty((len(routes.rows), features))
     a = dense_rows(x, terms=terms) if terms > 1 or not tma_can_describe(x) else x
     gemm(a, None, up, bias, gate_up, routes.table, routes.tokens, schedule=schedule, k=x.shape[1], terms=terms)
     return gate_up
@@ -126,11 +126,11 @@ def moe(params: MoeParams) -> Declined | None:
     for part in token_passes(ids, hidden, width, x.itemsize):
         chosen, pairs = ids[part], ids[part].numel()
         block_m, up_schedule, down_schedule = expert_schedules(
-            gpu, *chosen.shape, experts, hidden, width, up_terms, down_terms
+            gpu, *chosen.shape, experts, hidden, width, up_terms, down_terms, activation.parts
         )
         routes, activated = route(chosen, experts, block_m), x.new_empty((pairs, width))
-        gate_up = _gate_and_up(x[part], routes, up, up_bias, width, up_schedule)
-        swiglu(gate_up[:, :width], gate_up[:, width:], activation, activated)
+        gate_up = _gate_and_up(x[part], routes, up, up_bias, layer.up_features, up_schedule)
+        activate_rows(gate_up[:, :width], gate_up[:, -width:], activation, activated)
         del gate_up
         a, results = activated if down_terms == 1 else dense_rows(activated, terms=2), x.new_empty((pairs, hidden))
         gemm(a, None, down, down_bias, results, routes.table, schedule=down_schedule, k=width, terms=down_terms)
@@ -149,9 +149,9 @@ def moe_backward(params: MoeBackwardParams) -> Declined | None:
 
     def gate_and_up(tokens: Tensor, chosen: Tensor) -> Tensor:
         block_m, schedule, _ = expert_schedules(
-            gpu_of(x.device), *chosen.shape, experts, x.shape[1], width, terms, terms
+            gpu_of(x.device), *chosen.shape, experts, x.shape[1], width, terms, terms, layer.activation.parts
         )
-        return _gate_and_up(tokens, route(chosen, experts, block_m), up, layer.up_bias, width, schedule)
+        return _gate_and_up(tokens, route(chosen, experts, block_m), up, layer.up_bias, layer.up_features, schedule)
 
     experts_backward(gate_and_up, params)
     return None

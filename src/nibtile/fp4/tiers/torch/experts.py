@@ -6,8 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from nibtile.fp4.experts import SWIGLU_LIMIT, SWIGLU_SLOPE, token_passes
+from nibtile.fp4.experts import token_passes
 from nibtile.fp4.params import FP4Operand, MoeBackwardParams, MoeParams
+from nibtile.fp4.tiers.torch.activation import activate, slopes
 from nibtile.fp4.tiers.torch.gemm import dgrad_gemm, gemm
 from nibtile.runtime.integers import ceil_div
 
@@ -25,7 +26,7 @@ def moe(params: MoeParams) -> None:
         results = x.new_empty((len(chosen) + 1, hidden), dtype=torch.float32)  # the last row takes what is not wanted
         for expert, pairs in (exact_groups if x.is_cpu else _padded_groups)(chosen.where(routed, experts), experts):
             a = tokens[(pairs // choices).clamp(max=len(tokens) - 1)].float()
-            gated = _activate(_project(a, up, up_bias, expert, 2 * width), activation)
+            gated = activate(_project(a, up, up_bias, expert, layer.up_features), activation)
             results[pairs] = _project(gated, down, down_bias, expert, hidden)
         terms = results[:-1].mul_(weights[part].reshape(-1, 1)).masked_fill_(~routed[:, None], 0)
         out[part] = terms.view(len(tokens), choices, hidden).sum(1)
@@ -46,10 +47,10 @@ def moe_backward(params: MoeBackwardParams) -> None:
         d_rows, d_strengths = (x.new_zeros((len(chosen) + 1, size), dtype=torch.float32) for size in (hidden, 1))
         for expert, pairs in (exact_groups if x.is_cpu else _padded_groups)(chosen.where(routed, experts), experts):
             inside = pairs.clamp(max=len(chosen) - 1)
-            both = _project(x[part][inside // choices].float(), up, up_bias, expert, 2 * width)
+            both = _project(x[part][inside // choices].float(), up, up_bias, expert, layer.up_features)
             d_gated = _project_back(d_out[part][inside // choices].float(), down, expert, width)
-            d_strengths[pairs] = (d_gated * _activate(both, activation)).sum(1, keepdim=True)
-            d_both = (_slopes(both, activation) * (d_gated * strengths[inside, None])[:, None]).flatten(1)
+            d_strengths[pairs] = (d_gated * activate(both, activation)).sum(1, keepdim=True)
+            d_both = (slopes(both, activation) * (d_gated * strengths[inside, None])[:, None]).flatten(1)
             d_rows[pairs] = _project_back(d_both, up, expert, hidden)
             if d_up_bias is not None:
                 d_up_bias[expert] += d_both.where((pairs == inside)[:, None], 0).sum(0)
@@ -99,21 +100,3 @@ def _project(a: Tensor, weight: FP4Operand, bias: Tensor | None, expert: slice |
     operand, out = _operand(weight, expert), a.new_empty((len(a), features))
     gemm(lambda rows: (a[rows], None), operand, a.shape[1], None if bias is None else bias[expert][0], out)
     return out
-
-
-def _activate(both: Tensor, activation: str) -> Tensor:
-    gate, up = both.unflatten(1, (2, both.shape[1] // 2)).unbind(1)
-    if activation == "silu":
-        return torch.nn.functional.silu(gate) * up
-    gate = gate.clamp(max=SWIGLU_LIMIT)
-    return gate * torch.sigmoid(SWIGLU_SLOPE * gate) * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
-
-
-def _slopes(both: Tensor, activation: str) -> Tensor:
-    """`[rows, 2, I]`: the activation's derivatives by its gate and by its other half."""
-    gate, up = both.unflatten(1, (2, both.shape[1] // 2)).unbind(1)
-    if activation == "silu":
-        return torch.stack([gate.sigmoid() * (1 + gate * (-gate).sigmoid()) * up, gate * gate.sigmoid()], 1)
-    steep, factor = SWIGLU_SLOPE * gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
-    by_gate = steep.sigmoid() * (1 + steep * (-steep).sigmoid()) * factor * (gate <= SWIGLU_LIMIT)
-    return torch.stack([by_gate, steep / SWIGLU_SLOPE * steep.sigmoid() * (up.abs() <= SWIGLU_LIMIT)], 1)

@@ -2,7 +2,7 @@
 
 import torch
 
-from nibtile.fp4.common.activation import swiglu
+from nibtile.fp4.common.activation import activate_rows
 from nibtile.fp4.common.combine import combine
 from nibtile.fp4.common.dense_rows import copy_passes, dense_rows, of_rows, term_count
 from nibtile.fp4.common.global_scale import row_scales, tensor_scale
@@ -98,9 +98,9 @@ def moe(params: MoeParams) -> None:
         chosen = ids[part]
         config, pairs = expert_config(gpu, len(chosen), ids.shape[1], experts, terms), chosen.numel()
         routes = route(chosen, experts, config.block_m)
-        gate_up, activated, results = (x.new_empty((pairs, size)) for size in (2 * width, width, hidden))
+        gate_up, activated, results = (x.new_empty((pairs, size)) for size in (layer.up_features, width, hidden))
         gemm(x[None, part], None, None, up, up_bias, gate_up[None], config, routes, gathers=True)
-        swiglu(gate_up[:, :width], gate_up[:, width:], activation, activated)
+        activate_rows(gate_up[:, :width], gate_up[:, -width:], activation, activated)
         gemm(activated[None], None, None, down, down_bias, results[None], config, routes)
         combine(results, routes, chosen, weights[part], experts, out[part])
         del gate_up, activated, results

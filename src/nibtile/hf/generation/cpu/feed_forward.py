@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from nibtile.fp4.experts import SILU
+from nibtile.fp4.packed import PackedFP4Tensor
 from nibtile.fp4.tiers.cpu import gemv
 from nibtile.fp4.tiers.cpu.experts import activate_rows, combine
 from nibtile.hf.generation.cpu.lowering import Lowering, fp4_gemv
@@ -31,7 +33,7 @@ def _mlp(mlp: Mlp, x: Tensor, out: Tensor, step: Lowering, adds: bool = True) ->
     width = mlp.gate.n
     both, gated = step.rows("gate and up", 2 * width), step.rows("gated", width)
     step.project(x, (mlp.gate, both[:, :width]), (mlp.up, both[:, width:]))
-    activate_rows(both, "silu", gated)
+    activate_rows(both, SILU, gated)
     step.project(gated, (mlp.down, out), adds=adds)
 
 
@@ -46,10 +48,10 @@ def _experts(layer: Experts, x: Tensor, out: Tensor, step: Lowering) -> None:
     both, gated, results = (step.rows(name, choices, size).flatten(0, 1) for name, size in sizes.items())
 
     def multiply(rows: Tensor, by: Projection, products: Tensor) -> None:
-        if isinstance(by.weight, Tensor):
-            dense.chosen_gemv(rows, by.weight, ids.flatten(), products)
-        else:
+        if isinstance(by.weight, PackedFP4Tensor):
             fp4_gemv(gemv.prepare(rows, step.is_16_bit), by.weight, by.bias, products, ids=ids.flatten())
+        else:
+            dense.chosen_gemv(rows, by.weight, ids.flatten(), products)
 
     multiply(x, layer.gate_up, both)
     activate_rows(both, layer.activation, gated)

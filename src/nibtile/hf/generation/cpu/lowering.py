@@ -38,10 +38,10 @@ class Lowering:
         for place, ((weight, bias, activations, _), out) in enumerate(pairs):
             require(activations is None, "a layer quantises its input")
             options: Any = {"residual": out if adds else None, "independent": place > 0}
-            if isinstance(weight, Tensor):
-                dense.gemv(x, weight, bias, out, **options)
-            else:
+            if isinstance(weight, PackedFP4Tensor):
                 fp4_gemv(prepared, weight, bias, out, **options)
+            else:
+                dense.gemv(x, weight, bias, out, **options)
         for projection, out in pairs:
             for down, up, scale in projection.adapters:
                 self.project(x, (down, low := self.rows("adapter", down.n)))

@@ -1,21 +1,18 @@
 """MLPs and layers of experts. Each adds its result to the residual stream."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nibtile import fp4
-from nibtile.fp4.common.activation import swiglu
-from nibtile.fp4.common.combine import combine
-from nibtile.fp4.common.routing import route
-from nibtile.fp4.experts import expert_rows
+from nibtile.fp4.experts import Activation
+from nibtile.fp4.packed import PackedFP4Tensor
 from nibtile.hf.generation.decoder import Experts, Mlp
 from nibtile.hf.generation.gpu import lowering
 from nibtile.hf.generation.gpu.lowering import Lowering, Rows, gemv, has_gemv, matrix_of
-from nibtile.layers.params import Matrix
-from nibtile.layers.triton.dense_gemm import dense_gemm, rows_tile
+from nibtile.layers.params import AnyWeight, Matrix
+from nibtile.layers.triton.dense_gemm import dense_moe
 from nibtile.layers.triton.dense_gemv import dense_gemv
 from nibtile.layers.triton.gemv import MOST_CHOICES, Gemv
 from nibtile.layers.triton.routing import route_tokens
@@ -55,32 +52,24 @@ def _route(layer: Experts, x: Rows, step: Lowering, counters: Tensor) -> tuple[T
 def grouped_experts(layer: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """By GEMMs, each of whose tiles has one expert's tokens."""
     (gate_up, gate_up_bias, *_), (down, down_bias, *_) = layer.gate_up, layer.down
-    operator: Any = partial(_dense_moe, interleaved=layer.interleaved) if isinstance(down, Tensor) else fp4.moe
-    return operator(
-        x, gate_up, down, ids, weights, activation=layer.activation, gate_up_bias=gate_up_bias, down_bias=down_bias
-    )
+    return _grouped(x, gate_up, gate_up_bias, down, down_bias, ids, weights, layer.activation, layer.interleaved)
 
 
 @planned
-def _dense_moe(
+def _grouped(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: AnyWeight,
+    gate_up_bias: Tensor | None,
+    down: AnyWeight,
+    down_bias: Tensor | None,
     ids: Tensor,
     weights: Tensor,
-    *,
-    activation: str,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
+    activation: Activation,
     interleaved: bool,
 ) -> Tensor:
-    (experts, hidden, width), pairs = down.shape, ids.numel()
-    block_m = rows_tile(expert_rows(len(ids), ids.shape[1], experts, 128))
-    routes = route(ids, experts, block_m)
-    both, activated, results = (x.new_empty(pairs, each) for each in (2 * width, width, hidden))
-    dense_gemm(x, [Matrix.of(gate_up, gate_up_bias)], both, routes=(routes, block_m), gathers=True)
-    halves = both.view(pairs, width, 2).mT.contiguous() if interleaved else both.view(pairs, 2, width)
-    swiglu(halves[:, 0], halves[:, 1], activation, activated)
-    dense_gemm(activated, [Matrix.of(down, down_bias)], results, routes=(routes, block_m))
-    combine(results, routes, ids, weights, experts, out := x.new_empty(x.shape))
+    if isinstance(gate_up, PackedFP4Tensor) and isinstance(down, PackedFP4Tensor):
+        options: Any = activation.options() | {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
+        return fp4.moe(x, gate_up, down, ids, weights, **options)
+    first, second, out = Matrix.of(gate_up, gate_up_bias), Matrix.of(down, down_bias), x.new_empty(x.shape)
+    dense_moe(x, first, second, ids, weights, activation, out, interleaved)
     return out

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from nibtile import fp4
-from nibtile.fp4.common.activation import swiglu
-from nibtile.fp4.packed import operand_of
+from nibtile.fp4.common.activation import activate_rows
+from nibtile.fp4.experts import SILU
+from nibtile.fp4.packed import PackedFP4Tensor, operand_of
+from nibtile.fp8 import api as fp8
 from nibtile.hf.generation.decoder import Projection
-from nibtile.layers.params import Matrix, Norm
+from nibtile.layers.params import AnyWeight, Matrix, Norm
 from nibtile.layers.triton.dense_gemm import dense_gemm
 from nibtile.layers.triton.dense_gemv import dense_gemv
 from nibtile.layers.triton.gemv import Gemv
@@ -44,12 +46,12 @@ def matrix_of(projection: Projection) -> Matrix:
 
 def key_of(projection: Projection) -> int:
     """Of an FP4 one, among those that are merged with the ones after them."""
-    return 0 if isinstance(projection.weight, Tensor) else operand_of(projection.weight).codes.data_ptr()
+    return operand_of(projection.weight).codes.data_ptr() if isinstance(projection.weight, PackedFP4Tensor) else 0
 
 
 def has_gemv(x: Rows, projection: Projection) -> bool:
-    if isinstance(projection.weight, Tensor):
-        return projection.weight.stride(-1) == 1
+    if not isinstance(projection.weight, PackedFP4Tensor):
+        return not isinstance(projection.weight, Tensor) or projection.weight.stride(-1) == 1
     inputs = [x.x] if x.norm is None else [x.x, x.norm.weight]
     is_in_pairs = all(each.dtype == torch.bfloat16 and each.data_ptr() % 4 == 0 for each in inputs)
     is_packed = operand_of(projection.weight).layout == "fragments" and best_tier(x.x.device, FAMILY) == "hopper"
@@ -58,13 +60,20 @@ def has_gemv(x: Rows, projection: Projection) -> bool:
 
 def gemv(x: Rows, matrices: Sequence[Matrix], out: Tensor, **options: Any) -> Tensor:
     call = Gemv(x.x, matrices, out, x.norm, **options)
-    if matrices[0].format is None:
+    if not matrices[0].is_fp4:
         dense_gemv(call)
     else:
         from nibtile.layers.hopper.fp4_gemv import fp4_gemv
 
         fp4_gemv(call)
     return out
+
+
+def linear(x: Tensor, weight: AnyWeight, bias: Tensor | None, activations: str | None) -> Tensor:
+    """By the operator that the layer itself calls."""
+    if isinstance(weight, PackedFP4Tensor):
+        return fp4.linear(x, weight, bias, activations=activations)
+    return torch.nn.functional.linear(x, weight, bias) if isinstance(weight, Tensor) else fp8.linear(x, weight, bias)
 
 
 def _is_fused(x: Rows, projection: Projection) -> bool:
@@ -118,7 +127,7 @@ class Lowering:
             while alike:
                 count, (weight, bias, activations, _) = self._merged.get(key_of(alike[0]), (1, alike[0]))
                 sizes, alike = [each.n for each in alike[:count]], alike[count:]
-                results += fp4.linear(x.normed(), weight, bias, activations=activations).split(sizes, 1)  # type: ignore[arg-type]
+                results += linear(x.normed(), weight, bias, activations).split(sizes, 1)
         self._adapt(x, projections, results)
         return results
 
@@ -132,9 +141,9 @@ class Lowering:
         out, matrices = x.x.new_empty(len(x.x), gate.n), [matrix_of(gate), matrix_of(up)]
         is_plain = matrices[0].kind == matrices[1].kind and not gate.adapters and not up.adapters
         if len(out) == 1 and is_plain and has_gemv(x, gate) and has_gemv(x, up):
-            return gemv(x, matrices, out, activation="silu")
+            return gemv(x, matrices, out, activation=SILU)
         gates, ups = self.project(x, gate, up)
-        swiglu(gates, ups, "silu", out)
+        activate_rows(gates, ups, SILU, out)
         return out
 
     def _adapt(self, x: Rows, projections: Sequence[Projection], results: Sequence[Tensor], scale: float = 1.0) -> None:

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from nibtile import fp4
-from nibtile.fp4.common.activation import swiglu
+from nibtile.fp4.common.activation import activate_rows
+from nibtile.fp4.experts import SILU
 from nibtile.hf.generation.decoder import Decoder, Experts, Grouped, Latent, Mlp, Projection
 from nibtile.hf.generation.describing import stack_of
 from nibtile.hf.generation.eligible import CACHE_NAMES
 from nibtile.hf.generation.gpu.feed_forward import grouped_experts
+from nibtile.hf.generation.gpu.lowering import linear
 from nibtile.hf.layers.overrides import copy_with
 from nibtile.layers.params import Matrix, Norm, Router
 from nibtile.layers.triton.dense_gemm import dense_gemm
@@ -57,15 +57,13 @@ def _project(parent: Any, name: str, projection: Projection, x: Tensor) -> Tenso
     weight, bias, activations, adapters = projection
     if adapters:
         return parent._modules[name](x)
-    return (
-        linear(x, weight, bias) if isinstance(weight, Tensor) else fp4.linear(x, weight, bias, activations=activations)
-    )
+    return linear(x, weight, bias, activations)
 
 
 @planned
 def _activated(gate: Tensor, up: Tensor) -> Tensor:
     out, width = gate.new_empty(gate.shape), gate.shape[-1]
-    swiglu(gate.view(-1, width), up.view(-1, width), "silu", out.view(-1, width))
+    activate_rows(gate.view(-1, width), up.view(-1, width), SILU, out.view(-1, width))
     return out
 
 

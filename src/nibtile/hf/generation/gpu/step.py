@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nibtile import fp4
 from nibtile.hf.generation.caches import check_fit, is_recurrent, tensors_of
 from nibtile.hf.generation.decoder import Decoder, Grouped, Latent, Layer, Mlp, Projection
 from nibtile.hf.generation.describing import describe, stack_of
@@ -20,6 +19,7 @@ from nibtile.hf.generation.gpu.mixers import inputs_of, mix
 from nibtile.hf.generation.gpu.prompt import for_prompts
 from nibtile.hf.generation.merged_linear import merged
 from nibtile.layers.triton import attention, latent, rows
+from nibtile.nn.module import dequantized
 
 
 class Step(NamedTuple):
@@ -98,7 +98,9 @@ def _prepare(decoder: Decoder, batch: int, arena: Arena) -> tuple[Decoder, dict[
             packed = list(itertools.takewhile(key_of, group))
             if (whole := merged(packed, concatenate)) is not None:
                 found[key_of(whole)] = len(packed), whole
-        if not isinstance(mixer := layer.mixer, Latent) or (not key_of(mixer.kv_up) and not mixer.kv_up.adapters):
+        if not isinstance(mixer := layer.mixer, Latent) or (
+            isinstance(mixer.kv_up.weight, Tensor) and not mixer.kv_up.adapters
+        ):
             return layer
         weight = arena.view(("kv_up", index), mixer.kv_up.weight.shape, decoder.embedding.dtype)
         return layer._replace(mixer=mixer._replace(kv_up=Projection(weight.copy_(_as_dense(mixer.kv_up)))))
@@ -108,7 +110,7 @@ def _prepare(decoder: Decoder, batch: int, arena: Arena) -> tuple[Decoder, dict[
 
 def _as_dense(projection: Projection) -> Tensor:
     weight = projection.weight
-    dense = weight.float() if isinstance(weight, Tensor) else fp4.unpack(weight).dequantize(torch.float32)
+    dense = weight.float() if isinstance(weight, Tensor) else dequantized(weight)
     for down, up, scale in projection.adapters:
         dense = dense.addmm(_as_dense(up), _as_dense(down), alpha=scale)
     return dense

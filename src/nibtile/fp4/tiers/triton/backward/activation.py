@@ -4,31 +4,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibtile.fp4 import experts
-from nibtile.fp4.common.activation import activate
+from nibtile.fp4.common.activation import GELU_CUBE, GELU_SLOPE, SWIGLU_SLOPE, clamped, function_of
 from nibtile.fp4.common.routing import Routes, load_experts
-from nibtile.runtime.kernels.arguments import at, strided
+from nibtile.fp4.experts import Activation
+from nibtile.runtime.kernels.arguments import at, kernel_config, strided
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
 _BLOCK_N = tl.constexpr(1024)
-_LIMIT, _SLOPE = tl.constexpr(experts.SWIGLU_LIMIT), tl.constexpr(experts.SWIGLU_SLOPE)
 
 
 @triton.jit
-def _slopes(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    if ACTIVATION == "silu":
-        opening = tl.sigmoid(gate)
-        return opening * (1 + gate * (1 - opening)) * up, gate * opening
+def _derivative(x: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+    if CFG.function == "gelu":
+        return 0.5 * (1.0 + tl.erf(x * 0.5**0.5)) + x * tl.exp(-0.5 * x * x) * 0.3989422804014327  # 1 / sqrt(2 pi)
+    elif CFG.function == "relu":
+        return tl.where(x > 0, 1.0, 0.0)
+    elif CFG.function == "relu2":
+        return tl.where(x < 0, 0.0, 2 * x)
     else:
-        clamped, factor = tl.minimum(gate, _LIMIT), tl.minimum(tl.maximum(up, -_LIMIT), _LIMIT) + 1
-        opening = tl.sigmoid(_SLOPE * clamped)
-        by_gate = opening * (1 + _SLOPE * clamped * (1 - opening)) * factor
-        return tl.where(gate > _LIMIT, 0.0, by_gate), tl.where(tl.abs(up) > _LIMIT, 0.0, clamped * opening)
+        inner = x if CFG.function == "silu" else SWIGLU_SLOPE * x  # the sigmoid's argument
+        steep = inner  # x times the derivative of that
+        if CFG.function == "gelu_tanh":
+            cube = GELU_CUBE * x * x * x
+            inner, steep = GELU_SLOPE * (x + cube), GELU_SLOPE * (x + 3 * cube)
+        opening = tl.sigmoid(inner)
+        return opening * (1 + steep * (1 - opening))
 
 
 @triton.jit
-def _swiglu_backward_kernel(
+def _activation_backward_kernel(
     gate_up: tl.tensor,
     d_activated: tl.tensor,
     rows: tl.tensor,
@@ -38,7 +43,7 @@ def _swiglu_backward_kernel(
     choices: tl.tensor,
     expert_count: tl.tensor,
     width: tl.tensor,
-    ACTIVATION: tl.constexpr,
+    CFG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
@@ -51,30 +56,36 @@ def _swiglu_backward_kernel(
     acc = tl.zeros((_BLOCK_N,), tl.float32)
     for start in range(0, width, _BLOCK_N):
         features = start + tl.arange(0, _BLOCK_N)
-        gates, inside = gate_up + 2 * row * width + features, features < width
-        gate, up = tl.load(gates, inside, 0.0).to(tl.float32), tl.load(gates + width, inside, 0.0).to(tl.float32)
+        gates, inside = gate_up + (2 if CFG.gated else 1) * row * width + features, features < width
+        gate = tl.load(gates, inside, 0.0).to(tl.float32)
+        up = tl.load(gates + width, inside, 0.0).to(tl.float32) if CFG.gated else 1.0
         given = tl.load(d_activated + row * width + features, inside, 0.0).to(tl.float32)
-        acc += given * activate(gate, up, ACTIVATION)
-        by_gate, by_up = _slopes(gate, up, ACTIVATION)
+        argument, factor = clamped(gate, up, CFG)
+        by_gate, by_up = _derivative(argument, CFG) * factor, function_of(argument, CFG)
+        acc += given * by_up * factor
+        if CFG.gate_limit is not None:
+            by_gate = tl.where(gate > CFG.gate_limit, 0.0, by_gate)
+            by_up = tl.where(tl.abs(up) > CFG.up_limit, 0.0, by_up)
         tl.store(gates, given * weight * by_gate, inside)
-        tl.store(gates + width, given * weight * by_up, inside)
+        if CFG.gated:
+            tl.store(gates + width, given * weight * by_up, inside)
     tl.store(d_weights + pair, tl.sum(acc))
 
 
-def swiglu_backward(
+def activation_backward(
     gate_up: Tensor,
     d_activated: Tensor,
     routes: Routes,
     ids: Tensor,
     weights: Tensor,
     expert_count: int,
-    activation: str,
+    activation: Activation,
     d_weights: Tensor,
 ) -> None:
     """`d_activated` is without the router's weights. `gate_up` becomes its own gradient."""
     launch(
-        _swiglu_backward_kernel,
+        _activation_backward_kernel,
         (ids.numel(),),
         *(gate_up, d_activated, routes.rows, strided(ids), strided(weights), d_weights),
-        *(ids.shape[1], expert_count, d_activated.shape[1], activation),
+        *(ids.shape[1], expert_count, d_activated.shape[1], kernel_config(**activation._asdict())),
     )

@@ -10,7 +10,7 @@ from nibtile.fp4.common.dense_rows import term_count
 from nibtile.fp4.common.routing import route
 from nibtile.fp4.experts import token_passes
 from nibtile.fp4.params import LinearBackwardParams, MoeBackwardParams
-from nibtile.fp4.tiers.triton.backward.activation import swiglu_backward
+from nibtile.fp4.tiers.triton.backward.activation import activation_backward
 from nibtile.fp4.tiers.triton.backward.gemm import dgrad_gemm
 from nibtile.fp4.tiers.triton.gemm import gemm
 from nibtile.fp4.tiers.triton.heuristics import dgrad_config, expert_config
@@ -26,12 +26,12 @@ def linear_backward(params: LinearBackwardParams) -> None:
 
 
 def moe_backward(params: MoeBackwardParams) -> None:
-    x, _, _, _, width, up, bias, _ = params.layer
+    x, up, bias, features = params.layer.x, params.layer.up, params.layer.up_bias, params.layer.up_features
 
     def gate_and_up(tokens: Tensor, chosen: Tensor) -> Tensor:
         count, choices = chosen.shape
         config = expert_config(gpu_of(x.device), count, choices, len(up.codes), term_count(x.dtype, up.format))
-        routes, gate_up = route(chosen, len(up.codes), config.block_m), x.new_empty((chosen.numel(), 2 * width))
+        routes, gate_up = route(chosen, len(up.codes), config.block_m), x.new_empty((chosen.numel(), features))
         gemm(tokens[None], None, None, up, bias, gate_up[None], config, routes, gathers=True)
         return gate_up
 
@@ -46,14 +46,14 @@ def experts_backward(gate_and_up: Callable[[Tensor, Tensor], Tensor], params: Mo
     if ids.numel() == 0 or x.numel() == 0:
         d_x.zero_()
         return
-    experts, hidden = len(up.codes), x.shape[1]
+    experts, hidden, values = len(up.codes), x.shape[1], params.layer.up_features * x.shape[1]
     for part in token_passes(ids, hidden, width, x.itemsize):
         chosen, pairs = ids[part], ids[part].numel()
-        config = dgrad_config(gpu_of(x.device), pairs, experts, 2 * width * hidden, x.dtype == torch.bfloat16)
+        config = dgrad_config(gpu_of(x.device), pairs, experts, values, x.dtype == torch.bfloat16)
         gate_up, d_activated = gate_and_up(x[part], chosen), x.new_empty((pairs, width), dtype=torch.float32)
         routes, d_rows = route(chosen, experts, config.block_m), x.new_empty((pairs, hidden))
         dgrad_gemm(d_out[part], down, d_activated, config, routes, gathers=True)
-        swiglu_backward(gate_up, d_activated, routes, chosen, weights[part], experts, activation, d_weights[part])
+        activation_backward(gate_up, d_activated, routes, chosen, weights[part], experts, activation, d_weights[part])
         dgrad_gemm(gate_up, up, d_rows, config, routes)
         combine(d_rows, routes, chosen, x.new_ones(()).expand(chosen.shape), experts, d_x[part])
         if d_up_bias is not None:
