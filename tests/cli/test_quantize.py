@@ -191,9 +191,9 @@ def test_a_bad_text_stops_it_at_the_start(data, cause, tmp_path, capsys):
 
 
 def test_a_model_with_nothing_to_quantise(tmp_path, capsys):
-    config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=32, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(n_embd=10, n_layer=1, n_head=2, vocab_size=32, bos_token_id=0, eos_token_id=0)
     assert quantize(saved(transformers.GPT2LMHeadModel(config), tmp_path / "dense"), tmp_path / "out") == 1
     assert (
-        "no layer that can be nvfp4: transformer.h.0.attn.c_attn stays dense, as it is a Conv1D"
+        "no layer that can be nvfp4: transformer.h.0.attn.c_attn stays dense, as its width, 10"
         in capsys.readouterr().err
     )

@@ -117,3 +117,36 @@ def test_sparse_fp8_decode_beside_flashmla(flashmla, heads):
     theirs = flashmla.sparse_decode_fwd(q, cache, indices, *[None] * 7, 512, 0.1)
     ours = flash_mla_with_kvcache(q, cache, None, None, 512, None, None, 0.1, is_fp8_kvcache=True, indices=indices)
     check_alike(ours, theirs)
+
+
+@pytest.mark.parametrize("key_heads", [1, 2])
+def test_out_and_none_for_the_newer_arguments(device, key_heads):
+    q, cache, *others = flash_arguments(problem(device, [100, 7], 2, 4, FULL, 64))
+    cache = torch.cat([cache, -cache][:key_heads], 2)
+    for _ in range(3):  # the last is a plan's
+        out, expected = torch.full_like(q[..., :512], torch.nan), flash_mla_with_kvcache(q := -q, cache, *others)
+        found = flash_mla_with_kvcache(q, cache, *others, None, None, None, False, False, *[None] * 6, out, False)
+        assert found[0] is out
+        assert all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "attn_sink",
+        "extra_k_cache",
+        "extra_indices_in_kvcache",
+        "topk_length",
+        "extra_topk_length",
+        "enable_batch_invariant",
+    ],
+)
+def test_an_argument_that_would_change_the_result_is_refused(name):
+    with pytest.raises(NotImplementedError, match=name):
+        flash_mla_with_kvcache(*flash_arguments(problem("cpu", [9], 1, 4, FULL, 64)), **{name: torch.ones(1)})
+
+
+def test_the_528_bytes_of_deepseek_v4_are_not_taken_for_float32_scales():
+    q, cache, slots = torch.ones(1, 1, 4, 512).bfloat16(), torch.ones(1, 64, 1, 528).byte(), torch.zeros(1, 1, 4).int()
+    with pytest.raises(NotImplementedError, match="DeepSeek-V4"):
+        flash_mla_with_kvcache(q, cache, None, None, 512, is_fp8_kvcache=True, indices=slots)

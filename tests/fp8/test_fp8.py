@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from nibtile.audit.comparing import relative_error, same_bits
+from nibtile.audit.table import FP8
 from nibtile.fp4.experts import check_activation
 from nibtile.fp4.reference import activated
 from nibtile.fp8 import api as fp8
@@ -98,6 +99,12 @@ def test_moe_and_its_gradients(device, tokens, group, dtype, kind):
     found = torch.autograd.grad(fp8.moe(x, up, down, ids, weights, check_activation(*kind)), inputs, given)
     expected = torch.autograd.grad(exact_moe(x, up_values, down_values, ids, weights, *kind), inputs, given.double())
     assert all(relative_error(*pair) <= 2 * LIMITS[dtype] for pair in zip(found, expected, strict=True))
+
+
+@pytest.mark.parametrize("name", FP8)
+def test_the_audits_trials(device, name):
+    trial = FP8[name](torch.device(device))
+    trial.hold(trial.runner()(), trial.expected())
 
 
 def test_a_gradient_keeps_no_dense_weight(device):

@@ -326,7 +326,7 @@ def test_options_that_are_refused(operator, name):
     ("change", "message"),
     [
         ({"k": torch.ones(1, 70, 2, 32).bfloat16()}, r"k has shape \[1, 70, 2, 32\], but must have \[1, 70, 1, 32\]"),
-        ({"v": torch.ones(1, 70, 2, 40)}, "v has dtype torch.float32, but must have torch.bfloat16"),
+        ({"v": torch.ones(1, 70, 2, 40).double()}, "v has dtype torch.float64"),
         (problem("cpu", heads=(2, 3)), "v has 3 heads, but must have a multiple of k's 2"),
         (problem("cpu", widths=(257, 8)), "K, the last axis of q and k, is 257, but must be at most 256"),
         (problem("cpu", widths=(8, 1025)), "V, the last axis of v, is 1025"),

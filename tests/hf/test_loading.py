@@ -56,8 +56,9 @@ def test_quantise_save_and_reload(kind, format, where, tmp_path):
     model = hf.from_pretrained(saved(stock, tmp_path / "dense"), fp4=format.upper(), device_map=where)
     assert fp4_layers(model).keys() == model.fp4_report.changed.keys()
     assert set(model.fp4_report.changed.values()) == {format}
-    dense = [name for name, _ in model.named_parameters() if name.endswith(("_proj", "o_proj.weight"))]
-    assert not dense or kind == "longcat_flash"  # its experts were of a kind of their own in transformers 5.17
+    dense = [name for name, each in model.named_parameters() if name.endswith(("_proj", "o_proj.weight")) and len(each)]
+    # The first one's experts were of a kind of their own in transformers 5.17, and the second keeps OpenAI's layout.
+    assert not dense or kind == "longcat_flash" or (kind, format) == ("gpt_oss", "mxfp4")
     assert relative_error(logits_of(model), logits_of(with_rounded_weights(stock, model))) < 1e-4
 
     again = hf.from_pretrained(saved(model, tmp_path / "fp4"), device_map=where)
@@ -122,7 +123,7 @@ def test_a_width_that_is_no_multiple_of_the_block_stays_dense(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
-        ("mixtral", {"hidden_act": "gelu"}, "fp4.moe cannot compute"),
+        ("mixtral", {"hidden_act": "mish"}, "fp4.moe lacks its experts' activation"),
         ("mixtral", {"intermediate_size": 24}, "its width, 24"),
     ],
 )
@@ -180,7 +181,7 @@ def value_of(model, name):
     parts = name.split(".")
     if "experts" not in parts:
         layer = model.get_submodule(name.removesuffix(".weight"))
-        return fp4.unpack(layer.weight).dequantize() if isinstance(layer, FP4Linear) else layer.weight.detach()
+        return layer.dequantize() if hasattr(layer, "dequantize") else layer.weight.detach()
     layer, expert = model.get_submodule(".".join(parts[:-3])), int(parts[-3])
     gate, up = fp4.unpack(layer.gate_up).dequantize()[expert].chunk(2)
     return {"gate_proj": gate, "up_proj": up, "down_proj": fp4.unpack(layer.down).dequantize()[expert]}[parts[-2]]
@@ -200,7 +201,8 @@ def value_of(model, name):
 def test_the_producers_own_files(name, formats, tmp_path):
     """Some producers decode in bf16, and no two FP4 values are nearer than a quarter."""
     model = hf.from_pretrained(CHECKPOINTS / name, dtype=torch.float32)
-    assert list(model.fp4_report.changed.values()) == formats
+    assert [each for each in model.fp4_report.changed.values() if each != "fp8"] == formats
+    assert ("fp8" in model.fp4_report.changed.values()) == ("mixed" in name)
     assert len(fp4_layers(model)) == len(formats)
     expected = load_file(CHECKPOINTS / name / "expected.safetensors")
     assert len(expected) >= 7
@@ -244,10 +246,11 @@ def test_gpt_oss_against_transformers_reader(tmp_path):
     assert_same_state(mixed.model.layers[0].mlp, model.model.layers[0].mlp)
     assert mixed.model.layers[0].self_attn.q_proj.weight.format == "nvfp4"
     assert_same_state(mixed, hf.from_pretrained(saved(mixed, tmp_path / "mixed")))
-    assert mixed.config.quantization_config["format"] == "mixed-precision"
+    assert mixed.config.quantization_config.to_dict()["format"] == "mixed-precision"
 
 
-@pytest.mark.parametrize(("block", "suffix"), [((40, 24), "_scale_inv"), ((1, 32), "_scale")])
+@pytest.mark.filterwarnings("ignore:some layers are not FP4")
+@pytest.mark.parametrize(("block", "suffix"), [((40, 24), "_scale_inv"), ((40, 64), "_scale_inv"), ((1, 32), "_scale")])
 def test_fp8_in_blocks(block, suffix, tmp_path):
     """DeepSeek's blocks, which need not divide a matrix, and MXFP8's."""
     stock, exact = tiny("deepseek_v3"), {}
@@ -266,7 +269,20 @@ def test_fp8_in_blocks(block, suffix, tmp_path):
     edit_json(tmp_path / "fp8" / "config.json", lambda config: config.update(quantization_config=settings))
     edit_tensors(saved(stock, tmp_path / "dense"), lambda tensors: tensors.update(exact))
     for format in None, "nvfp4":
-        assert_same_state(*(hf.from_pretrained(tmp_path / each, fp4=format) for each in ("fp8", "dense")))
+        ours, dense = (hf.from_pretrained(tmp_path / each, fp4=format) for each in ("fp8", "dense"))
+        assert_same_state(*(each.dequantize() if each.fp4_report.changed else each for each in (ours, dense)))
+
+
+def test_a_save_has_the_configs_old_keys_unless_they_undo_a_change(tmp_path):
+    old = {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "rope_theta": 500.0}
+    edit_json(
+        saved(tiny("llama"), tmp_path) / "config.json",
+        lambda config: [config.pop("rope_parameters"), config.update(old)],
+    )
+    model = hf.from_pretrained(tmp_path, fp4="nvfp4")
+    assert old.items() <= json.loads((saved(model, tmp_path / "same") / "config.json").read_text()).items()
+    model.config.rope_parameters = {"rope_type": "default", "rope_theta": 9.0}
+    assert hf.from_pretrained(saved(model, tmp_path / "changed")).config.rope_parameters == model.config.rope_parameters
 
 
 def test_an_fp4_output_layer_stays_fp4(tmp_path):

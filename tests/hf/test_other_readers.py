@@ -46,11 +46,11 @@ def write(way, stock, format, tmp_path):
     [
         ("mixtral", "mxfp4", {}, True),
         ("deepseek_v3", "mxfp4", {}, True),
-        ("granitemoe", "nvfp4", {"hidden_act": "gelu"}, True),
+        ("granitemoe", "nvfp4", {"hidden_act": "mish"}, True),
         ("multimodal", "nvfp4", {}, True),
         ("mixtral", "nvfp4", {}, False),
-        ("mixtral", "mxfp4", {"hidden_act": "gelu"}, False),
-        ("gpt_oss", "mxfp4", {}, False),
+        ("mixtral", "mxfp4", {"hidden_act": "mish"}, False),
+        ("gpt_oss", "nvfp4", {}, False),
         ("llama4_text", "nvfp4", {}, False),
     ],
 )
@@ -90,7 +90,7 @@ def test_transformers_reads_saved_input_scales_as_it_reads_the_producers(tmp_pat
 
 @pytest.mark.parametrize("way", ["save", "quantize"])
 @pytest.mark.parametrize(
-    ("kind", "changes"), [("mixtral", {}), ("kimi_linear", {}), ("granitemoe", {"hidden_act": "gelu"})]
+    ("kind", "changes"), [("mixtral", {}), ("kimi_linear", {}), ("granitemoe", {"hidden_act": "mish"})]
 )
 def test_every_dense_matrix_is_ignored_under_its_stored_name(kind, changes, way, tmp_path):
     _, out = write(way, tiny(kind, **changes), "mxfp4", tmp_path)

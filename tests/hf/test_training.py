@@ -7,16 +7,7 @@ import torch
 
 import nibtile
 from nibtile.audit.comparing import relative_error
-from tests.support.models import (
-    DELTA_MODELS,
-    LATENT_MODELS,
-    fp4_layers,
-    saved,
-    tiny,
-    tokens,
-    transformers,
-    with_rounded_weights,
-)
+from tests.support.models import DELTA_MODELS, LATENT_MODELS, saved, tiny, tokens, transformers, with_rounded_weights
 from tests.support.rule import recurrent
 
 hf = nibtile.hf
@@ -165,13 +156,6 @@ def test_lora_over_fp4_is_lora_over_the_rounded_weights(kind, targets, place, tm
     again = pytest.importorskip("peft").PeftModel.from_pretrained(again, tmp_path / "adapter")
     with torch.no_grad():
         assert torch.equal(again(ids).logits, ours.eval()(ids).logits)
-
-
-def test_an_adapter_cannot_be_merged_into_fp4(tmp_path):
-    model = adapted(hf.from_pretrained(saved(tiny("llama"), tmp_path), fp4="mxfp4"), ["q_proj"])
-    with pytest.raises(AttributeError, match="an adapter cannot be merged"):
-        model.merge_and_unload()
-    assert len(fp4_layers(model)) == 14
 
 
 def test_transformers_trainer_takes_an_adapted_fp4_model(tmp_path):

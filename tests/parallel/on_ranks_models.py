@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from nibtile import hf
 from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.checkpoint.shards import Entry
+from tests.support import producers
 from tests.support.helpers import ROOT
 from tests.support.models import DELTA_MODELS, LATENT_MODELS, edit_tensors, logits_of, saved, tiny, tokens
 from tests.support.ranks import DEVICE, FOLDER, MESH, RANK, RANKS, several_ranks, traffic, whole
@@ -105,6 +106,24 @@ def test_checkpoints_that_others_wrote(name):
     one, split = pair(ROOT / "tests" / "hf" / "checkpoints" / name, dtype=torch.float32)
     ids = torch.arange(3, 12, device=DEVICE)[None]
     assert relative_error(logits_of(split, input_ids=ids), logits_of(one, input_ids=ids)) <= LIMIT
+
+
+@pytest.mark.parametrize("write", [producers.modelopt_fp8, producers.block_fp8])
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_fp8_layers_are_split_and_stay_fp8(kind, write):
+    folder = folder_of(kind, f"{kind} {write.__name__}")
+    if RANK == 0:
+        scheme = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+        scaled = {r"_proj\.weight|\.w[123]\.": lambda name, dense: write(name, dense / 16)}
+        producers.rewrite(folder, scaled, quantization_config=scheme)
+    dist.barrier()
+    one, split = pair(folder)
+    assert set(split.fp4_report.changed.values()) == {"fp8"}
+    assert held_bytes(split) < 0.7 * held_bytes(one)
+    assert relative_error(logits_of(split), logits_of(one)) <= LIMIT
+    split.load_state_dict(split.state_dict())
+    with pytest.raises(NotImplementedError, match="a share of this layer"):
+        split.dequantize()
 
 
 @pytest.mark.parametrize("stored_in_fp4", [False, True])

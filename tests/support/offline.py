@@ -207,6 +207,7 @@ def compile_fp4(gpu):
         adapt_mxfp4(rows)
         adapt_nvfp4(rows)
     route(1, "mxfp4", activation="clamped_swiglu", gate_up_bias=empty(8, 512), down_bias=empty(8, 256))
+    route(1, "mxfp4", activation="gelu", limit=10)
     route(1000, "nvfp4")
     for (format, rule), k in itertools.product([("nvfp4", "nearest"), ("nvfp4", "search"), ("mxfp4", None)], [64, 256]):
         fp4.quantize(empty(64, k), format, rule=rule).dequantize(BF16)

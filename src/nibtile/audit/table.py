@@ -6,7 +6,7 @@ import torch
 
 from nibtile.audit.inputs.caches import FULL
 from nibtile.audit.trial import Maker
-from nibtile.audit.trials import fp4, gdn, layers, mla
+from nibtile.audit.trials import fp4, fp8, gdn, layers, mla
 
 # What `nibtile check` runs, on any device.
 PLAIN: dict[str, Maker] = {
@@ -97,4 +97,10 @@ STEP: dict[str, Maker] = {
     f"generate, {each.__name__}": each
     for each in (layers.experts, layers.batch, layers.attention, layers.delta, layers.sampling)
 }
-AUDITED = TABLE | STEP
+FP8: dict[str, Maker] = {
+    "an FP8 layer, one row": partial(fp8.linear, m=1),
+    "an FP8 layer": fp8.linear,
+    "an FP8 layer, dequantised": fp8.dequantize,
+    "FP8 experts": fp8.moe,
+}
+AUDITED = TABLE | STEP | FP8

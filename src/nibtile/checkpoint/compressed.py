@@ -10,6 +10,8 @@ from torch import Tensor
 from nibtile.checkpoint.shards import Entry, Layout
 from nibtile.fp4 import FP4Tensor
 from nibtile.fp4.formats import BLOCK_SIZES
+from nibtile.fp8.tensor import FP8Tensor
+from nibtile.runtime.integers import ceil_div, tile_for
 
 INPUT_SCALE = "input_global_scale"
 _SCALE_DTYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.uint8}
@@ -29,8 +31,29 @@ def layouts_of(layer: str, shape: tuple[int, ...], format: str) -> dict[str, Lay
     return layouts | ({f"{layer}.weight_global_scale": (torch.float32, (1,))} if format == "nvfp4" else {})
 
 
-def tensors_of(layer: str, weight: FP4Tensor) -> dict[str, Tensor]:
+def fp8_scales(scales: Tensor, group: int) -> Tensor:
+    """From a row for each row: as MXFP8's or as square blocks', if they are, since engines have kernels for those."""
+    scales = scales.to("cpu", copy=True)
+    if scales.shape[1] > 1 and group == 32 and torch.equal((powers := scales.to(torch.float8_e8m0fnu)).float(), scales):
+        return powers.view(torch.uint8)
+    is_square = scales.shape[1] > 1 and torch.equal(scales[::group].repeat_interleave(group, 0)[: len(scales)], scales)
+    return scales[::group].contiguous() if is_square else scales
+
+
+def fp8_format(shape: tuple[int, ...], scales: Layout) -> str:
+    """A name for each arrangement of FP8's scales, since each needs a group of its own in the config."""
+    dtype, (rows, columns) = scales
+    if columns == 1 or dtype == torch.uint8:
+        return "fp8" if columns == 1 else "mxfp8"
+    group = tile_for(ceil_div(shape[1], columns), 1, 2**30)
+    return f"fp8 {1 if rows == shape[0] else group} {group}"
+
+
+def tensors_of(layer: str, weight: FP4Tensor | FP8Tensor) -> dict[str, Tensor]:
     """Copies on the CPU."""
+    if isinstance(weight, FP8Tensor):
+        codes = weight.codes.to("cpu", copy=True).view(torch.float8_e4m3fn)
+        return {f"{layer}.weight": codes, f"{layer}.weight_scale": fp8_scales(weight.scales, weight.group)}
     parts = [weight.codes, weight.scales.view(_SCALE_DTYPES[weight.format])]
     if weight.global_scale is not None:
         values = weight.global_scale.cpu().unique()
@@ -49,9 +72,16 @@ def input_scale_of(entry: Entry) -> Tensor | None:
 
 
 def formats_in(entries: Mapping[str, Entry]) -> dict[str, str]:
-    """Of each FP4 layer."""
-    layers = [name.removesuffix(".weight_packed") for name in entries if name.endswith(".weight_packed")]
-    return {layer: "nvfp4" if f"{layer}.weight_global_scale" in entries else "mxfp4" for layer in layers}
+    """Of each FP4 or FP8 layer."""
+    formats = {}
+    for name, scales in entries.items():
+        if (layer := name.removesuffix(".weight_scale")) == name:
+            continue
+        if f"{layer}.weight_packed" in entries:
+            formats[layer] = "nvfp4" if f"{layer}.weight_global_scale" in entries else "mxfp4"
+        elif (codes := entries.get(f"{layer}.weight")) and codes.dtype == torch.float8_e4m3fn:
+            formats[layer] = fp8_format(codes.shape, (scales.dtype, scales.shape))
+    return formats
 
 
 def pattern_for(module: str) -> str:
@@ -59,7 +89,28 @@ def pattern_for(module: str) -> str:
     return rf"re:{re.escape(module)}(\..*)?$"
 
 
+def _leaf(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _anywhere(leaf: str) -> str:
+    return rf"re:(.*\.)?{re.escape(leaf)}$"
+
+
+def _storage(format: str) -> str:
+    if format in BLOCK_SIZES:
+        return f"{format}-pack-quantized"
+    return "mxfp8-quantized" if format == "mxfp8" else "float-quantized"
+
+
 def _arguments(format: str, dynamic: bool | str) -> dict[str, Any]:
+    if format not in BLOCK_SIZES:
+        common, block = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": dynamic}, format.split()[1:]
+        if format == "mxfp8":
+            return common | {"strategy": "group", "group_size": 32, "scale_dtype": str(torch.uint8)}
+        return common | (
+            {"strategy": "block", "block_structure": [*map(int, block)]} if block else {"strategy": "channel"}
+        )
     return {
         "num_bits": 4,
         "type": "float",
@@ -72,13 +123,23 @@ def _arguments(format: str, dynamic: bool | str) -> dict[str, Any]:
 
 
 def settings_for(formats: Mapping[str, str], dense: Iterable[str], inputs: Container[str] = ()) -> dict[str, Any]:
-    """A config's `quantization_config`, from each FP4 layer's format, the dense ones, and those with input scales."""
+    """A `quantization_config`, from each packed layer's format, the dense ones, and those with input scales."""
     kinds = {name: (format, format == "nvfp4" and name in inputs) for name, format in formats.items()}
-    used, distinct = sorted(set(formats.values())), sorted(set(kinds.values()))
+    used, distinct = sorted(set(map(_storage, formats.values()))), sorted(set(kinds.values()))
+
+    def targets(kind: tuple[str, bool]) -> list[str]:
+        names = [name for name in kinds if kinds[name] == kind]
+        head = [_anywhere("lm_head")] if "lm_head" in map(_leaf, names) else []  # in vLLM it is no Linear
+        return (["Linear"] if len(distinct) == 1 else names) + head
+
+    # An engine may have a layer elsewhere than the checkpoint does, and calls all experts' matrices by three names.
+    dense = set(dense)
+    leaves = {_leaf(name) for name in dense if not name.startswith("re:")}
+    leaves -= {*map(_leaf, formats), "gate_proj", "up_proj", "down_proj"}
     groups = {
         f"group_{number}": {
-            "targets": ["Linear"] if len(distinct) == 1 else [name for name in kinds if kinds[name] == kind],
-            "format": f"{kind[0]}-pack-quantized",
+            "targets": targets(kind),
+            "format": _storage(kind[0]),
             "weights": _arguments(kind[0], False),
             "input_activations": _arguments("nvfp4", "local") if kind[1] else None,
             "output_activations": None,
@@ -88,7 +149,7 @@ def settings_for(formats: Mapping[str, str], dense: Iterable[str], inputs: Conta
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
-        "format": f"{used[0]}-pack-quantized" if len(used) == 1 else "mixed-precision",
+        "format": used[0] if len(used) == 1 else "mixed-precision",
         "config_groups": groups,
-        "ignore": sorted(set(dense)),
+        "ignore": sorted(dense | {_anywhere(leaf) for leaf in leaves if not leaf.isdigit()}),
     }

@@ -17,6 +17,9 @@ UNUSED_SCALES = "unused_scales.safetensors"
 # Where transformers would misread a checkpoint, its config sends that to a file which is not there.
 GUARD_KEY = "transformers_weights"
 GUARD = "TRANSFORMERS-WOULD-MISREAD-THIS-MODEL--OPEN-IT-WITH-nibtile.hf.from_pretrained.safetensors"
+# Where it needs some tensors in another form than other readers do, it is sent to an index of its own.
+JOINED, JOINED_INDEX = "for-transformers.safetensors", "for-transformers.safetensors.index.json"
+VLLM_GUARD = "VLLM-WOULD-MISREAD-THIS-MODEL--IT-KNOWS-gpt-oss-ONLY-WITH-MXFP4-EXPERTS-AND-DENSE-ATTENTION"  # a tensor
 _LARGEST_SIDE_FILE = 2**28
 TEMPLATES = "additional_chat_templates"
 # What a model needs beside its config and its weights, under names that nothing else has.

@@ -20,7 +20,7 @@ _COMPRESSED = (
 
 @dataclass(frozen=True)
 class Scheme:
-    fp8_block: tuple[int, ...]  # the rows and columns that share a scale, where FP8 layers have blocks
+    fp8_blocks: tuple[tuple[int, ...], ...]  # the rows and columns that share a scale, where FP8 layers have blocks
     nvfp4_inputs: bool  # whether an NVFP4 layer's `input_scale` is for NVFP4 inputs, and not for FP8 ones or none
 
 
@@ -69,6 +69,7 @@ _METHODS: dict[str, Callable[[dict[str, Any]], Iterator[str]]] = {
     "quark": _quark,
     "mxfp4": lambda settings: iter(()),
     "fp8": lambda settings: iter(()),
+    "mxfp8": lambda settings: iter(()),
 }
 
 
@@ -90,12 +91,14 @@ def take_scheme(folder: Path, config: dict[str, Any]) -> Scheme | None:
         for unknown in _METHODS[method](settings):
             raise fault(path, f"has an unknown scheme, {unknown}; nibtile reads NVFP4, MXFP4 and FP8 weights")
         groups = (settings.get("config_groups") or {}).values()
-        blocks = [
+        given = [
             settings.get("weight_block_size"),
             *((each.get("weights") or {}).get("block_structure") for each in groups),
         ]
-        block = next((each for each in blocks if isinstance(each, list) and len(each) == 2), (128, 128))
+        blocks = [tuple(each) for each in given if isinstance(each, list) and len(each) == 2] or [(128, 128)]
+        if not all(type(size) is int and size > 0 for block in blocks for size in block):
+            raise TypeError(f"its blocks are {blocks}")
         algorithms = {_name(each.get("quant_algo")) for each in _modelopt_layers(settings)}
-        return Scheme(tuple(block), {each for each in algorithms if "nvfp4" in each} == {"nvfp4"})
+        return Scheme(tuple(blocks), {each for each in algorithms if "nvfp4" in each} == {"nvfp4"})
     except (AttributeError, KeyError, TypeError) as error:
         raise fault(path, f"has malformed quantisation settings ({type(error).__name__}: {error})") from error

@@ -6,7 +6,9 @@ The safetensors library checks each file. It reads whole tensors and writes whol
 import json
 import math
 import os
+import pickle
 import shutil
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -127,14 +129,24 @@ def entries_in(path: Path) -> dict[str, Entry]:
     return entries
 
 
+def pickled_entries_in(path: Path) -> dict[str, Entry]:
+    """Of a file from `torch.save`, by the unpickler that runs no code."""
+    with naming(path, "is not a file of tensors", pickle.UnpicklingError, RuntimeError, AttributeError):
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {
+            name: Entry(name, path, 0, each.dtype, tuple(each.shape), held=each.detach().reshape(-1).view(torch.uint8))
+            for name, each in tensors.items()
+        }
+
+
 def _shard_name(number: int, count: int) -> str:
     return SINGLE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
 
 
-def _write_index(folder: Path, entries: Mapping[str, Entry]) -> None:
+def write_index(folder: Path, entries: Mapping[str, Entry], name: str = INDEX) -> None:
     total = sum(each.nbytes for each in entries.values())
     places = {name: each.path.name for name, each in entries.items()}
-    write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+    write_json(folder / name, {"metadata": {"total_size": total}, "weight_map": places})
 
 
 class ShardWriter:
@@ -153,7 +165,7 @@ class ShardWriter:
         for number, shard in enumerate(shards, 1):
             self._start(folder / _shard_name(number, len(shards)), shard)
         if len(shards) > 1:
-            _write_index(folder, self._waiting)
+            write_index(folder, self._waiting)
 
     def _start(self, path: Path, layouts: dict[str, Layout]) -> None:
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -192,4 +204,4 @@ def append_shards(folder: Path, tensors: Mapping[str, tuple[Layout, Callable[[],
         paths = list(dict.fromkeys(entry.path for entry in entries.values()))
         moved = {path: path.rename(folder / _shard_name(number, len(paths))) for number, path in enumerate(paths, 1)}
         shutil.rmtree(room)
-    _write_index(folder, {name: replace(entry, path=moved[entry.path]) for name, entry in entries.items()})
+    write_index(folder, {name: replace(entry, path=moved[entry.path]) for name, entry in entries.items()})

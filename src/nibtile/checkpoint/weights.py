@@ -34,7 +34,8 @@ class Weight:
     scales: Entry | None = None
     tensor_scale: Entry | None = None
     block: tuple[int, ...] = ()  # of an FP8 weight
-    kept: tuple[int, Sequence[range]] | None = None  # an axis and the runs along it that `dense` returns
+    kept: tuple[int, tuple[range, ...]] | None = None  # an axis and the runs along it that `dense` returns
+    by_columns: bool = False  # a stack of FP4 matrices, whose codes and scales are stored transposed
 
     @property
     def is_fp4(self) -> bool:
@@ -52,25 +53,42 @@ class Weight:
         """Only its bytes are read, unless the runs could cut through the blocks of its scales."""
         size, block = self.shape[axis], BLOCK_SIZES.get(self.format or "", 1) if axis == len(self.shape) - 1 else 1
         if self.format == "fp8" or any(run.start % block or run.stop % block for run in runs):
-            return replace(self, kept=(axis, runs))
+            return replace(self, kept=(axis, tuple(runs)))
         shape = *self.shape[:axis], sum(map(len, runs)), *self.shape[axis + 1 :]
         scales = None if self.scales is None else self.scales.share(axis, runs, size)
         return replace(self, shape=shape, data=self.data.share(axis, runs, size), scales=scales)
 
+    def reshaped(self, shape: tuple[int, ...]) -> "Weight":
+        """Of a dense one."""
+        return replace(self, shape=shape, data=replace(self.data, shape=shape))
+
     def fp4(self, index: int | None = None) -> FP4Tensor:
         assert self.scales is not None
         assert self.format is not None
-        codes = self.data.read(index).view(*self.shape[index is not None : -1], -1)
-        return FP4Tensor(codes, self.scales.read(index), self.format, self._tensor_scale())
+        codes, scales = self.data.read(index).view(torch.uint8), self.scales.read(index)
+        if self.by_columns:
+            codes, scales = codes.mT.contiguous(), scales.mT.contiguous()
+        codes, scale = codes.view(*self.shape[index is not None : -1], -1), self._tensor_scale()
+        if scale is not None and scale.ndim:  # one for each expert
+            scale = scale[:, None].expand(self.shape[:2]) if index is None else scale[index]
+        return FP4Tensor(codes, scales, self.format, scale)
 
     def _tensor_scale(self) -> Tensor | None:
         if (entry := self.tensor_scale) is None:
             return None
-        given = entry.read().float().reshape(())
+        given = entry.read().float().squeeze()
         scale = given.reciprocal() if entry.name.endswith("global_scale") else given
-        if not 0 <= scale < torch.inf:
-            raise fault(entry.path, f"{entry.name} is {given.item()}, but must be positive and finite")
+        if (wrong := given[~((scale >= 0) & (scale < torch.inf))]).numel():
+            raise fault(entry.path, f"{entry.name} is {wrong[0].item()}, but must be positive and finite")
         return scale
+
+    def block_scales(self, index: int | None = None) -> Tensor:
+        """FP8's, as float32 `[matrices, rows of blocks, columns of blocks]`. One matrix may stand for all."""
+        assert self.scales is not None
+        scales = self.scales.read()
+        scales = scales.view(torch.float8_e8m0fnu).float() if scales.dtype in _POWERS_OF_TWO else scales.float()
+        scales = scales.view(-1, *map(ceil_div, self.shape[-2:], self.block))
+        return scales if index is None or len(scales) == 1 else scales[index, None]
 
     def dense(self, dtype: torch.dtype, index: int | None = None) -> Tensor:
         """`dtype` is that of decoded values. What was stored dense keeps its own."""
@@ -82,10 +100,7 @@ class Weight:
         values = self.data.read(index)
         if self.scales is None:
             return values
-        scales = self.scales.read()
-        scales = scales.view(torch.float8_e8m0fnu).float() if scales.dtype in _POWERS_OF_TWO else scales.float()
-        scales = scales.view(-1, *map(ceil_div, self.shape[-2:], self.block))
-        scales = scales if index is None or len(scales) == 1 else scales[index, None]
+        scales = self.block_scales(index)
         out, (rows, columns) = torch.empty_like(values, dtype=dtype), self.shape[-2:]
         for part in row_passes(rows, values.numel() // max(rows, 1)):
             factors = scales[:, torch.arange(part.start, part.stop) // self.block[0]]
@@ -97,7 +112,8 @@ class Weight:
 
 def gather_scales(entries: dict[str, Entry], scheme: Scheme | None) -> dict[str, Entry]:
     """The tensors that are no weights, and no part of one."""
-    return {name: entry for name, entry in entries.items() if scheme and name.rpartition(".")[2] in _UNUSED}
+    leaves = {name: name.rpartition(".")[2].rpartition("_proj_")[2] for name in entries if scheme}
+    return {name: entries[name] for name, leaf in leaves.items() if leaf in _UNUSED}
 
 
 def nvfp4_inputs(scales: dict[str, Entry], weights: dict[str, Weight], scheme: Scheme | None) -> dict[str, str]:
@@ -118,7 +134,9 @@ def gather_weights(entries: dict[str, Entry], scheme: Scheme | None) -> dict[str
             weight = _fp4(name.removesuffix("_packed"), entry, left, "_scale", "_global_scale")
         elif name.endswith("_proj_blocks"):
             weight = _fp4(name.removesuffix("_blocks"), entry, left, "_scales", "_scale_2")
-        elif name.endswith(".weight") and entry.dtype == torch.uint8:
+        elif name.endswith("_proj") and entry.dtype == torch.uint8:  # ModelOpt's Llama 4
+            weight = _fp4(name, entry, left, "_weight_scale", "_weight_scale_2", by_columns=True)
+        elif name.endswith(".weight") and (entry.dtype == torch.uint8 or _has_signed_codes(entry, left)):
             weight = _fp4(name, entry, left, "_scale", "_scale_2")
         elif name.endswith((".weight", "_proj")) and entry.dtype in _FP8:
             weight = _fp8(entry, left, scheme)
@@ -140,40 +158,58 @@ def gather_weights(entries: dict[str, Entry], scheme: Scheme | None) -> dict[str
     return dict(sorted(weights.items(), key=lambda item: places[item[1].data.name]))
 
 
-def _companion(data: Entry, left: dict[str, Entry], name: str) -> Entry:
-    if name not in left:
-        raise fault(data.path, f"{data.name} lacks its scale, {name}")
-    return left.pop(name)
+def _short_name(name: str) -> str:
+    """What DeepSeek-V4 calls a weight's scales."""
+    return f"{name.removesuffix('.weight')}.scale"
 
 
-def _fp4(name: str, data: Entry, left: dict[str, Entry], scales_suffix: str, tensor_suffix: str) -> Weight:
-    axes = 4 if data.name.endswith("_blocks") else 2  # gpt-oss: experts, rows, blocks, a block's bytes
-    if data.dtype != torch.uint8 or len(data.shape) != axes:
-        raise fault(data.path, f"{data.name} is {data.dtype} {list(data.shape)}, but must be uint8 with {axes} axes")
-    shape = (data.shape[0], 2 * data.shape[1]) if axes == 2 else (*data.shape[:2], 2 * data.shape[2] * data.shape[3])
-    scales = _companion(data, left, name + scales_suffix)
+def _has_signed_codes(data: Entry, left: dict[str, Entry]) -> bool:
+    return data.dtype == torch.int8 and getattr(left.get(_short_name(data.name)), "dtype", None) in _POWERS_OF_TWO
+
+
+def _companion(data: Entry, left: dict[str, Entry], *names: str) -> Entry:
+    for name in names:
+        if name in left:
+            return left.pop(name)
+    raise fault(data.path, f"{data.name} lacks its scale, {names[0]}")
+
+
+def _fp4(
+    name: str, data: Entry, left: dict[str, Entry], scales_suffix: str, tensor_suffix: str, by_columns: bool = False
+) -> Weight:
+    # gpt-oss has experts, rows, blocks and a block's bytes
+    axes = (4,) if data.name.endswith("_blocks") else (3,) if by_columns else (2, 3)
+    if data.dtype not in (torch.uint8, torch.int8) or len(data.shape) not in axes:
+        raise fault(data.path, f"{data.name} is {data.dtype} {list(data.shape)}, but must be uint8 with {axes[0]} axes")
+
+    def by_rows(shape: tuple[int, ...]) -> list[int]:
+        return [shape[0], *shape[:0:-1]] if by_columns else list(shape)
+
+    *rows, pairs = (*data.shape[:2], data.shape[2] * data.shape[3]) if axes == (4,) else by_rows(data.shape)
+    shape, scales = (*rows, 2 * pairs), _companion(data, left, name + scales_suffix, _short_name(name))
     if scales.dtype not in (torch.float8_e4m3fn, *_POWERS_OF_TWO):
         raise fault(scales.path, f"{scales.name} is {scales.dtype}, but must be float8_e4m3fn or uint8")
     format = "nvfp4" if scales.dtype == torch.float8_e4m3fn or name + tensor_suffix in left else "mxfp4"
     needed = [*shape[:-1], ceil_div(shape[-1], BLOCK_SIZES[format])]
-    if list(scales.shape) != needed or shape[-1] % BLOCK_SIZES[format]:
+    if not scales.shape or by_rows(scales.shape) != needed or shape[-1] % BLOCK_SIZES[format]:
         sizes = f"{list(scales.shape)}, but {format} values of shape {list(shape)} need {needed}"
         raise fault(scales.path, f"{scales.name} has shape {sizes}")
     tensor_scale = _companion(data, left, name + tensor_suffix) if format == "nvfp4" else None
-    if tensor_scale is not None and set(tensor_scale.shape) - {1}:
+    if tensor_scale is not None and [each for each in tensor_scale.shape if each != 1] not in ([], rows[:-1]):
         raise fault(
-            tensor_scale.path, f"{tensor_scale.name} has shape {list(tensor_scale.shape)}, but must be one number"
+            tensor_scale.path,
+            f"{tensor_scale.name} has shape {list(tensor_scale.shape)}, but must be one number a matrix",
         )
-    return Weight(name, shape, data, format, scales, tensor_scale)
+    return Weight(name, shape, data, format, scales, tensor_scale, by_columns=by_columns)
 
 
 def _fp8(data: Entry, left: dict[str, Entry], scheme: Scheme) -> Weight:
     """One scale serves the matrix, a row, 32 columns of a row, or a block. DeepSeek's "inverse" multiplies too."""
-    inverse = f"{data.name}_scale_inv"
-    scales = _companion(data, left, inverse if inverse in left else f"{data.name}_scale")
+    names = (f"{data.name}{suffix}" for suffix in ("_scale", "_scale_inv", "_weight_scale"))
+    scales = _companion(data, left, *names, _short_name(data.name))
     if len(data.shape) >= 2:
         *experts, rows, columns = data.shape
-        for block in (rows, columns), (1, columns), (1, 32), scheme.fp8_block:
+        for block in (rows, columns), (1, columns), (1, 32), *scheme.fp8_blocks:
             grid = [size for size in (ceil_div(rows, block[0]), ceil_div(columns, block[1])) if size != 1]
             if [size for size in scales.shape if size != 1] in (grid, experts + grid):
                 return Weight(data.name, data.shape, data, "fp8", scales, block=block)

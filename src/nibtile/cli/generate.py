@@ -34,7 +34,7 @@ def generate(
     """Stream a model's answer to a prompt, and print its speed and peak memory."""
     from nibtile.checkpoint.hub import locate
     from nibtile.hf import from_pretrained
-    from nibtile.hf.fp4.plan import check_recipe
+    from nibtile.hf.fp4.recipe import check_recipe
     from nibtile.hf.fp4.source import load_tokenizer
     from nibtile.hf.generation import text
     from nibtile.hf.generation.eligible import CAPTURED, is_of

@@ -15,6 +15,12 @@ def quantize(
     out: Annotated[Path, typer.Argument(metavar="OUT", readable=False, help="The folder to write.")],
     fp4: models.Fp4 = models.Format("nvfp4"),  # noqa: B008
     rule: models.Rule = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Leave these modules dense, such as '*.down_proj'.")
+    ] = None,
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Quantise these modules too, such as lm_head.")
+    ] = None,
     device_name: models.Device = None,
     revision: models.Revision = None,
     trust_remote_code: models.Trust = False,
@@ -28,13 +34,14 @@ def quantize(
     """Write a model with FP4 weights, in the compressed-tensors format."""
     from nibtile.hf import Report, from_pretrained
     from nibtile.hf.fp4 import converting, quality
-    from nibtile.hf.fp4.plan import check_recipe, make_plan
+    from nibtile.hf.fp4.plan import make_plan
+    from nibtile.hf.fp4.recipe import check_recipe
     from nibtile.hf.fp4.source import load_tokenizer, open_source
 
-    (format, rule), device = check_recipe(str(fp4), rule), models.device_of(device_name)
+    recipe, device = check_recipe(str(fp4), rule, None, skip, include), models.device_of(device_name)
     converting.check_destination(out, overwrite)
     source = open_source(name, {"revision": revision, "trust_remote_code": trust_remote_code})
-    plan = make_plan(source, format, rule)
+    plan = make_plan(source, recipe)
     if text is not None:  # a fault in the text should not wait for the end
         if not source.skeleton.can_generate() or source.config.is_encoder_decoder:
             raise ValueError(f"--text needs a causal language model, and this is a {type(source.skeleton).__name__}")
@@ -47,10 +54,11 @@ def quantize(
     print_table(("layer", "format", "relative error"), rows)
     if plan.report.left:
         print(Report(left=plan.report.left))
+    if growth := plan.growth():
+        print(growth)
     sizes = " -> ".join(map(models.size_in_words, (outcome.bytes_before, outcome.bytes_after)))
-    print(
-        f"\nWrote {out}: {sizes} ({outcome.bytes_after / outcome.bytes_before:.0%}), {len(plan.layers)} layers in FP4."
-    )
+    count = sum(kind != "fp8" for kind in plan.report.changed.values())
+    print(f"\nWrote {out}: {sizes} ({outcome.bytes_after / outcome.bytes_before:.0%}), {count} layers in FP4.")
     if outcome.errors:
         worst = max(outcome.errors, key=outcome.errors.__getitem__)
         mean = sum(outcome.errors.values()) / len(outcome.errors)

@@ -9,12 +9,20 @@ from torch import Tensor
 from nibtile import mla
 from nibtile.mla.checks import check_scale
 from nibtile.mla.params import SCALE_GROUP
-from nibtile.runtime.checks import FLOATS, INDICES, check_tensor
+from nibtile.runtime.checks import FLOATS, INDICES, check_output, check_tensor
 from nibtile.runtime.plans import planned
 
 __all__ = ["flash_mla_with_kvcache", "get_mla_metadata"]
 
 _BYTES = (torch.float8_e4m3fn, torch.uint8, torch.int8)
+_REFUSED = [
+    "attn_sink",
+    "extra_k_cache",
+    "extra_indices_in_kvcache",
+    "topk_length",
+    "extra_topk_length",
+    "enable_batch_invariant",
+]
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -48,6 +56,13 @@ def flash_mla_with_kvcache(
     causal: bool = False,
     is_fp8_kvcache: bool = False,
     indices: Tensor | None = None,
+    attn_sink: None = None,
+    extra_k_cache: None = None,
+    extra_indices_in_kvcache: None = None,
+    topk_length: None = None,
+    extra_topk_length: None = None,
+    out: Tensor | None = None,
+    enable_batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Attention over a paged cache whose first `head_dim_v` features are also the values.
 
@@ -60,15 +75,24 @@ def flash_mla_with_kvcache(
         tile_scheduler_metadata: unused, as `num_splits` is.
         softmax_scale: D^-0.5 by default.
         indices: `[B, S, topk]`, each query's slots or -1. Then the table, the lengths and `causal` are unused.
+        out: where to write the output.
+
+    The other arguments are refused, unless they have their defaults.
 
     Returns:
         The output `[B, S, H, head_dim_v]` and the log-sum-exp `[B, H, S]`, which is +inf for a row with no keys.
     """
+    others = attn_sink, extra_k_cache, extra_indices_in_kvcache, topk_length, extra_topk_length
+    for name, value in zip(_REFUSED, (*others, enable_batch_invariant or None), strict=True):
+        if value is not None:
+            raise NotImplementedError(f"{name} is not supported")
     check_tensor("q", q, ("B", "S", "H", "D"), FLOATS)
     (batch, _, heads, width), latent = q.shape, head_dim_v
     if not isinstance(latent, int) or not 0 < latent <= width or (is_fp8_kvcache and latent % SCALE_GROUP):
         multiple = f" and a multiple of {SCALE_GROUP}" if is_fp8_kvcache else ""
         raise ValueError(f"head_dim_v is {latent!r}, but must be a whole number from 1 to {width}{multiple}")
+    if is_fp8_kvcache and latent == width == 512:  # one of them has the size of the layout below, and other scales
+        raise NotImplementedError("with D = 512, an FP8 k_cache has DeepSeek-V4's layouts, which are not supported")
     token = latent + latent // SCALE_GROUP * 4 + (width - latent) * q.element_size() if is_fp8_kvcache else width
     shape, dtypes = ("pages", "page_size", "H_kv", token), _BYTES if is_fp8_kvcache else (q.dtype,)
     check_tensor("k_cache", k_cache, shape, dtypes, q.device)
@@ -81,11 +105,14 @@ def flash_mla_with_kvcache(
     scale = width**-0.5 if softmax_scale is None else softmax_scale
     check_scale("softmax_scale", scale)
 
-    outs, lses = [], []
+    if out is not None:
+        check_output("out", out, (*q.shape[:3], latent), (q.dtype,), q)
+
+    outs, lses, size = [], [], heads // key_heads
     for head, group in enumerate(q.tensor_split(key_heads, 2) if key_heads > 1 else [q]):
         latent_cache, rope_cache, scales = _split_cache(k_cache[:, :, head], latent, is_fp8_kvcache)
         q_latent, q_rope = group.tensor_split([latent], -1)
-        out, lse = mla.attention(
+        part, lse = mla.attention(
             q_latent,
             q_rope,
             latent_cache,
@@ -95,10 +122,13 @@ def flash_mla_with_kvcache(
             block_table=block_table,
             causal=causal,
             return_lse=True,
+            out=out if out is None or key_heads == 1 else out[:, :, head * size : (head + 1) * size],
             indices=indices,
             latent_scales=scales,
         )
-        outs.append(out)
+        outs.append(part)
         lses.append(lse)
-    out, lse = (each[0] if key_heads == 1 else torch.cat(each, 2) for each in (outs, lses))
+    lse = lses[0] if key_heads == 1 else torch.cat(lses, 2)
+    if out is None:
+        out = outs[0] if key_heads == 1 else torch.cat(outs, 2)
     return out, lse.mT.contiguous().nan_to_num(math.nan, math.inf, math.inf)

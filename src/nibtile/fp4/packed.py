@@ -56,7 +56,7 @@ class PackedFP4Tensor:
     @property
     def data(self) -> NoReturn:
         """What code that takes this for a parameter asks for."""
-        raise AttributeError("an FP4 weight has no dense data to change, so an adapter cannot be merged into it")
+        raise AttributeError("an FP4 weight has no dense data to change, so dequantize the model first")
 
     @property
     def nbytes(self) -> int:

@@ -33,7 +33,7 @@ class FP8Tensor(NamedTuple):
     def at(self, index: int | slice) -> "FP8Tensor":
         return FP8Tensor(self.codes[index], self.scales[index], self.group)
 
-    def to(self, device: torch.device) -> "FP8Tensor":
+    def to(self, device: torch.device | str) -> "FP8Tensor":
         return FP8Tensor(self.codes.to(device), self.scales.to(device), self.group)
 
 

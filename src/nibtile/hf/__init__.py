@@ -7,7 +7,8 @@ if importlib.util.find_spec("transformers") is None:
 
 from nibtile.checkpoint.errors import CheckpointError
 from nibtile.hf.fp4.loading import from_pretrained
+from nibtile.hf.fp4.recipe import FP4Config
 from nibtile.hf.layers.switching import accelerate, restore
 from nibtile.hf.report import Report
 
-__all__ = ["CheckpointError", "Report", "accelerate", "from_pretrained", "restore"]
+__all__ = ["CheckpointError", "FP4Config", "Report", "accelerate", "from_pretrained", "restore"]

@@ -18,7 +18,7 @@ class FP4Experts(FP4Module):
 
     gate_up_bias: torch.nn.Parameter | None
     down_bias: torch.nn.Parameter | None
-    gated, weigh_inputs = True, False  # a pickle may lack these three
+    gated, weigh_inputs = True, False  # 0.1.0's pickles lack these three
     limit: Limit = None
 
     def __init__(

@@ -9,6 +9,7 @@ from torch import Tensor
 from nibtile.fp4.experts import Limit, check_activation, weighed_inputs
 from nibtile.fp8 import api as fp8
 from nibtile.fp8.tensor import FP8Tensor
+from nibtile.nn.module import PackedLinear
 
 
 class FP8Module(torch.nn.Module):
@@ -37,9 +38,7 @@ class FP8Module(torch.nn.Module):
         return super()._apply(move, recurse)
 
 
-class FP8Linear(FP8Module, torch.nn.Linear):
-    """As with `FP4Linear`, its weight is no tensor."""
-
+class FP8Linear(FP8Module, PackedLinear):
     bias: torch.nn.Parameter | None  # type: ignore[assignment]
 
     def __init__(self, weight: FP8Tensor, bias: Tensor | None = None) -> None:
@@ -50,9 +49,6 @@ class FP8Linear(FP8Module, torch.nn.Linear):
     @property
     def weight(self) -> FP8Tensor:  # type: ignore[override]
         return self._packed("weight")
-
-    def reset_parameters(self) -> None:
-        """An FP8 weight is loaded, never drawn."""
 
     def forward(self, x: Tensor) -> Tensor:
         return fp8.linear(x, self._packed("weight"), self.bias)

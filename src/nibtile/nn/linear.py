@@ -7,10 +7,10 @@ from torch import Tensor
 
 from nibtile import fp4
 from nibtile.fp4.tensor import check_format
-from nibtile.nn.module import FP4Module, zero_weight
+from nibtile.nn.module import FP4Module, PackedLinear, zero_weight
 
 
-class FP4Linear(FP4Module, torch.nn.Linear):
+class FP4Linear(FP4Module, PackedLinear):
     """`fp4.linear` as a layer. A new one holds zeros, ready for `load_state_dict`.
 
     `dtype` is the bias's, which wants no gradient at first. `activations` names a format to quantise the input to.
@@ -55,7 +55,7 @@ class FP4Linear(FP4Module, torch.nn.Linear):
     ) -> Self:
         """A quantised copy of a dense layer. `format` and `rule` are those of `fp4.quantize`."""
         if isinstance(linear, FP4Linear):  # it keeps its bytes
-            return cls.from_weight(linear.weight, linear.bias, activations=linear.activations)
+            return cls.from_weight(linear._packed("weight"), linear.bias, activations=linear.activations)
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"linear is a {type(linear).__name__}, but must be a torch.nn.Linear")
         return cls.from_weight(
@@ -65,9 +65,6 @@ class FP4Linear(FP4Module, torch.nn.Linear):
     @property
     def weight(self) -> fp4.PackedFP4Tensor:  # type: ignore[override]
         return self._packed("weight")
-
-    def reset_parameters(self) -> None:
-        """An FP4 weight is loaded, never drawn."""
 
     def forward(self, x: Tensor) -> Tensor:
         return fp4.linear(x, self._packed("weight"), self.bias, activations=self.activations)

@@ -141,6 +141,24 @@ class FP4Module(torch.nn.Module):
             self._hold(name, weight)
 
 
+class PackedLinear(torch.nn.Linear):
+    """A `torch.nn.Linear`, so that peft can adapt it, whose weight is no tensor."""
+
+    _packed: Callable[[str], Any]
+
+    def reset_parameters(self) -> None:
+        """The weight is loaded, never drawn."""
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The weight's values."""
+        return dequantized(self._packed("weight"), dtype)
+
+    @property
+    def W_q(self) -> Any:
+        """By this name peft knows that a layer has `dequantize`, which DoRA needs."""
+        return self._packed("weight")
+
+
 def dequantized(weight: PackedFP4Tensor | FP8Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return fp8.dequantize(weight, dtype) if isinstance(weight, FP8Tensor) else unpack(weight).dequantize(dtype)
 

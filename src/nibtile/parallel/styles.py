@@ -14,7 +14,7 @@ from nibtile.fp4.formats import BLOCK_SIZES
 from nibtile.nn import FP4Experts, FP4Linear
 from nibtile.nn.module import FP4Module
 from nibtile.parallel.collectives import check_divides, check_mesh, placed, shared
-from nibtile.parallel.shares import add_bias_once, fp4_axes, store_as_dtensors
+from nibtile.parallel.shares import add_bias_once, axes_of, store_as_dtensors
 
 
 class ColwiseParallel(stock.ColwiseParallel):
@@ -96,7 +96,7 @@ def _split(module: FP4Module, name: str, bias_name: str, axis: int, mesh: Device
     if bias is not None:
         module._hold_bias(bias_name, own(bias, axis == 0), name)
         module.get_parameter(bias_name).requires_grad_(bias.requires_grad)
-    store_as_dtensors(module, mesh, fp4_axes(name, bias_name, axis))
+    store_as_dtensors(module, mesh, axes_of(module, name, axis))
 
 
 def _whole_input(mesh: DeviceMesh, given: Placement, module: Module, args: Any, kwargs: Any) -> Any:

@@ -19,11 +19,16 @@ def causal_conv1d(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    *,
-    activation: str | None = None,
+    residual: Tensor | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
+    activation: str | None = None,
+    backend: str | None = "triton",
     cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: None = None,
+    *,
     state_indices: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
@@ -33,18 +38,29 @@ def causal_conv1d(
         x: `[B, T, D]`.
         weight: `[D, W]`, with W up to 16. The last column multiplies the present token, as in `torch.nn.Conv1d`.
         bias: `[D]`.
-        activation: None, or "silu", which is also called "swish".
+        residual: `[B, T, D]`, which is added last.
         initial_state: `[N, D, L]`, each sequence's L inputs before these, oldest first. L is from W - 1 to 16.
             None is zeros, with L = W.
         output_final_state: whether to return each sequence's last L inputs, in x's dtype.
+        activation: None, or "silu", which is also called "swish".
         cu_seqlens: the N + 1 boundaries of packed sequences, with B = 1.
         state_indices: as in `fused_recurrent_gated_delta_rule`.
         num_accepted_tokens: the same.
+
+    `cp_context` is refused. `backend`, `cu_seqlens_cpu` and `chunk_indices` are hints, which change nothing.
 
     Returns:
         The result `[B, T, D]`, with zeros in rows of no sequence, and the final states or None.
     """
     check_tensor("x", x, ("B", "T", "D"), FLOATS)
+    if cp_context is not None:
+        raise NotImplementedError("cp_context is not supported")
+    check_choice("backend", backend, ("triton", "cuda", "mix", None))
+    if residual is not None:
+        check_tensor("residual", residual, x.shape, FLOATS, x.device)
+        pool = {"cu_seqlens": cu_seqlens, "state_indices": state_indices, "num_accepted_tokens": num_accepted_tokens}
+        out, state = causal_conv1d(x, weight, bias, None, initial_state, output_final_state, activation, **pool)  # type: ignore[arg-type]
+        return (out + residual).to(x.dtype), state
     channels = x.shape[2]
     check_tensor("weight", weight, (channels, "W"), FLOATS, x.device)
     if bias is not None:

@@ -63,6 +63,7 @@ def chunk_gated_delta_rule(
         cu_seqlens: the N + 1 boundaries of packed sequences, with B = 1.
         use_gate_in_kernel: take `-exp(A_log) * softplus(g + dt_bias)` for g. Both are `[HV]`; the bias is optional.
 
+    If q, k and v differ in dtype, the rule runs in float32, and the result has q's dtype.
     `cp_context` and `return_intermediate_states` are refused. The other arguments are hints, which change nothing.
 
     Returns:
@@ -78,10 +79,12 @@ def chunk_gated_delta_rule(
     rule = _checked(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, *gate_options)
     v_first = bool(state_v_first or transpose_state_layout)
     if wants_gradient(*rule[:7], initial_state):
-        return with_backward(rule, v_first, cu_seqlens, initial_state, output_final_state, recurrent=False)
-    batch = new_batch("v", v, state_shape(rule, v_first), torch.float32, cu_seqlens, initial_state, output_final_state)
+        return _in(q.dtype, *with_backward(rule, v_first, cu_seqlens, initial_state, output_final_state, False))
+    batch = new_batch(
+        "v", rule.v, state_shape(rule, v_first), torch.float32, cu_seqlens, initial_state, output_final_state
+    )
     chunked_op(RuleParams(rule, v_first, batch))
-    return batch.out, batch.final
+    return _in(q.dtype, batch.out, batch.final)
 
 
 @planned
@@ -111,7 +114,8 @@ def fused_recurrent_gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """The gated delta rule a token at a time, for decode and short drafts.
 
-    The arguments and results are those of `chunk_gated_delta_rule`. `gk` and `gv` are refused. For serving:
+    The arguments and results are those of `chunk_gated_delta_rule`. `gk` and `gv` are refused, and the result
+    has v's dtype. For serving:
 
     Args:
         state_indices: slots in `initial_state`, which is then a pool that is updated in place, and is the state that
@@ -128,11 +132,15 @@ def fused_recurrent_gated_delta_rule(
     gate_options = use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
     rule = _checked(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, *gate_options)
     if state_indices is None and num_accepted_tokens is None and wants_gradient(*rule[:7], initial_state):
-        return with_backward(rule, v_first, cu_seqlens, initial_state, output_final_state, recurrent=True)
+        return _in(v.dtype, *with_backward(rule, v_first, cu_seqlens, initial_state, output_final_state, True))
     states = initial_state, output_final_state, state_indices, num_accepted_tokens
-    batch = new_batch("v", v, state_shape(rule, v_first), torch.float32, cu_seqlens, *states)
+    batch = new_batch("v", rule.v, state_shape(rule, v_first), torch.float32, cu_seqlens, *states)
     recurrent_op(RuleParams(rule, v_first, batch))
-    return results_of("gdn.fused_recurrent_gated_delta_rule", batch, output_final_state, *rule[:7])
+    return _in(v.dtype, *results_of("gdn.fused_recurrent_gated_delta_rule", batch, output_final_state, *rule[:7]))
+
+
+def _in(dtype: torch.dtype, out: Tensor, final: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return out if out.dtype == dtype else out.to(dtype), final
 
 
 def _checked(
@@ -151,8 +159,8 @@ def _checked(
 ) -> Rule:
     check_tensor("q", q, ("B", "T", "H", "K"), FLOATS)
     batch, tokens, key_heads, key_width = q.shape
-    check_tensor("k", k, q.shape, (q.dtype,), q.device)
-    check_tensor("v", v, (batch, tokens, "HV", "V"), (q.dtype,), q.device)
+    check_tensor("k", k, q.shape, FLOATS, q.device)
+    check_tensor("v", v, (batch, tokens, "HV", "V"), FLOATS, q.device)
     heads = v.shape[2]
     if heads != key_heads and (key_heads == 0 or heads % key_heads):
         raise ValueError(f"v has {heads} heads, but must have a multiple of k's {key_heads}")
@@ -171,5 +179,7 @@ def _checked(
         A_log = dt_bias = None
     if doubled_beta and not raw_beta:
         raise ValueError("allow_neg_eigval is set, but needs use_beta_sigmoid_in_kernel")
+    if not q.dtype == k.dtype == v.dtype:
+        q, k, v = q.float(), k.float(), v.float()
     scale = 1 / math.sqrt(key_width) if scale is None else scale
     return Rule(q, k, v, g, beta, A_log, dt_bias, scale, bool(l2norm), 2 if doubled_beta else 1 if raw_beta else 0)

@@ -10,6 +10,10 @@ from nibtile.runtime.checks import FLOATS, check_choice, check_tensor
 from nibtile.runtime.plans import planned
 
 CHUNK_SIZES = (16, 32, 64)
+_CUMSUM_CHUNK_SIZES = tuple(2**power for power in range(11))
+# flash-linear-attention's names, and whether each asks for float32's accuracy.
+_PRECISIONS = {None: False, "tf32": False, "ieee": True, "tf32x3": True, "bf16x3": True}
+_METHODS = {None: False, "recursive_doubling": False, "forward_substitution": True}
 
 
 @planned
@@ -46,24 +50,44 @@ def chunk_scaled_dot_kkt_fwd(
     cu_seqlens: Tensor | None = None,
     chunk_size: int = 64,
     output_dtype: torch.dtype | None = torch.float32,
+    chunk_indices: Tensor | None = None,
+    use_graph: bool = False,
 ) -> Tensor:
     """Each chunk's A: `beta_i * exp(clamp(g_i - g_j, -50, 50)) * <k_i, k_j>` for i > j, and 0 elsewhere.
 
-    The arguments and the result's layout are those of `chunk_gated_delta_rule_fwd_kkt_solve`.
+    The arguments and the result's layout are those of `chunk_gated_delta_rule_fwd_kkt_solve`. The last two are hints,
+    which change nothing: chunks follow from `cu_seqlens`, on the device.
     """
     out = _kkt(k, g, beta, cu_seqlens, chunk_size, output_dtype, solve=False)
     return without_backward("gdn.chunk_scaled_dot_kkt_fwd", out, k, g, beta)
 
 
 @planned
-def solve_tril(A: Tensor, cu_seqlens: Tensor | None = None, output_dtype: torch.dtype | None = torch.float32) -> Tensor:
-    """Each chunk's (I + A)^-1, from `A [B, T, HV, chunk_size]`. Only entries below the diagonal are read."""
+def solve_tril(
+    A: Tensor,
+    cu_seqlens: Tensor | None = None,
+    output_dtype: torch.dtype | None = torch.float32,
+    *,
+    chunk_indices: Tensor | None = None,
+    dot_precision: str | None = None,
+    method: str | None = None,
+    use_graph: bool = False,
+) -> Tensor:
+    """Each chunk's (I + A)^-1, from `A [B, T, HV, chunk_size]`. Only entries below the diagonal are read.
+
+    A `dot_precision` or `method` that is exact in flash-linear-attention has a 16-bit result solved in float32.
+    """
+    if isinstance(output_dtype, Tensor):
+        raise TypeError("output_dtype, the third argument, is a tensor: pass chunk_indices by its name")
+    check_choice("dot_precision", dot_precision, tuple(_PRECISIONS))
+    check_choice("method", method, tuple(_METHODS))
     check_tensor("A", A, ("B", "T", "HV", "chunk_size"), FLOATS)
     check_choice("chunk_size, the last axis of A,", A.shape[3], CHUNK_SIZES)
     check_tokens("A", A, cu_seqlens)
-    out = A.new_empty(A.shape, dtype=_output_dtype(output_dtype, A))
+    dtype = _output_dtype(output_dtype, A)
+    out = A.new_empty(A.shape, dtype=torch.float32 if _PRECISIONS[dot_precision] or _METHODS[method] else dtype)
     solve_tril_op(SolveTrilParams(A, cu_seqlens, out))
-    return without_backward("gdn.solve_tril", out, A)
+    return without_backward("gdn.solve_tril", out if out.dtype == dtype else out.to(dtype), A)
 
 
 @planned
@@ -74,13 +98,19 @@ def chunk_local_cumsum(
     scale: float | None = None,
     cu_seqlens: Tensor | None = None,
     output_dtype: torch.dtype | None = torch.float32,
+    chunk_indices: Tensor | None = None,
+    use_graph: bool = False,
 ) -> Tensor:
-    """The running sum of `g [B, T, HV]` within each chunk, from its end if `reverse`, times `scale`."""
-    check_tensor("g", g, ("B", "T", "HV"), FLOATS)
-    check_choice("chunk_size", chunk_size, CHUNK_SIZES)
+    """The running sum of `g [B, T, HV]` or `[B, T, HV, D]` within each chunk, from its end if `reverse`, times `scale`.
+
+    `chunk_size` is a power of two up to 1,024. The last two arguments are hints, which change nothing.
+    """
+    check_tensor("g", g, ("B", "T", "HV", "D")[: 4 if getattr(g, "ndim", 0) > 3 else 3], FLOATS)
+    check_choice("chunk_size", chunk_size, _CUMSUM_CHUNK_SIZES)
     check_tokens("g", g, cu_seqlens)
     out = g.new_empty(g.shape, dtype=_output_dtype(output_dtype, g))
-    cumsum_op(CumsumParams(g, cu_seqlens, chunk_size, reverse, 1.0 if scale is None else scale, out))
+    gates, sums = (g, out) if g.ndim == 3 else (g.flatten(2), out.flatten(2))
+    cumsum_op(CumsumParams(gates, cu_seqlens, chunk_size, reverse, 1.0 if scale is None else scale, sums))
     return without_backward("gdn.chunk_local_cumsum", out, g)
 
 

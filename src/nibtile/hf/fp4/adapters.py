@@ -25,6 +25,13 @@ def mark(model: Module, words: str) -> None:
     model.add_module(f"{_PREFIX}{words}" if name is None else f"{name}_and_{words}", Identity())
 
 
+def unmark(model: Module) -> None:
+    """Adapters that the model has now still name the weights that they were trained on."""
+    note_in_adapters(model)
+    if (name := _mark_of(model)) is not None:
+        delattr(model, name)
+
+
 def _mark_of(model: Module) -> str | None:
     return next((name for name in model._modules if name.startswith(_PREFIX)), None)
 

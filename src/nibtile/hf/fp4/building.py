@@ -9,7 +9,6 @@ from torch import Tensor
 
 from nibtile.checkpoint.errors import fault
 from nibtile.checkpoint.weights import Weight
-from nibtile.hf.fp4 import adapters
 from nibtile.hf.fp4.plan import Plan
 from nibtile.hf.fp4.quantizer import Request
 
@@ -44,9 +43,7 @@ def load(
     # transformers checks no shape when it has a quantizer, and those that it joined could not be checked before.
     needed = {name: shape_of(name, each.shape) for name, each in source.skeleton.named_parameters()}
     for name, parameter in model.named_parameters():
-        if name in needed and parameter.shape != needed[name]:
+        if name in needed and parameter.numel() and parameter.shape != needed[name]:
             sizes = f"shape {list(parameter.shape)}, but the model needs {list(needed[name])}"
             raise fault(source.folder, f"the shards' parts of {name} join to {sizes}")
-    if plan.layers:
-        adapters.mark(model, f"{'_and_'.join(sorted(set(plan.formats.values())))}_weights")
     return loaded

@@ -4,6 +4,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +13,11 @@ from tqdm.auto import tqdm
 from nibtile.checkpoint import compressed
 from nibtile.checkpoint.errors import fault, naming
 from nibtile.checkpoint.folder import CONFIG, copy_side_files, write_json
+from nibtile.checkpoint.pieces import Matrix, Piece
 from nibtile.checkpoint.shards import Layout, ShardWriter, read_entries, size_of
 from nibtile.checkpoint.weights import Weight
 from nibtile.fp4 import FP4Tensor
-from nibtile.hf.fp4.finishing import Names, dense_layers, finish
-from nibtile.hf.fp4.matching import Matrix, Piece
+from nibtile.hf.fp4.finishing import Names, dense_layers, finish, to_keep_apart
 from nibtile.hf.fp4.plan import Plan
 from nibtile.hf.fp4.replacing import outdated_files
 from nibtile.hf.fp4.staging import files_in, staged
@@ -46,10 +47,10 @@ def convert(plan: Plan, destination: Path, device: torch.device, *, overwrite: b
         raise fault(destination, "is the model being read, which would be lost")
     owners = {matrix.name: name for name, matrices in plan.layers.items() for matrix in matrices}
     places = {name: place for place, name in enumerate(source.weights)}
-    jobs: list[Matrix | Weight] = [
-        *(each for layer in plan.layers.values() for each in layer),
-        *plan.dense_weights().values(),
-    ]
+    dense = plan.dense_weights()
+    axes = {name: len(each.shape) for name, each in dense.items()}
+    apart = {name: dense.pop(name).dense(source.dtype) for name in to_keep_apart(source.skeleton, axes)}
+    jobs: list[Matrix | Weight] = [*(each for layer in plan.layers.values() for each in layer), *dense.values()]
     jobs.sort(key=lambda job: places[_piece_of(job).weight.name])  # the order of the shards' bytes
     layouts = {name: layout for job in jobs for name, layout in _layouts(plan, job).items()}
     total, leftovers = sum(map(size_of, layouts.values())), plan.leftovers()
@@ -69,14 +70,19 @@ def convert(plan: Plan, destination: Path, device: torch.device, *, overwrite: b
                     sums[owners[job.name]] = squares + sums.get(owners[job.name], 0)
                 progress.update(sum(map(size_of, _layouts(plan, job).values())))
         writer.finish()
-        write_json(folder / CONFIG, source.settings)
-        finish(folder, source.skeleton, _names(plan), leftovers, source.dtype, shard_bytes)
+        write_json(folder / CONFIG, _untied(source.settings) if plan.unties else source.settings)
+        finish(folder, source.skeleton, _names(plan), leftovers, apart, source.dtype, shard_bytes)
         after = sum(entry.nbytes for entry in read_entries(folder).values())
         check_destination(destination, overwrite)  # another run may have ended meanwhile
 
     before = sum(path.stat().st_size for path in shards)
     errors = {name: math.sqrt(sums[name][0] / sums[name][1].clamp(min=1e-300)) for name in plan.layers if name in sums}
     return Outcome(before, after, errors)
+
+
+def _untied(settings: dict[str, Any]) -> dict[str, Any]:
+    inner = settings.get("text_config")
+    return settings | {"tie_word_embeddings": False} | ({"text_config": _untied(inner)} if inner else {})
 
 
 def _piece_of(job: Matrix | Weight) -> Piece:
@@ -86,7 +92,11 @@ def _piece_of(job: Matrix | Weight) -> Piece:
 def _layouts(plan: Plan, job: Matrix | Weight) -> dict[str, Layout]:
     if isinstance(job, Weight):
         return {job.name: (plan.source.dtype if job.format else job.data.dtype, job.shape)}
-    layouts = compressed.layouts_of(job.name, job.values.shape, plan.formats[job.name])
+    if (format := plan.formats[job.name]) == "fp8":
+        scales = compressed.fp8_scales(job.values.row_scales(), job.values.group)
+        codes = torch.float8_e4m3fn, job.values.shape
+        return {f"{job.name}.weight": codes, f"{job.name}.weight_scale": (scales.dtype, tuple(scales.shape))}
+    layouts = compressed.layouts_of(job.name, job.values.shape, format)
     return layouts | ({f"{job.name}.bias": (job.bias.weight.data.dtype, job.bias.shape)} if job.bias else {})
 
 
@@ -100,7 +110,7 @@ def _write(plan: Plan, job: Matrix | Weight, writer: ShardWriter, device: torch.
         writer.write(name, tensor)
     if job.bias is not None:
         writer.write(f"{job.name}.bias", job.bias.dense(plan.source.dtype))
-    if dense is None:
+    if dense is None or not isinstance(weight, FP4Tensor):
         return None
     sums = []
     for rows in row_passes(*dense.shape):
@@ -111,7 +121,5 @@ def _write(plan: Plan, job: Matrix | Weight, writer: ShardWriter, device: torch.
 
 
 def _names(plan: Plan) -> Names:
-    matrices = plan.matrices_by_name()
-    formats = {name: plan.formats[each.name] for name, each in matrices.items()}
-    stored = {name: each.name for name, each in matrices.items()}
-    return Names(formats, dense_layers(plan.source.skeleton, but=plan.layers), stored)
+    stored = {name: each.name for name, each in plan.matrices_by_name().items()}
+    return Names(stored, dense_layers(plan.source.skeleton, but=plan.layers))

@@ -1,43 +1,55 @@
 """The quantizer that transformers calls around its own loading.
 
-transformers loads what stays dense. Each FP4 layer first gives up its weights for a buffer of their packed size, which
-a `device_map` counts and places, and is then built on that buffer's device.
+transformers loads what stays dense. Each packed layer first gives up its weights for a buffer of their packed size,
+which a `device_map` counts and places, and is then built on that buffer's device, straight from the files.
 """
 
+import copy
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Linear, Module
+from torch.nn.modules.module import register_module_module_registration_hook
+from transformers.core_model_loading import rename_source_key
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from nibtile.fp4 import FP4Tensor
 from nibtile.fp4.formats import BLOCK_SIZES
-from nibtile.hf.fp4 import saving
-from nibtile.hf.fp4.eligible import activation_of
-from nibtile.hf.fp4.plan import Plan
-from nibtile.nn import FP4Experts, FP4Linear
+from nibtile.hf.fp4 import adapters, layers, peft_layers, saving
+from nibtile.hf.fp4.matching import by_kind, match
+from nibtile.hf.fp4.plan import Plan, make_plan
+from nibtile.hf.fp4.recipe import METHOD, FP4Config
+from nibtile.hf.fp4.source import source_of_files
+from nibtile.hf.layers import switching
+from nibtile.hf.report import Report
 
-_METHOD = "nibtile"
+register_module_module_registration_hook(peft_layers.on_wrapping)
 
 
 class Request(QuantizationConfigMixin):
     """Carries a plan through `from_pretrained`. `prepare` gets the model before it has weights."""
 
-    def __init__(self, plan: Plan, activations: str | None, prepare: Callable[[Any], None] | None = None) -> None:
-        self.quant_method: Any = _METHOD
-        self.plan, self.activations, self.prepare = plan, activations, prepare
+    def __init__(self, plan: Plan, prepare: Callable[[Any], None] | None = None) -> None:
+        self.quant_method: Any = METHOD
+        self.plan, self.prepare = plan, prepare
 
     def __deepcopy__(self, memo: object) -> "Request":
         return self
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": _METHOD}
+        return {"quant_method": METHOD}
 
 
-@register_quantizer(_METHOD)
+class Settings(QuantizationConfigMixin):
+    """A loaded model's `quantization_config`: how it is saved. Tools would take a dict for one to act on."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.__dict__.update(settings)
+
+
+@register_quantizer(METHOD)
 class FP4Quantizer(HfQuantizer):
     quantization_config: Any
     is_trainable = True
@@ -51,67 +63,84 @@ class FP4Quantizer(HfQuantizer):
         if "disk" in places or ("cpu" in places and len(places) > 1):
             raise ValueError("device_map offloads some layers to the CPU or the disk, which FP4 layers cannot do")
 
-    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        plan = self.quantization_config.plan
-        if self.quantization_config.prepare is not None:
-            self.quantization_config.prepare(model)
-        for name in plan.layers:
-            module, block = model.get_submodule(name), BLOCK_SIZES[plan.report.changed[name]]
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
+        if isinstance(request := self.quantization_config, FP4Config):
+            self._waiting = model, checkpoint_files
+        elif request.prepare is not None:
+            request.prepare(model)
+        if isinstance(request, Request):
+            self._make_room(model, request.plan)
+
+    def update_weight_conversions(self, transforms: list[Any], *args: Any) -> list[Any]:
+        """With an `FP4Config`, this is the first that is known of how the files' names map to the model's."""
+        if waiting := self.__dict__.pop("_waiting", None):
+            model, files = waiting
+            if getattr(model.config, "distributed_config", None) is not None:
+                raise ValueError(
+                    "FP4Config cannot split a model across ranks: use nibtile.hf.from_pretrained's tp_plan"
+                )
+            source = source_of_files(copy.deepcopy(model), files)
+            plan = make_plan(source, self.quantization_config._recipe(), match(source, transforms))
+            plan.warn_of_surprises()
+            self._make_room(model, plan)
+            taken = plan.matches.keys.keys() - plan.dense_weights().keys()
+            expected = {rf"^{re.escape(rename_source_key(name, *by_kind(transforms))[0])}$" for name in taken}
+            expected |= {rf"^{re.escape(name)}$" for name in taken if len(plan.source.weights[name].shape) != 2}
+            model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *expected}
+        return transforms
+
+    def _make_room(self, model: Any, plan: Plan) -> None:
+        self._plan = plan
+        if plan.unties:
+            model.all_tied_weights_keys.clear()
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        for name, format in plan.report.changed.items():
             count = 0
-            for key in ["weight"] if isinstance(module, Linear) else list(module._parameters):
+            for owner, key in self._weights_of(model, name):
                 # It stays as a plain attribute on the meta device, for the model's initialiser to find.
-                vars(module)[key] = module._parameters.pop(key)
-                count += vars(module)[key].numel()
-                tied = model.all_tied_weights_keys
-                for each in [each for each in tied if f"{name}.{key}" in (each, tied[each])]:
-                    del tied[each]
-            module.register_buffer(
-                "room", torch.empty(count // 2 + count // block, dtype=torch.uint8), persistent=False
-            )
+                vars(owner)[key] = owner._parameters.pop(key)
+                count += vars(owner)[key].numel()
+            size = count if format == "fp8" else count // 2 + count // BLOCK_SIZES[format]
+            room = torch.empty(size, dtype=torch.uint8, device="meta")
+            model.get_submodule(name).register_buffer("room", room, persistent=False)
+
+    def _weights_of(self, model: Any, name: str) -> list[tuple[Any, str]]:
+        paths = (f"{name}.{key}".rpartition(".") for key in layers.weight_keys(self._plan, name))
+        return [(model.get_submodule(owner), key) for owner, _, key in paths]
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        request = self.quantization_config
-        devices = {name: model.get_submodule(name)._buffers.pop("room").device for name in request.plan.layers}
-        self.expert_parts = saving.expert_parts(request.plan)
-        for name, matrices in request.plan.layers.items():
+        plan, is_ours = self._plan, isinstance(self.quantization_config, Request)
+        devices = {name: model.get_submodule(name)._buffers.pop("room").device for name in plan.layers}
+        for name in plan.layers:
             torch.cuda.empty_cache()  # or a small weight would pin a large block that a temporary has left
-            old = model.get_submodule(name)
-            if isinstance(old, Linear):
-                weight = request.plan.values_of(matrices[0], devices[name])[0]
-                new: Module = FP4Linear.from_weight(weight, old.bias, activations=request.activations)
-            else:
-                new = _experts(request.plan, name, devices[name])
-            if hasattr(old, "_hf_hook"):
-                from accelerate.hooks import add_hook_to_module
-
-                add_hook_to_module(new, old._hf_hook)
-            model.set_submodule(name, new.eval())
+            for owner, key in self._weights_of(model, name):
+                owner._parameters[key] = vars(owner).pop(key)
+            layers.replace(model, plan, name, devices[name])
         torch.cuda.empty_cache()
-        self.quantization_config = model.config.quantization_config = saving.settings_of(model, self.expert_parts)
+        del self._plan
+        if formats := sorted(set(plan.formats.values()) & BLOCK_SIZES.keys()):
+            adapters.mark(model, f"{'_and_'.join(formats)}_weights")
+        model._weight_conversions = plan.matches.transforms  # a save undoes these, also where only we needed them
+        self.quantization_config = model.config.quantization_config = Settings(**saving.settings_of(model))
+        if not is_ours:
+            saving.take_over_saving(model, plan, type(model).__name__ in (model.config.architectures or ()))
+            model.fp4_report = plan.report
+            switching.accelerate(model)
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        layers.make_all_dense(model, dtype)
+        adapters.unmark(model)
+        for each in model.modules():
+            vars(getattr(each, "config", self)).pop("_is_quantized", None)
+        model.fp4_report = Report()
+        return model
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        """transformers would take the dtype that the model was loaded in, and forget the checkpoint's names."""
+        transforms = model._weight_conversions
+        self.remove_quantization_config(self._dequantize(model, dtype))
+        model._weight_conversions = transforms
+        return model if dtype is None else model.to(dtype)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        return saving.tensors_of(model, self.expert_parts), {}
-
-
-def _experts(plan: Plan, name: str, device: torch.device) -> FP4Experts:
-    """One dense matrix exists at a time."""
-    matrices, dtype = plan.layers[name], plan.source.dtype
-    activation = str(activation_of(plan.source.skeleton.get_submodule(name)))
-    count, (hidden, width), format = len(matrices) // 3, matrices[2].values.shape, plan.formats[matrices[0].name]
-    weights, biases = [], []
-    for rows, columns in (2 * width, hidden), (hidden, width):
-        codes = torch.empty(count, rows, columns // 2, dtype=torch.uint8, device=device)
-        scales = codes.new_empty(count, rows, columns // BLOCK_SIZES[format])
-        row_scales = codes.new_empty(count, rows, dtype=torch.float32) if format == "nvfp4" else None
-        weights.append(FP4Tensor(codes, scales, format, row_scales))
-        biases.append(None if matrices[0].bias is None else codes.new_empty(count, rows, dtype=dtype))
-    for number, matrix in enumerate(matrices):
-        (expert, part), values = divmod(number, 3), plan.values_of(matrix, device)[0]
-        place = expert, slice(part * width, (part + 1) * width) if part < 2 else slice(None)
-        whole, bias = weights[part // 2], biases[part // 2]
-        whole.codes[place], whole.scales[place] = values.codes, values.scales
-        if whole.global_scale is not None and values.global_scale is not None:
-            whole.global_scale[place] = values.global_scale
-        if bias is not None and matrix.bias is not None:
-            bias[place] = matrix.bias.dense(dtype).to(device)
-    return FP4Experts.from_weights(*weights, activation=activation, gate_up_bias=biases[0], down_bias=biases[1])
+        return saving.tensors_of(model), {}

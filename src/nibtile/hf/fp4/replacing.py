@@ -14,6 +14,8 @@ from nibtile.checkpoint.errors import CheckpointError, fault
 from nibtile.checkpoint.folder import (
     CONFIG,
     INDEX,
+    JOINED,
+    JOINED_INDEX,
     MODELOPT_CONFIG,
     SETTINGS_FILES,
     SINGLE,
@@ -71,7 +73,7 @@ def _json_in(folder: Path, name: str) -> dict[str, Any]:
 
 
 def _weight_files(folder: Path) -> set[str]:
-    names = {SINGLE, INDEX, MODELOPT_CONFIG, UNUSED_SCALES}
+    names = {SINGLE, INDEX, JOINED, JOINED_INDEX, MODELOPT_CONFIG, UNUSED_SCALES}
     with contextlib.suppress(CheckpointError):
         names |= {name for name in shard_of_tensors(folder).values() if _is_inside(folder, name)}
     return names | ({CONFIG} if _json_in(folder, CONFIG).keys() & {"model_type", "architectures"} else set())

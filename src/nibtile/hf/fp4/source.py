@@ -4,7 +4,7 @@ import contextlib
 import copy
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,10 @@ from nibtile.checkpoint.folder import (
     GUARD,
     GUARD_KEY,
     INDEX,
+    JOINED_INDEX,
     SINGLE,
     UNUSED_SCALES,
+    VLLM_GUARD,
     copy_side_files,
     member,
     read_json,
@@ -29,10 +31,12 @@ from nibtile.checkpoint.folder import (
 from nibtile.checkpoint.hub import HUB_OPTIONS, locate
 from nibtile.checkpoint.leftovers import Leftovers
 from nibtile.checkpoint.schemes import Scheme, take_scheme
-from nibtile.checkpoint.shards import entries_in, read_entries
+from nibtile.checkpoint.shards import Entry, entries_in, pickled_entries_in, read_entries
 from nibtile.checkpoint.weights import Weight, gather_scales, gather_weights, nvfp4_inputs
 from nibtile.hf.fp4.limits import check_sizes, fillable_from
 from nibtile.runtime.checks import FLOATS, check_choice
+
+_SAME_AS = {"kimi_k2": "deepseek_v3"}  # types that transformers has under another name
 
 
 @dataclass(frozen=True)
@@ -62,20 +66,22 @@ def open_source(name_or_folder: str | os.PathLike[str], options: dict[str, Any])
     folder = locate(name_or_folder, **{key: options.pop(key) for key in HUB_OPTIONS if key in options})
     settings, scheme = _read_config(folder)
     check_sizes(folder / CONFIG, options)
-    entries = read_entries(folder)
+    entries = {name: each for name, each in read_entries(folder).items() if name != VLLM_GUARD}
     weights, scales = gather_weights(entries, scheme), gather_scales(entries, scheme)
     unused = entries_in(member(folder, UNUSED_SCALES)) if os.path.lexists(folder / UNUSED_SCALES) else {}
     calibration = Leftovers({}, unused | scales, nvfp4_inputs(scales, weights, scheme))
     trusted, asked = options.pop("trust_remote_code", None) is True, options.pop("torch_dtype", None)
     asked = options.pop("dtype", asked)
 
-    if not trusted and str(settings.get("model_type")) not in transformers.CONFIG_MAPPING:
+    kind = str(settings.get("model_type"))
+    kind = kind if trusted or kind in transformers.CONFIG_MAPPING else _SAME_AS.get(kind, kind)
+    if not trusted and kind not in transformers.CONFIG_MAPPING:
         cause = (
             f"has the model_type {settings.get('model_type')!r}, which transformers {transformers.__version__} lacks"
         )
         hint = "; its own code runs only with trust_remote_code" if "auto_map" in settings else ""
         raise fault(folder / CONFIG, cause + hint)
-    with _plain_view(folder, settings) as view:
+    with _plain_view(folder, settings | ({"model_type": kind} if "model_type" in settings else {})) as view:
         with naming(folder / CONFIG, "describes no model that transformers can build", Exception):
             if (config := copy.deepcopy(options.pop("config", None))) is None:
                 config, passed_on = AutoConfig.from_pretrained(
@@ -96,12 +102,29 @@ def open_source(name_or_folder: str | os.PathLike[str], options: dict[str, Any])
     return Source(folder, settings, weights, calibration, skeleton, config, generation, dtype)
 
 
+def source_of_files(skeleton: Any, files: Sequence[str] | None) -> Source:
+    """For a dense checkpoint that transformers has found, and will read too."""
+    if not files:
+        raise ValueError("FP4Config reads a checkpoint's files, and a state_dict is given in their place")
+    entries: dict[str, Entry] = {}
+    for path in map(Path, files):
+        entries |= entries_in(path) if path.suffix == ".safetensors" else pickled_entries_in(path)
+    for entry in entries.values():
+        if entry.dtype.itemsize == 1 and entry.dtype != torch.bool and len(entry.shape) > 1 and "weight" in entry.name:
+            cause = f"{entry.name} is {entry.dtype}, but FP4Config is for dense checkpoints"
+            raise fault(entry.path, f"{cause}: load a quantised one with nibtile.hf.from_pretrained")
+    folder, dtype = Path(files[0]).parent, skeleton.config.dtype
+    check_choice("dtype", dtype, FLOATS)
+    settings = _read_config(folder)[0] if (folder / CONFIG).exists() else {}
+    return Source(folder, settings, gather_weights(entries, None), Leftovers(), skeleton, skeleton.config, None, dtype)
+
+
 def _read_config(folder: Path) -> tuple[dict[str, Any], Scheme | None]:
     """Without what it says of the files: their scheme, and where transformers is to look for them."""
     settings = read_json(folder, CONFIG)
     with naming(folder / CONFIG, "is nested too deeply", RecursionError):
         check_sizes(folder / CONFIG, settings)
-    if (named := settings.pop(GUARD_KEY, None)) not in (None, GUARD, SINGLE, INDEX):
+    if (named := settings.pop(GUARD_KEY, None)) not in (None, GUARD, JOINED_INDEX, SINGLE, INDEX):
         raise fault(folder / CONFIG, f"puts the weights in {named!r}, but only {SINGLE} and its shards are read")
     return settings, take_scheme(folder, settings)
 
@@ -112,6 +135,12 @@ def _build(config: Any, trusted: bool) -> Any:
     is_model = isinstance(named, type) and issubclass(named, PreTrainedModel)
     if is_model and named is not None and named.config_class is type(config):
         return named(config)
+    has_code = trusted and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    is_causal = has_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_named_so = any(each.endswith("ForConditionalGeneration") for each in config.architectures or ())
+    if is_multimodal and not has_code and (is_named_so or not is_causal):
+        return transformers.AutoModelForImageTextToText.from_config(config, trust_remote_code=False)
     return AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
 
 

@@ -250,6 +250,7 @@ class _Reader:
 
     def router(self, router: Any) -> tuple[Projection, Router]:
         check_part(router, "Router")
+        require("weight" in router._parameters, "its router is quantised")
         experts, choices, score_bias = (
             len(router.weight),
             router.top_k,

@@ -14,9 +14,16 @@ from torch.nn import Module
 
 from nibtile.fp4.fragments import UNIT
 from nibtile.fp4.packed import PackedFP4Tensor, as_packed, operand_of, weight_fence
-from nibtile.hf.fp4.eligible import MERGED_LINEARS
 from nibtile.hf.generation.decoder import Projection
 from nibtile.nn import FP4Linear
+
+MERGED_LINEARS = [  # each row's read the same input
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+]
 
 
 def _can_follow(weights: Sequence[Any]) -> bool:

@@ -48,10 +48,11 @@ class Mixin:
     stock_class: Any
 
     @classmethod
-    def add_to(cls, module: Module) -> None:
+    def add_to(cls, module: Module, *between: type) -> None:
+        """The classes `between` come after this one, and before the module's own."""
         if not isinstance(module, cls):
-            bases: Any = cls, type(module)
-            _set_class(module, _mixed(bases))
+            bases: Any = cls, *between, type(module)
+            _set_class(module, _mixed(*bases))
 
     @classmethod
     def remove_from(cls, module: Any) -> None:
@@ -62,13 +63,13 @@ class Mixin:
 
 
 @cache
-def _mixed(bases: tuple[Any, Any]) -> Any:
-    stock = bases[1]
+def _mixed(*bases: type) -> Any:
+    stock = bases[-1]
     return type(stock.__name__, bases, {"stock_class": stock, "__module__": stock.__module__})
 
 
-def _new_mixed(mixin: type, stock: type) -> Any:
-    return object.__new__(_mixed((mixin, stock)))
+def _new_mixed(*bases: type) -> Any:
+    return object.__new__(_mixed(*bases))
 
 
 def _set_class(module: Module, kind: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from transformers.generation.continuous_batching import PagedAttentionCache
 
 from nibtile.hf.layers.boundaries import boundaries_at, breaks, counts_within, refuse_if_any, restarts
 from nibtile.hf.layers.overrides import is_overridden, is_stock, override, remove_override
@@ -46,6 +47,8 @@ def _mark_sequences(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
     mask, positions, boundaries = [given.get(each) for each in ("attention_mask", "position_ids", "cu_seq_lens_q")]
     has_cache = given.get("past_key_values") is not None or given.get("cache") is not None
+    if isinstance(given.get("cache"), PagedAttentionCache):  # continuous batching keeps its requests apart itself
+        return None
     if boundaries is None and (positions is None or mask is not None or has_cache):
         return None
     tokens = given["input_ids"] if given.get("inputs_embeds") is None else given["inputs_embeds"]

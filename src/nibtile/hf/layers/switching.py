@@ -5,7 +5,7 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from nibtile.hf.generation import entry
-from nibtile.hf.layers import delta, latent, packing
+from nibtile.hf.layers import batching, delta, latent, packing
 from nibtile.hf.report import Report
 
 _KINDS = latent, delta
@@ -33,6 +33,8 @@ def accelerate(model: Module) -> Report:
     for stack in stacks:
         leaks = any(hasattr(each, "conv1d") and not delta.is_changed(each) for each in stack.modules())
         packing.change(stack, leaks)
+    for each in model.modules():
+        batching.change(each)
     return report
 
 
@@ -41,6 +43,7 @@ def restore(model: Module) -> None:
     for layer in _check_model(model).modules():
         entry.restore(layer)
         packing.restore(layer)
+        batching.restore(layer)
         for kind in _KINDS:
             if kind.is_changed(layer):
                 kind.restore(layer)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.nn import Linear, Module
 
-from nibtile.hf.fp4.eligible import activation_of, is_experts
+from nibtile.hf.fp4.experts import describe, is_experts
 from nibtile.hf.layers import delta, latent
 from nibtile.parallel.collectives import check_divides
 
@@ -70,7 +70,7 @@ def block_of(model: Any, name: str, ranks: int) -> Block | str | None:
 
 
 def _experts(module: Any) -> Block | None:
-    if not activation_of(module):
+    if not hasattr(module, "_apply_gate") or isinstance(describe(module), str):
         return None
     return Block(
         "experts", {"experts": len(module.down_proj)}, dict.fromkeys(module._parameters, ROWS), (), ("num_experts",)

@@ -15,7 +15,7 @@ from nibtile.hf.report import Report
 
 
 def load_share(
-    planned: Callable[[], Plan], activations: str | None, tp_plan: object, given_mesh: Any, options: dict[str, Any]
+    planned: Callable[[], Plan], tp_plan: object, given_mesh: Any, options: dict[str, Any]
 ) -> tuple[Plan, Any]:
     mesh = mesh_for(tp_plan, given_mesh, options)
     plan = together(mesh, planned)
@@ -30,7 +30,7 @@ def load_share(
     found = from_all(mesh, together(mesh, lambda: [plan.largest_of(each, options["device_map"][""]) for each in cut]))
     plan.largest = {each.name: max(shares) for each, *shares in zip(cut, *found, strict=True)}
 
-    request = Request(plan, activations, partial(shrink, split=split))
+    request = Request(plan, partial(shrink, split=split))
     loaded = together(mesh, partial(load, plan, weights, request, options, split.shape_of))
     model: Any = loaded[0] if isinstance(loaded, tuple) else loaded
     if not plan.layers:  # the quantizer served only to shrink it

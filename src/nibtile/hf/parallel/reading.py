@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from nibtile.checkpoint.pieces import Matrix, Piece
 from nibtile.checkpoint.weights import Weight
-from nibtile.hf.fp4.matching import Matrix, Piece, expert_of
+from nibtile.hf.fp4.matching import expert_of
 from nibtile.hf.fp4.plan import Plan
 from nibtile.hf.parallel.blocks import Block, Cut, block_of
+from nibtile.parallel.collectives import check_divides
 from nibtile.parallel.styles import check_blocks_divide
 
 
@@ -50,17 +52,28 @@ def make_split(plan: Plan, mesh: DeviceMesh) -> Split:
         }
         cuts = {key: cut for key, (each, cut) in tensors.items() if cut is not None and each.ndim > cut.axis}
         fits = all(_is_stored_plainly(sources[key], tensors[key][0].shape, cut) for key, cut in cuts.items())
-        if not (name in plan.matches.layers if block.kind == "experts" else fits):
+        if block.kind == "experts":  # a dense stack is cut as it is stored
+            fits = name in plan.layers or (name in plan.matches.layers and _has_usual_names(plan, name))
+        if not fits:
             split.left[name] = "the checkpoint stores it in another arrangement"
             continue
         for key, cut in cuts.items():
             if cut.axis == 1 and (layer := key.removesuffix(".weight")) in plan.layers:
-                check_blocks_divide(tensors[key][0].shape[1], plan.report.changed[layer], mesh.size(), f" of {layer}")
+                features, format = tensors[key][0].shape[1], plan.report.changed[layer]
+                if format != "fp8":
+                    check_blocks_divide(features, format, mesh.size(), f" of {layer}")
+                elif plan.layers[layer][0].values.group < features:
+                    check_divides("runs of 16 input features", features // 16, mesh.size(), f" of {layer}")
         split.blocks[name] = block
         split.cuts |= cuts
     if not split.blocks:
         raise ValueError(f"tp_plan is given, but nibtile can split no layer of a {type(model).__name__}")
     return split
+
+
+def _has_usual_names(plan: Plan, layer: str) -> bool:
+    names = (each.values.weight.name for each in plan.matches.layers[layer])
+    return all(expert_of(name) is not None or len(plan.source.weights[name].shape) == 3 for name in names)
 
 
 def _is_stored_plainly(stored: list[tuple[int, ...]], shape: torch.Size, cut: Cut) -> bool:
@@ -87,8 +100,8 @@ def own_matrices(plan: Plan, split: Split) -> dict[str, list[Matrix]]:
     own = dict(plan.layers)
     for name, matrices in plan.layers.items():
         if name in split.blocks:
-            experts = split.own_experts(len(matrices) // 3)
-            own[name] = matrices[3 * experts.start : 3 * experts.stop]
+            experts, parts = (found := plan.matches.experts[name]).number, len(found.slots)
+            own[name] = [each for at, each in enumerate(matrices) if at // parts in split.own_experts(experts)]
         elif cut := split.cuts.get(f"{name}.weight"):
             own[name] = [replace(matrices[0], values=Piece(split.share_of(matrices[0].values.weight, cut)))]
     return own

@@ -11,13 +11,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Conv1d, Linear, Module, Parameter
 
 from nibtile.hf.fp4 import adapters
+from nibtile.hf.fp4.layers import PACKED_EXPERTS
 from nibtile.hf.layers.overrides import override
 from nibtile.hf.parallel.blocks import Block
 from nibtile.hf.parallel.ranks import from_all
 from nibtile.hf.parallel.reading import Split
-from nibtile.nn import FP4Experts
 from nibtile.parallel.collectives import shared, summed
-from nibtile.parallel.shares import add_bias_once, fp4_axes, store_as_dtensors
+from nibtile.parallel.shares import add_bias_once, axes_of, store_as_dtensors
 
 
 def shrink(model: Module, split: Split) -> None:
@@ -59,13 +59,13 @@ def connect(model: Module, split: Split) -> None:
 
 
 def _connect_parts(module: Module, block: Block, mesh: DeviceMesh) -> None:
-    if isinstance(module, FP4Experts):
-        store_as_dtensors(module, mesh, fp4_axes("gate_up", "gate_up_bias", 0) | fp4_axes("down", "down_bias", 0))
+    if isinstance(module, PACKED_EXPERTS):
+        store_as_dtensors(module, mesh, axes_of(module, "gate_up", 0) | axes_of(module, "down", 0))
         return
     store_as_dtensors(module, mesh, dict.fromkeys(module._parameters, 0))
     for name, child in module.named_children():
         if cut := block.cuts.get(name):
-            keys = fp4_axes("weight", "bias", cut.axis)
+            keys = axes_of(child, "weight", cut.axis)
             store_as_dtensors(child, mesh, dict.fromkeys(keys) if cut.sections else keys)
             if cut.axis == 1 and isinstance(child, Linear):
                 add_bias_once(child, mesh)
@@ -88,7 +88,7 @@ def _share_input(mesh: DeviceMesh, module: Module, args: Any, kwargs: Any) -> An
 def _own_experts(mesh: DeviceMesh, own: range, module: Module, args: Any, kwargs: Any) -> Any:
     x, ids, weights = list(args) + list(kwargs.values())
     x, ids, weights = shared(x, mesh), ids - own.start, shared(weights, mesh)
-    if isinstance(module, FP4Experts):  # there an id outside the range adds nothing
+    if isinstance(module, PACKED_EXPERTS):  # there an id outside the range adds nothing
         return (x, ids, weights), {}
     return (x, ids % len(own), torch.where((ids >= 0) & (ids < len(own)), weights, 0)), {}
 

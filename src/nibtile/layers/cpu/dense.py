@@ -99,6 +99,17 @@ def chosen_gemv(x: Tensor, weights: Tensor | FP8Tensor, ids: Tensor, out: Tensor
     launch(_chosen_gemv, tasks, x, *data, ids, out, group=group, lanes=math.gcd(x.shape[1], group, 32))
 
 
+def _dequantize(row: Value, weight: Array, scales: Array, out: Array, *, group: int, lanes: int) -> None:
+    for at in loop(0, out.shape[1], lanes):
+        weight[row].prefetch(at + _PREFETCH_ELEMENTS)
+        out[row].store(at, _load(weight[row], scales[row], at, group, lanes))
+
+
+def dequantize(weight: FP8Tensor, out: Tensor) -> None:
+    *data, group = _parts(weight)
+    launch(_dequantize, len(out), *data, out, group=group, lanes=math.gcd(out.shape[1], group, 32))
+
+
 def _transposed_gemv(task: Value, x: Array, weights: Array, out: Array, *, lanes: int) -> None:
     head, batch = task // x.shape[0], task % x.shape[0]
     for at in loop(0, out.shape[2], lanes):

@@ -45,7 +45,7 @@ def _cumsum_kernel(
 def cumsum(params: CumsumParams) -> None:
     g, cu_seqlens, chunk_size, reverse, scale, out = params
     heads = g.shape[2]
-    head_tile = tile_for(heads, 1, 32)
+    head_tile = tile_for(heads, 1, min(32, 4096 // chunk_size))
     slots, varlen = chunk_slots(out, cu_seqlens, chunk_size)
     launch(
         _cumsum_kernel,
