@@ -1,5 +1,6 @@
 """`FP4Config` in transformers' own loaders, and the globs that choose layers."""
 
+import contextlib
 import copy
 import pickle
 
@@ -50,7 +51,9 @@ def test_a_classifier_gets_a_new_head_and_keeps_it(folder, tmp_path):
     assert relative_error(logits_of(model), logits_of(dense)) < 1e-5
     assert_same_state(hf.from_pretrained(saved(model, tmp_path / "fp4")), model)
     options = {"num_labels": 5, "ignore_mismatched_sizes": True, "quantization_config": hf.FP4Config("nvfp4")}
-    assert logits_of(load(saved(dense, tmp_path / "three"), **options)).shape == (2, 5)
+    is_oldest = transformers.__version__.startswith("5.17.")  # with a quantizer, it would keep the old head
+    with pytest.raises(hf.CheckpointError, match=r"needs \[5, 64\]") if is_oldest else contextlib.nullcontext():
+        assert logits_of(load(saved(dense, tmp_path / "three"), **options)).shape == (2, 5)
 
 
 def test_a_base_model_and_a_multimodal_one(tmp_path):

@@ -139,7 +139,9 @@ def batched(model):
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("kind", ["mixtral", "mistral4"])
 def test_continuous_batching(kind, where, tmp_path):
-    model = hf.from_pretrained(saved(stock := lossless(tiny(kind)), tmp_path), fp4="nvfp4", device_map=where)
+    model = hf.from_pretrained(
+        saved(stock := lossless(tiny(kind, v_head_dim=40)), tmp_path), fp4="nvfp4", device_map=where
+    )
     expected, before = batched(stock.to(where)), model.config._attn_implementation
     assert batched(model) == batched(model) == expected
     assert model.config._attn_implementation == before

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibtile.checkpoint.errors import fault
 from nibtile.checkpoint.weights import Weight
+from nibtile.hf.fp4.matching import check_shapes
 from nibtile.hf.fp4.plan import Plan
 from nibtile.hf.fp4.quantizer import Request
 
@@ -39,11 +39,5 @@ def load(
     loaded = type(source.skeleton).from_pretrained(
         None, config=source.config, state_dict=state, dtype=source.dtype, **options
     )
-    model = loaded[0] if isinstance(loaded, tuple) else loaded
-    # transformers checks no shape when it has a quantizer, and those that it joined could not be checked before.
-    needed = {name: shape_of(name, each.shape) for name, each in source.skeleton.named_parameters()}
-    for name, parameter in model.named_parameters():
-        if name in needed and parameter.numel() and parameter.shape != needed[name]:
-            sizes = f"shape {list(parameter.shape)}, but the model needs {list(needed[name])}"
-            raise fault(source.folder, f"the shards' parts of {name} join to {sizes}")
+    check_shapes(loaded[0] if isinstance(loaded, tuple) else loaded, source, shape_of)
     return loaded

@@ -2,9 +2,11 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Size
 from torch.nn import Linear
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -239,3 +241,12 @@ def _check_filled(source: Source, missing: set[str], filled: set[str]) -> None:
     if lacking:
         more = f", nor {len(lacking) - 1} more of the model's weights" if len(lacking) > 1 else ""
         raise fault(source.folder, f"no shard holds {lacking[0]}{more}")
+
+
+def check_shapes(model: Any, source: Source, shape_of: Callable[[str, Size], Size] = lambda key, whole: whole) -> None:
+    """After loading. With a quantizer transformers 5.17 checks none, and what it joins could not be checked before."""
+    needed = {name: shape_of(name, each.shape) for name, each in source.skeleton.named_parameters()}
+    for name, parameter in model.named_parameters():
+        if name in needed and parameter.numel() and parameter.shape != needed[name]:
+            sizes = f"shape {list(parameter.shape)}, but the model needs {list(needed[name])}"
+            raise fault(source.folder, f"the shards' parts of {name} join to {sizes}")

@@ -18,7 +18,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nibtile.fp4.formats import BLOCK_SIZES
 from nibtile.hf.fp4 import adapters, layers, peft_layers, saving
-from nibtile.hf.fp4.matching import by_kind, match
+from nibtile.hf.fp4.matching import by_kind, check_shapes, match
 from nibtile.hf.fp4.plan import Plan, make_plan
 from nibtile.hf.fp4.recipe import METHOD, FP4Config
 from nibtile.hf.fp4.source import source_of_files
@@ -123,6 +123,7 @@ class FP4Quantizer(HfQuantizer):
         model._weight_conversions = plan.matches.transforms  # a save undoes these, also where only we needed them
         self.quantization_config = model.config.quantization_config = Settings(**saving.settings_of(model))
         if not is_ours:
+            check_shapes(model, plan.source)
             saving.take_over_saving(model, plan, type(model).__name__ in (model.config.architectures or ()))
             model.fp4_report = plan.report
             switching.accelerate(model)
