@@ -8,7 +8,8 @@ import transformers
 
 from nibtile import fp4
 from nibtile.checkpoint.shards import ShardWriter
-from nibtile.hf.fp4.eligible import activation_of, is_experts, objection, obstacle
+from nibtile.hf.fp4.eligible import objection, obstacle
+from nibtile.hf.fp4.experts import describe, is_experts
 from nibtile.nn import FP4Experts, FP4Linear
 
 _LARGE = 2**20
@@ -91,7 +92,9 @@ def quantize(model: Any, format: str) -> None:
         layer = model.get_submodule(name)
         if is_experts(layer):
             model.set_submodule(name, _fp4_experts(layer, format))
-        elif model.config.model_type != "gpt_oss" and not (obstacle(model, name) or objection(model, name)):
+        elif model.config.model_type != "gpt_oss" and not (
+            obstacle(model, name) or objection(model, name, model.dtype)
+        ):
             model.set_submodule(name, FP4Linear.from_linear(layer, format))
 
 
@@ -100,7 +103,7 @@ def _fp4_experts(layer: Any, format: str) -> FP4Experts:
     weights = (each.mT if layer.is_transposed else each for each in (layer.gate_up_proj, layer.down_proj))
     return FP4Experts.from_weights(
         *(fp4.quantize(each.contiguous(), format) for each in weights),
-        activation=activation_of(layer) or "",
+        **describe(layer).activation.options(),
         gate_up_bias=getattr(layer, "gate_up_proj_bias", None),
         down_bias=getattr(layer, "down_proj_bias", None),
     )

@@ -29,6 +29,7 @@ PEER_NAMES = {
     "grouped_mm_bf16": "grouped bf16 GEMM",
     "humming": "Humming",
     "nibtile_bf16": "nibtile, bf16 cache",
+    "nibtile_dense": "nibtile, bf16 experts",
     "nibtile_triton": "nibtile, `triton` tier",
     "nibtile_unfused": "nibtile, unfused",
 }

@@ -8,7 +8,8 @@ from nibtile.audit.comparing import relative_error
 from tests.hf.test_loading import DEVICES, assert_same_state
 from tests.support import supported
 from tests.support.every_model import KINDS, NOT_BUILT, tiny_model
-from tests.support.models import logits_of, saved, transformers
+from tests.support.generation import OPTIONS
+from tests.support.models import logits_of, saved, tokens, transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore:some layers are not FP4")
 # One for each kind of weight. The others' configs are only made to fit the newest transformers.
@@ -52,6 +53,15 @@ def test_gradients_reach_the_embeddings(kind, where, tmp_path):
     assert relative_error(*gradients) < 2e-4
 
 
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("kind", QUICK)
+def test_generate_with_the_output_layer_in_fp4_too(kind, where, tmp_path):
+    stock, prompt = tiny_model(kind).to(where), tokens(2, 5, device=where)
+    model = hf.from_pretrained(saved(stock, tmp_path), fp4="nvfp4", include="lm_head", device_map=where)
+    found, expected = (each.generate(prompt, **OPTIONS).logits for each in (model, stock))
+    assert relative_error(torch.stack(found), torch.stack(expected)) < 1e-4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", EVERY)
 def test_transformers_reads_a_saved_model_rightly_or_raises(kind, tmp_path):
@@ -59,10 +69,10 @@ def test_transformers_reads_a_saved_model_rightly_or_raises(kind, tmp_path):
     stock = tiny_model(kind).bfloat16()
     stock.save_pretrained(tmp_path / "dense")
     hf.from_pretrained(tmp_path / "dense", fp4="mxfp4").save_pretrained(tmp_path / "fp4")
-    expected = logits_of(type(stock).from_pretrained(tmp_path / "dense"), use_cache=False)
     try:
         found = logits_of(type(stock).from_pretrained(tmp_path / "fp4"), use_cache=False)
     except (AttributeError, OSError, RuntimeError, ValueError):
         assert f"`{kind}`" in supported.PAGE.read_text(encoding="utf-8").partition("## Other readers")[2]
     else:
+        expected = logits_of(type(stock).from_pretrained(tmp_path / "dense"), use_cache=False)
         assert ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.02

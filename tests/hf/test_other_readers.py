@@ -14,21 +14,21 @@ import nibtile
 from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.cli import main
 from tests.hf.test_loading import CHECKPOINTS, assert_same_state, published_gpt_oss
-from tests.support.models import logits_of, multimodal, saved, tensors_in, tiny, tokens, transformers
+from tests.support.models import (
+    in_transformers,
+    logits_of,
+    multimodal,
+    saved,
+    tensors_in,
+    tiny,
+    tokens,
+    transformers,
+    typical_error,
+)
 
 hf = nibtile.hf
 pytestmark = pytest.mark.filterwarnings("ignore:some layers are not FP4")
 pytest.importorskip("compressed_tensors")
-
-
-def in_transformers(folder, **options):
-    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
-    return getattr(transformers, name).from_pretrained(folder, **options)
-
-
-def typical_error(found, expected):
-    """Over tokens. In bf16, rounding alone sends a few to other experts."""
-    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
 
 
 def write(way, stock, format, tmp_path):

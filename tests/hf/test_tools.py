@@ -99,6 +99,17 @@ def test_a_model_that_is_all_merged_is_an_ordinary_one(tmp_path):
     assert torch.equal(theirs.model.layers[1].mlp.up_proj.weight, merged.model.layers[1].mlp.up_proj.weight)
 
 
+def test_an_adapters_folder_loads_with_a_config(tmp_path):
+    options = {"quantization_config": hf.FP4Config("nvfp4")}
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved(tiny_model("llama"), tmp_path / "dense"), **options)
+    model = adapted(peft.prepare_model_for_kbit_training(model), use_dora=True, task_type="CAUSAL_LM")
+    model.save_pretrained(tmp_path / "adapter")
+    for auto in peft.AutoPeftModelForCausalLM, transformers.AutoModelForCausalLM:
+        again = auto.from_pretrained(tmp_path / "adapter", **options)
+        assert len(fp4_layers(again)) == 28
+        assert_same_logits(again, model)
+
+
 def test_dora_on_fp8(tmp_path):
     stock, settings = tiny_model("llama"), {"quant_method": "fp8"}
     folder = producers.rewrite(saved(stock, tmp_path), {"_proj": producers.mxfp8}, quantization_config=settings)

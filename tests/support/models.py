@@ -177,3 +177,13 @@ def add_tokenizer(folder):
     tokenizer.chat_template = "{% for each in messages %}\n<s>{{ each.content }}</s>{% endfor %}\n<s>A:"
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def in_transformers(folder, **options):
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    return getattr(transformers, name).from_pretrained(folder, **options)
+
+
+def typical_error(found, expected):
+    """Over tokens. In bf16, rounding alone sends a few to other experts."""
+    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median()

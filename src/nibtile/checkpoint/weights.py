@@ -195,12 +195,16 @@ def _fp4(
         sizes = f"{list(scales.shape)}, but {format} values of shape {list(shape)} need {needed}"
         raise fault(scales.path, f"{scales.name} has shape {sizes}")
     tensor_scale = _companion(data, left, name + tensor_suffix) if format == "nvfp4" else None
-    if tensor_scale is not None and [each for each in tensor_scale.shape if each != 1] not in ([], rows[:-1]):
+    if tensor_scale is not None and _squeezed(tensor_scale.shape) not in ([], rows[:-1]):
         raise fault(
             tensor_scale.path,
             f"{tensor_scale.name} has shape {list(tensor_scale.shape)}, but must be one number a matrix",
         )
     return Weight(name, shape, data, format, scales, tensor_scale, by_columns=by_columns)
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _fp8(data: Entry, left: dict[str, Entry], scheme: Scheme) -> Weight:
@@ -209,9 +213,11 @@ def _fp8(data: Entry, left: dict[str, Entry], scheme: Scheme) -> Weight:
     scales = _companion(data, left, *names, _short_name(data.name))
     if len(data.shape) >= 2:
         *experts, rows, columns = data.shape
-        for block in (rows, columns), (1, columns), (1, 32), *scheme.fp8_blocks:
-            grid = [size for size in (ceil_div(rows, block[0]), ceil_div(columns, block[1])) if size != 1]
-            if [size for size in scales.shape if size != 1] in (grid, experts + grid):
-                return Weight(data.name, data.shape, data, "fp8", scales, block=block)
+        blocks = (rows, columns), (1, columns), (1, 32), *scheme.fp8_blocks
+        grids = {block: [ceil_div(rows, block[0]), ceil_div(columns, block[1])] for block in blocks}
+        for seen in list, _squeezed:  # one row of blocks may have as many scales as the matrix has rows
+            for block, grid in grids.items():
+                if seen(scales.shape) in (seen(grid), seen(experts + grid)):
+                    return Weight(data.name, data.shape, data, "fp8", scales, block=block)
     cause = f"has shape {list(scales.shape)}, which fits no blocks of FP8 values of shape {list(data.shape)}"
     raise fault(scales.path, f"{scales.name} {cause}")

@@ -60,7 +60,8 @@ def describe(layer: Any) -> Experts | str:
     elif getattr(layer, "has_post_expert_norm", False):
         return "its experts' results go through a norm"
     elif is_llama4 or hasattr(layer, "_apply_gate"):
-        turned, is_interleaved = is_llama4 or layer.is_transposed, gated and not (is_llama4 or layer.is_concatenated)
+        turned = getattr(layer, "is_transposed", is_llama4)  # `use_experts_implementation` sets both
+        is_interleaved = gated and not getattr(layer, "is_concatenated", True)
         count, hidden, width = (layer.down_proj.mT if turned else layer.down_proj).shape
         ups = [("gate_up_proj", rows) for rows in halves(width, is_interleaved)] if gated else [("up_proj", ALL)]
         places = [(key, rows, turned) for key, rows in (*ups, ("down_proj", ALL))]

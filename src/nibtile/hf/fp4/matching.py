@@ -29,6 +29,7 @@ class Matches:
     experts: dict[str, Experts] = field(default_factory=dict)  # what those among them compute
     keys: dict[str, str] = field(default_factory=dict)  # for each weight that the model uses, its key there
     renamed: dict[str, str] = field(default_factory=dict)  # the reverse, for those that nothing joins or splits
+    filled: set[str] = field(default_factory=set)  # the keys that get values
     transforms: list[Any] = field(default_factory=list)  # those of transformers' that the names needed
 
 
@@ -60,7 +61,7 @@ class _Matcher:
         described = {name: describe(each) for name, each in self.modules.items() if is_experts(each)}
         self.experts = {name: each for name, each in described.items() if isinstance(each, Experts)}
         self.owners = {f"{name}.{key}": name for name in self.experts for key in self.modules[name].state_dict()}
-        self.matches, self.filled = Matches(), set[str]()
+        self.matches = Matches()
         self.prefixes: dict[str, str | None] = {}  # of experts that are stored one by one, and whose they are
         self.stacks: dict[str, list[_Stack]] = {}  # by key
 
@@ -99,10 +100,10 @@ class _Matcher:
         if self.wanted[key].is_floating_point():
             _check_known(weight)
         self.matches.keys[weight.name] = key
-        self.filled.add(key)
+        self.matches.filled.add(key)
         if pattern is not None:  # transformers joins or splits it
             made = self.converter_of(pattern)[0].target_patterns
-            self.filled |= {key.replace(made[0], each) for each in made}
+            self.matches.filled |= {key.replace(made[0], each) for each in made}
             return
         self.matches.renamed[key] = weight.name
         layer = self.modules.get(key.removesuffix(".weight"))
@@ -138,7 +139,7 @@ class _Matcher:
         self.matches.layers[owner], self.matches.experts[owner] = matrices, experts
         pieces = (piece for each in matrices for piece in (each.values, each.bias) if piece is not None)
         self.matches.keys |= {piece.weight.name: f"{owner}.down_proj" for piece in pieces}
-        self.filled |= {key for key, name in self.owners.items() if name == owner}
+        self.matches.filled |= {key for key, name in self.owners.items() if name == owner}
 
     def prefix_for(self, owner: str, stored: str) -> str:
         """What stacked experts are called one by one: as near to their stored name as still leads to them."""
@@ -212,7 +213,7 @@ def match(source: Source, transforms: list[Any] | None = None) -> Matches:
     transforms = get_model_conversion_mapping(source.skeleton) if transforms is None else transforms
     (matcher := _Matcher(source, transforms)).run(is_strict)
     if is_strict:
-        _check_filled(source, matcher.wanted.keys() - matcher.filled, matcher.filled)
+        _check_filled(source, matcher.wanted.keys() - matcher.matches.filled, matcher.matches.filled)
     matcher.matches.transforms = [each for each in transforms if each.was_used()]
     return matcher.matches
 

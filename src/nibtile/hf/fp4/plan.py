@@ -15,7 +15,7 @@ from nibtile.checkpoint.pieces import Matrix
 from nibtile.checkpoint.weights import Weight
 from nibtile.fp4.tiers.torch.quantizer import global_scale_for
 from nibtile.fp8.tensor import FP8Tensor
-from nibtile.hf.fp4.choosing import choose
+from nibtile.hf.fp4.choosing import Choice
 from nibtile.hf.fp4.eligible import is_tied
 from nibtile.hf.fp4.fused import fused_groups
 from nibtile.hf.fp4.matching import Matches, match, warn_of_surplus
@@ -106,7 +106,7 @@ def make_plan(source: Source, recipe: Recipe, matches: Matches | None = None) ->
     """FP4 weights stay as they are. With a format the others are quantised to it, and with none FP8 ones stay too."""
     if matches is None:
         warn_of_surplus(source, matches := match(source))
-    choice = choose(source, matches, recipe)
+    choice = Choice(source, matches, recipe)
     layers, changed = choice.matrices, choice.report.changed
     formats = {matrix.name: changed[name] for name, matrices in layers.items() for matrix in matrices}
     fused = [group for each in choice.fused if len(group := [name for name in each if name in layers]) > 1]

@@ -17,7 +17,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nibtile.fp4.formats import BLOCK_SIZES
-from nibtile.hf.fp4 import adapters, layers, peft_layers, saving
+from nibtile.hf.fp4 import adapters, layers, peft_layers, saving, storing
 from nibtile.hf.fp4.matching import by_kind, check_shapes, match
 from nibtile.hf.fp4.plan import Plan, make_plan
 from nibtile.hf.fp4.recipe import METHOD, FP4Config
@@ -66,10 +66,10 @@ class FP4Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         if isinstance(request := self.quantization_config, FP4Config):
             self._waiting = model, checkpoint_files
-        elif request.prepare is not None:
+            return
+        if request.prepare is not None:
             request.prepare(model)
-        if isinstance(request, Request):
-            self._make_room(model, request.plan)
+        self._make_room(model, request.plan)
 
     def update_weight_conversions(self, transforms: list[Any], *args: Any) -> list[Any]:
         """With an `FP4Config`, this is the first that is known of how the files' names map to the model's."""
@@ -121,7 +121,7 @@ class FP4Quantizer(HfQuantizer):
         if formats := sorted(set(plan.formats.values()) & BLOCK_SIZES.keys()):
             adapters.mark(model, f"{'_and_'.join(formats)}_weights")
         model._weight_conversions = plan.matches.transforms  # a save undoes these, also where only we needed them
-        self.quantization_config = model.config.quantization_config = Settings(**saving.settings_of(model))
+        self.quantization_config = model.config.quantization_config = Settings(**storing.settings_of(model))
         if not is_ours:
             check_shapes(model, plan.source)
             saving.take_over_saving(model, plan, type(model).__name__ in (model.config.architectures or ()))
@@ -144,4 +144,4 @@ class FP4Quantizer(HfQuantizer):
         return model if dtype is None else model.to(dtype)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        return saving.tensors_of(model), {}
+        return storing.tensors_of(model), {}
