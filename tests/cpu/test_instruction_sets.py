@@ -19,6 +19,7 @@ from nibtile.layers.cpu.attention import History, attend, rotate_and_append
 from nibtile.layers.cpu.rows import rms_norm
 from nibtile.runtime.cpu import compiling, host, runner
 from nibtile.runtime.cpu.instruction_sets import AVX2, AVX512, INSTRUCTION_SETS, NEON
+from tests.fp8.test_fp8 import random_weight as random_fp8
 from tests.support import other_cpus
 from tests.support.weights import every_code_and_scale
 
@@ -95,12 +96,21 @@ def test_the_search_rule_gives_the_same_bytes(isa):
     assert same_bits(found.scales, expected.scales)
 
 
-@pytest.mark.parametrize(("rows", "k"), [(1, 96), (3, 50)])
+@pytest.mark.parametrize(("rows", "k"), [(1, 96), (3, 50), (7, 64)])
 def test_the_dense_gemv(isa, rows, k):
     x, weight, bias, out = torch.randn(rows, k), torch.randn(37, k).bfloat16(), torch.randn(37), torch.randn(rows, 37)
     expected = out + x.double() @ weight.double().T + bias
     dense.gemv(x, weight, bias, out, residual=out)
     assert relative_error(out, expected) <= 1e-6
+
+
+@pytest.mark.parametrize(("rows", "k", "group"), [(1, 304, 128), (2, 200, 200), (17, 304, 128)])
+def test_the_fp8_gemv_stays_within_its_rows(isa, rows, k, group):
+    (weight, values), x = random_fp8("cpu", group, 37, k), torch.full((rows + 1, k + 1), math.nan)
+    room = torch.full((rows + 2, 41), 7.0)
+    dense.gemv(x[:rows, :k].normal_(), weight, None, out := room[:rows, :37])
+    assert relative_error(out, x[:rows, :k].double() @ values.T) <= 1e-6
+    assert (room == 7).sum() == room.numel() - out.numel()
 
 
 def test_the_norm(isa):

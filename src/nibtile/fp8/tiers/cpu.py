@@ -12,7 +12,7 @@ from nibtile.runtime import recording
 from nibtile.runtime.integers import row_passes
 
 __all__ = ["dequantize", "linear", "moe"]
-_MOST_GEMV_ROWS = 6
+_MOST_GEMV_ROWS = 18
 _DENSE_VALUES = 2**20  # at a time, so that the GEMM finds them in the cache
 
 

@@ -1,49 +1,67 @@
 """Few rows times a dense or FP8 weight. On most CPUs torch's 16-bit GEMV reads far below the memory's speed."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from nibtile.fp8.tensor import FP8Tensor
+from nibtile.runtime.cpu import host
 from nibtile.runtime.cpu.arrays import Array
 from nibtile.runtime.cpu.functions import fma, minimum, total
 from nibtile.runtime.cpu.language import Value, Variable, loop, when, zeros
 from nibtile.runtime.cpu.launch import launch
-from nibtile.runtime.integers import ceil_div, tile_for
+from nibtile.runtime.integers import ceil_div
 
 _TASK_FEATURES = 16
+_PASS_ROWS = 6  # later passes find a task's weights in the cache
 _PREFETCH_ELEMENTS = 2048
 
 
-def _load(weight: Array, scales: Array | None, at: Value, group: int, lanes: int) -> Value:
-    """Of a row. E4M3's bits, moved to float16's places, stand for 1/256 of their value. Group 0 is the whole row."""
-    if scales is None:
-        return weight.load(at, lanes)
-    halves = (weight.load(at, lanes).to("i16") << 7 & ~0x4000).view("half")
-    return halves.to("float") * (256 * scales.load(at // group if group else 0))
+def _runs(
+    weight: Array, scales: Array | None, rows: Sequence[Value], group: int, lanes: int
+) -> Iterator[tuple[Value, list[Value]]]:
+    """A loop along these rows, with their values. Group 0 is a whole row.
+
+    E4M3's bits, moved to float16's places, stand for 1/256 of their value.
+    """
+    k = weight.shape[1]
+    for start in loop(0, k, group or k):
+        factors = [None if scales is None else 256 * scales[row].load(start // (group or k)) for row in rows]
+        for at in loop(start, minimum(start + (group or k), k), lanes):
+            values = []
+            for row, factor in zip(rows, factors, strict=True):
+                weight[row].prefetch(at + (weight.strides[0] * len(rows) if rows[1:] else _PREFETCH_ELEMENTS))
+                stored = weight[row].load(at, lanes)
+                values.append(
+                    stored if factor is None else (stored.to("i16") << 7 & ~0x4000).view("half").to("float") * factor
+                )
+            yield at, values
 
 
-def _tile(
+def _sums(
     tile: Value,
-    inputs: list[Array],
+    n: Value,
+    inputs: Sequence[Array],
     weight: Array,
     scales: Array | None,
-    bias: Array | None,
-    residual: Array | None,
-    out: Array,
     group: int,
     lanes: int,
-) -> None:
-    for feature in loop(tile * _TASK_FEATURES, minimum((tile + 1) * _TASK_FEATURES, out.shape[1])):
-        accs = [Variable(zeros(lanes)) for _ in inputs]
-        for at in loop(0, weight.shape[1], lanes):
-            weight[feature].prefetch(at + _PREFETCH_ELEMENTS)
-            values = _load(weight[feature], None if scales is None else scales[feature], at, group, lanes)
-            for x, acc in zip(inputs, accs, strict=True):
-                acc.set(fma(values, x.load(at, lanes), acc))
-        for row, acc in enumerate(accs):
-            result = total(acc) if bias is None else total(acc) + bias.load(feature)
-            out[row].store(feature, result if residual is None else result + residual[row].load(feature))
+    together: int,
+) -> Iterator[tuple[Value, list[Value]]]:
+    """A loop over a task's features, with each input's sum. A load of an input serves `together` of them."""
+    end = minimum((tile + 1) * _TASK_FEATURES, n)
+    for first in loop(tile * _TASK_FEATURES, end, together):
+        features = [minimum(first + each, end - 1) for each in range(together)]
+        accs = [[Variable(zeros(lanes)) for _ in features] for _ in inputs]
+        for at, values in _runs(weight, scales, features, group, lanes):
+            for x, own in zip(inputs, accs, strict=True):
+                numbers = x.load(at, lanes)
+                for value, acc in zip(values, own, strict=True):
+                    acc.set(fma(value, numbers, acc))
+        for place, feature in enumerate(features):
+            with when(first + place < end):
+                yield feature, [total(own[place]) for own in accs]
 
 
 def _gemv(
@@ -58,8 +76,15 @@ def _gemv(
     rows: int,
     group: int,
     lanes: int,
+    together: int,
 ) -> None:
-    _tile(tile, [x[row] for row in range(rows)], weight, scales, bias, residual, out, group, lanes)
+    for first in loop(0, x.shape[0], rows):
+        inputs = [x[minimum(first + each, x.shape[0] - 1)] for each in range(rows)]
+        for feature, sums in _sums(tile, out.shape[1], inputs, weight, scales, group, lanes, together):
+            for place, each in enumerate(sums):
+                with when((row := first + place) < x.shape[0]):
+                    result = each if bias is None else each + bias.load(feature)
+                    out[row].store(feature, result if residual is None else result + residual[row].load(feature))
 
 
 def _chosen_gemv(
@@ -68,9 +93,11 @@ def _chosen_gemv(
     tiles = (out.shape[1] + _TASK_FEATURES - 1) // _TASK_FEATURES
     row, matrix = task // tiles, ids.index(task // tiles)
     with when((matrix >= 0) & (matrix < weights.shape[0])):
-        inputs, own = [x[row // (out.shape[0] // x.shape[0])]], out.shifted(row * out.strides[0])
-        own_scales = None if scales is None else scales[matrix]
-        _tile(task % tiles, inputs, weights[matrix], own_scales, None, None, own, group, lanes)
+        inputs, own_scales = [x[row // (out.shape[0] // x.shape[0])]], None if scales is None else scales[matrix]
+        for feature, (result,) in _sums(
+            task % tiles, out.shape[1], inputs, weights[matrix], own_scales, group, lanes, 1
+        ):
+            out[row].store(feature, result)
 
 
 def _parts(weight: Tensor | FP8Tensor) -> tuple[Tensor, Tensor | None, int]:
@@ -89,8 +116,11 @@ def gemv(
     independent: bool = False,
 ) -> None:
     (*data, group), tasks = _parts(weight), ceil_div(out.shape[1], _TASK_FEATURES)
-    lanes = math.gcd(x.shape[1], group, 64 // tile_for(len(x), 2, 8))
-    launch(_gemv, tasks, x, *data, bias, residual, out, independent=independent, rows=len(x), group=group, lanes=lanes)
+    rows = ceil_div(len(x), ceil_div(len(x), _PASS_ROWS))
+    width = max(host.instruction_set().lanes, 8)  # the sums then take three quarters of the registers
+    lanes, together = (32, 1) if rows == 1 else (width, width // 4)
+    constants = {"rows": rows, "group": group, "lanes": math.gcd(x.shape[1], group, lanes), "together": together}
+    launch(_gemv, tasks, x, *data, bias, residual, out, independent=independent, **constants)
 
 
 def chosen_gemv(x: Tensor, weights: Tensor | FP8Tensor, ids: Tensor, out: Tensor) -> None:
@@ -100,9 +130,8 @@ def chosen_gemv(x: Tensor, weights: Tensor | FP8Tensor, ids: Tensor, out: Tensor
 
 
 def _dequantize(row: Value, weight: Array, scales: Array, out: Array, *, group: int, lanes: int) -> None:
-    for at in loop(0, out.shape[1], lanes):
-        weight[row].prefetch(at + _PREFETCH_ELEMENTS)
-        out[row].store(at, _load(weight[row], scales[row], at, group, lanes))
+    for at, (values,) in _runs(weight, scales, [row], group, lanes):
+        out[row].store(at, values)
 
 
 def dequantize(weight: FP8Tensor, out: Tensor) -> None:
