@@ -11,6 +11,7 @@ from nibtile.runtime.cpu.arrays import Array
 from nibtile.runtime.cpu.functions import fma, minimum, total
 from nibtile.runtime.cpu.language import Value, Variable, loop, when, zeros
 from nibtile.runtime.cpu.launch import launch
+from nibtile.runtime.cpu.minifloats import e4m3
 from nibtile.runtime.integers import ceil_div
 
 _TASK_FEATURES = 16
@@ -21,10 +22,7 @@ _PREFETCH_ELEMENTS = 2048
 def _runs(
     weight: Array, scales: Array | None, rows: Sequence[Value], group: int, lanes: int
 ) -> Iterator[tuple[Value, list[Value]]]:
-    """A loop along these rows, with their values. Group 0 is a whole row.
-
-    E4M3's bits, moved to float16's places, stand for 1/256 of their value.
-    """
+    """A loop along these rows, with their values. Group 0 is a whole row."""
     k = weight.shape[1]
     for start in loop(0, k, group or k):
         factors = [None if scales is None else 256 * scales[row].load(start // (group or k)) for row in rows]
@@ -33,9 +31,7 @@ def _runs(
             for row, factor in zip(rows, factors, strict=True):
                 weight[row].prefetch(at + (weight.strides[0] * len(rows) if rows[1:] else _PREFETCH_ELEMENTS))
                 stored = weight[row].load(at, lanes)
-                values.append(
-                    stored if factor is None else (stored.to("i16") << 7 & ~0x4000).view("half").to("float") * factor
-                )
+                values.append(stored if factor is None else e4m3(stored, 1 / 256) * factor)  # a single multiplication
             yield at, values
 
 

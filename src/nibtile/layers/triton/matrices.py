@@ -11,6 +11,7 @@ from torch import Tensor
 from nibtile.layers.params import Matrix
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.kernels.minifloats import e4m3_values
 
 
 def pointers_of(matrices: Sequence[Matrix]) -> list[tuple[Tensor, ...] | None]:
@@ -103,11 +104,8 @@ def scale_rows(
 
 @triton.jit
 def widened(data: tl.tensor, CAPABILITY: tl.constexpr) -> tl.tensor:
-    """E4M3 codes as float16, and dense values as they are. Before sm_89 no instruction converts them."""
+    """E4M3 codes as float16, and dense values as they are."""
     if data.dtype != tl.uint8:
         return data
-    elif CAPABILITY >= 89:
-        return data.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
-        bits = data.to(tl.int8, bitcast=True).to(tl.int16) << 7
-        return (bits & -0x4001).to(tl.int16).to(tl.float16, bitcast=True) * 256.0
+        return e4m3_values(data, CAPABILITY)
