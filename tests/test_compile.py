@@ -23,6 +23,7 @@ FP4_UNITS = {"sm_100": "tcgen05.mma, FP4", "sm_120": "mma.sync, FP4", "gfx950": 
 EARLY = {
     "recurrent_kernel": "ld.volatile",
     "_hopper_gemm_kernel": ("cp.async", "ld.global.cg"),
+    "_hopper_one_wave_kernel": "ld.global",
     "merge_partials_kernel": "ld.relaxed",
     "hopper_scan_kernel": "",
     "_fp4_gemv_kernel": ("cp.async", "ld.global"),
@@ -47,9 +48,9 @@ def compiled(task, arch):
 def test_the_hopper_tier_compiles_and_keeps_its_products_in_flight():
     """Where ptxas cannot prove that safe, it silently waits after every wgmma."""
     kernels = compiled("fp4_hopper", "sm_90")
-    assert "_small_gemm_kernel" in [kernel["name"] for kernel in kernels]
+    assert {"_small_gemm_kernel", "_hopper_one_wave_kernel", "_fp4_gemv_kernel"} <= {each["name"] for each in kernels}
     assert any(kernel["early_accesses"] for kernel in kernels)
-    counts = [kernel["waits_and_products"] for kernel in kernels if kernel["name"] == "_hopper_gemm_kernel"]
+    counts = [kernel["waits_and_products"] for kernel in kernels if "hopper" in kernel["name"]]
     assert counts
     assert all(0 < 4 * waits <= products for waits, products in counts)
 

@@ -53,10 +53,16 @@ def test_finer_grids_find_no_configuration_that_the_sweep_lacks():
         (512, 2048, 7168),
         (True, False),
     ):
-        wanted.append(hopper_heuristics.gemm_schedule(H100, 1, *sizes, 1, packed).tiling._asdict() | {"packed": packed})
+        if packed or not hopper_heuristics.one_wave_rows(H100, 1, *sizes):
+            wanted.append(
+                hopper_heuristics.gemm_schedule(H100, 1, *sizes, 1, packed).tiling._asdict() | {"packed": packed}
+            )
     for sizes in itertools.product((1, 4, 12, 64, 999), (1, 8), (1, 8, 128), (512, 4096, 7168), (256, 2048), (1, 2)):
-        plans = hopper_heuristics.expert_schedules(H100, *sizes, sizes[-1])[1:]
-        wanted += [each.tiling._asdict() | {"packed": True} for each in plans]
+        for fp8 in (False, True) if sizes[-1] == 1 else (False,):
+            block_m = hopper_heuristics.expert_block_m(*sizes[:3], sizes[-1])
+            wanted.append(
+                hopper_heuristics.expert_schedule(H100, block_m, *sizes, fp8).tiling._asdict() | {"packed": True}
+            )
 
     reached = [each.items() for layer in layers_of(H100, 0) for each in layer.reaches]
     assert [

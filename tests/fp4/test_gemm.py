@@ -262,7 +262,7 @@ X, W = torch.zeros(2, 48), random_weight(8, 48, "nvfp4", "cpu")
             r"weight has shape \[1, 2, 48\], but must have \[N, K\]",
         ),
         (lambda: fp4.linear(X, W, X[0]), r"bias has shape \[48\], but must have \[8\]"),
-        (lambda: fp4.linear(X, W, activations="fp8"), "activations is 'fp8'"),
+        (lambda: fp4.linear(X, W, activations="int8"), "activations is 'int8'"),
         (lambda: fp4.linear(X, W, activations="mxfp4"), "K = 48, but K must be a multiple of mxfp4's block size, 32"),
         (lambda: fp4.linear(X, W, input_scale=1.0), "input_scale is given for the format None"),
         (lambda: fp4.matmul(X, W), "a is a Tensor, but must be an FP4Tensor"),

@@ -14,6 +14,7 @@ from nibtile.fp4.params import FP4Operand, LinearParams, linear_op
 from nibtile.fp4.tiers.hopper.heuristics import (
     BLOCK_MS,
     BRIEF,
+    FP8,
     PACKED,
     UNPACKED,
     Schedule,
@@ -43,6 +44,7 @@ def force(monkeypatch):
     from nibtile.fp4.tiers.hopper import ops
 
     monkeypatch.setattr(ops, "suits_rows", lambda *args: True)
+    monkeypatch.setattr(ops, "one_wave_rows", lambda *args: None)
 
     def use(plan):
         monkeypatch.setattr(ops, "gemm_schedule", lambda *args: plan)
@@ -65,9 +67,9 @@ def test_fragments_unpack_to_the_same_bytes(leading, features, blocks, format):
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
-def test_fragments_of_whole_units_take_no_more_room(format):
+def test_fragments_of_whole_units_take_one_more_unit_of_scales_a_panel(format):
     weight = random_weight(192, 2880, format, "cpu")
-    assert in_fragments(weight).nbytes == weight.nbytes
+    assert in_fragments(weight).nbytes == weight.nbytes + 3 * (256 if format == "nvfp4" else 128)
 
 
 @settings(max_examples=200)
@@ -96,6 +98,25 @@ def test_every_tiling_under_every_kind_of_schedule(force, tiling):
         if tiling.block_m in (2, 16, 96, 256):
             force(Schedule(tiling, ctas, splits, polls=0))  # every owner hands over, unless it is the last to come
             assert same_bits(fp4.linear(x, packed), result)
+
+
+@on_hopper
+@pytest.mark.parametrize("largest", [0, 100, 128, 129, 200, 252])
+def test_mxfp4_is_exact_down_to_2_to_the_126_below_a_rows_largest_scale(largest):
+    scales = (largest - torch.arange(0, 128, 4)).clamp(min=2).byte().repeat(16, 1)
+    weight = fp4.FP4Tensor(torch.randint(256, (16, 512), dtype=torch.uint8), scales, "mxfp4").to("cuda")
+    result = fp4.linear(torch.eye(1024, dtype=torch.bfloat16, device="cuda"), fp4.pack(weight))
+    assert torch.equal(result.T.double(), reference.dequantize(weight))
+
+
+@on_hopper
+@every_tiling(FP8)
+def test_every_tiling_in_fp8(force, tiling):
+    x, weight = rows_of(2 * tiling.block_m + 1, 4112), random_weight(328, 4112, "nvfp4", "cuda")
+    expected = reference.linear(x.mul_(torch.rand(len(x), 1, device="cuda") + 0.1), weight, None, "fp8")
+    for ctas, splits in (4, 1), (50, 5):
+        force(Schedule(tiling, ctas, splits))
+        assert relative_error(fp4.linear(x, fp4.pack(weight), activations="fp8"), expected) <= 2**-8
 
 
 @on_hopper
@@ -131,6 +152,31 @@ def test_every_tiling_on_weights_that_are_not_packed(force, tiling, format, layo
             == "hopper"
         )
         assert relative_error(out, reference.linear(x, weight)) <= 2**-8
+
+
+@on_hopper
+@pytest.mark.parametrize("rows", [64, 128])
+@pytest.mark.parametrize(
+    ("format", "layout"), [("nvfp4", "plain"), ("mxfp4", "plain"), ("mxfp4", "aiter"), ("nvfp4", "blocked")]
+)
+def test_one_wave(monkeypatch, rows, format, layout):
+    """K ends in the first step, in a second one, and after the stages have gone round twice."""
+    from nibtile.fp4.tiers.hopper import ops
+
+    monkeypatch.setattr(ops, "one_wave_rows", lambda *args: rows)
+    for k in (128, 256, 1664) if (format, layout) == ("mxfp4", "plain") else (64, 192, 1728):
+        x, weight, bias = rows_of(rows + 1, k), random_weight(176, k, format, "cuda"), torch.randn(176).cuda()
+        stored, out = (weight.codes, weight.scales), x.new_empty((len(x), 176))
+        if layout != "plain":
+            to_scales = layouts.to_aiter_scales if layout == "aiter" else layouts.to_blocked
+            stored = (
+                layouts.to_aiter_codes(weight.codes) if layout == "aiter" else weight.codes,
+                to_scales(weight.scales),
+            )
+            stored[1][stored[1] == 0] = 0xFF
+        params = LinearParams(x, "nvfp4", None, FP4Operand(*stored, format, layout, weight.global_scale), bias, out)
+        assert nibtile.tier_of(linear_op, params) == "hopper"
+        assert relative_error(out, reference.linear(x, weight, bias, "nvfp4")) <= 2**-8
 
 
 @on_hopper

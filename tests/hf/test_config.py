@@ -10,7 +10,7 @@ import torch
 from nibtile import hf
 from nibtile.audit.comparing import relative_error
 from nibtile.cli import main
-from nibtile.nn import FP4Linear
+from nibtile.nn import FP4Experts, FP4Linear
 from tests.hf.test_loading import CHECKPOINTS, DEVICES, assert_same_state
 from tests.support.every_model import lossless
 from tests.support.helpers import skip_without_the_hub
@@ -40,6 +40,30 @@ def test_it_gives_what_from_pretrained_does(where, tmp_path):
     assert relative_error(logits_of(model), logits_of(ours)) < 1e-5
     assert model.generate.func is ours.generate.func
     assert_same_state(pickle.loads(pickle.dumps(model)), ours)
+
+
+@pytest.mark.parametrize("where", DEVICES)
+def test_fp8_activations_reach_linear_layers_experts_and_generate(where, tmp_path):
+    folder, ids = saved(tiny("qwen3_moe"), tmp_path), tokens(1, 5).to(where)
+    plain, model = (
+        Causal.from_pretrained(folder, quantization_config=hf.FP4Config("mxfp4", activations=each), device_map=where)
+        for each in (None, "FP8")
+    )
+    kinds = {
+        (isinstance(each, FP4Experts), each.activations)
+        for each in model.modules()
+        if isinstance(each, (FP4Linear, FP4Experts))
+    }
+    assert kinds == {(False, "fp8"), (True, "fp8")}
+    assert 0 < relative_error(logits_of(model), logits_of(plain)) < 0.2
+
+    # With only its experts in FP8, a fused step must not take them for plain ones.
+    for each in (each for each in model.modules() if isinstance(each, FP4Linear)):
+        each.activations = None
+    out = model.generate(ids, max_new_tokens=3, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    with torch.no_grad():
+        own, other = (each(out.sequences[:, :-1]).logits[0, -1] for each in (model, plain))
+    assert relative_error(out.logits[-1][0], own) < 0.3 * relative_error(other, own)
 
 
 def test_a_classifier_gets_a_new_head_and_keeps_it(folder, tmp_path):

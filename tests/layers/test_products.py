@@ -10,7 +10,7 @@ from nibtile.fp4.experts import check_activation
 from nibtile.fp4.reference import activated
 from nibtile.layers.params import Matrix, Norm
 from nibtile.layers.reference import normalised
-from nibtile.layers.triton.dense_gemm import dense_gemm
+from nibtile.layers.triton.dense_gemm import dense_gemm, dense_moe
 from nibtile.layers.triton.dense_gemv import dense_gemv
 from nibtile.layers.triton.gemv import Gemv
 from tests.support.weights import every_code_and_scale
@@ -128,3 +128,29 @@ def test_dense_experts_under_skewed_routing(where):
     dense_gemm(x, [weight], out := result(where, 74, 70), routes=(routes, 16), gathers=True)
     expected = torch.einsum("tk,tcnk->tcn", x.double(), values[ids]) + bias[ids]
     assert relative_error(out[routes.rows], expected.flatten(0, 1)) <= SUMS
+
+
+@pytest.mark.parametrize(
+    ("tokens", "gated", "interleaved"),
+    [(1, True, False), (2, False, False), (20, True, False), (20, False, False), (2, True, True)],
+)
+def test_a_dense_expert_layer(where, tokens, gated, interleaved):
+    """A few tokens take two GEMVs, and more two GEMMs. No token has the first expert."""
+    (up, first, up_bias), (down, second, down_bias) = (
+        matrix(where, None, 12, 40 * (1 + gated), 48),
+        matrix(where, None, 12, 48, 40),
+    )
+    up.data[0], down.data[0] = torch.nan, torch.nan
+    if interleaved:
+        turns = torch.arange(80, device=where).view(2, 40).T.flatten()
+        up = Matrix.of(up.data[:, turns], up.bias[:, turns])
+    x, ids, weights = (
+        normal(where, tokens, 48),
+        torch.randint(1, 12, (tokens, 3)).to(where),
+        torch.rand(tokens, 3).to(where),
+    )
+    rows = activated(torch.einsum("tk,tcnk->tcn", x.double(), first[ids]) + up_bias[ids], "silu", gated)
+    terms = (torch.einsum("tck,tcnk->tcn", rows, second[ids]) + down_bias[ids]) * weights[..., None]
+    ids[0, 1], weights[0, 1], terms[0, 1] = -1, torch.nan, 0
+    dense_moe(x, up, down, ids, weights, check_activation("silu", gated), out := x.new_empty(x.shape), interleaved)
+    assert relative_error(out, terms.sum(1)) <= 2**-7

@@ -85,8 +85,13 @@ def adapt_nvfp4(rows):
     compat.nvfp4_gemm.custom_kernel((a.codes[..., None], b.codes[..., None], None, None, *scales, c))
 
 
-def route(tokens, format, dtype=BF16, operator=fp4.moe, **options):
-    experts = fp4.pack(weight(512, 256, format, 8)), fp4.pack(weight(256, 256, format, 8))
+def route(tokens, format, dtype=BF16, operator=fp4.moe, scaled_rows=False, **options):
+    experts = weight(512, 256, format, 8), weight(256, 256, format, 8)
+    if scaled_rows:
+        experts = [
+            fp4.FP4Tensor(each.codes, each.scales, format, empty(*each.shape[:2], dtype=FP32)) for each in experts
+        ]
+    experts = map(fp4.pack, experts)
     operator(
         empty(tokens, 256, dtype=dtype), *experts, empty(tokens, 2, dtype=torch.int64), empty(tokens, 2), **options
     )
@@ -209,6 +214,8 @@ def compile_fp4(gpu):
     route(1, "mxfp4", activation="clamped_swiglu", gate_up_bias=empty(8, 512), down_bias=empty(8, 256))
     route(1, "mxfp4", activation="gelu", limit=10)
     route(1000, "nvfp4")
+    route(9, "nvfp4", activations="fp8")
+    fp4.linear(empty(200, 1024), weight(8192, 1024, "mxfp4"), activations="fp8")
     for (format, rule), k in itertools.product([("nvfp4", "nearest"), ("nvfp4", "search"), ("mxfp4", None)], [64, 256]):
         fp4.quantize(empty(64, k), format, rule=rule).dequantize(BF16)
 
@@ -227,9 +234,14 @@ def compile_fp4_hopper(gpu):
     for rows, k in itertools.product([1, 32], [512, 1024]):
         adapt_mxfp4(rows, 4096, k)
     route(1, "mxfp4", activation="clamped_swiglu", gate_up_bias=empty(8, 512), down_bias=empty(8, 256))
-    route(1000, "nvfp4")
-    route(1000, "mxfp4", FP16)
+    route(20, "mxfp4", activation="clamped_swiglu", gate_up_bias=empty(8, 512), down_bias=empty(8, 256))
+    route(1000, "nvfp4", operator=trained(fp4.moe), scaled_rows=True)
+    route(500, "nvfp4", activations="fp8")
+    route(300, "mxfp4", FP16)
     route(1000, "mxfp4", FP32)
+    for rows, n in (64, 4096), (256, 3072):
+        adapt_mxfp4(rows, n, 1536)
+    ops.one_wave_rows = lambda *args: None
 
     def each_tiling(sizes):
         for rows in hopper_heuristics.BLOCK_MS:
@@ -241,6 +253,8 @@ def compile_fp4_hopper(gpu):
     kinds = itertools.cycle([(FP16, "nvfp4"), (BF16, "mxfp4"), (FP16, "mxfp4")])
     for _ in each_tiling(hopper_heuristics.PACKED):
         fp4.linear(empty(300, 1024), fp4.pack(weight(64, 1024, "nvfp4")), empty(64))
+    for _ in each_tiling({width: sizes for width, sizes in hopper_heuristics.FP8.items() if width > 64}):
+        fp4.linear(empty(300, 1024), fp4.pack(weight(64, 1024, "nvfp4")), empty(64), activations="fp8")
     for _, (dtype, format) in zip(each_tiling(hopper_heuristics.BRIEF), kinds, strict=False):
         fp4.linear(empty(300, 1024, dtype=dtype), fp4.pack(weight(64, 1024, format)))
     for _, adapt in zip(each_tiling(hopper_heuristics.UNPACKED), itertools.cycle([adapt_nvfp4, adapt_mxfp4])):
@@ -332,7 +346,7 @@ def waits_and_products(kernel):
         file.flush()
         quickly = "--no-dataflow", "--print-code", "--print-raw"
         code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, *quickly, file.name], text=True)
-    return code.count("WARPGROUP.DEPBAR"), code.count("HGMMA")
+    return code.count("WARPGROUP.DEPBAR"), code.count("GMMA")
 
 
 def describe(kernel):

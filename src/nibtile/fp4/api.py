@@ -10,7 +10,16 @@ from nibtile.fp4.experts import MAX_CHOICES, Limit, check_activation, check_expe
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.packed import PackedFP4Tensor, operand_of
 from nibtile.fp4.params import FP4Operand, Layer, MatmulParams, QuantizeParams, matmul_op, quantize_op
-from nibtile.fp4.tensor import FP4Tensor, as_matrix, as_rows, check_blocks, check_format, check_global_scale, flat
+from nibtile.fp4.tensor import (
+    FP4Tensor,
+    as_matrix,
+    as_rows,
+    check_activations,
+    check_blocks,
+    check_format,
+    check_global_scale,
+    flat,
+)
 from nibtile.runtime.autograd import follow_autocast, without_backward
 from nibtile.runtime.checks import FLOATS, INDICES, check_choice, check_count, check_output, check_tensor
 from nibtile.runtime.plans import planned
@@ -66,7 +75,8 @@ def linear(
         x: `[..., K]` in bf16, fp16 or float32.
         weight: `[N, K]`, plain or from `pack`.
         bias: `[N]`.
-        activations: a format to quantise x to first, by its default rule. None keeps x as it is.
+        activations: an FP4 format to quantise x to first, by its default rule. With "fp8", both x and the weight are
+            rounded to E4M3, under one scale a row. None keeps x as it is.
         input_scale: the tensor scale of NVFP4 activations, of shape `()` or `x.shape[:-1]`. By default each row gets
             its own, so that no token affects another.
 
@@ -78,8 +88,8 @@ def linear(
     operand, (n, _) = _check_weight("weight", weight, "N, K", "x", shape, device)
     if bias is not None:
         check_tensor("bias", bias, (n,), FLOATS, device)
-    if activations is not None:
-        activations = check_format("activations", activations)
+    activations = check_activations(activations)
+    if activations in BLOCK_SIZES:
         check_blocks("x", shape, activations)
     if input_scale is not None:
         input_scale = flat(check_global_scale("input_scale", input_scale, activations, x))
@@ -132,6 +142,7 @@ def moe(
     gated: bool = True,
     limit: Limit = None,
     weigh_inputs: bool = False,
+    activations: str | None = None,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
 ) -> Tensor:
@@ -147,6 +158,7 @@ def moe(
         gated: False for experts that have no gate, and compute `f(up)`.
         limit: the gate is first clamped from above to this, and up from both sides. Two numbers give each its own.
         weigh_inputs: whether a weight multiplies its expert's input, as in Llama 4, and not the result.
+        activations: "fp8" runs both GEMMs as `linear` does with it. None keeps their inputs as they are.
         gate_up_bias: shaped like gate_up's first two axes.
         down_bias: `[E, H]`.
 
@@ -157,6 +169,7 @@ def moe(
     first, (experts, both, hidden) = _check_weight("gate_up", gate_up, "E, 2 * I, H", "x", x.shape, device)
     second, down_shape = _check_weight("down", down, "E, H, I", "x", None, device)
     function = check_activation(activation, gated, limit)
+    activations = check_activations(activations, of_experts=True)
     check_expert_shapes(gate_up.shape, down_shape, function.parts)
     check_tensor("expert_ids", expert_ids, (*x.shape[:-1], "top_k"), INDICES, device)
     check_tensor("expert_weights", expert_weights, expert_ids.shape, FLOATS, device)
@@ -169,7 +182,9 @@ def moe(
     if weigh_inputs:
         x, expert_ids, expert_weights = weighed_inputs(x, expert_ids, expert_weights, experts)
     layer = Layer(x, expert_ids, expert_weights, function, down_shape[2], first, gate_up_bias, second)
-    out = without_backward("fp4.moe", tracked_experts(layer, down_bias), first.global_scale, second.global_scale)
+    out = without_backward(
+        "fp4.moe", tracked_experts(layer, down_bias, activations), first.global_scale, second.global_scale
+    )
     return out.sum(-2, dtype=out.dtype) if weigh_inputs else out
 
 

@@ -102,31 +102,31 @@ def _by_token(layer: Layer) -> Layer:
     return Layer(as_rows(layer.x), as_rows(layer.ids), as_rows(layer.weights), *layer[3:])
 
 
-def run_experts(layer: Layer, down_bias: Tensor | None) -> Tensor:
+def run_experts(layer: Layer, down_bias: Tensor | None, activations: str | None) -> Tensor:
     out = layer.x.new_empty(layer.x.shape)
-    moe_op(MoeParams(_by_token(layer), down_bias, as_rows(out)))
+    moe_op(MoeParams(_by_token(layer), down_bias, activations, as_rows(out)))
     return out
 
 
-def tracked_experts(layer: Layer, down_bias: Tensor | None) -> Tensor:
+def tracked_experts(layer: Layer, down_bias: Tensor | None, activations: str | None) -> Tensor:
     if wants_gradient(layer.x, layer.weights, layer.up_bias, down_bias):
-        return Experts.apply(*distinct(down_bias, *flattened(layer)))
-    return run_experts(layer, down_bias)
+        return Experts.apply(*distinct(down_bias, *flattened(layer)), activations)
+    return run_experts(layer, down_bias, activations)
 
 
 def _layer_from(fields: Sequence[Any]) -> Layer:
-    up, down = FP4Operand(*fields[8:13]), FP4Operand(*fields[14:])
+    up, down = FP4Operand(*fields[8:13]), FP4Operand(*fields[14:19])
     return Layer._make((*fields[:3], Activation(*fields[3:7]), fields[7], up, fields[13], down))
 
 
 class Experts(torch.autograd.Function):
-    """Autograd sees no tensor inside a tuple, so a `Layer` comes flattened."""
+    """Autograd sees no tensor inside a tuple, so a `Layer` comes flattened, and then `activations`."""
 
     @staticmethod
-    def forward(ctx: Any, down_bias: Tensor | None, *fields: Tensor | str | float | None) -> Tensor:
+    def forward(ctx: Any, down_bias: Tensor | None, *fields: Any) -> Tensor:
         keep_for_backward(ctx, down_bias, *[each if isinstance(each, Tensor) else None for each in fields])
         ctx.settings = [None if isinstance(each, Tensor) else each for each in fields]
-        return run_experts(_layer_from(fields), down_bias)
+        return run_experts(_layer_from(fields), down_bias, fields[19])
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -146,7 +146,7 @@ class Experts(torch.autograd.Function):
                     _through_down_bias(routed.ids, routed.weights, down_bias, given, as_rows(d_weights), d_down_bias)
         gradients, inputs = (d_x, d_weights, d_up_bias, d_down_bias), (x, weights, up_bias, down_bias)
         by_x, by_weights, by_up_bias, by_down_bias = first_order("fp4.moe", gradients, inputs, d_out)
-        return by_down_bias, by_x, None, by_weights, *[None] * 10, by_up_bias, *[None] * 5
+        return by_down_bias, by_x, None, by_weights, *[None] * 10, by_up_bias, *[None] * 6
 
 
 def _through_down_bias(

@@ -15,6 +15,7 @@ SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702  # gpt-oss's
 GELU_SLOPE, GELU_CUBE = math.sqrt(8 / math.pi), 0.044715  # the tanh form is `x * sigmoid(slope * (x + cube * x^3))`
 MAX_EXPERTS = 4096  # the routing kernel holds a count for each in registers
 MAX_CHOICES = 4096
+MOST_GEMV_CHOICES = 16  # a GEMV gives each its own warps
 # Every pass reads all the weights, so passes are long.
 _WORKSPACE_BYTES = 2**30
 
@@ -79,7 +80,17 @@ def token_passes(ids: Tensor, hidden: int, width: int, itemsize: int) -> Iterato
     return row_passes(tokens, choices * max(3 * (hidden + width), 256) * itemsize, _WORKSPACE_BYTES)
 
 
-def expert_rows(tokens: int, choices: int, experts: int, most: int) -> int:
-    """A tile that holds nearly every expert's rows under even routing. Busier experts take several."""
+def likely_rows(tokens: int, choices: int, experts: int) -> int:
+    """As many as nearly every expert stays within, under even routing."""
     mean = tokens * choices / experts
-    return tile_for(min(tokens, int(mean + 2 * mean**0.5) + 2), 8, most)
+    return min(tokens, int(mean + 2 * mean**0.5) + 2)
+
+
+def expert_rows(tokens: int, choices: int, experts: int, most: int) -> int:
+    """A tile that holds those. Busier experts take several."""
+    return tile_for(likely_rows(tokens, choices, experts), 8, most)
+
+
+def used_experts(tokens: int, choices: int, experts: int) -> float:
+    """On average, under even routing."""
+    return experts * (1 - max(1 - choices / experts, 0) ** tokens)

@@ -20,3 +20,12 @@ SEARCH_CEILING = 2.0**16
 
 # The least float32 that each dtype rounds to Inf. A value that would be quantised to it takes the next code down.
 OVERFLOW = {"float16": 2.0**16 - 2.0**4, "bfloat16": 2.0**128 - 2.0**119, "float32": float("inf")}
+
+# With FP8 activations, both operands are rounded to E4M3 under one scale a row. A row of x has its largest magnitude
+# over E4M3_MAX. A weight's row has the power of two that takes its largest block scale's exponent to FP8_TOP, and in
+# NVFP4 six times that: then codes 6, 3 and 1.5 stay exact, which hold two thirds of a weight's energy.
+E4M3_MAX = 448.0
+FP8_TOP = {"mxfp4": 6, "nvfp4": 7}
+FP8_LEAST_MXFP4_BYTE = 12  # a row's largest counts as at least this, so that the reciprocal of its scale fits
+# A weight's ties go away from zero. No other value is within 1% of a tie, so times this, rounding to even does that.
+FP8_TIES_AWAY = 1 + 2.0**-10

@@ -4,6 +4,8 @@ A unit is 64 features by 64 of K, and a matrix is `[N / 64, K / 64]` units, padd
 a warpgroup, 32 by 4, holds features `2 * pair` and `2 * pair + 1`. It has one 32-bit word for each 16 of K, made of
 four of the plain layout's bytes: numbers `lane` and `lane + 4` of both features. Scales go `[pair, block, feature]`.
 Nothing is lost: the layout is a permutation of bits.
+
+A panel's scales end with one more unit, which starts with its 64 features' FP8 scales, in bf16.
 """
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nibtile.fp4.formats import BLOCK_SIZES
+from nibtile.fp4.tiers.torch.fp8 import fp8_scales
 from nibtile.runtime.integers import ceil_div
 
 UNIT = 64
@@ -47,7 +50,7 @@ def _permute_words(codes: Tensor, inverse: bool) -> Tensor:
 
 
 def to_fragments(codes: Tensor, scales: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    """Plain `[..., N, K / 2]` and `[..., N, K / block]` to new uint8 `[..., N / 64, K / 64, bytes of a unit]`."""
+    """Plain `[..., N, K / 2]` and `[..., N, K / block]` to new uint8 `[..., N / 64, units, bytes of a unit]`."""
     *leading, n, width = codes.shape
     panels, units, blocks = ceil_div(n, UNIT), ceil_div(2 * width, UNIT), UNIT // BLOCK_SIZES[format]
     count = torch.Size(leading).numel() * panels
@@ -58,10 +61,14 @@ def to_fragments(codes: Tensor, scales: Tensor, format: str) -> tuple[Tensor, Te
 
     # Axes: panel, pair, feature, unit, 16 of K, 8 of K, lane.
     codes = padded(codes, 32).reshape(count, 32, 2, units, 4, 2, 4).permute(0, 3, 1, 6, 4, 5, 2)
-    scales = padded(scales, blocks).reshape(count, 32, 2, units, blocks).permute(0, 3, 1, 4, 2)
-    codes, scales = (each.clone(memory_format=torch.contiguous_format) for each in (codes, scales))
-    shape = *leading, panels, units
-    return _permute_words(codes, inverse=False).view(*shape, 2048), scales.view(*shape, UNIT * blocks)
+    codes, scales = codes.clone(memory_format=torch.contiguous_format), padded(scales, blocks)
+    stored = scales.new_zeros(count, units + 1, UNIT * blocks)
+    by_pair = scales.reshape(count, 32, 2, units, blocks).permute(0, 3, 1, 4, 2)
+    stored[:, :-1].unflatten(2, (32, blocks, 2)).copy_(by_pair)
+    if units:
+        stored[:, -1, : 2 * UNIT] = fp8_scales(scales, format).bfloat16().reshape(count, UNIT).view(torch.uint8)
+    shape = *leading, panels
+    return _permute_words(codes, inverse=False).view(*shape, units, 2048), stored.view(*shape, *stored.shape[1:])
 
 
 def from_fragments(codes: Tensor, scales: Tensor, n: int, k: int) -> tuple[Tensor, Tensor]:
@@ -70,7 +77,7 @@ def from_fragments(codes: Tensor, scales: Tensor, n: int, k: int) -> tuple[Tenso
     count, blocks = torch.Size(leading).numel() * panels, scales.shape[-1] // UNIT
     codes = _permute_words(codes.clone(memory_format=torch.contiguous_format), inverse=True)
     codes = codes.view(count, units, 32, 4, 4, 2, 2).permute(0, 2, 6, 1, 4, 5, 3)
-    scales = scales.reshape(count, units, 32, blocks, 2).permute(0, 2, 4, 1, 3)
+    scales = scales[..., :-1, :].reshape(count, units, 32, blocks, 2).permute(0, 2, 4, 1, 3)
     return (
         codes.reshape(*leading, panels * UNIT, units * 32)[..., :n, : k // 2].contiguous(),
         scales.reshape(*leading, panels * UNIT, units * blocks)[..., :n, : k * blocks // UNIT].contiguous(),

@@ -99,6 +99,7 @@ class Layer(NamedTuple):
 class MoeParams(NamedTuple):
     layer: Layer
     down_bias: Tensor | None
+    activations: str | None
     out: Out
 
 

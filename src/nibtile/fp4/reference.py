@@ -59,6 +59,25 @@ def quantize(x: Tensor, format: str, rule: str | None = None, global_scale: Tens
     )
 
 
+def fp8_rows(x: Tensor) -> Tensor:
+    """x's values as FP8 activations."""
+    scale = (_largest(x.cpu().float()) / torch.tensor(448.0)).clamp(min=2.0**-118)
+    scaled = x.cpu().float() * (1 / scale)
+    values = _E4M3[_nearest(scaled.abs(), _E4M3[:127])] * scaled.sign() * scale
+    return values.where(scale.isfinite(), torch.nan).to(x.device)
+
+
+def fp8_weight(weight: FP4Tensor) -> Tensor:
+    """Its values beside FP8 activations. Ties go away from zero."""
+    is_nvfp4, grid = weight.format == "nvfp4", _E4M3[:127].to(weight.device)
+    largest = _largest((_E4M3 if is_nvfp4 else _E8M0).to(weight.device)[weight.scales.long()])
+    bounded = largest.clamp(min=2.0**-9 if is_nvfp4 else 2.0**-115)
+    scale = bounded / (2 * bounded.frexp().mantissa) * (6 / 128 if is_nvfp4 else 1 / 64)
+    scaled = dequantize(FP4Tensor(weight.codes, weight.scales, weight.format)) / scale
+    values = grid[torch.bucketize(scaled.abs(), (grid[1:] + grid[:-1]) / 2, right=True)] * scaled.sign() * scale
+    return values if weight.global_scale is None else values * weight.global_scale.double()[..., None]
+
+
 def linear(
     x: Tensor,
     weight: FP4Tensor,
@@ -66,6 +85,8 @@ def linear(
     activations: str | None = None,
     input_scale: Tensor | None = None,
 ) -> Tensor:
+    if activations == "fp8":
+        return fp8_rows(x) @ fp8_weight(weight).T + (0 if bias is None else bias.double())
     if activations == "nvfp4" and input_scale is None:  # each row is a tensor of its own
         x = torch.stack([dequantize(quantize(row, "nvfp4")) for row in x.flatten(0, -2)]).view(x.shape)
     elif activations is not None:
@@ -89,13 +110,19 @@ def moe(
     gated: bool = True,
     limit: float | tuple[float, float] | None = None,
     weigh_inputs: bool = False,
+    activations: str | None = None,
 ) -> Tensor:
     """Every expert on every token, and then only the chosen ones' results."""
     out, weights = torch.zeros_like(x, dtype=torch.float64), expert_weights.double()[..., None]
-    for expert, (first, second) in enumerate(zip(dequantize(gate_up), dequantize(down), strict=True)):
-        rows = x.double()[..., None, :] * (weights if weigh_inputs else 1)
+
+    def rounded(rows: Tensor) -> Tensor:
+        return rows if activations is None else fp8_rows(rows.to(x.dtype))
+
+    matrices = map(dequantize if activations is None else fp8_weight, (gate_up, down))
+    for expert, (first, second) in enumerate(zip(*matrices, strict=True)):
+        rows = rounded(x.double()[..., None, :] * (weights if weigh_inputs else 1))
         both = rows @ first.T + (0 if gate_up_bias is None else gate_up_bias[expert].double())
-        result = activated(both, activation, gated, limit) @ second.T
+        result = rounded(activated(both, activation, gated, limit)) @ second.T
         result = result + (0 if down_bias is None else down_bias[expert].double())
         out += (result * (1 if weigh_inputs else weights)).where((expert_ids == expert)[..., None], 0).sum(-2)
     return out
@@ -118,6 +145,10 @@ def activated(
     limit = limit or (7 if is_gpt_oss else torch.inf)
     most_gate, most_up = limit if isinstance(limit, tuple) else (limit, limit)
     return function(gate.clamp(max=most_gate)) * (up.clamp(-most_up, most_up) + is_gpt_oss)
+
+
+def _largest(rows: Tensor) -> Tensor:
+    return torch.nn.functional.pad(rows.abs(), (0, 1)).amax(-1, keepdim=True)
 
 
 def _nearest(values: Tensor, table: Tensor) -> Tensor:

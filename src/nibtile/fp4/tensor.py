@@ -87,6 +87,14 @@ def check_format(name: str, format: str) -> str:
     return lowered
 
 
+def check_activations(activations: str | None, of_experts: bool = False) -> str | None:
+    if activations is None:
+        return None
+    activations = activations.lower() if isinstance(activations, str) else activations
+    check_choice("activations", activations, ("fp8",) if of_experts else (*BLOCK_SIZES, "fp8"))
+    return activations
+
+
 def check_blocks(name: str, shape: tuple[int, ...], format: str) -> None:
     if not shape:
         raise ValueError(f"{name} has no axes, but must have shape [..., K]")

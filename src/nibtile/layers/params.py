@@ -1,10 +1,12 @@
 """What the step's kernels take besides tensors. They check no sizes."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
 from nibtile.fp4.packed import PackedFP4Tensor, operand_of
+from nibtile.fp4.params import FP4Operand
 from nibtile.fp8.tensor import FP8Tensor
 from nibtile.runtime.plans import CONTAINERS
 
@@ -90,8 +92,12 @@ class Matrix(NamedTuple):
             if weight.scales.shape[-1] == 1:
                 return cls(weight.codes, None, weight.scales[..., 0], bias, "fp8", 0, n, k)
             return cls(weight.codes, weight.scales, None, bias, "fp8", 0, n, k, weight.group)
-        codes, scales, format, _, factor = operand_of(weight)
-        return cls(codes, scales, None if factor is None else factor.expand(weight.shape[:-1]), bias, format, 0, n, k)
+        return cls.of_operand(operand_of(weight), weight.shape, bias)
+
+    @classmethod
+    def of_operand(cls, operand: FP4Operand, shape: Sequence[int], bias: Tensor | None) -> Self:
+        codes, scales, format, _, factor = operand
+        return cls(codes, scales, None if factor is None else factor.expand(shape[:-1]), bias, format, 0, *shape[-2:])
 
     @property
     def is_fp4(self) -> bool:

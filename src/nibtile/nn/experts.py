@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nibtile import fp4
 from nibtile.fp4.experts import Limit, check_activation, check_expert_shapes
+from nibtile.fp4.tensor import check_activations
 from nibtile.nn.module import FP4Module, zero_weight
 
 
@@ -18,8 +19,9 @@ class FP4Experts(FP4Module):
 
     gate_up_bias: torch.nn.Parameter | None
     down_bias: torch.nn.Parameter | None
-    gated, weigh_inputs = True, False  # 0.1.0's pickles lack these three
+    gated, weigh_inputs = True, False  # 0.1.0's pickles lack these four
     limit: Limit = None
+    activations: str | None = None
 
     def __init__(
         self,
@@ -33,6 +35,7 @@ class FP4Experts(FP4Module):
         gated: bool = True,
         limit: Limit = None,
         weigh_inputs: bool = False,
+        activations: str | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -40,6 +43,7 @@ class FP4Experts(FP4Module):
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
         function = check_activation(activation, gated, limit)
         self.activation, self.gated, self.limit, self.weigh_inputs = function.function, gated, limit, weigh_inputs
+        self.activations = check_activations(activations, of_experts=True)
         rows = function.parts * intermediate_size
         shapes = (num_experts, rows, hidden_size), (num_experts, hidden_size, intermediate_size)
         check_expert_shapes(*shapes, function.parts)
@@ -57,6 +61,7 @@ class FP4Experts(FP4Module):
         gated: bool = True,
         limit: Limit = None,
         weigh_inputs: bool = False,
+        activations: str | None = None,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
     ) -> Self:
@@ -64,7 +69,13 @@ class FP4Experts(FP4Module):
         gate_up, down = fp4.pack(gate_up), fp4.pack(down)
         check_expert_shapes(gate_up.shape, down.shape, 2 if gated else 1)
         layer = cls(
-            *down.shape, activation=activation, gated=gated, limit=limit, weigh_inputs=weigh_inputs, device="meta"
+            *down.shape,
+            activation=activation,
+            gated=gated,
+            limit=limit,
+            weigh_inputs=weigh_inputs,
+            activations=activations,
+            device="meta",
         )
         for name, weight, bias in (("gate_up", gate_up, gate_up_bias), ("down", down, down_bias)):
             layer._hold(name, weight)
@@ -90,6 +101,7 @@ class FP4Experts(FP4Module):
             gated=self.gated,
             limit=self.limit,
             weigh_inputs=self.weigh_inputs,
+            activations=self.activations,
             gate_up_bias=self.gate_up_bias,
             down_bias=self.down_bias,
         )
@@ -97,7 +109,9 @@ class FP4Experts(FP4Module):
     def extra_repr(self) -> str:
         sizes = f"{self.num_experts}, {self.hidden_size}, {self.intermediate_size}"
         unusual = [
-            each for each in ("gated", "limit", "weigh_inputs") if getattr(self, each) != getattr(FP4Experts, each)
+            each
+            for each in ("gated", "limit", "weigh_inputs", "activations")
+            if getattr(self, each) != getattr(FP4Experts, each)
         ]
         options = "".join(f", {each}={getattr(self, each)!r}" for each in ["activation", *unusual])
         return f"{sizes}, format={self.down.format!r}{options}"

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from nibtile import fp4
-from nibtile.fp4.tensor import check_format
+from nibtile.fp4.tensor import check_activations
 from nibtile.nn.module import FP4Module, PackedLinear, zero_weight
 
 
 class FP4Linear(FP4Module, PackedLinear):
     """`fp4.linear` as a layer. A new one holds zeros, ready for `load_state_dict`.
 
-    `dtype` is the bias's, which wants no gradient at first. `activations` names a format to quantise the input to.
+    `dtype` is the bias's, which wants no gradient at first. `activations` is as in `fp4.linear`.
     It is a `torch.nn.Linear` so that peft can adapt it, but its weight is no tensor.
     """
 
@@ -32,7 +32,7 @@ class FP4Linear(FP4Module, PackedLinear):
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
-        self.activations = None if activations is None else check_format("activations", activations)
+        self.activations = check_activations(activations)
         self._hold("weight", zero_weight((out_features, in_features), format, device))
         self._hold_bias("bias", torch.zeros(out_features, device=device, dtype=dtype) if bias else None, "weight")
 

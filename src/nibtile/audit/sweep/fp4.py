@@ -52,6 +52,7 @@ def _products(gpu: Gpu, random: Random) -> Iterator[Layer]:
             fixed = _kind(random, terms) | coins(random, "packed", "bias")
             yield Layer("triton", fp4.linear, fixed, among(points), [_tiles(config)])
     for format in _FORMATS:
+        yield Layer("triton", fp4.linear, {"format": format, "activations": "fp8"}, within(m=(1, 200)))
 
         def scaled(m: int, n: int, k: int) -> triton_heuristics.GemmConfig | None:
             config = triton_heuristics.scaled_config(gpu, 1, m, n, k)
@@ -110,7 +111,8 @@ def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
 
         def rule(m: int, n: int, k: int, packed: bool = packed) -> hopper_heuristics.Tiling | None:
             tiling = hopper_heuristics.gemm_schedule(gpu, 1, m, n, k, 1, packed).tiling
-            return tiling if _is_small(n, k) else None
+            is_taken = not packed and hopper_heuristics.one_wave_rows(gpu, 1, m, n, k)
+            return tiling if _is_small(n, k) and not is_taken else None
 
         for tiling, points in by_config(rule, **_GRID).items():
             reached = [tiling._asdict() | {"packed": packed}]
@@ -118,6 +120,32 @@ def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
                 yield Layer("hopper", fp4.linear, _kind(random, 1) | coins(random, "bias"), among(points), reached)
             else:
                 yield Layer("hopper", fp4.nvfp4_gemm, {"batch": 1}, among(points), reached)
+
+    def one_wave(m: int, n: int, k: int) -> int | None:
+        return hopper_heuristics.one_wave_rows(gpu, 1, m, n, k)
+
+    for rows, points in by_config(one_wave, **_GRID).items():
+        yield Layer("hopper", fp4.nvfp4_gemm, {"batch": 1}, among(points), [{"rows": rows}])
+
+    def in_fp8(m: int, n: int, k: int) -> hopper_heuristics.Tiling | None:
+        return hopper_heuristics.gemm_schedule(gpu, 1, m, n, k, 1, True, True).tiling if _is_small(n, k) else None
+
+    for tiling, points in by_config(in_fp8, **_GRID).items():
+        fixed = {"activations": "fp8", "format": random.choice(_FORMATS), **coins(random, "bias")}
+        yield Layer("hopper", fp4.linear, fixed, among(points), [tiling._asdict() | {"fp8": True}])
+
+    for options in {}, {"activations": "fp8"}, {"backward": True}:
+
+        def routed(tokens: int, options: Sizes = options) -> hopper_heuristics.Tiling:
+            block_m = hopper_heuristics.expert_block_m(tokens, 2, 3, 1, "backward" in options)
+            return hopper_heuristics.expert_schedule(
+                gpu, block_m, tokens, 2, 3, 256, 256, 1, "activations" in options
+            ).tiling
+
+        for tiling, points in by_config(routed, tokens=range(17, 500, 9)).items():
+            fixed = {"width": 128, "format": random.choice(_FORMATS), **options}
+            yield Layer("hopper", fp4.moe, fixed, among(points), [tiling._asdict() | {"packed": True, "grouped": True}])
+    yield Layer("hopper", fp4.linear, {"n": 8 * random.randint(2, 40), "backward": True}, within(m=(1, 400)))
 
     def small(m: int, n: int, k: int) -> hopper_heuristics.SmallTiling | None:
         return hopper_heuristics.small_tiling(gpu, m, n, k)

@@ -14,6 +14,10 @@ from nibtile.fp4 import FP4Tensor, layouts, reference
 LIMITS = {torch.bfloat16: 3e-3, torch.float16: 5e-4, torch.float32: 1e-5}
 # An expert's rows are rounded between its steps.
 EXPERT_LIMITS = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 1e-5}
+FP8_SUM_LIMIT = 2e-3  # Hopper's FP8 tensor cores keep about 14 bits of a sum
+# An error that small still moves a few activated values to the next code of E4M3, which is 9% away. Leaving out a
+# rounding errs by 2.6e-2 or more.
+FP8_EXPERT_LIMIT = 1.5e-2
 
 
 def _packed(arguments: Arguments) -> Arguments:
@@ -61,7 +65,8 @@ def linear(
     arguments = {"x": _normal(device, dtype, m, k), "weight": weight, "activations": activations}
     if bias:
         arguments["bias"] = 100 * _normal(device, dtype, n)
-    trial = Trial(fp4.linear, reference.linear, arguments, LIMITS[dtype], {"x": 0}, prepare=_packed if packed else dict)
+    limit = max(LIMITS[dtype], FP8_SUM_LIMIT) if activations == "fp8" else LIMITS[dtype]
+    trial = Trial(fp4.linear, reference.linear, arguments, limit, {"x": 0}, prepare=_packed if packed else dict)
     return trial.backward(["x"], trial.limit, d_out=_normal(device, dtype, m, n)) if backward else trial
 
 
@@ -94,6 +99,7 @@ def moe(
     activation: str = "silu",
     gated: bool = True,
     bias: bool = False,
+    activations: str | None = None,
     backward: bool = False,
 ) -> Trial:
     gate_up, down = random_experts(experts, hidden, width, format, device, gated)
@@ -105,7 +111,8 @@ def moe(
     if bias:
         arguments["gate_up_bias"] = _normal(device, dtype, experts, (1 + gated) * width)
         arguments["down_bias"] = _normal(device, dtype, experts, hidden)
-    trial = Trial(fp4.moe, reference.moe, arguments, EXPERT_LIMITS[dtype], dict.fromkeys(routed, 0), prepare=_packed)
+    arguments["activations"], limit = activations, EXPERT_LIMITS[dtype] if activations is None else FP8_EXPERT_LIMIT
+    trial = Trial(fp4.moe, reference.moe, arguments, limit, dict.fromkeys(routed, 0), prepare=_packed)
     names = "x", "expert_weights", "gate_up_bias", "down_bias"
     return trial.backward(names, trial.limit, d_out=_normal(device, dtype, tokens, hidden)) if backward else trial
 

@@ -3,6 +3,8 @@
 A program takes 1,024 features of one row. `CFG` has the fields of an `Activation`.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,14 +21,21 @@ GELU_SLOPE, GELU_CUBE = tl.constexpr(experts.GELU_SLOPE), tl.constexpr(experts.G
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
+    """Of `SLOPE * x`, in five instructions. `exp` and a division take 13, by their care for subnormals."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * (-SLOPE * 1.4426950408889634)))
+    return root * root
+
+
+@triton.jit
 def function_of(x: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
     """NaN passes through, as in torch."""
     if CFG.function == "silu":
-        return x / (1.0 + tl.exp(-x))
+        return x * _sigmoid(x, 1.0)
     elif CFG.function == "clamped_swiglu":
-        return x / (1.0 + tl.exp(-SWIGLU_SLOPE * x))
+        return x * _sigmoid(x, SWIGLU_SLOPE)
     elif CFG.function == "gelu_tanh":
-        return x / (1.0 + tl.exp(-GELU_SLOPE * (x + GELU_CUBE * x * x * x)))
+        return x * _sigmoid(x + GELU_CUBE * x * x * x, GELU_SLOPE)
     elif CFG.function == "gelu":
         return 0.5 * x * (1.0 + tl.erf(x * 0.5**0.5))
     elif CFG.function == "relu":
@@ -71,6 +80,11 @@ def _activation_kernel(
     gates = tl.load(gate + row * gate_stride + features, mask=features < width).to(tl.float32)
     ups = tl.load(up + row * up_stride + features, mask=features < width).to(tl.float32) if CFG.gated else 1.0
     tl.store(out + row * width + features, activate(gates, ups, CFG), mask=features < width)
+
+
+def epilogue_options(activation: experts.Activation | None) -> dict[str, Any]:
+    """For the `CFG` of a GEMM that may activate its results."""
+    return activation._asdict() if activation else {"function": None, "gated": False}
 
 
 def activate_rows(gate: Tensor, up: Tensor, activation: experts.Activation, out: Tensor) -> None:

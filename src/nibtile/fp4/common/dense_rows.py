@@ -24,7 +24,7 @@ from nibtile.fp4.params import FP4Operand
 from nibtile.runtime.integers import ceil_div, round_up, row_passes
 from nibtile.runtime.kernels.arguments import at, strided
 from nibtile.runtime.kernels.launch import launch
-from nibtile.runtime.kernels.pdl import pdl_wait
+from nibtile.runtime.kernels.pdl import pdl_wait, prefetch
 
 _BLOCK_M, _BLOCK_K = 4, 256
 _COPY_ELEMENTS = 96 * 2**20  # at a time. With the partial sums, the workspace stays under 256 MiB.
@@ -48,12 +48,16 @@ def _dense_rows_kernel(
     CAPABILITY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    pdl_wait(PDL)
     k = k // ALIGN * ALIGN
     steps, m_tiles = tl.cdiv(k, BLOCK_K), tl.cdiv(m, BLOCK_M)
     step, tile = tl.program_id(0) % steps, tl.program_id(0) // steps
     batch, rows = (tile // m_tiles).to(tl.int64), tile % m_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
     row, columns = rows.to(tl.int64)[:, None], step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    if IS_DENSE and PDL:
+        prefetch(
+            at(a, (tl.minimum(row, m - 1), tl.minimum(step * BLOCK_K + 8 * tl.arange(0, BLOCK_K // 8), k - 1)[None, :]))
+        )
+    pdl_wait(PDL)
 
     if IS_DENSE:
         inside = (row < m) & (columns < k)

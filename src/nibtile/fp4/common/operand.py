@@ -93,7 +93,7 @@ def load_tile(
         tile = _gather_words(words, row, word, k, mask)
     else:
         tile = tl.load(words + word_offsets(row, word, k // 8, operand.layout), mask=mask, other=0)
-    return tile, _load_scales(operand, batch, rows, m, step, k, BLOCK_K)
+    return tile, load_scales(operand, batch, rows, m, step, k, BLOCK_K)
 
 
 @triton.jit
@@ -116,11 +116,11 @@ def load_tile_as_bytes(
     else:
         offsets = row.to(tl.int64) * (k // 2) + byte
     tile = tl.load(operand.codes + batch * operand.strides[0] + offsets, mask=mask, other=0)
-    return tile, _load_scales(operand, batch, rows, m, step, k, BLOCK_K)
+    return tile, load_scales(operand, batch, rows, m, step, k, BLOCK_K)
 
 
 @triton.jit
-def _load_scales(
+def load_scales(
     operand: tl.tuple,
     batch: tl.tensor,
     rows: tl.tensor,
@@ -137,7 +137,7 @@ def _load_scales(
         mask &= block < row_blocks
     if operand.layout == "fragments":
         BLOCKS: tl.constexpr = 64 // BLOCK
-        scales += ((row // 64).to(tl.int64) * tl.cdiv(k, 64) + block // BLOCKS) * (64 * BLOCKS)
+        scales += ((row // 64).to(tl.int64) * (tl.cdiv(k, 64) + 1) + block // BLOCKS) * (64 * BLOCKS)
         return tl.load(scales + (row % 64 // 2 * BLOCKS + block % BLOCKS) * 2 + row % 2, mask=mask, other=0)
     elif operand.layout == "aiter" and BLOCK_K == 8 * BLOCK and rows.shape[0] >= 32:
         return tl.where(mask, _load_aiter_runs(scales, rows, m, step, row_blocks), 0)

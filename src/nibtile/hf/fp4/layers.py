@@ -106,7 +106,8 @@ def _experts(plan: Plan, name: str, experts: Experts, device: torch.device) -> M
         return FP8Experts(up, down, **options)
     first, second = (FP4Tensor(each["codes"], each["scales"], format, each.get("global_scale")) for each in stacks)
     biases = {"gate_up_bias": stacks[0].get("bias"), "down_bias": stacks[1].get("bias")}
-    return FP4Experts.from_weights(first, second, **options | biases)
+    activations = "fp8" if plan.recipe.activations == "fp8" else None
+    return FP4Experts.from_weights(first, second, activations=activations, **options | biases)
 
 
 def _offer_parameters(layer: Module, stock: Module, dtype: torch.dtype, device: torch.device) -> None:

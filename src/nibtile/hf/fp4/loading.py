@@ -33,7 +33,7 @@ def from_pretrained(
         name_or_folder: a model on the hub, or its folder.
         fp4: "nvfp4" or "mxfp4", to quantise the dense layers as they load, a matrix at a time.
         rule: `fp4.quantize`'s.
-        activations: a format for FP4 linear layers to quantise their inputs to. None is weights only.
+        activations: `fp4.linear`'s, for the FP4 linear layers. "fp8" applies to experts too. None is weights only.
         skip: globs of modules that `fp4` is to leave as they are stored, such as "*.down_proj".
         include: globs of modules that it is to quantise too, such as "lm_head". `skip` comes first.
         accelerate: whether to call `accelerate` on the model.

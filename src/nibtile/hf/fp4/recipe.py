@@ -8,7 +8,7 @@ from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nibtile.fp4.formats import RULES
-from nibtile.fp4.tensor import check_format
+from nibtile.fp4.tensor import check_activations, check_format
 from nibtile.runtime.checks import check_choice
 
 METHOD = "nibtile"
@@ -29,7 +29,7 @@ def check_recipe(
     format: str | None, rule: str | None, activations: str | None = None, skip: Globs = (), include: Globs = ()
 ) -> Recipe:
     """Names come back in lower case, and with no rule the format's default."""
-    activations = None if activations is None else check_format("activations", activations)
+    activations = check_activations(activations)
     skip, include = _checked_globs("skip", skip), _checked_globs("include", include)
     if format is None:
         for name, value in ("rule", rule), ("skip", list(skip) or None), ("include", list(include) or None):
@@ -68,7 +68,7 @@ class FP4Config(QuantizationConfigMixin):
     Args:
         format: "nvfp4" or "mxfp4".
         rule: `fp4.quantize`'s.
-        activations: a format for FP4 linear layers to quantise their inputs to. None is weights only.
+        activations: `fp4.linear`'s, for the FP4 linear layers. "fp8" applies to experts too. None is weights only.
         skip: globs of modules to leave dense, such as "*.down_proj".
         include: globs of modules to quantise that would stay dense, such as "lm_head". `skip` comes first.
     """

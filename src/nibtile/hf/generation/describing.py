@@ -226,6 +226,7 @@ class _Reader:
             require(activation.gated and not layer.weigh_inputs, "its experts are of another kind")
             gate_up = self.packed(layer.gate_up, layer.gate_up_bias, logits.n, 2 * width, self.hidden)
             down = self.packed(layer.down, layer.down_bias, logits.n, self.hidden, width)
+            gate_up = gate_up._replace(activations=getattr(layer, "activations", None))
         else:
             check_part(layer, "Experts")
             if is_gpt_oss:

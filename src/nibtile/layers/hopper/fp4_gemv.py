@@ -12,6 +12,8 @@ codes. That halves the instructions of dequantising, so a CTA whose weights came
 Tensors have the axes `[part, warp, pair, lane]`, with one element a thread.
 """
 
+import torch
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -157,16 +159,20 @@ def _fp4_gemv_kernel(
     pair, lane = _axis(2, 8, LAYOUT), _axis(3, 4, LAYOUT)
     threads, thread = (warp, pair, lane), ((part * CFG.splits + warp) * 8 + pair) * 4 + lane
     place = locate(ids, part, CFG, PDL)
-    _, source, index, expert, first = place
+    _, source, index, expert, first, exists = place
+    if CFG.mode == "gated" and ids is not None:
+        if not exists:
+            return
 
     stored = first + pick(CFG.firsts, index)
-    unit, own = (expert * CFG.panels + stored // 64) * CFG.units + 2 * warp, stored % 64 // 2 + pair
+    panel, own = expert * CFG.panels + stored // 64, stored % 64 // 2 + pair
+    unit = panel * CFG.units + 2 * warp
     codes = pick(datas, index) + unit * 2048 + (own * 4 + lane) * 16
-    scales = pick(all_scales, index) + (unit + lane // 2) * CFG.unit_scales
+    scales = pick(all_scales, index) + (unit + panel + lane // 2) * CFG.unit_scales
     scales += own * 8 + lane % 2 * 4 if CFG.format == "nvfp4" else own * 4
     units = CFG.units - 2 * warp
     if CFG.mode == "summed":
-        units = gl.where(part < CFG.choices, units, 0)
+        units = gl.where(exists, units, 0)
 
     # This only reserves the room. Nothing else uses shared memory until the barrier below, so the ring is at its start.
     room = gl.allocate_shared_memory(
@@ -216,8 +222,11 @@ def _fp4_gemv_kernel(
 
 def _tiling(call: Gemv, gpu: Gpu) -> tuple[int, int]:
     """The warps of a CTA, and the steps that it has in flight. Timed in whole steps, where kernels share the SMs."""
+    if call.tokens > 2:  # many waves, so small CTAs leave no SM idle
+        return (8, 3) if call.mode == "summed" else (4, 3)
     if call.ids is not None:
-        return (16, 4) if call.mode == "summed" else (8, 4)
+        depth = 2 if call.norm is None and call.residual is None else 4  # `fp4.moe` alone, or a part of a step
+        return 16 if call.mode == "summed" else 8, depth
     if call.matrices[0].k > 8192:  # few CTAs, each with much to read
         return 8, 8
     if call.mode == "gated" and call.out.shape[1] > 32 * gpu.num_sms:  # several waves
@@ -225,8 +234,17 @@ def _tiling(call: Gemv, gpu: Gpu) -> tuple[int, int]:
     return 8, 2  # It is soon done, and leaves the next kernels room to start.
 
 
+def is_in_pairs(rows: Tensor) -> bool:
+    """Whether they are bf16, and start at multiples of 4 bytes."""
+    return (
+        rows.dtype == torch.bfloat16
+        and rows.stride(-1) == 1
+        and (rows.data_ptr() | 2 * sum(rows.stride()[:-1])) % 4 == 0
+    )
+
+
 def fp4_gemv(call: Gemv) -> None:
-    """x and the norm's weight are bf16, in rows that start at multiples of 4 bytes."""
+    """For an x and a norm's weight that `is_in_pairs`."""
     matrix, gpu = call.matrices[0], gpu_of(call.x.device)
     units, (warps, depth) = ceil_div(matrix.k, UNIT), _tiling(call, gpu)
     # With one warp no sum would cross warps, and the kernel would not declare shared memory.

@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibtile.fp4.common.activation import activate_rows
+from nibtile.fp4.common.activation import activate, epilogue_options
 from nibtile.fp4.common.combine import combine
 from nibtile.fp4.common.routing import Routes, route
-from nibtile.fp4.experts import Activation, expert_rows
+from nibtile.fp4.experts import MOST_GEMV_CHOICES, Activation, expert_rows
 from nibtile.layers.params import Matrix
+from nibtile.layers.triton.dense_gemv import dense_gemv
+from nibtile.layers.triton.gemv import gemv_moe
 from nibtile.layers.triton.matrices import (
     find_matrix,
     load_by_feature,
@@ -65,6 +67,8 @@ def _dense_gemm_kernel(
     sources = rows if order is None else tl.load(order + rows, mask=rows < end, other=0).to(tl.int64)
     features, columns = (first + tl.arange(0, CFG.block_n)).to(tl.int64)[None, :], tl.arange(0, CFG.block_k)
     inside = features < pick(CFG.sizes, index)
+    if CFG.gated and not CFG.interleaved:  # a gate's feature goes beside the one that it multiplies
+        features = features // 2 + features % 2 * (CFG.sizes[0] // 2)
 
     x += sources * CFG.x_stride + columns[None, :]
     weights = pick_pointer(datas, index, CFG) + expert.to(tl.int64) * pick(CFG.data_by_expert, index)
@@ -85,6 +89,12 @@ def _dense_gemm_kernel(
         factors, CFG.factor_by_expert, CFG.factor_by_feature, index, expert, features, inside, 1.0, CFG
     )
     acc += load_by_feature(biases, CFG.bias_by_expert, CFG.bias_by_feature, index, expert, features, inside, 0.0, CFG)
+    if CFG.gated:
+        gate, up = tl.split(tl.reshape(acc, (CFG.block_m, CFG.block_n // 2, 2)))
+        acc, features = activate(gate, up, CFG), first // 2 + tl.arange(0, CFG.block_n // 2)[None, :]
+        inside = features < CFG.sizes[0] // 2
+    elif CFG.function is not None:
+        acc = activate(acc, 1.0, CFG)
     acc *= scale
     inside &= rows < end
     if residual is not None:
@@ -105,8 +115,13 @@ def dense_gemm(
     scale: float = 1.0,
     routes: tuple[Routes, int] | None = None,
     gathers: bool = False,
+    activation: Activation | None = None,
+    interleaved: bool = False,
 ) -> None:
-    """`out = residual + scale * results`. `routes` come with their tiles' rows, and `gathers` takes x by token."""
+    """`out = residual + scale * results`. `routes` come with their tiles' rows, and `gathers` takes x by token.
+
+    An `activation` is of one matrix's results. If they are `interleaved`, the gate's rows and the others take turns.
+    """
     gpu, itemsize = gpu_of(x.device), matrices[0].data.itemsize
     block_m = rows_tile(len(out)) if routes is None else routes[1]
     m_tiles = ceil_div(len(out), block_m) if routes is None else routes[0].most_tiles
@@ -119,6 +134,8 @@ def dense_gemm(
     stage = block_k * (block_m * max(itemsize, x.itemsize) + block_n * itemsize)
     config = kernel_config(
         **sizes_of(matrices, block_n),
+        **epilogue_options(activation),
+        interleaved=interleaved,
         block_m=block_m,
         block_k=block_k,
         precision=gpu.float32_dot,
@@ -136,6 +153,11 @@ def dense_gemm(
     )
 
 
+def are_few(ids: Tensor, experts: int) -> bool:
+    """For GEMVs, which multiply by an expert once for each of its tokens."""
+    return (len(ids) == 1 or 2 * ids.numel() <= experts) and ids.shape[1] <= MOST_GEMV_CHOICES
+
+
 def dense_moe(
     x: Tensor,
     up: Matrix,
@@ -146,13 +168,14 @@ def dense_moe(
     out: Tensor,
     interleaved: bool = False,
 ) -> None:
-    """`fp4.moe`, on its routing. With `interleaved`, the gate's rows and the others take turns."""
-    experts, width, pairs = len(up.data), down.k, ids.numel()
+    """`fp4.moe`, on its kernels' routing. With `interleaved`, the gate's rows and the others take turns."""
+    experts, pairs = len(up.data), ids.numel()
+    if are_few(ids, experts) and not interleaved and all(each.stride(-1) == 1 for each in (x, up.data, down.data)):
+        return gemv_moe(dense_gemv, x, up, down, ids, weights, activation, out)
     block_m = rows_tile(expert_rows(len(ids), ids.shape[1], experts, 128))
-    routes = route(ids, experts, block_m)
-    both, activated, results = (x.new_empty(pairs, each) for each in (up.n, width, down.n))
-    dense_gemm(x, [up], both, routes=(routes, block_m), gathers=True)
-    both = both.view(pairs, width, 2).mT.reshape(pairs, -1) if interleaved else both
-    activate_rows(both[:, :width], both[:, -width:], activation, activated)
+    routes, activated, results = route(ids, experts, block_m), x.new_empty(pairs, down.k), x.new_empty(pairs, down.n)
+    dense_gemm(
+        x, [up], activated, routes=(routes, block_m), gathers=True, activation=activation, interleaved=interleaved
+    )
     dense_gemm(activated, [down], results, routes=(routes, block_m))
-    combine(results, routes, ids, weights, experts, out)
+    return combine(results, routes.rows, weights, out)

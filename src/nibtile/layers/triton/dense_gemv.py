@@ -73,10 +73,13 @@ def _dense_gemv_kernel(
 ) -> None:
     part = tl.arange(0, CFG.parts)[:, None, None]
     place = locate(ids, part, CFG, PDL)
-    row, source, index, expert, first = place
+    row, source, index, expert, first, exists = place
+    if CFG.mode == "gated" and ids is not None:
+        if not exists:
+            return
     features = first + tl.arange(0, CFG.block_n)[None, :, None]
     inside = is_inside(index, features, CFG)
-    live = inside & (part < CFG.choices) if CFG.mode == "summed" else inside
+    live = inside & exists if CFG.mode == "summed" else inside
     rows = pick_pointer(datas, index, CFG) + expert * pick(CFG.data_by_expert, index)
     rows += features.to(tl.int64) * pick(CFG.data_by_feature, index)
     own_scales = scale_rows(scales, index, expert, features, CFG)

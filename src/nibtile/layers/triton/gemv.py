@@ -9,13 +9,14 @@ A CTA has `parts`, which depend on the mode:
 | mode | parts | result |
 | --- | --- | --- |
 | "concat" | one | each matrix's features, side by side |
-| "gated" | the gate's rows and the up projection's | their activation; with ids, a row for each token's each expert |
+| "gated" | any gate's rows, and the up projection's | their activation; with ids, a row for each token's each expert |
 | "summed" | a token's experts | their sum under the routing weights |
 
-The last must follow a gated one with the same ids, since it reads those before its wait.
+The last must follow a gated one with the same ids, since it reads those before its wait. An id that names no
+expert adds nothing. CTAs of the same features run together, so tokens that share an expert read it from memory once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -23,15 +24,14 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.common.activation import activate
-from nibtile.fp4.experts import Activation
+from nibtile.fp4.experts import MOST_GEMV_CHOICES, Activation
 from nibtile.layers.params import Matrix, Norm
 from nibtile.layers.triton.matrices import find_matrix, load_by_feature, pick, pointers_of, sizes_of
 from nibtile.runtime.integers import ceil_div, tile_for
 from nibtile.runtime.kernels.arguments import kernel_config
+from nibtile.runtime.kernels.counting import divide
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
-
-MOST_CHOICES = 16
 
 
 class Gemv(NamedTuple):
@@ -42,7 +42,7 @@ class Gemv(NamedTuple):
     out: Tensor
     norm: Norm | None = None
     activation: Activation | None = None
-    ids: Tensor | None = None  # [tokens, choices], all valid
+    ids: Tensor | None = None  # [tokens, choices]
     routing_weights: Tensor | None = None
     residual: Tensor | None = None
     scale: float = 1.0
@@ -56,8 +56,13 @@ class Gemv(NamedTuple):
         return 1 if self.ids is None else self.ids.shape[1]
 
     @property
+    def tokens(self) -> int:
+        """That are routed."""
+        return 0 if self.ids is None else len(self.ids)
+
+    @property
     def parts(self) -> int:
-        return {"concat": 1, "gated": 2, "summed": tile_for(self.choices, 1, MOST_CHOICES)}[self.mode]
+        return self.activation.parts if self.activation else tile_for(self.choices, 1, MOST_GEMV_CHOICES)
 
 
 def launch_gemv(
@@ -69,6 +74,8 @@ def launch_gemv(
         **sizes | tiling,
         **{name: getattr(call, name) for name in ("mode", "choices", "parts")},
         **(activation._asdict() if activation else {}),
+        experts=0 if ids is None else len(matrices[0].data),
+        by_tile=call.tokens > 1,
         offset=0 if norm is None else norm.offset,
         x_stride=x.stride(0),
         out_stride=out.stride(0),
@@ -84,26 +91,48 @@ def launch_gemv(
     )
 
 
+def gemv_moe(
+    gemv: Callable[[Gemv], None],
+    x: Tensor,
+    up: Matrix,
+    down: Matrix,
+    ids: Tensor,
+    weights: Tensor,
+    activation: Activation,
+    out: Tensor,
+) -> None:
+    """`fp4.moe` in two launches, for at most `MOST_GEMV_CHOICES` choices."""
+    ids, weights, activated = ids.contiguous(), weights.contiguous(), x.new_empty(ids.numel(), down.k)
+    gemv(Gemv(x, up.halves() if activation.gated else [up], activated, activation=activation, ids=ids))
+    gemv(Gemv(activated, [down], out, ids=ids, routing_weights=weights))
+
+
 @triton.jit
 def locate(ids: "tl.tensor | None", part: tl.tensor, CFG: tl.constexpr, PDL: tl.constexpr) -> tl.tuple:
-    """The result's row, x's row, the matrix, the expert and the first feature. Weights may be read after this."""
-    row, tile = (tl.program_id(0) // CFG.tiles).to(tl.int64), tl.program_id(0) % CFG.tiles
-    source, expert = row, row * 0
-    if CFG.mode == "concat":
-        pdl_launch_dependents(PDL)
-        index, first = find_matrix(tile, CFG)
-        return row, source, index, expert, first
-    elif CFG.mode == "summed":
-        pdl_launch_dependents(PDL)
-        pairs = row * CFG.choices + tl.minimum(part, CFG.choices - 1)
-        return row, pairs, tile * 0, tl.load(ids + pairs, cache_modifier=".cg").to(tl.int64), tile * CFG.block_n
+    """The result's row, x's row, the matrix, the expert, the first feature, and whether there is such an expert.
+
+    Weights may be read after this.
+    """
+    if not CFG.by_tile:
+        row, tile = (tl.program_id(0) // CFG.tiles).to(tl.int64), tl.program_id(0) % CFG.tiles
     else:
-        if ids is None:
+        rows = tl.num_programs(0) // CFG.tiles
+        tile = divide(tl.program_id(0), rows)
+        row = (tl.program_id(0) - tile * rows).to(tl.int64)
+    if ids is None:
+        pdl_launch_dependents(PDL)
+        index, first = find_matrix(tile, CFG) if CFG.mode == "concat" else (part, tile * CFG.block_n)
+        return row, row, index, row * 0, first, True
+    else:
+        if CFG.mode == "summed":
             pdl_launch_dependents(PDL)
+            source, index = row * CFG.choices + tl.minimum(part, CFG.choices - 1), tile * 0
+            expert = tl.where(part < CFG.choices, tl.load(ids + source, cache_modifier=".cg"), -1).to(tl.int64)
         else:
             pdl_wait(PDL)
-            source, expert = row // CFG.choices, tl.load(ids + row).to(tl.int64)
-        return row, source, part, expert, tile * CFG.block_n
+            source, index, expert = row // CFG.choices, part, tl.load(ids + row).to(tl.int64)
+        exists = expert.to(tl.uint64) < CFG.experts
+        return row, source, index, tl.where(exists, expert, 0), tile * CFG.block_n, exists
 
 
 @triton.jit
@@ -165,10 +194,12 @@ def finish(
     """The parts are on the first axis."""
     acc = acc * constants[0] + constants[1]
     if CFG.mode == "gated":
-        gate, up = tl.reduce((tl.where(part == 0, acc, 0.0), tl.where(part == 1, acc, 0.0)), 0, _add, keep_dims=True)
-        acc = activate(gate, up, CFG)
+        up = 1.0
+        if CFG.gated:
+            acc, up = tl.reduce((tl.where(part == 0, acc, 0.0), tl.where(part == 1, acc, 0.0)), 0, _add, keep_dims=True)
+        acc = activate(acc, up, CFG)
     elif CFG.mode == "summed":
-        acc = tl.sum(tl.where(part < CFG.choices, acc * addends[0], 0.0), 0, keep_dims=True)
+        acc = tl.sum(tl.where(place[5], acc * addends[0], 0.0), 0, keep_dims=True)
     else:
         features += pick(CFG.columns, place[2])
     tl.store(out + place[0] * CFG.out_stride + features, addends[1] + scale * acc, mask=inside)

@@ -23,6 +23,9 @@ class KernelConfig:
         """Triton keys its caches on this."""
         return self._key
 
+    def replace(self, **values: Any) -> "KernelConfig":
+        return kernel_config(**self.given | values)
+
     def mangle(self) -> str:
         return repr(self)
 

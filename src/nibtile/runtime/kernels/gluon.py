@@ -13,12 +13,13 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 def element_type(dtype: torch.dtype) -> gl.dtype:
-    """Of a 16-bit tensor."""
-    return gl.float16 if dtype == torch.float16 else gl.bfloat16
+    """Of wgmma's operands."""
+    return {torch.float16: gl.float16, torch.bfloat16: gl.bfloat16, torch.float8_e4m3fn: gl.float8e4nv}[dtype]
 
 
 def tma_can_describe(matrix: Tensor) -> bool:
@@ -44,6 +45,14 @@ def tma_descriptor(matrix: Tensor, rows: int, width: int) -> TensorDescriptor:
 
 # A tier is imported as part of its build. So a Triton whose descriptors differ fails here, and not in a later call.
 tma_descriptor(torch.empty(8, 8, dtype=torch.float32, device="cpu"), 8, 8)
+
+
+@gluon.jit
+def first_rows(tile: gl.shared_memory_descriptor, ROWS: gl.constexpr) -> gl.shared_memory_descriptor:
+    if tile.shape[0] == ROWS:
+        return tile
+    else:
+        return tile.slice(0, ROWS, 0)
 
 
 @gluon.jit

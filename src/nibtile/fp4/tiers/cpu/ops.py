@@ -21,7 +21,9 @@ __all__ = ["linear", "moe", "quantize"]
 _ROUNDED_ELEMENTS = 2**23
 
 
-def _obstacle(out: Tensor, *weights: FP4Operand) -> Declined | None:
+def _obstacle(out: Tensor, activations: str | None, *weights: FP4Operand) -> Declined | None:
+    if activations == "fp8":
+        return Declined("its kernels cannot round a weight to FP8")
     if any(each.layout != "plain" for each in weights):
         return Declined("the weight is in a GPU's layout")
     return Declined("it is empty") if 0 in (out.numel(), *(each.codes.numel() for each in weights)) else None
@@ -36,7 +38,7 @@ def _multiply(x: Tensor, is_16_bit: bool, weights: Weights, format: str, out: Te
 
 def linear(params: LinearParams) -> Declined | None:
     x, activations, input_scale, weight, bias, out = params
-    if reason := _obstacle(out, weight):
+    if reason := _obstacle(out, activations, weight):
         return reason
     weights = weights_of(weight, bias, host.instruction_set())
     if activations is None:
@@ -49,8 +51,8 @@ def linear(params: LinearParams) -> Declined | None:
 
 
 def moe(params: MoeParams) -> Declined | None:
-    layer, down_bias, out = params
-    if reason := _obstacle(layer.ids, layer.up, layer.down):
+    layer, down_bias, activations, out = params
+    if reason := _obstacle(layer.ids, activations, layer.up, layer.down):
         return reason
     isa = host.instruction_set()
     up, down = weights_of(layer.up, layer.up_bias, isa), weights_of(layer.down, down_bias, isa)

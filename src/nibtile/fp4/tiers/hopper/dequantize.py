@@ -1,7 +1,8 @@
 """From a stage's codes and scales in shared memory to wgmma's register operand, 64 features by 64 of K.
 
-The arithmetic is that of `common/dequantize.py`, with the same `residual_scale`. Tensors here have the axes
-`[pair, lane, ...]`: the first two number a warpgroup's threads, and the others a thread's registers.
+The arithmetic is that of `common/dequantize.py`, with the same `residual_scale`, but for `feature_scales.py`.
+Tensors here have the axes `[pair, lane, ...]`: the first two number a warpgroup's threads, and the others a thread's
+registers.
 """
 
 from triton.experimental import gluon
@@ -10,13 +11,13 @@ from triton.experimental.gluon import language as gl
 from nibtile.fp4.fragments import BYTE_MOVES
 
 _BYTE_MOVES = gl.constexpr(BYTE_MOVES)  # as such, a change to it recompiles the kernels
-_THREADS = gl.constexpr(gl.BlockedLayout([1, 1, 4], [8, 4, 1], [4, 1, 1], [2, 1, 0]))
+THREADS = gl.constexpr(gl.BlockedLayout([1, 1, 4], [8, 4, 1], [4, 1, 1], [2, 1, 0]))
 _THREADS_2 = gl.constexpr(gl.BlockedLayout([1, 1, 2], [8, 4, 1], [4, 1, 1], [2, 1, 0]))
 _ONE_EACH = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))
 
 
 @gluon.constexpr_function
-def _factors_ptx(format: str, dtype: gl.dtype) -> str:
+def factors_ptx(format: str, dtype: gl.dtype) -> str:
     """Two scale bytes ($1) to the pair of factors for their codes."""
     if format == "mxfp4":  # the maximum makes byte 0 a subnormal, and the last step makes byte 255's infinity NaN
         body = """cvt.u32.u16 pair, $1; prmt.b32 pair, pair, 0, 0x4140; shl.b32 pair, pair, 7;
@@ -56,7 +57,7 @@ def _values_ptx(format: str, dtype: gl.dtype, packed: bool, halves: str) -> str:
             lines.append(f"mul.lo.u32 pair, pair, {0x1040 >> number % 2 * 4}; and.b32 pair, pair, 0x81C081C0;")
         if dtype == gl.float16:  # its exponent ends three bits higher
             lines.append("and.b32 moved, pair, 0x01C001C0; mad.lo.u32 pair, moved, 7, pair;")
-        if format == "mxfp4":
+        if format == "mxfp4" and not packed:
             lines.append("mul.bf16x2 pair, pair, restore;")
         factor, config = halves.split()[number % 2], "f16x2" if dtype == gl.float16 else "bf16x2"
         lines.append(f"mov.b32 factor, {{{factor}, {factor}}}; mul.{config} pair, pair, factor;")
@@ -67,7 +68,7 @@ def _values_ptx(format: str, dtype: gl.dtype, packed: bool, halves: str) -> str:
 @gluon.jit
 def _factors(scales: gl.tensor, LAYOUT: gl.constexpr, CFG: gl.constexpr) -> gl.tensor:
     """From two scale bytes a thread, `[1, 128]`, to a pair of factors, `[32, 4, 1]`."""
-    ptx: gl.constexpr = _factors_ptx(CFG.format, CFG.dtype)
+    ptx: gl.constexpr = factors_ptx(CFG.format, CFG.dtype)
     factors = gl.inline_asm_elementwise(ptx, "=r,h", [scales], gl.int32, is_pure=True, pack=1)
     return gl.convert_layout(factors.reshape([32, 4, 1]), LAYOUT, assert_trivial=True)
 
@@ -86,23 +87,33 @@ def _values(words: gl.tensor, factors: gl.tensor, HALVES: gl.constexpr, CFG: gl.
 @gluon.jit
 def _read_words(codes: gl.shared_memory_descriptor, unit: gl.constexpr) -> gl.tensor:
     words = codes.slice(unit, 1).load(gl.BlockedLayout([1, 4], [1, 32], [1, 4], [1, 0]))
-    return gl.convert_layout(words.reshape([32, 4, 4]), _THREADS, assert_trivial=True)
+    return gl.convert_layout(words.reshape([32, 4, 4]), THREADS, assert_trivial=True)
 
 
 @gluon.jit
 def read_fragments(
-    codes: gl.shared_memory_descriptor, scales: gl.shared_memory_descriptor, unit: gl.constexpr, CFG: gl.constexpr
+    codes: gl.shared_memory_descriptor,
+    scales: gl.shared_memory_descriptor,
+    unit: gl.constexpr,
+    multipliers: gl.tensor,
+    CFG: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """A thread's four words, and their factors. A pair's four lanes need the same: each makes one, and they swap."""
-    lanes = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(0, _THREADS)))[None, :][None, :, :]
+    """A thread's four words, and their factors. A pair's four lanes need the same: each makes one, and they swap.
+
+    `multipliers` are those of `feature_scales.py`.
+    """
+    lanes = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(0, THREADS)))[None, :][None, :, :]
     if CFG.format == "nvfp4":
         own = scales.slice(unit, 1).load(_ONE_EACH)
     else:
         TWICE: gl.constexpr = gl.BlockedLayout([1, 1, 1], [1, 16, 2], [1, 4, 1], [2, 1, 0])
         own = scales.slice(unit, 1).load(gl.SliceLayout(2, TWICE))[:, :, None].broadcast_to([1, 64, 2])
         lanes &= 2
+    own = _factors(own, THREADS, CFG)
+    if CFG.scales_features:
+        own = gl.inline_asm_elementwise("mul.bf16x2 $0, $1, $2;", "=r,r,r", [own, multipliers], gl.int32, True, 1)
     ptx: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;"
-    factors = gl.inline_asm_elementwise(ptx, "=r,r,r", [_factors(own, _THREADS, CFG), lanes], gl.int32, True, 1)
+    factors = gl.inline_asm_elementwise(ptx, "=r,r,r", [own, lanes], gl.int32, True, 1)
     return _read_words(codes, unit), factors
 
 
@@ -135,14 +146,18 @@ def read_rows(
     FIRST: gl.constexpr = unit // 2 * 2
     if CFG.format == "nvfp4":
         scale_bytes += unit % 2
-    both = [
-        scales.slice(FIRST, 1).load(_ONE_EACH),
-        scales.slice(FIRST + 1, 1).load(_ONE_EACH),
-        scale_bytes * 0x11 + 0x40,
-    ]
-    pair = gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", both, gl.int32, is_pure=True, pack=1)
-    even, odd = _half(_read_words(codes, FIRST), unit % 2), _half(_read_words(codes, FIRST + 1), unit % 2)
-    return even, odd, _factors(pair.to(gl.int16), _THREADS_2, CFG)
+    around = scales.slice(FIRST, 1).load(_ONE_EACH), scales.slice(FIRST + 1, 1).load(_ONE_EACH)
+    return rows_unit((_read_words(codes, FIRST), _read_words(codes, FIRST + 1)), around, scale_bytes, unit % 2, CFG)
+
+
+@gluon.jit
+def rows_unit(
+    words: gl.tuple, scales: gl.tuple, scale_bytes: gl.tensor, SECOND: gl.constexpr, CFG: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """For `dequantize_rows`, from each feature's four words and the word that holds its scale."""
+    operands = [scales[0], scales[1], scale_bytes * 0x11 + 0x40]
+    pair = gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, gl.int32, is_pure=True, pack=1)
+    return _half(words[0], SECOND), _half(words[1], SECOND), _factors(pair.to(gl.int16), _THREADS_2, CFG)
 
 
 @gluon.jit

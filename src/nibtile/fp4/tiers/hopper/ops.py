@@ -1,32 +1,29 @@
 """Which calls the Hopper kernels take, and what runs around them."""
 
 import torch
-from torch import Tensor
 
-from nibtile.fp4.common.activation import activate_rows
-from nibtile.fp4.common.combine import combine
 from nibtile.fp4.common.dense_rows import copy_passes, dense_rows, of_rows, term_count
+from nibtile.fp4.common.fp8_rows import fp8_rows
 from nibtile.fp4.common.global_scale import row_scales
-from nibtile.fp4.common.routing import Routes, route
-from nibtile.fp4.experts import token_passes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
-from nibtile.fp4.params import FP4Operand, Layer, LinearParams, MatmulParams, MoeBackwardParams, MoeParams
+from nibtile.fp4.params import FP4Operand, LinearBackwardParams, LinearParams, MatmulParams
+from nibtile.fp4.tiers.hopper.experts import moe, moe_backward
 from nibtile.fp4.tiers.hopper.gemm import gemm
 from nibtile.fp4.tiers.hopper.heuristics import (
     MAX_K,
-    Schedule,
-    expert_schedules,
+    dgrad_schedule,
     gemm_schedule,
+    one_wave_rows,
     small_tiling,
     suits_rows,
 )
+from nibtile.fp4.tiers.hopper.one_wave_gemm import one_wave_gemm
 from nibtile.fp4.tiers.hopper.small_gemm import small_gemm
-from nibtile.fp4.tiers.triton.backward.ops import experts_backward
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.gluon import tma_can_describe
 from nibtile.runtime.tiers import Declined
 
-__all__ = ["linear", "matmul", "moe", "moe_backward"]
+__all__ = ["linear", "linear_backward", "matmul", "moe", "moe_backward"]
 
 _FLOAT32 = Declined("x is float32")
 _FEW_ROWS = Declined("the weight is not packed, and with so few rows the triton tier is faster")
@@ -55,6 +52,8 @@ def linear(params: LinearParams) -> Declined | None:
     if declined := _declines_weight(weight, m, n, k):
         return declined
 
+    if activations == "fp8":
+        return _linear_fp8(params)
     if activations is None and packed and terms == 1 and tma_can_describe(x):
         gemm(x, None, weight, bias, out, schedule=gemm_schedule(gpu, 1, m, n, k, 1, True), k=k)
         return None
@@ -72,8 +71,35 @@ def linear(params: LinearParams) -> Declined | None:
         schedule = gemm_schedule(gpu, 1, part.stop - part.start, n, k, terms, packed)
         scale = of_rows(input_scale, part)
         a = dense_rows(x[part], activations, scale, terms=terms, reorders=not packed)
-        gemm(a, scale, weight, bias, out[part], schedule=schedule, k=k, terms=terms)
+        if not packed and terms == 1 and a.dtype == torch.bfloat16 and (rows := one_wave_rows(gpu, 1, len(a), n, k)):
+            one_wave_gemm(a, scale, weight.at(None), bias, out[None, part], rows, k)
+        else:
+            gemm(a, scale, weight, bias, out[part], schedule=schedule, k=k, terms=terms)
         del a
+    return None
+
+
+def _linear_fp8(params: LinearParams) -> Declined | None:
+    x, _, _, weight, bias, out = params
+    if weight.layout != "fragments":
+        return Declined("the weight is not packed, and the activations are FP8")
+    (m, n), k = out.shape, x.shape[1]
+    for _, part in copy_passes(1, m, k):
+        schedule = gemm_schedule(gpu_of(x.device), 1, part.stop - part.start, n, k, 1, True, True)
+        gemm(*fp8_rows(x[part], torch.float8_e4m3fn), weight, bias, out[part], schedule=schedule, k=k)
+    return None
+
+
+def linear_backward(params: LinearBackwardParams) -> Declined | None:
+    d_out, weight, d_x = params
+    (m, n), k = d_out.shape, d_x.shape[1]
+    if weight.layout != "fragments" or d_out.dtype != torch.bfloat16:
+        return Declined("it needs a packed weight, and a gradient in bf16")
+    if weight.global_scale is not None and weight.global_scale.ndim:
+        return Declined("with a tensor scale for each row, it would round the weight twice")
+    if k == 0 or n % 8 or n > MAX_K or not tma_can_describe(d_out):
+        return Declined(f"it needs aligned rows, and N a multiple of 8 of at most {MAX_K}")
+    gemm(d_out, None, weight, None, d_x, schedule=dgrad_schedule(gpu_of(d_x.device), m, k, n), k=n, transposed=True)
     return None
 
 
@@ -91,67 +117,10 @@ def matmul(params: MatmulParams) -> Declined | None:
         target = out[matrices, part]
         schedule = gemm_schedule(gpu, *target.shape, k, 1, packed)
         dense_a = dense_rows(a.part(matrices, part), reorders=not packed)
-        gemm(dense_a, of_rows(a.global_scale, part), b.at(matrices), None, target, schedule=schedule, k=k)
-        del dense_a
-    return None
-
-
-def _declines_layer(layer: Layer, *weights: FP4Operand) -> Declined | None:
-    if any(each.layout != "fragments" for each in weights):
-        return Declined("the experts' weights are not packed")
-    if max(layer.x.shape[1], layer.width) > MAX_K:
-        return Declined(f"it needs H and I of at most {MAX_K}")
-    return _FLOAT32 if layer.x.dtype == torch.float32 else None
-
-
-def _gate_and_up(
-    x: Tensor, routes: Routes, up: FP4Operand, bias: Tensor | None, features: int, schedule: Schedule
-) -> Tensor:
-    terms, gate_up = term_count(x.dtype, up.format), x.new_empty((len(routes.rows), features))
-    a = dense_rows(x, terms=terms) if terms > 1 or not tma_can_describe(x) else x
-    gemm(a, None, up, bias, gate_up, routes.table, routes.tokens, schedule=schedule, k=x.shape[1], terms=terms)
-    return gate_up
-
-
-def moe(params: MoeParams) -> Declined | None:
-    layer, down_bias, out = params
-    x, ids, weights, activation, width, up, up_bias, down = layer
-    gpu, experts, hidden = gpu_of(x.device), layer.experts, x.shape[1]
-    up_terms, down_terms = term_count(x.dtype, up.format), term_count(x.dtype, down.format)
-    if declined := _declines_layer(layer, up, down):
-        return declined
-    if ids.numel() == 0:
-        return Declined("no token has an expert")
-
-    for part in token_passes(ids, hidden, width, x.itemsize):
-        chosen, pairs = ids[part], ids[part].numel()
-        block_m, up_schedule, down_schedule = expert_schedules(
-            gpu, *chosen.shape, experts, hidden, width, up_terms, down_terms, activation.parts
-        )
-        routes, activated = route(chosen, experts, block_m), x.new_empty((pairs, width))
-        gate_up = _gate_and_up(x[part], routes, up, up_bias, layer.up_features, up_schedule)
-        activate_rows(gate_up[:, :width], gate_up[:, -width:], activation, activated)
-        del gate_up
-        a, results = activated if down_terms == 1 else dense_rows(activated, terms=2), x.new_empty((pairs, hidden))
-        gemm(a, None, down, down_bias, results, routes.table, schedule=down_schedule, k=width, terms=down_terms)
-        combine(results, routes, chosen, weights[part], experts, out[part])
-        del a, activated, results
-    return None
-
-
-def moe_backward(params: MoeBackwardParams) -> Declined | None:
-    """Only the forward's first GEMM, which is made again, has a Hopper kernel."""
-    layer = params.layer
-    x, up, width, experts = layer.x, layer.up, layer.width, layer.experts
-    terms = term_count(x.dtype, up.format)
-    if declined := _declines_layer(layer, up):
-        return declined
-
-    def gate_and_up(tokens: Tensor, chosen: Tensor) -> Tensor:
-        block_m, schedule, _ = expert_schedules(
-            gpu_of(x.device), *chosen.shape, experts, x.shape[1], width, terms, terms, layer.activation.parts
-        )
-        return _gate_and_up(tokens, route(chosen, experts, block_m), up, layer.up_bias, layer.up_features, schedule)
-
-    experts_backward(gate_and_up, params)
+        operands = dense_a, of_rows(a.global_scale, part), b.at(matrices), None, target
+        if not packed and (rows := one_wave_rows(gpu, len(target), target.shape[1], n, k)):
+            one_wave_gemm(*operands, rows, k)
+        else:
+            gemm(*operands, schedule=schedule, k=k)
+        del dense_a, operands
     return None

@@ -15,8 +15,18 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from nibtile.fp4.common.operand import block_size, scale_offsets, word_offsets
-from nibtile.fp4.tiers.hopper.scheduler import assign_work, first_read_row, locate, part_start, segment_steps
-from nibtile.runtime.kernels.gluon import cp_async, tma_load
+from nibtile.fp4.tiers.hopper.scheduler import (
+    assign_work,
+    first_read_row,
+    narrowed,
+    part_start,
+    receive_segment,
+    request_segment,
+    rows_of,
+    stored_feature,
+    takes_width,
+)
+from nibtile.runtime.kernels.gluon import cp_async, first_rows, tma_load
 from nibtile.runtime.kernels.pipeline import advance, producer_acquire, producer_commit_cp_async
 
 # Two hide the wait for the kernel before. More only take bandwidth from that kernel, and delay the first stage.
@@ -36,6 +46,7 @@ class Sources(NamedTuple):
     scales: gl.tensor
     codes_stride: gl.tensor
     scales_stride: gl.tensor
+    row_scales: gl.tuple  # the tensor scales and their two strides, where a transposed weight has one a row
 
 
 class Run(NamedTuple):
@@ -49,6 +60,7 @@ class SharedStorage(NamedTuple):
     a: gl.tuple  # a buffer for each part
     codes: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
+    row_scales: gl.shared_memory_descriptor
     pipeline: gl.tuple
 
 
@@ -86,15 +98,34 @@ def _place(slot: gl.tensor, warp: gl.tensor, panel: gl.tensor, CFG: gl.constexpr
 
 @gluon.jit
 def _fragment_run(
-    base: gl.tensor, problem: gl.tuple, panel: gl.tensor, WIDTH: gl.constexpr, VECTOR: gl.constexpr, CFG: gl.constexpr
+    base: gl.tensor,
+    problem: gl.tuple,
+    panel: gl.tensor,
+    WIDTH: gl.constexpr,
+    VECTOR: gl.constexpr,
+    EXTRA: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> gl.tuple:
+    """A unit has WIDTH elements, and a panel EXTRA units after those of K."""
     slot, column = _indices(CFG.groups * CFG.units, WIDTH, VECTOR)
-    panel, unit = _place(slot, column // (WIDTH // 4), panel, CFG)
-    panel, units = gl.minimum(panel, (problem.n - 1) // 16), gl.cdiv(problem.k, 64)
-    starts = (
-        base + ((panel // 4).to(gl.int64) * units + unit) * WIDTH + (panel % 4 * (WIDTH // 4) + column % (WIDTH // 4))
-    )
-    return Run(gl.max_contiguous(gl.multiple_of(starts, [16, 16]), [1, VECTOR]), units - unit)
+    if CFG.transposed:  # K runs down the weight's rows, and a slot is a whole unit
+        units, unit = gl.cdiv(problem.n, 64), slot % CFG.units
+        starts = (
+            base
+            + (unit.to(gl.int64) * (units + EXTRA) + gl.minimum(panel // 4 + slot // CFG.units, units - 1)) * WIDTH
+            + column
+        )
+        room = gl.cdiv(problem.k, 64) - unit
+    else:
+        panel, unit = _place(slot, column // (WIDTH // 4), panel, CFG)
+        panel, units = gl.minimum(panel, (problem.n - 1) // 16), gl.cdiv(problem.k, 64)
+        if CFG.gated:
+            row = stored_feature(panel * 16 + column // (WIDTH // 8) % 2 * 8, problem, CFG)
+            block, within = row // 64, row % 64 * (WIDTH // 64) + column % (WIDTH // 8)
+        else:
+            block, within = panel // 4, panel % 4 * (WIDTH // 4) + column % (WIDTH // 4)
+        starts, room = base + (block.to(gl.int64) * (units + EXTRA) + unit) * WIDTH + within, units - unit
+    return Run(gl.max_contiguous(gl.multiple_of(starts, [16, 16]), [1, VECTOR]), room)
 
 
 @gluon.jit
@@ -118,8 +149,8 @@ def _weight_runs(
     scales = sources.scales + matrix.to(gl.int64) * sources.scales_stride
     if CFG.packed:
         scales = scales.to(gl.pointer_type(gl.int16))
-        return _fragment_run(codes, problem, panel, 512, 4, CFG), _fragment_run(
-            scales, problem, panel, 2048 // BLOCK, 8, CFG
+        return _fragment_run(codes, problem, panel, 512, 4, 0, CFG), _fragment_run(
+            scales, problem, panel, 2048 // BLOCK, 8, 1, CFG
         )
     else:
         slot, column = _indices(CFG.groups * CFG.units, 512, 4, CFG.layout == "aiter")
@@ -134,11 +165,15 @@ def _weight_runs(
 
 @gluon.jit
 def _copy_weights(
-    codes: gl.tuple, scales: gl.tuple, step: gl.tensor, smem: gl.tuple, slot: gl.tensor, CFG: gl.constexpr
+    runs: gl.tuple, problem: gl.tuple, step: gl.tensor, smem: gl.tuple, slot: gl.tensor, CFG: gl.constexpr
 ) -> None:
     BLOCK: gl.constexpr = block_size(CFG.format)
+    codes, scales = runs
     unit = step * (CFG.block_k // 64)
-    if CFG.packed:
+    if CFG.transposed:
+        passed = unit.to(gl.int64) * gl.cdiv(problem.n, 64)
+        codes_on, scales_on = passed * 512, (passed + unit) * (2048 // BLOCK)
+    elif CFG.packed:
         codes_on, scales_on = unit.to(gl.int64) * 512, unit * (2048 // BLOCK)
     elif CFG.layout == "aiter":
         codes_on, scales_on = unit * 128, unit // 4 * 64
@@ -151,60 +186,97 @@ def _copy_weights(
 
 
 @gluon.jit
-def _a_run(
+def _a_run(sources: gl.tuple, problem: gl.tuple, segment: gl.tuple, PART: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
+    """Here the room is in columns. The stage's rows go slice by slice.
+
+    A tall tile has a thread copy up to 20 rows a step. Its last row stands in for those past it, to save their masks.
+    """
+    ROWS: gl.constexpr = CFG.parts[PART] // CFG.slices
+    first_row, end_row = rows_of(segment, CFG)
+    rows, columns = _indices(CFG.parts[PART], 64 * CFG.units, CFG.a_vector)
+    if CFG.slices > 1:
+        columns += rows // ROWS * (64 * CFG.units)
+    rows = first_row + part_start(CFG.parts, PART) + rows % ROWS
+    room = (problem.k if CFG.packed else gl.cdiv(problem.k, 128) * 128) - columns // CFG.a_vector * CFG.a_vector
+    if CFG.width <= 64:
+        room = gl.where(rows < end_row, room, 0)
+    rows = gl.minimum(rows, end_row - 1)
+    if CFG.gathers:
+        rows = gl.load(sources.order + rows // CFG.terms) * CFG.terms + rows % CFG.terms
+    return Run(sources.a + rows.to(gl.int64) * (sources.a_stride * CFG.a_vector) + columns, room)
+
+
+@gluon.jit
+def _copy_row_scales(
     sources: gl.tuple,
     problem: gl.tuple,
-    first_row: gl.tensor,
-    end_row: gl.tensor,
-    PART: gl.constexpr,
+    matrix: gl.tensor,
+    first: gl.tensor,
+    target: gl.shared_memory_descriptor,
     CFG: gl.constexpr,
-) -> gl.tuple:
-    """Here the room is in columns. The stage's rows go slice by slice."""
-    ROWS: gl.constexpr = CFG.parts[PART] // CFG.slices
-    rows, columns = _indices(CFG.parts[PART], 64 * CFG.units, 8)
-    rows, columns = (first_row + part_start(CFG.parts, PART) + rows % ROWS, columns + rows // ROWS * (64 * CFG.units))
-    inside = rows < end_row
-    if CFG.gathers:
-        rows = gl.load(sources.order + rows // CFG.terms, mask=inside, other=0) * CFG.terms + rows % CFG.terms
-    k = problem.k if CFG.packed else gl.cdiv(problem.k, 128) * 128
-    return Run(
-        sources.a + rows.to(gl.int64) * (sources.a_stride * 8) + columns, gl.where(inside, k - columns // 8 * 8, 0)
-    )
+) -> None:
+    scales, matrix_stride, stride = sources.row_scales
+    unit, row = _indices(CFG.units, 64, 1)
+    row += first + 64 * unit
+    cp_async(target, scales + matrix.to(gl.int64) * matrix_stride + row.to(gl.int64) * stride, row < problem.k)
+
+
+@gluon.jit
+def _fill(
+    sources: gl.tuple,
+    problem: gl.tuple,
+    segment: gl.tuple,
+    weights: gl.tuple,
+    early: gl.tensor,
+    smem: gl.tuple,
+    slot: gl.tensor,
+    phase: gl.tensor,
+    CFG: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """A segment's stages, the first `early` of which have their weights."""
+    FIRST_COPIED: gl.constexpr = 1 if CFG.tma else 0
+    runs: gl.tuple = ()
+    for part in gl.static_range(FIRST_COPIED, len(CFG.parts)):
+        runs += (_a_run(sources, problem, segment, part, CFG),)
+    gdc_wait()
+    gdc_launch_dependents()
+
+    for step in range(segment.first, segment.end):
+        full, column = smem.pipeline.full.index(slot), step * CFG.block_k
+        producer_acquire(smem.pipeline, slot, phase)
+        if CFG.tma:
+            mbarrier.expect(full, CFG.parts[0] * CFG.block_k * 16 // CFG.a_vector)
+            tma_load(sources.a_desc, [first_read_row(segment, CFG), column], full, smem.a[0].index(slot))
+        elif CFG.commits > 128:
+            mbarrier.arrive(full)
+        for run in gl.static_range(len(runs)):
+            target = first_rows(smem.a[FIRST_COPIED + run].index(slot), CFG.parts[FIRST_COPIED + run])
+            starts, room = runs[run]
+            cp_async(target, starts + column, room > column)
+        if CFG.scales_rows:
+            _copy_row_scales(sources, problem, segment.matrix, column, smem.row_scales.index(slot), CFG)
+        if step >= segment.first + early:
+            _copy_weights(weights, problem, step, smem, slot, CFG)
+        producer_commit_cp_async(smem.pipeline, slot)
+        slot, phase = advance(slot, phase, CFG.stages)
+    return slot, phase
 
 
 @gluon.jit
 def producer(sources: gl.tuple, problem: gl.tuple, smem: gl.tuple, CFG: gl.constexpr) -> None:
-    FIRST_COPIED: gl.constexpr = 1 if CFG.tma else 0
     work = assign_work(problem, CFG)
-    slot, phase = 0, 0
-    for segment in range(work.segments):
-        tile, first, end, _ = segment_steps(work, segment)
-        matrix, first_row, end_row, panel = locate(problem, work, tile, CFG)
-        codes, scales = _weight_runs(sources, problem, matrix, panel, CFG)
-        runs: gl.tuple = ()
-        for part in gl.static_range(FIRST_COPIED, len(CFG.parts)):
-            runs += (_a_run(sources, problem, first_row, end_row, part, CFG),)
-
-        early = gl.where(segment == 0, gl.minimum(end - first, _EARLY_STEPS), 0)
+    slot, phase, ahead = 0, 0, request_segment(problem, work, 0, CFG)
+    for number in range(work.segments):
+        segment = receive_segment(ahead, CFG) if CFG.grouped else request_segment(problem, work, number, CFG)
+        weights = _weight_runs(sources, problem, segment.matrix, segment.panel, CFG)
+        early = gl.where(number == 0, gl.minimum(segment.end - segment.first, _EARLY_STEPS), 0)
         for stage in range(early):
-            _copy_weights(codes, scales, first + stage, smem, stage, CFG)
-        gdc_wait()
-        gdc_launch_dependents()
-
-        for step in range(first, end):
-            full, column = smem.pipeline.full.index(slot), step * CFG.block_k
-            producer_acquire(smem.pipeline, slot, phase)
-            if CFG.tma:
-                mbarrier.expect(full, CFG.parts[0] * CFG.block_k * 2)
-                origin = first_read_row(first_row, end_row, CFG)
-                tma_load(sources.a_desc, [origin, column], full, smem.a[0].index(slot))
-            for run in gl.static_range(len(runs)):
-                starts, room = runs[run]
-                cp_async(smem.a[FIRST_COPIED + run].index(slot), starts + column, room > column)
-            if step >= first + early:
-                _copy_weights(codes, scales, step, smem, slot, CFG)
-            producer_commit_cp_async(smem.pipeline, slot)
-            slot, phase = advance(slot, phase, CFG.stages)
+            _copy_weights(weights, problem, segment.first + stage, smem, stage, CFG)
+        if CFG.grouped:
+            ahead = request_segment(problem, work, number + 1, CFG)
+        for each in gl.static_range(len(CFG.widths)):
+            if len(CFG.widths) == 1 or takes_width(segment, each, CFG):
+                slot, phase = _fill(sources, problem, segment, weights, early, smem, slot, phase, narrowed(CFG, each))
 
     gdc_wait()  # also without work: the next kernel takes this one's end for the end of all before it
     async_copy.commit_group()

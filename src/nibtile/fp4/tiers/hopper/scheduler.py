@@ -12,6 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_wait
 
+from nibtile.runtime.kernels.arguments import KernelConfig
 from nibtile.runtime.kernels.counting import divide
 
 # Neighbouring CTAs walk this many row tiles before the next feature tile, so that both operands stay in L2.
@@ -42,6 +43,19 @@ class Work(NamedTuple):
     peers: gl.tensor
 
 
+class Segment(NamedTuple):
+    """A run of one tile's steps. Rows count among those of all matrices."""
+
+    first: gl.tensor
+    end: gl.tensor
+    is_whole: gl.tensor
+    first_cta: gl.tensor  # that has a part of the tile
+    matrix: gl.tensor
+    first_row: gl.tensor
+    end_row: gl.tensor  # of the matrix, or of a routed tile
+    panel: gl.tensor  # the first, of 16 features
+
+
 @gluon.jit
 def assign_work(problem: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
     cta, ctas = gl.program_id(0), gl.num_programs(0)
@@ -62,7 +76,7 @@ def assign_work(problem: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def segment_steps(work: gl.tuple, segment: gl.tensor) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+def _steps_of(work: gl.tuple, segment: gl.tensor) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
     """A segment's tile, its first and end steps, and the first CTA that has a part of that tile."""
     cta = gl.program_id(0)
     tile, first, end, first_cta = segment * gl.num_programs(0) + cta, 0, work.steps, cta
@@ -71,31 +85,83 @@ def segment_steps(work: gl.tuple, segment: gl.tensor) -> tuple[gl.tensor, gl.ten
         origin = shared_tile * work.steps
         tile = work.rounds * gl.num_programs(0) + shared_tile
         first, end = gl.maximum(work.start - origin, 0), gl.minimum(work.end - origin, work.steps)
-        first_cta = divide((origin + 1) * work.peers - 1, work.shared_steps)
+        first_cta = divide((origin + 1) * work.peers - 1, gl.maximum(work.shared_steps, 1))
     return tile, first, end, first_cta
 
 
 @gluon.jit
-def locate(
-    problem: gl.tuple, work: gl.tuple, tile: gl.tensor, CFG: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
-    """A tile's matrix, its first row and the matrix's end row among all rows, and its first panel of 16 features."""
+def request_segment(problem: gl.tuple, work: gl.tuple, number: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
+    """For `receive_segment`. Past the last segment it gives the first tile's place."""
+    exists = number < work.segments
+    tile, first, end, first_cta = _steps_of(work, number)
+    tile = gl.where(exists, tile, 0)
     band_tiles = _BAND * gl.cdiv(problem.n, CFG.block_n)
     band = divide(tile, band_tiles)
-    within, height = tile - band * band_tiles, gl.minimum(work.m_tiles - band * _BAND, _BAND)
+    within, height = tile - band * band_tiles, gl.maximum(gl.minimum(work.m_tiles - band * _BAND, _BAND), 1)
     block_n = divide(within, height)
     block_m = band * _BAND + within - block_n * height
     if CFG.grouped:
-        entry = problem.table + 1 + 3 * block_m
-        matrix = gl.load(entry, cache_modifier=".cg")
-        first_row = gl.load(entry + 1, cache_modifier=".cg") * CFG.terms
-        end_row = gl.load(entry + 2, cache_modifier=".cg") * CFG.terms
+        # Each lane loads one field. ptxas would wait for a uniform load at once, to move it to a uniform register.
+        lane = gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], gl.int32, True, 1)
+        matrix = gl.load(problem.table + 1 + 3 * block_m + lane, exists & (lane < 3), 0, cache_modifier=".cg")
+        first_row, end_row = matrix, matrix
     else:
         per_matrix = gl.cdiv(problem.m, CFG.block_m)
         matrix = divide(block_m, per_matrix)
         first_row = matrix * problem.m + (block_m - matrix * per_matrix) * CFG.block_m
         end_row = (matrix + 1) * problem.m
-    return matrix, first_row, end_row, block_n * (CFG.block_n // 16)
+    return Segment(
+        first, end, end - first == work.steps, first_cta, matrix, first_row, end_row, block_n * (CFG.block_n // 16)
+    )
+
+
+@gluon.jit
+def _from_lane(value: gl.tensor, LANE: gl.constexpr) -> gl.tensor:
+    operands = [value, gl.to_tensor(LANE)]
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", operands, gl.int32, False, 1)
+
+
+@gluon.jit
+def receive_segment(requested: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
+    """Callers leave a segment's time in between, which hides the table's latency."""
+    first, end, is_whole, first_cta, matrix, first_row, end_row, panel = requested
+    if CFG.grouped:
+        matrix, first_row, end_row = _from_lane(matrix, 0), _from_lane(matrix, 1), _from_lane(matrix, 2)
+    return Segment(first, end, is_whole, first_cta, matrix, first_row, end_row, panel)
+
+
+@gluon.jit
+def rows_of(segment: gl.tuple, CFG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Its first and end rows of the A operand. The table counts a row's terms as one."""
+    TERMS: gl.constexpr = CFG.terms if CFG.grouped else 1
+    return segment.first_row * TERMS, segment.end_row * TERMS
+
+
+@gluon.constexpr_function
+def narrowed(config: KernelConfig, number: int) -> KernelConfig:
+    """For the tiles that take one of `heuristics.Tiling.routed_widths`."""
+    width, parts = config.given["widths"][number], config.given["parts"]
+    return (
+        config
+        if width == sum(parts)
+        else config.replace(parts=(width,), fixes_up=False, tma=config.given["tma"] and width == parts[0])
+    )
+
+
+@gluon.jit
+def takes_width(segment: gl.tuple, NUMBER: gl.constexpr, CFG: gl.constexpr) -> gl.tensor:
+    """Whether that is the least that holds its rows. A split tile takes the last: each fixup is slow to compile."""
+    rows = gl.where(segment.is_whole, (segment.end_row - segment.first_row) * CFG.terms, CFG.width)
+    return (rows <= CFG.widths[NUMBER]) & (rows > (CFG.widths[NUMBER - 1] if NUMBER else 0))
+
+
+@gluon.jit
+def stored_feature(feature: gl.tensor, problem: gl.tuple, CFG: gl.constexpr) -> gl.tensor:
+    """Its row of the weight. Under a gate, a panel is eight of the gate's features and the eight that they multiply."""
+    if CFG.gated:
+        return feature // 16 * 8 + feature % 8 + feature // 8 % 2 * (problem.n // 2)
+    else:
+        return feature
 
 
 @gluon.constexpr_function
@@ -104,6 +170,7 @@ def part_start(parts: tuple[int, ...], part: int) -> int:
 
 
 @gluon.jit
-def first_read_row(first_row: gl.tensor, end_row: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
+def first_read_row(segment: gl.tuple, CFG: gl.constexpr) -> gl.tensor:
     """TMA is slow past a tensor's end, so a short last tile reaches back, over rows that it does not store."""
+    first_row, end_row = rows_of(segment, CFG)
     return gl.maximum(gl.minimum(first_row, end_row - CFG.parts[0]), 0) if CFG.tma else first_row

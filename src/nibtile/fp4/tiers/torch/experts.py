@@ -9,12 +9,13 @@ from torch import Tensor
 from nibtile.fp4.experts import token_passes
 from nibtile.fp4.params import FP4Operand, MoeBackwardParams, MoeParams
 from nibtile.fp4.tiers.torch.activation import activate, slopes
+from nibtile.fp4.tiers.torch.fp8 import fp8_rows
 from nibtile.fp4.tiers.torch.gemm import dgrad_gemm, gemm
 from nibtile.runtime.integers import ceil_div
 
 
 def moe(params: MoeParams) -> None:
-    layer, down_bias, out = params
+    layer, down_bias, activations, out = params
     x, ids, weights, activation, width, up, up_bias, down = layer
     experts, hidden, choices = layer.experts, x.shape[1], ids.shape[1]
     if ids.numel() == 0:
@@ -25,9 +26,9 @@ def moe(params: MoeParams) -> None:
         routed = (chosen >= 0) & (chosen < experts)
         results = x.new_empty((len(chosen) + 1, hidden), dtype=torch.float32)  # the last row takes what is not wanted
         for expert, pairs in (exact_groups if x.is_cpu else _padded_groups)(chosen.where(routed, experts), experts):
-            a = tokens[(pairs // choices).clamp(max=len(tokens) - 1)].float()
-            gated = activate(_project(a, up, up_bias, expert, layer.up_features), activation)
-            results[pairs] = _project(gated, down, down_bias, expert, hidden)
+            a, fp8 = tokens[(pairs // choices).clamp(max=len(tokens) - 1)], activations == "fp8"
+            gated = activate(_project(a, up, up_bias, expert, layer.up_features, fp8), activation)
+            results[pairs] = _project(gated.to(x.dtype) if fp8 else gated, down, down_bias, expert, hidden, fp8)
         terms = results[:-1].mul_(weights[part].reshape(-1, 1)).masked_fill_(~routed[:, None], 0)
         out[part] = terms.view(len(tokens), choices, hidden).sum(1)
 
@@ -47,7 +48,7 @@ def moe_backward(params: MoeBackwardParams) -> None:
         d_rows, d_strengths = (x.new_zeros((len(chosen) + 1, size), dtype=torch.float32) for size in (hidden, 1))
         for expert, pairs in (exact_groups if x.is_cpu else _padded_groups)(chosen.where(routed, experts), experts):
             inside = pairs.clamp(max=len(chosen) - 1)
-            both = _project(x[part][inside // choices].float(), up, up_bias, expert, layer.up_features)
+            both = _project(x[part][inside // choices], up, up_bias, expert, layer.up_features)
             d_gated = _project_back(d_out[part][inside // choices].float(), down, expert, width)
             d_strengths[pairs] = (d_gated * activate(both, activation)).sum(1, keepdim=True)
             d_both = (slopes(both, activation) * (d_gated * strengths[inside, None])[:, None]).flatten(1)
@@ -96,7 +97,12 @@ def _project_back(a: Tensor, weight: FP4Operand, expert: slice | Tensor, k: int)
     return out
 
 
-def _project(a: Tensor, weight: FP4Operand, bias: Tensor | None, expert: slice | Tensor, features: int) -> Tensor:
-    operand, out = _operand(weight, expert), a.new_empty((len(a), features))
-    gemm(lambda rows: (a[rows], None), operand, a.shape[1], None if bias is None else bias[expert][0], out)
+def _project(
+    a: Tensor, weight: FP4Operand, bias: Tensor | None, expert: slice | Tensor, features: int, fp8: bool = False
+) -> Tensor:
+    def read_a(rows: slice) -> tuple[Tensor, Tensor | None]:
+        return fp8_rows(a[rows]) if fp8 else (a[rows].float(), None)
+
+    out = a.new_empty((len(a), features), dtype=torch.float32)
+    gemm(read_a, _operand(weight, expert), a.shape[1], None if bias is None else bias[expert][0], out, fp8)
     return out

@@ -10,6 +10,7 @@ from nibtile.fp4 import layouts
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.fragments import UNIT, from_fragments
 from nibtile.fp4.params import DequantizeParams, FP4Operand, LinearBackwardParams, LinearParams, MatmulParams
+from nibtile.fp4.tiers.torch.fp8 import fp8_rows, fp8_weight
 from nibtile.fp4.tiers.torch.minifloats import Dequantizer, dequantizer_for, scale_of_rows
 from nibtile.fp4.tiers.torch.quantizer import global_scale_for, quantize_rows, row_amax
 from nibtile.runtime.integers import ceil_div, row_passes
@@ -19,7 +20,9 @@ _LEFT_ELEMENTS = 2**25
 _TILE_ROWS = 128  # every layout keeps a multiple of this many rows together
 
 
-def _read(operand: FP4Operand, k: int, dequantizer: Dequantizer, rows: slice) -> tuple[Tensor, Tensor | None]:
+def _read(
+    operand: FP4Operand, k: int, dequantizer: Dequantizer, rows: slice, fp8: bool = False
+) -> tuple[Tensor, Tensor | None]:
     """The rows' float32 values, and the tensor scale that is still to be applied."""
     codes = operand.codes[rows]
     shape = rows.stop - rows.start, k // BLOCK_SIZES[operand.format]
@@ -38,7 +41,10 @@ def _read(operand: FP4Operand, k: int, dequantizer: Dequantizer, rows: slice) ->
     else:
         scales = operand.scales[rows]
     scale = None if operand.global_scale is None else scale_of_rows(operand.global_scale, rows)
-    return dequantizer(codes, scales), scale
+    if not fp8 or k == 0:
+        return dequantizer(codes, scales), scale
+    values, fp8_scale = fp8_weight(dequantizer(codes, scales), scales, operand.format)
+    return values, fp8_scale if scale is None else fp8_scale * scale
 
 
 def dequantize(params: DequantizeParams) -> None:
@@ -55,10 +61,12 @@ def linear(params: LinearParams) -> None:
     def read_a(rows: slice) -> tuple[Tensor, Tensor | None]:
         if activations is None:
             return x[rows].float(), None
+        if activations == "fp8":
+            return fp8_rows(x[rows])
         given = input_scale if input_scale is None or input_scale.ndim == 0 else input_scale[rows]
         return _round_rows(x[rows], activations, given)
 
-    gemm(read_a, weight, x.shape[1], bias, out)
+    gemm(read_a, weight, x.shape[1], bias, out, activations == "fp8")
 
 
 def linear_backward(params: LinearBackwardParams) -> None:
@@ -90,13 +98,14 @@ def gemm(
     k: int,
     bias: Tensor | None,
     out: Tensor,
+    fp8: bool = False,
 ) -> None:
     dequantizer = dequantizer_for(weight.format, out.device)
     # The floors on the two widths keep a pass's sums within 32 MiB when K is small.
     for rows in row_passes(out.shape[0], max(k, 512), _LEFT_ELEMENTS, _TILE_ROWS):
         left, a_scale = read_a(rows)
         for columns in row_passes(out.shape[1], max(k, len(left) // 8), multiple=_TILE_ROWS):
-            b, b_scale = _read(weight, k, dequantizer, columns)
+            b, b_scale = _read(weight, k, dequantizer, columns, fp8)
             acc = left @ b.T
             if a_scale is not None:
                 acc *= a_scale

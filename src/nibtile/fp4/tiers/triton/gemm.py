@@ -18,6 +18,7 @@ from nibtile.fp4.common.rounding import quantize_tile
 from nibtile.fp4.common.routing import Routes
 from nibtile.fp4.formats import RULES
 from nibtile.fp4.params import FP4Operand
+from nibtile.fp4.tiers.triton.fp8_weight import round_weights
 from nibtile.fp4.tiers.triton.heuristics import GemmConfig
 from nibtile.fp4.tiers.triton.split_k import SplitK, batched, store_tile
 from nibtile.runtime.integers import ceil_div
@@ -55,6 +56,7 @@ def _gemm_kernel(
     weight: tl.tuple,
     table: "tl.tensor | None",
     order: "tl.tensor | None",
+    fp8_scales: "tl.tensor | None",
     partials: "tl.tensor | None",
     args: tl.tuple,
     m: tl.tensor,
@@ -92,10 +94,16 @@ def _gemm_kernel(
     if A_RULE is not None and args.a_scale is not None:
         row_scales = load_vector(args.a_scale, offs_m[:, None], m)
 
+    if fp8_scales is not None:
+        divisors = tl.load(fp8_scales + batch * n + offs_n, mask=offs_n < n, other=1.0)
+        multipliers = (residual_scale(weight.format, DTYPE) / divisors)[:, None]
+
     acc = tl.zeros((BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N), tl.float32)
     for step in range(steps * split // splits, steps * (split + 1) // splits):
         words, scales = load_tile(weight, batch, offs_n, n, step, k, BLOCK_K)
         values = dequantize(words, scales, weight.format, DTYPE, CAPABILITY)
+        if fp8_scales is not None:
+            values = round_weights(values, multipliers)
 
         if IS_DENSE:
             columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
@@ -119,7 +127,10 @@ def _gemm_kernel(
                 step_acc = _dot(term, values, step_acc, TRANSPOSED)
             acc += step_acc
 
-    acc *= residual_scale(weight.format, DTYPE) * (1.0 if IS_DENSE else residual_scale(A_FORMAT, DTYPE))
+    if fp8_scales is not None:
+        acc *= divisors[:, None] if TRANSPOSED else divisors[None, :]
+    else:
+        acc *= residual_scale(weight.format, DTYPE) * (1.0 if IS_DENSE else residual_scale(A_FORMAT, DTYPE))
     store_tile(acc, partials, args, (batch, offs_m, offs_n, m, n), TRANSPOSED)
 
 
@@ -133,10 +144,12 @@ def gemm(
     config: GemmConfig,
     routes: Routes | None = None,
     gathers: bool = False,
+    fp8_scales: Tensor | None = None,
 ) -> None:
     """Fill `out [L, M, N]`. A dense `a [L, M, K]` is first quantised to `activations`, if that names a format.
 
     With `routes`, L is 1, K is not split, and each row meets its expert's matrix. If it `gathers`, `a` holds tokens.
+    With `fp8_scales` the weight is rounded to E4M3 under them.
     """
     batch, m, n = out.shape
     k = 2 * a.codes.shape[2] if isinstance(a, FP4Operand) else a.shape[2]
@@ -153,7 +166,7 @@ def gemm(
         _gemm_kernel,
         (batch * ceil_div(m, config.block_m) * ceil_div(n, config.block_n), config.splits),
         as_operand(a, k) if isinstance(a, FP4Operand) else batched(a),
-        *(as_operand(weight, k), table, order, split_k.partials, split_k.epilogue, m, n, k),
+        *(as_operand(weight, k), table, order, fp8_scales, split_k.partials, split_k.epilogue, m, n, k),
         A_FORMAT=a.format if isinstance(a, FP4Operand) else activations,
         IS_DENSE=isinstance(a, Tensor),
         A_RULE=None if activations is None else RULES[activations][0],

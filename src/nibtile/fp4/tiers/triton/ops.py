@@ -1,20 +1,24 @@
 """Which kernels each op launches."""
 
 import torch
+from torch import Tensor
 
 from nibtile.fp4.common.activation import activate_rows
 from nibtile.fp4.common.combine import combine
 from nibtile.fp4.common.dense_rows import copy_passes, dense_rows, of_rows, term_count
+from nibtile.fp4.common.fp8_rows import fp8_rows
 from nibtile.fp4.common.global_scale import row_scales, tensor_scale
-from nibtile.fp4.common.routing import route
+from nibtile.fp4.common.routing import Routes, route
 from nibtile.fp4.experts import token_passes
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
 from nibtile.fp4.params import DequantizeParams, FP4Operand, LinearParams, MatmulParams, MoeParams, QuantizeParams
 from nibtile.fp4.tiers.triton.backward.ops import linear_backward, moe_backward
 from nibtile.fp4.tiers.triton.cublas import cublas_gemm, suits_cublas
 from nibtile.fp4.tiers.triton.dequantize_blocks import dequantize_blocks
+from nibtile.fp4.tiers.triton.fp8_weight import fp8_scales
 from nibtile.fp4.tiers.triton.gemm import gemm
 from nibtile.fp4.tiers.triton.heuristics import (
+    GemmConfig,
     expert_config,
     fuses_dequantizing,
     fuses_quantizing,
@@ -40,6 +44,33 @@ def dequantize(params: DequantizeParams) -> None:
     dequantize_blocks(params.operand.at(None), params.out[None])
 
 
+def _gemm_in_fp8(
+    x: Tensor,
+    weight: FP4Operand,
+    bias: Tensor | None,
+    out: Tensor,
+    config: GemmConfig,
+    routes: Routes | None = None,
+    gathers: bool = False,
+) -> None:
+    """The 16-bit tensor cores multiply values of E4M3."""
+    scales = fp8_scales(weight, out.shape[1], x.shape[1], routes)
+    a, a_scale = fp8_rows(x, torch.bfloat16, routes if gathers else None)
+    gemm(a[None], None, a_scale, weight, bias, out[None], config, routes, gathers, scales)
+
+
+def _gemm_by_expert(
+    x: Tensor,
+    weight: FP4Operand,
+    bias: Tensor | None,
+    out: Tensor,
+    config: GemmConfig,
+    routes: Routes,
+    gathers: bool = False,
+) -> None:
+    gemm(x[None], None, None, weight, bias, out[None], config, routes, gathers)
+
+
 def linear(params: LinearParams) -> None:
     x, activations, input_scale, weight, bias, out = params
     if out.numel() == 0:
@@ -49,6 +80,10 @@ def linear(params: LinearParams) -> None:
         input_scale = x.new_empty((m,), dtype=torch.float32)
         row_scales(x, RULES[activations][0], input_scale)
     weight, format = weight.at(None), weight.format
+    if activations == "fp8":
+        for _, part in copy_passes(1, m, k):
+            _gemm_in_fp8(x[part], weight, bias, out[part], gemm_config(gpu, 1, part.stop - part.start, n, k, 1))
+        return
     if activations == format and weight.layout != "fragments" and has_fp4_units(gpu, format):
         a_codes, a_scales = (weight.codes.new_empty((1, m, k // size)) for size in (2, BLOCK_SIZES[format]))
         quantize_blocks(x, format, RULES[format][0], input_scale, a_codes, a_scales)
@@ -87,20 +122,23 @@ def matmul(params: MatmulParams) -> None:
 
 
 def moe(params: MoeParams) -> None:
-    layer, down_bias, out = params
+    layer, down_bias, activations, out = params
     x, ids, weights, activation, width, up, up_bias, down = layer
     if ids.numel() == 0 or out.numel() == 0:
         out.zero_()
         return
     gpu, experts, hidden = gpu_of(x.device), layer.experts, x.shape[1]
-    terms = max(term_count(x.dtype, up.format), term_count(x.dtype, down.format))
-    for part in token_passes(ids, hidden, width, x.itemsize):
+    terms = 1 if activations else max(term_count(x.dtype, up.format), term_count(x.dtype, down.format))
+    # Rounded before the activation too, some values would then take another code of E4M3 than on the other tiers.
+    multiply, wide = (_gemm_in_fp8, torch.float32) if activations else (_gemm_by_expert, x.dtype)
+    for part in token_passes(ids, hidden, width, wide.itemsize):
         chosen = ids[part]
         config, pairs = expert_config(gpu, len(chosen), ids.shape[1], experts, terms), chosen.numel()
         routes = route(chosen, experts, config.block_m)
-        gate_up, activated, results = (x.new_empty((pairs, size)) for size in (layer.up_features, width, hidden))
-        gemm(x[None, part], None, None, up, up_bias, gate_up[None], config, routes, gathers=True)
+        gate_up = x.new_empty((pairs, layer.up_features), dtype=wide)
+        activated, results = x.new_empty((pairs, width)), x.new_empty((pairs, hidden))
+        multiply(x[part], up, up_bias, gate_up, config, routes, gathers=True)
         activate_rows(gate_up[:, :width], gate_up[:, -width:], activation, activated)
-        gemm(activated[None], None, None, down, down_bias, results[None], config, routes)
-        combine(results, routes, chosen, weights[part], experts, out[part])
+        multiply(activated, down, down_bias, results, config, routes)
+        combine(results, routes.rows, weights[part], out[part])
         del gate_up, activated, results

@@ -39,6 +39,7 @@ def _mlp(mlp: Mlp, x: Tensor, out: Tensor, step: Lowering, adds: bool = True) ->
 
 def _experts(layer: Experts, x: Tensor, out: Tensor, step: Lowering) -> None:
     require(not layer.interleaved, "its experts are stored transposed")
+    require(layer.gate_up.activations is None, "its experts quantise their input")
     (routing, choices, scale, score_bias), (experts, hidden, width) = layer.router, layer.down.weight.shape
     logits, weights = step.rows("router's logits", experts), step.rows("experts' weights", choices)
     ids = step.rows("experts' ids", choices, dtype=torch.int64)

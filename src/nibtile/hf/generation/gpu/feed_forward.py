@@ -12,9 +12,9 @@ from nibtile.hf.generation.decoder import Experts, Mlp
 from nibtile.hf.generation.gpu import lowering
 from nibtile.hf.generation.gpu.lowering import Lowering, Rows, gemv, has_gemv, matrix_of
 from nibtile.layers.params import AnyWeight, Matrix
-from nibtile.layers.triton.dense_gemm import dense_moe
+from nibtile.layers.triton.dense_gemm import are_few, dense_moe
 from nibtile.layers.triton.dense_gemv import dense_gemv
-from nibtile.layers.triton.gemv import MOST_CHOICES, Gemv
+from nibtile.layers.triton.gemv import Gemv
 from nibtile.layers.triton.routing import route_tokens
 from nibtile.runtime.plans import planned
 
@@ -28,9 +28,7 @@ def feed_forward(layer: Mlp | Experts, x: Rows, step: Lowering, counters: Tensor
     ids, weights = _route(layer, x, step, counters)
     experts, _, width = layer.down.weight.shape
     activated = x.x.new_empty(ids.numel(), width)
-    # A GEMV reads an expert once for each of its tokens, which costs little while few tokens share one.
-    are_few = (len(ids) == 1 or 2 * ids.numel() <= experts) and ids.shape[1] <= MOST_CHOICES
-    if are_few and has_gemv(x, layer.gate_up) and has_gemv(Rows(activated), layer.down):
+    if are_few(ids, experts) and has_gemv(x, layer.gate_up) and has_gemv(Rows(activated), layer.down):
         gemv(x, matrix_of(layer.gate_up).halves(), activated, activation=layer.activation, ids=ids)
         options: Any = {"ids": ids, "routing_weights": weights, "residual": step.hidden, "scale": step.scale}
         step.hidden = gemv(Rows(activated), [matrix_of(layer.down)], torch.empty_like(step.hidden), **options)
@@ -50,9 +48,11 @@ def _route(layer: Experts, x: Rows, step: Lowering, counters: Tensor) -> tuple[T
 
 
 def grouped_experts(layer: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """By GEMMs, each of whose tiles has one expert's tokens."""
-    (gate_up, gate_up_bias, *_), (down, down_bias, *_) = layer.gate_up, layer.down
-    return _grouped(x, gate_up, gate_up_bias, down, down_bias, ids, weights, layer.activation, layer.interleaved)
+    """By the kernels that the operators choose."""
+    (gate_up, gate_up_bias, activations, _), (down, down_bias, *_) = layer.gate_up, layer.down
+    return _grouped(
+        x, gate_up, gate_up_bias, down, down_bias, ids, weights, layer.activation, activations, layer.interleaved
+    )
 
 
 @planned
@@ -65,11 +65,12 @@ def _grouped(
     ids: Tensor,
     weights: Tensor,
     activation: Activation,
+    activations: str | None,
     interleaved: bool,
 ) -> Tensor:
     if isinstance(gate_up, PackedFP4Tensor) and isinstance(down, PackedFP4Tensor):
         options: Any = activation.options() | {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
-        return fp4.moe(x, gate_up, down, ids, weights, **options)
+        return fp4.moe(x, gate_up, down, ids, weights, activations=activations, **options)
     first, second, out = Matrix.of(gate_up, gate_up_bias), Matrix.of(down, down_bias), x.new_empty(x.shape)
     dense_moe(x, first, second, ids, weights, activation, out, interleaved)
     return out

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.fp4.common.activation import GELU_CUBE, GELU_SLOPE, SWIGLU_SLOPE, clamped, function_of
-from nibtile.fp4.common.routing import Routes, load_experts
+from nibtile.fp4.common.routing import Routes
 from nibtile.fp4.experts import Activation
 from nibtile.runtime.kernels.arguments import at, kernel_config, strided
 from nibtile.runtime.kernels.launch import launch
@@ -37,22 +37,19 @@ def _activation_backward_kernel(
     gate_up: tl.tensor,
     d_activated: tl.tensor,
     rows: tl.tensor,
-    ids: tl.tuple,
     weights: tl.tuple,
     d_weights: tl.tensor,
     choices: tl.tensor,
-    expert_count: tl.tensor,
     width: tl.tensor,
     CFG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
     pair = tl.program_id(0).to(tl.int64)
-    token, choice = pair // choices, pair % choices
-    if load_experts(ids, token, choice, pair >= 0, expert_count) < 0:
-        return
     row = tl.load(rows + pair).to(tl.int64)
-    weight = tl.load(at(weights, (token, choice))).to(tl.float32)
+    if row < 0:
+        return
+    weight = tl.load(at(weights, (pair // choices, pair % choices))).to(tl.float32)
     acc = tl.zeros((_BLOCK_N,), tl.float32)
     for start in range(0, width, _BLOCK_N):
         features = start + tl.arange(0, _BLOCK_N)
@@ -73,19 +70,12 @@ def _activation_backward_kernel(
 
 
 def activation_backward(
-    gate_up: Tensor,
-    d_activated: Tensor,
-    routes: Routes,
-    ids: Tensor,
-    weights: Tensor,
-    expert_count: int,
-    activation: Activation,
-    d_weights: Tensor,
+    gate_up: Tensor, d_activated: Tensor, routes: Routes, weights: Tensor, activation: Activation, d_weights: Tensor
 ) -> None:
     """`d_activated` is without the router's weights. `gate_up` becomes its own gradient."""
     launch(
         _activation_backward_kernel,
-        (ids.numel(),),
-        *(gate_up, d_activated, routes.rows, strided(ids), strided(weights), d_weights),
-        *(ids.shape[1], expert_count, d_activated.shape[1], kernel_config(**activation._asdict())),
+        (weights.numel(),),
+        *(gate_up, d_activated, routes.rows, strided(weights), d_weights),
+        *(weights.shape[1], d_activated.shape[1], kernel_config(**activation._asdict())),
     )

@@ -40,7 +40,7 @@ def _from_fragments(
     words = (operand.codes + batch * operand.strides[0]).to(tl.pointer_type(tl.uint32))
     words = tl.load(words + places * 512 + (pairs * 16 + lanes * 4 + sixteens), mask=exists, other=0)
     scales = (operand.scales + batch * operand.strides[1]).to(tl.pointer_type(tl.uint16))
-    scales += places * (32 * BLOCKS) + (pairs * BLOCKS + sixteens * BLOCKS // 4 + 0 * lanes)
+    scales += (places + panel) * (32 * BLOCKS) + (pairs * BLOCKS + sixteens * BLOCKS // 4 + 0 * lanes)
     scales = tl.load(scales, mask=exists, other=0)
     scales = tl.join(scales.to(tl.uint8), (scales >> 8).to(tl.uint8))[:, :, :, :, None, :, None]
     # Three more axes: the byte's code, the row of the pair and the 8 of K.
