@@ -1,26 +1,24 @@
 """FP4 GEMMs, expert layers and quantisation. docs/performance.md says what each group's cases are."""
 
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from benchmarks import harness
+from benchmarks.experts import FP8_ERRORS, LAYERS, expert_cases, last_token, moe_case
 from benchmarks.harness import Call, Case, normal
 from benchmarks.peers import fp4 as peers
+from benchmarks.peers import humming
 from nibtile import compat, fp4
 from nibtile.fp4 import FP4Tensor, layouts, reference
 
 WEIGHTS = [(4096, 4096), (14336, 4096), (7168, 16384)]
 NVFP4_GEMM = [(128, 7168, 16384), (128, 4096, 7168), (128, 7168, 2048)]
 MXFP4_MM = [(4, 2880, 512), (16, 2112, 7168), (32, 4096, 512), (32, 2880, 512), (64, 7168, 2048), (256, 3072, 1536)]
-EXPERTS = [(32, 4, 2880, 2880), (128, 8, 2048, 768)]  # gpt-oss-20b and Qwen3-30B-A3B
 BYTES_A_WEIGHT = {"nvfp4": 9 / 16, "mxfp4": 17 / 32}
-
-
-packed_once = cache(fp4.pack)
 
 
 def quantized(rows: int, k: int, format: str) -> FP4Tensor:
@@ -42,7 +40,19 @@ def linear_case(group: str, format: str, m: int, n: int, k: int) -> Case:
         lambda: (normal(m, k), quantized(n, k, format)),
         product_error,
         lambda x, weight: partial(fp4.linear, x, fp4.pack(weight)),
-        {"cublas_bf16": peers.cublas_bf16, "humming": peers.humming},
+        {"cublas_bf16": peers.cublas_bf16, "humming": humming.linear},
+    )
+
+
+def linear_fp8_case(group: str, format: str, m: int, n: int, k: int) -> Case:
+    """Its error is against the product of the rows as they were given."""
+    case = linear_case(group, format, m, n, k)
+    settings = {f"humming_fp8:{each}": partial(humming.linear, fp8_group=each) for each in (0, 128)}
+    return replace(
+        case,
+        ours=lambda x, weight: partial(fp4.linear, x, fp4.pack(weight), activations="fp8"),
+        peers={"nibtile_16_bit": case.ours, **(settings if format == "mxfp4" else {})},
+        **FP8_ERRORS,
     )
 
 
@@ -76,38 +86,6 @@ def mxfp4_mm_case(m: int, n: int, k: int) -> Case:
         lambda name, result, a, b: product_error(name, result, reference.quantize(a, "mxfp4"), b),
         ours,
         {"cublas_bf16": lambda a, b: peers.cublas_bf16(fp4.quantize(a, "mxfp4"), b)},
-    )
-
-
-@cache
-def expert_weights(experts: int, hidden: int, width: int) -> tuple[FP4Tensor, ...]:
-    shapes = (experts, 2 * width, hidden), (experts, hidden, width)
-    return tuple(fp4.quantize(normal(*shape).mul_(shape[2] ** -0.5), "mxfp4") for shape in shapes)
-
-
-def last_token(x: Tensor, gate_up: FP4Tensor, down: FP4Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    chosen = (FP4Tensor(each.codes[ids[-1]], each.scales[ids[-1]], "mxfp4") for each in (gate_up, down))
-    return reference.moe(x, *chosen, torch.arange(ids.shape[1]).cuda(), weights[-1])
-
-
-def moe_case(tokens: int, experts: int, top_k: int, hidden: int, width: int) -> Case:
-    """The calls share their weights, and differ in their routing."""
-
-    def make_inputs() -> tuple[Any, ...]:
-        ids = torch.rand(tokens, experts, device="cuda").topk(top_k).indices
-        return normal(tokens, hidden), *expert_weights(experts, hidden, width), ids, normal(tokens, top_k).softmax(-1)
-
-    def error(name: str, result: Tensor, x: Tensor, *others: Any) -> float:
-        return harness.relative_error(result[-1], last_token(x[-1], *others))
-
-    return Case(
-        "moe",
-        (tokens, experts, top_k, hidden, width),
-        harness.COLD_BYTES // 16,  # one token's experts are more than this
-        make_inputs,
-        error,
-        lambda x, gate_up, down, *routing: partial(fp4.moe, x, packed_once(gate_up), packed_once(down), *routing),
-        {"grouped_mm_bf16": peers.grouped_mm_bf16},
     )
 
 
@@ -165,10 +143,11 @@ if __name__ == "__main__":
             *(linear_case("decode_mxfp4", "mxfp4", m, *weight) for m in groups["decode"] for weight in WEIGHTS),
             *(nvfp4_gemm_case(*shape) for shape in NVFP4_GEMM),
             *(mxfp4_mm_case(*shape) for shape in MXFP4_MM),
-            *(moe_case(tokens, *layer) for tokens in (1, 8, 64) for layer in EXPERTS),
-            *(replace(moe_case(4096, *layer), group="moe_prefill") for layer in EXPERTS),
+            *(linear_fp8_case("linear_fp8", "mxfp4", m, *WEIGHTS[1]) for m in (256, 4096)),
+            *(linear_fp8_case("linear_fp8_nvfp4", "nvfp4", m, *each) for m in (1, 256, 4096) for each in WEIGHTS),
+            *expert_cases(),
             *(training_case("training", linear_case("", "nvfp4", 4096, *each), "cublas_bf16") for each in WEIGHTS),
-            *(training_case("training_moe", moe_case(4096, *layer), "grouped_mm_bf16") for layer in EXPERTS),
+            *(training_case("training_moe", moe_case("", 4096, *layer), "grouped_mm_bf16") for layer in LAYERS),
             *(quantize_case(*shape) for shape in WEIGHTS[:2]),
         ],
     )

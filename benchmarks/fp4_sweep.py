@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmarks import harness
 from benchmarks.fp4 import BYTES_A_WEIGHT, product_error, quantized
 from benchmarks.harness import Call, normal, workspace_mib
-from benchmarks.peers.fp4 import humming_layer
+from benchmarks.peers import humming
 from nibtile import fp4
 
 # (N, K) of the fused query, key and value projection, the output, the fused gate and up, and the down projection.
@@ -61,7 +61,7 @@ def sweep(model: str, n: int, k: int, contenders: dict[str, Callable[..., Layer]
 def main() -> None:
     options = harness.parse_options("fp4_sweep", list(MODELS))
     contenders = {"nibtile": ours} | (
-        {} if options.no_peers else {"cublas_bf16": cublas_bf16, "humming": humming_layer}
+        {} if options.no_peers else {"cublas_bf16": cublas_bf16, "humming": humming.packed}
     )
     shapes = [(model, *shape) for model in options.group or MODELS for shape in MODELS[model]]
     if options.share is not None:

@@ -38,9 +38,10 @@ class Case:
     make_inputs: Callable[[], tuple[Any, ...]]
     error: Callable[..., float]  # of (contender's name, its output, *inputs)
     ours: Prepare
-    peers: dict[str, Prepare] = field(default_factory=dict)
+    peers: dict[str, Prepare] = field(default_factory=dict)  # of several `name:setting`, the fastest counts
     before_peers: Callable[[], None] = lambda: None
     worst_peer_error: float = WORST_ERROR
+    worst_error: float = WORST_ERROR
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:
@@ -111,7 +112,9 @@ def measure(case: Case, with_peers: bool) -> dict[str, Any]:
     def contender(name: str, prepare: Prepare) -> tuple[float, float, float]:
         calls = [prepare(*each) for each in inputs]
         error = case.error(name, calls[0](), *inputs[0])
-        check_error(name, error, case.group, case.shape, WORST_ERROR if name == "nibtile" else case.worst_peer_error)
+        check_error(
+            name, error, case.group, case.shape, case.worst_error if name == "nibtile" else case.worst_peer_error
+        )
         if case.group.startswith("training"):
             row.setdefault("peak_mib", {})[name] = peak_mib(calls[0])
         return round(device_micros(calls), 2), float(f"{error:.2e}"), round(host_micros(calls[0]), 1)
@@ -121,11 +124,17 @@ def measure(case: Case, with_peers: bool) -> dict[str, Any]:
     row["workspace_mib"] = workspace_mib(case.ours(*inputs[0]))
     row |= {"peers": {}, "peer_errors": {}, "peer_host_us": {}}
     case.before_peers()
-    for name, prepare in case.peers.items() if with_peers else ():
+    for key, prepare in case.peers.items() if with_peers else ():
+        name, _, setting = key.partition(":")
         try:
-            row["peers"][name], row["peer_errors"][name], row["peer_host_us"][name] = contender(name, prepare)
+            measured = contender(name, prepare)
         except Exception as failure:  # a peer that is absent or broken leaves a visible gap
-            row.setdefault("peer_failures", {})[name] = f"{type(failure).__name__}: {failure}"[:200]
+            row.setdefault("peer_failures", {})[key] = f"{type(failure).__name__}: {failure}"[:200]
+            continue
+        if setting:
+            row.setdefault("peer_settings", {})[key] = measured[0]
+        if measured[0] < row["peers"].get(name, math.inf):
+            row["peers"][name], row["peer_errors"][name], row["peer_host_us"][name] = measured
     return row
 
 
@@ -137,6 +146,7 @@ def _compile_share(cases: Sequence[Case], with_peers: bool, index: int, count: i
             prepare(*case.make_inputs())()
         except Exception:  # `measure` meets the same failure, and reports it
             continue
+        torch.cuda.empty_cache()  # the workers share the card
 
 
 def _versions() -> dict[str, str]:
@@ -210,7 +220,9 @@ def main(family: str, cases: Sequence[Case]) -> None:
     compile_in_parallel(family, options.jobs)
 
     rows = []
-    for case in cases:
+    for number, case in enumerate(cases):
         rows.append(row := measure(case, not options.no_peers))
         print(case.group, case.shape, f"{row['us']} us", row["peers"], row.get("peer_failures", ""), flush=True)
-    record(family, options, rows)
+        left = {each.group for each in cases[number + 1 :]}
+        if not left or (options.group and case.group not in left):  # so that an interrupted run keeps whole groups
+            record(family, options, [each for each in rows if each["group"] not in left])

@@ -28,6 +28,8 @@ PEER_NAMES = {
     "flashqla_ungated": "FlashQLA, no gate",
     "grouped_mm_bf16": "grouped bf16 GEMM",
     "humming": "Humming",
+    "humming_fp8": "Humming, FP8",
+    "nibtile_16_bit": "nibtile, bf16 activations",
     "nibtile_bf16": "nibtile, bf16 cache",
     "nibtile_dense": "nibtile, bf16 experts",
     "nibtile_triton": "nibtile, `triton` tier",
@@ -268,9 +270,9 @@ def prefill_table() -> str:
 def small_model_table() -> str:
     def line(row: dict[str, Any]) -> list[object]:
         closeness = f"{row['kl_divergence']:.3f}", f"{row['perplexity']:.2f}", f"{row['same_top_token']:.0%}"
-        return [row["side"], row["route"], f"{row['megabytes']:.0f}", *closeness]
+        return [row["side"], row["route"], row["activations"], f"{row['megabytes']:.0f}", *closeness]
 
-    header = ["weights", "rule", "MB", "KL divergence", "perplexity", "same likeliest token"]
+    header = ["weights", "rule", "activations", "MB", "KL divergence", "perplexity", "same likeliest token"]
     return markdown(header, map(line, rows_of("models.small")))
 
 

@@ -27,9 +27,11 @@ def main() -> None:
         tokens = quality.read_tokens(text, load_tokenizer(folder, False), TOKENS)
     original, rows = hf.from_pretrained(folder), []
     machine = {"threads": torch.get_num_threads(), "torch": torch.__version__, "python": platform.python_version()}
-    for format, rule in [(None, None), *((format, rule) for format, rules in RULES.items() for rule in rules)]:
-        model = hf.from_pretrained(folder, fp4=format, rule=rule)
+    recipes = [(None, None, None), *((format, rule, None) for format, rules in RULES.items() for rule in rules)]
+    for format, rule, activations in *recipes, *((format, rules[0], "fp8") for format, rules in RULES.items()):
+        model = hf.from_pretrained(folder, fp4=format, rule=rule, activations=activations)
         row = {"group": "small", "side": format or "bf16", "route": rule or "", "model": MODEL, "cpu": machine}
+        row["activations"] = activations or "bf16"
         row["megabytes"] = round(model.get_memory_footprint() / 1e6, 1)
         row |= {key: round(value, 4) for key, value in asdict(quality.compare(original, model, tokens, [])).items()}
         print(row, flush=True)

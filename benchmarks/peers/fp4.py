@@ -1,8 +1,6 @@
-"""Products of bf16 rows and an FP4 weight."""
+"""PyTorch's products, on weights that were dequantised beforehand."""
 
-import json
-from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -17,46 +15,7 @@ def cublas_bf16(x: Tensor | FP4Tensor, weight: FP4Tensor) -> Call:
     return lambda: left @ right.T
 
 
-def humming(x: Tensor, weight: FP4Tensor) -> Call:
-    return humming_layer(weight)(x)
-
-
-def humming_layer(weight: FP4Tensor) -> Callable[[Tensor], Call]:
-    """Packs the weight once, for any number of rows."""
-    from humming.forward import humming_forward
-    from humming.layer import HummingLayer
-    from humming.tune import get_heuristics_config
-
-    if weight.format == "nvfp4":
-        scheme = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
-        scales = {
-            "weight_scale": weight.scales.view(torch.float8_e4m3fn),
-            "weight_scale_2": weight.global_scale.view(1),
-        }
-    else:
-        scheme, scales = {"quant_method": "mxfp4"}, {"weight_scale": weight.scales}
-    n, k = weight.shape
-    padding = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128}
-    layer = HummingLayer(shape_n=n, shape_k=k, torch_dtype=torch.bfloat16, weight_config=scheme, **padding).to(
-        weight.device
-    )
-    layer.load_from_tensors({"weight": weight.codes, **scales})
-    layer.transform()
-    arguments = {
-        "weight": layer.weight.data,
-        "weight_scale": layer.weight_scale.data,
-        "weight_scale_2": getattr(layer, "weight_scale_2", None),
-        "locks": layer.locks,
-    }
-
-    def bind(x: Tensor) -> Call:
-        tuning = json.dumps(get_heuristics_config(layer.humming_config, shape_m=len(x)))
-        return lambda: humming_forward(layer.humming_config, inputs=x, tuning_config=tuning, **arguments)
-
-    return bind
-
-
-@cache
+@lru_cache(2)
 def _dense_once(weight: FP4Tensor) -> Tensor:
     return weight.dequantize(torch.bfloat16)
 
