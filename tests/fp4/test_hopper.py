@@ -101,12 +101,18 @@ def test_every_tiling_under_every_kind_of_schedule(force, tiling):
 
 
 @on_hopper
-@pytest.mark.parametrize("largest", [0, 100, 128, 129, 200, 252])
-def test_mxfp4_is_exact_down_to_2_to_the_126_below_a_rows_largest_scale(largest):
-    scales = (largest - torch.arange(0, 128, 4)).clamp(min=2).byte().repeat(16, 1)
-    weight = fp4.FP4Tensor(torch.randint(256, (16, 512), dtype=torch.uint8), scales, "mxfp4").to("cuda")
-    result = fp4.linear(torch.eye(1024, dtype=torch.bfloat16, device="cuda"), fp4.pack(weight))
-    assert torch.equal(result.T.double(), reference.dequantize(weight))
+@pytest.mark.parametrize("tiling", [*tilings(16, PACKED), *tilings(256, PACKED)], ids=str)
+def test_mxfp4_is_exact_whatever_scales_share_a_tile(force, tiling):
+    """Every row has scales from 2^-127 to 2. One row of each panel but the first also has a larger one, or NaN."""
+    scales = torch.randint(129, (65, 64, 8), dtype=torch.uint8)
+    scales[..., :2] = torch.tensor([0, 128])
+    scales[range(1, 65), range(64), 5] = torch.tensor([129, 130, 200, 252, 255] * 13, dtype=torch.uint8)[:64]
+    codes = torch.randint(256, (65 * 64, 128), dtype=torch.uint8)
+    weight = fp4.FP4Tensor(codes, scales.flatten(0, 1), "mxfp4").to("cuda")
+    x = torch.eye(256, dtype=torch.bfloat16, device="cuda")
+    force(Schedule(tiling, 132, 1))
+    result = fp4.linear(x, fp4.pack(weight))
+    torch.testing.assert_close(result.double(), reference.linear(x, weight), rtol=0, atol=0, equal_nan=True)
 
 
 @on_hopper

@@ -100,6 +100,19 @@ def test_every_activation_in_the_epilogue(force, options):
     assert relative_error(result, reference.moe(x, *weights, *routing, **options)) <= EXPERT_LIMITS[BF16]
 
 
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("shift", [-100, -64, 64, 100])
+def test_x_and_the_scales_far_apart(tokens, shift):
+    """A power of two moves from x to the first matrix, which changes no product."""
+    weights = list(random_experts(3, 288, 96, "mxfp4", "cuda"))
+    x, routing = torch.randn(tokens, 288).to("cuda", BF16), (torch.randint(3, (tokens, 2)), torch.rand(tokens, 2))
+    routing = [each.cuda() for each in routing]
+    expected = reference.moe(x, *weights, *routing)
+    weights[0].scales.copy_(weights[0].scales.int() + shift)
+    result = fp4.moe(x * 2.0**-shift, *map(fp4.pack, weights), *routing)
+    assert relative_error(result, expected) <= EXPERT_LIMITS[BF16]
+
+
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 @pytest.mark.parametrize(("tokens", "choices"), [(1, 1), (1, 9), (5, 4), (2, 16)])
 def test_gemvs_pass_over_ids_that_name_no_expert(format, tokens, choices):

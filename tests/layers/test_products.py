@@ -107,10 +107,25 @@ def test_every_code_and_scale_is_exact(format):
     weight = every_code_and_scale(format, "cuda")
     x, expected = torch.eye(32, dtype=torch.bfloat16, device="cuda"), weight.dequantize(torch.float32).T
     out = gemv(Gemv(x, [Matrix.of(fp4.pack(weight))], result("cuda", 32, 256)))
-    # Sums are kept 2^62 below their value, so MXFP4's scales under 2^-63 underflow.
-    usual = slice(64, 253) if format == "mxfp4" else slice(None)
-    torch.testing.assert_close(out[:, usual], expected[:, usual], rtol=0, atol=0, equal_nan=True)
+    finite = expected.isfinite().all(0)
+    assert torch.equal(out[:, finite], expected[:, finite])
     assert out[:, 255].isnan().all()
+
+
+@pytest.mark.gpu(hopper=True)
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("beside", [0.0, 1.0, -(2.0**127), 2.0**-133])
+def test_x_of_every_size_is_exact(format, beside):
+    """Its neighbour meets zeros. The result is as near to 1 as the format's scales allow."""
+    exponents = torch.arange(-133, 128.0)
+    x, values = torch.zeros(len(exponents), 288), torch.zeros(len(exponents), 288)
+    at = range(len(x)), torch.randint(288, (len(x),))
+    x[at], x[at[0], at[1] ^ 1] = exponents.exp2() * (torch.rand(len(x)) + 1).clamp(max=1.99), beside
+    values[at] = -6 * (-exponents).clamp(*(-9, 8) if format == "nvfp4" else (-127, 125)).exp2()
+    weight = fp4.quantize(values.cuda(), format, global_scale=torch.ones(()).cuda() if format == "nvfp4" else None)
+    x = x.to("cuda", torch.bfloat16)
+    out = gemv(Gemv(x, [Matrix.of(fp4.pack(weight))], result("cuda", len(x), len(x))))
+    assert torch.equal(out.diagonal().double(), (x.double() * values.cuda()).sum(1))
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(2, torch.bfloat16), (19, torch.float32), (130, torch.bfloat16)])

@@ -9,6 +9,9 @@ One row leaves seven of the instruction's eight columns free, so each 16 of K ge
 the others. The codes then need no scale before they are multiplied: each column's sum is scaled afterwards, once for 16
 codes. That halves the instructions of dequantising, so a CTA whose weights came early is soon done.
 
+A code is read as its value times 2^-126, so x is multiplied by -2^64. A step in which that leaves some x out of range
+is done again, with the codes raised instead.
+
 Tensors have the axes `[part, warp, pair, lane]`, with one element a thread.
 """
 
@@ -19,7 +22,7 @@ from triton.experimental.gluon import language as gl
 
 from nibtile.fp4.formats import BLOCK_SIZES
 from nibtile.fp4.fragments import UNIT
-from nibtile.fp4.tiers.hopper.dequantize import pair_ptx
+from nibtile.fp4.tiers.hopper.dequantize import mxfp4_factors_ptx, pair_ptx
 from nibtile.layers.triton.gemv import Gemv, finish, is_inside, launch_gemv, load_addends, load_constants, locate
 from nibtile.layers.triton.matrices import pick
 from nibtile.runtime.device import Gpu, gpu_of
@@ -28,71 +31,107 @@ from nibtile.runtime.kernels.gluon import barrier
 from nibtile.runtime.kernels.pdl import pdl_wait_only
 
 _REGISTERS = 64
-# A code is read as its value times 2^-126. x is raised by 2^64, so that sums stay well inside float32's range.
-_RESTORE = gl.constexpr(2.0**62)
+# Sums are kept this far below their value, so that no block's overflows before its scale is applied.
+_RESTORE = gl.constexpr(2.0**8)
 _COMMIT = gl.constexpr("cp.async.commit_group;")
 
 
 @gluon.constexpr_function
 def _copy_ptx(size: int, *places: int) -> str:
-    """Copies of `size` bytes, to the address $1 from $2. Each has two offsets, and an operand that is 0 for zeros."""
+    """Copies of `size` bytes to $1 from $2. Each has two offsets, and a number that $3 must exceed, or it is zeros."""
     kind = "cg" if size == 16 else "ca"
-    return "".join(
-        f"cp.async.{kind}.shared.global [$1 + {target}], [$2 + {source}], {size}, ${3 + number};"
-        for number, (target, source) in enumerate(zip(places[::2], places[1::2], strict=True))
+    copies = (
+        f"setp.le.s32 past, $3, {least}; cp.async.{kind}.shared.global [$1 + {target}], [$2 + {source}], {size}, past;"
+        for target, source, least in zip(places[::3], places[1::3], places[2::3], strict=True)
     )
+    return "{.reg .pred past;" + "".join(copies) + "}"
+
+
+@gluon.constexpr_function
+def _power_ptx(exponent: int, negative: bool = False) -> str:
+    """Put a power of two in both halves of the bf16 pair `power`."""
+    return f"mov.b32 power, {(256 * negative + 127 + exponent) * 0x800080};"
+
+
+@gluon.constexpr_function
+def _mma_ptx(threads: int, raises_codes: bool) -> str:
+    """The eight blocks' sums, and `restore`, which takes them to the accumulators' scale.
+
+    The thread's x is of the block `pair` of the step's eight. One operand serves the same block of both units, whose
+    columns are 0 to 3 and 4 to 7.
+    """
+    load = "ld.volatile" if raises_codes else "ld"  # or ptxas would keep the first try's codes, and spill
+    lines = [
+        f"{load}.shared.v4.b32 {{word0, word1, word2, word3}}, [$3];",
+        f"{load}.shared.v4.b32 {{word4, word5, word6, word7}}, [$3 + {16 * threads}];",
+        f"mov.f32 restore, {1.0 if raises_codes else -(2.0**54)}; and.b32 block, $6, 12;",
+        _power_ptx(118),
+        *(f"mov.f32 sum{each}, 0f00000000;" for each in range(8)),
+    ]
+    x = "x" if raises_codes else "raised"
+    for block in range(4):
+        lines.append(f"setp.eq.u32 own, block, {4 * block}; selp.b32 b0, {x}0, 0, own; selp.b32 b1, {x}1, 0, own;")
+        for unit in range(2):
+            lines += [pair_ptx(number, f"word{4 * unit + block}", f"a{number}") for number in range(4)]
+            lines += [f"mul.bf16x2 a{number}, a{number}, power;" for number in range(4) if raises_codes]
+            sums = "{" + ", ".join(f"sum{4 * unit + each}" for each in range(4)) + "}"
+            lines.append(
+                f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {sums}, {{a0, a1, a2, a3}}, {{b0, b1}}, {sums};"
+            )
+    return "\n".join(lines)
+
+
+@gluon.constexpr_function
+def _accumulate_ptx(format: str) -> str:
+    """Lanes 0 and 1 keep the first unit's sums, and the others the second's.
+
+    Sums go by feature and then by block, and scales by block and then by feature.
+    """
+    lines = ["and.b32 block, $6, 2; setp.eq.u32 own, block, 0;"]
+    if format == "nvfp4":
+        lines += [f"selp.f32 sum{each}, sum{each}, sum{4 + each}, own;" for each in range(4)]
+        lines.append("mov.b32 {low, high}, scales; cvt.rn.f16x2.e4m3x2 a0, low; cvt.rn.f16x2.e4m3x2 a1, high;")
+        lines.append("mov.b32 {half0, half2}, a0; mov.b32 {half1, half3}, a1;")
+        lines += [f"cvt.f32.f16 factor{each}, half{each};" for each in range(4)]
+        for at, other in (0, 1), (2, 3):
+            lines.append(f"mul.f32 wide, sum{at}, factor{at}; fma.rn.f32 wide, sum{other}, factor{other}, wide;")
+            lines.append(f"fma.rn.f32 ${at // 2}, wide, restore, ${7 + at // 2};")
+    else:
+        lines.append("and.b32 block, $6, 1; mad.lo.u32 block, block, 0x202, 0x4140; prmt.b32 a0, scales, 0, block;")
+        lines.append(mxfp4_factors_ptx("a0", "a1") + "shl.b32 factor0, a0, 16; and.b32 factor2, a0, 0xFFFF0000;")
+        for at in 0, 2:
+            lines.append(f"@own add.f32 wide, sum{at}, sum{at + 1}; @!own add.f32 wide, sum{at + 4}, sum{at + 5};")
+            lines.append(f"mul.f32 wide, wide, restore; fma.rn.f32 ${at // 2}, wide, factor{at}, ${7 + at // 2};")
+    return "\n".join(lines)
 
 
 @gluon.constexpr_function
 def _multiply_ptx(threads: int, depth: int, format: str, offset: int) -> str:
     """One step, from a thread's three places in the ring ($3 to $5), onto its two features' sums and x's squares.
 
-    $6 is the thread's lane in its warp. An `offset` of -1 means no norm. The thread's x is of the block `pair` of the
-    step's eight. One operand serves the same block of both units, whose columns are 0 to 3 and 4 to 7. So lanes 0 and 1
-    keep the first unit's sums, and the others the second's.
+    $6 is the thread's lane in its warp. An `offset` of -1 means no norm.
     """
     lines = [
-        ".reg .b32 word<8>, a<4>, b<2>, x<2>, gain<2>, scales, moved, block; .reg .b16 low, high, half<4>;",
-        ".reg .f32 sum<8>, factor<4>, wide; .reg .pred own;",
+        ".reg .b32 word<8>, a<4>, b<2>, x<2>, raised<2>, gain<2>, factor<4>, scales, moved, block, power, lack, stray;",
+        ".reg .b16 low, high, half<4>; .reg .f32 sum<8>, wide, restore; .reg .pred own, again;",
         f"cp.async.wait_group {depth - 1};",
-        "ld.shared.v2.b32 {x0, x1}, [$4]; ld.shared.b32 scales, [$5];",
-        "ld.shared.v4.b32 {word0, word1, word2, word3}, [$3];",
-        f"ld.shared.v4.b32 {{word4, word5, word6, word7}}, [$3 + {16 * threads}];",
-        "mov.f32 $2, $9; and.b32 block, $6, 12;",
-        *(f"mov.f32 sum{each}, 0f00000000;" for each in range(8)),
+        "ld.shared.v2.b32 {x0, x1}, [$4]; ld.shared.b32 scales, [$5]; mov.f32 $2, $9; mov.b32 stray, 0;",
     ]
     if offset >= 0:
         lines.append(f"ld.shared.v2.b32 {{gain0, gain1}}, [$4 + {12 * threads}];")
-    for x, gain in ("x0", "gain0"), ("x1", "gain1"):
+    for each in range(2):
+        x, gain, raised = f"x{each}", f"gain{each}", f"raised{each}"
         if offset >= 0:
             for widen in f"shl.b32 moved, {x}, 16;", f"and.b32 moved, {x}, 0xFFFF0000;":
                 lines.append(f"{widen} mov.b32 wide, moved; fma.rn.f32 $2, wide, wide, $2;")
             lines.append(f"fma.rn.bf16x2 {x}, {x}, {gain}, {x};" if offset else f"mul.bf16x2 {x}, {x}, {gain};")
-        lines.append(f"mov.b32 moved, 0x5F805F80; mul.bf16x2 {x}, {x}, moved;")
-    for block in range(4):
-        lines.append(f"setp.eq.u32 own, block, {4 * block}; selp.b32 b0, x0, 0, own; selp.b32 b1, x1, 0, own;")
-        for unit in range(2):
-            lines += [pair_ptx(number, f"word{4 * unit + block}", f"a{number}") for number in range(4)]
-            sums = "{" + ", ".join(f"sum{4 * unit + each}" for each in range(4)) + "}"
-            lines.append(
-                f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {sums}, {{a0, a1, a2, a3}}, {{b0, b1}}, {sums};"
-            )
-    lines.append("and.b32 block, $6, 2; setp.eq.u32 own, block, 0;")
-    lines += [f"selp.f32 sum{each}, sum{each}, sum{4 + each}, own;" for each in range(4)]
-    # Sums go by feature and then by block, and scales by block and then by feature.
-    if format == "nvfp4":
-        lines.append("mov.b32 {low, high}, scales; cvt.rn.f16x2.e4m3x2 a0, low; cvt.rn.f16x2.e4m3x2 a1, high;")
-        lines.append("mov.b32 {half0, half2}, a0; mov.b32 {half1, half3}, a1;")
-        lines += [f"cvt.f32.f16 factor{each}, half{each};" for each in range(4)]
-    else:  # The last step makes byte 255's infinity NaN.
-        lines.append("and.b32 block, $6, 1; shl.b32 block, block, 4; shr.u32 scales, scales, block;")
-        for each, shift in (0, 23), (2, 15):
-            lines.append(f"shl.b32 moved, scales, {shift}; and.b32 moved, moved, 0x7F800000; mov.b32 wide, moved;")
-            lines.append(f"fma.rn.f32 factor{each}, wide, 0f00000000, wide; mov.f32 factor{each + 1}, factor{each};")
-    for each in range(2):
-        lines.append(f"fma.rn.f32 ${each}, sum{2 * each}, factor{2 * each}, ${7 + each};")
-        lines.append(f"fma.rn.f32 ${each}, sum{2 * each + 1}, factor{2 * each + 1}, ${each};")
-    return "{" + "\n".join(lines) + "}"
+        # `lack` is above 0 where |x| is below 2^-50. So `stray` stays 0 unless x is so small but not 0, or overflowed.
+        lines.append(_power_ptx(64, True) + f"mul.bf16x2 {raised}, {x}, power; mov.b32 moved, 0;")
+        lines.append(_power_ptx(-36) + f"fma.rn.relu.bf16x2 lack, {raised}, {x}, power;")
+        lines.append(f"fma.rn.bf16x2 lack, lack, {raised}, moved; or.b32 stray, stray, lack;")
+    lines.append(_mma_ptx(threads, False))
+    lines.append("setp.ne.u32 again, stray, 0; vote.sync.any.pred again, again, -1; @!again bra.uni SUMMED;")
+    return "{" + "\n".join([*lines, _mma_ptx(threads, True), "SUMMED:", _accumulate_ptx(format)]) + "}"
 
 
 @gluon.jit
@@ -110,9 +149,8 @@ def _copy_row(place: gl.tensor, row: gl.tensor, threads: gl.tuple, step: gl.tens
     """Of x or of the norm's weight: the two pairs that the instruction wants of this thread."""
     warp, pair, lane = threads
     block = (step * CFG.splits + warp) * 8 + pair
-    size = gl.where(block < CFG.k // 16, 4, 0)
-    operands = place, row + (block * 16 + lane * 2), size, size
-    gl.inline_asm_elementwise(_copy_ptx(4, 0, 0, 4, 16), "=r,r,l,r,r", operands, gl.int32, False, 1)
+    operands = place, row + (block * 16 + lane * 2), CFG.k // 16 - block
+    gl.inline_asm_elementwise(_copy_ptx(4, 0, 0, 0, 4, 16, 0), "=r,r,l,r", operands, gl.int32, False, 1)
 
 
 @gluon.jit
@@ -122,10 +160,10 @@ def _copy_weights(
     codes, scales, units = sources
     done = step * (2 * CFG.splits)
     left = units - done
-    operands = places[0], codes + done * 2048, gl.where(left > 0, 16, 0), gl.where(left > 1, 16, 0)
-    gl.inline_asm_elementwise(_copy_ptx(16, 0, 0, 16 * CFG.threads, 2048), "=r,r,l,r,r", operands, gl.int32, False, 1)
-    others = places[2], scales + done * CFG.unit_scales, gl.where(left > threads[2] // 2, 4, 0)
-    gl.inline_asm_elementwise(_copy_ptx(4, 0, 0), "=r,r,l,r", others, gl.int32, False, 1)
+    ptx: gl.constexpr = _copy_ptx(16, 0, 0, 0, 16 * CFG.threads, 2048, 1)
+    gl.inline_asm_elementwise(ptx, "=r,r,l,r", (places[0], codes + done * 2048, left), gl.int32, False, 1)
+    operands = places[2], scales + done * CFG.unit_scales, left - threads[2] // 2
+    gl.inline_asm_elementwise(_copy_ptx(4, 0, 0, 0), "=r,r,l,r", operands, gl.int32, False, 1)
     if norm is not None:
         _copy_row(places[1] + 12 * CFG.threads, norm, threads, step, CFG)
 

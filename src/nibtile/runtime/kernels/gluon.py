@@ -68,6 +68,18 @@ def in_pairs(values: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def lane_id() -> gl.tensor:
+    """To Triton this is a scalar, and so is what is made from it."""
+    return gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], gl.int32, True, 1)
+
+
+@gluon.jit
+def warp_all(condition: gl.tensor) -> gl.tensor:
+    ptx: gl.constexpr = "{.reg .pred own; setp.ne.u32 own, $1, 0; vote.sync.ballot.b32 $0, own, -1;}"
+    return gl.inline_asm_elementwise(ptx, "=r,r", [condition.to(gl.int32)], gl.int32, False, 1) == -1
+
+
+@gluon.jit
 def sm_id() -> gl.tensor:
     """Preemption can move a CTA at any time. So its warps agree on one answer, which is only a hint."""
     threads = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))

@@ -21,9 +21,10 @@ from nibtile.fp4.tiers.hopper.dequantize import (
 from nibtile.fp4.tiers.hopper.dequantize_fp8 import dequantize_to_fp8
 from nibtile.fp4.tiers.hopper.dequantize_transposed import dequantize_transposed, read_transposed
 from nibtile.fp4.tiers.hopper.epilogue import load_vectors, store
-from nibtile.fp4.tiers.hopper.feature_scales import multipliers_for, thread_fp8_scales
+from nibtile.fp4.tiers.hopper.feature_scales import mainloop_scales, thread_fp8_scales
 from nibtile.fp4.tiers.hopper.fixup import fixup_tile, in_register_order
 from nibtile.fp4.tiers.hopper.scheduler import assign_work, narrowed, receive_segment, request_segment, takes_width
+from nibtile.runtime.kernels.arguments import KernelConfig
 from nibtile.runtime.kernels.gluon import first_rows
 from nibtile.runtime.kernels.pipeline import advance, consumer_release, consumer_wait
 
@@ -31,6 +32,11 @@ from nibtile.runtime.kernels.pipeline import advance, consumer_release, consumer
 @gluon.constexpr_function
 def _acc_layout(width: int, a_vector: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 2 * a_vector])
+
+
+@gluon.constexpr_function
+def _without_folding(config: KernelConfig) -> KernelConfig:
+    return config.replace(folds=False)
 
 
 @gluon.jit
@@ -97,10 +103,12 @@ def _finished(pending: gl.tuple, IN_FLIGHT: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _mainloop(
+    acc: gl.tuple,
     smem: gl.tuple,
     slot: gl.tensor,
     phase: gl.tensor,
-    segment: gl.tuple,
+    first: gl.tensor,
+    end: gl.tensor,
     panel: gl.tensor,
     multipliers: gl.tensor,
     GROUP: gl.constexpr,
@@ -116,10 +124,9 @@ def _mainloop(
     """
     PARTS: gl.constexpr = len(CFG.parts)
     LINES: gl.constexpr = CFG.units * 8 // CFG.a_vector
-    acc = [gl.zeros([64, width], gl.float32, _acc_layout(width, CFG.a_vector)) for width in CFG.parts]
     if LINES == 1:
-        units = _read_stage(smem, slot, phase, True, panel, segment.first, multipliers, GROUP, CFG)
-    for step in range(segment.first, segment.end):
+        units = _read_stage(smem, slot, phase, first < end, panel, first, multipliers, GROUP, CFG)
+    for step in range(first, end):
         next_slot, next_phase = advance(slot, phase, CFG.stages)
         if LINES > 1:
             units = _read_stage(smem, slot, phase, True, panel, step, multipliers, GROUP, CFG)
@@ -130,7 +137,7 @@ def _mainloop(
                 pending = [warpgroup_mma_init(each) for each in _finished(pending, PARTS)]
             pending = _start(values, smem.a, slot, line, pending, CFG)
         if LINES == 1:
-            expected = step + 1 < segment.end
+            expected = step + 1 < end
             units = _read_stage(smem, next_slot, next_phase, expected, panel, step + 1, multipliers, GROUP, CFG)
         acc = _finished(pending, 0)
         consumer_release(smem.pipeline, slot, SYNC=False)
@@ -147,7 +154,7 @@ def _run_segment(
     slot: gl.tensor,
     phase: gl.tensor,
     segment: gl.tuple,
-    multipliers: gl.tensor,
+    scales: gl.tensor,
     GROUP: gl.constexpr,
     CFG: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
@@ -156,7 +163,13 @@ def _run_segment(
     for part in gl.static_range(len(CFG.parts)):  # now, so that the end need not wait for them
         vectors += (load_vectors(epilogue, problem, segment, panel, part, CFG),)
 
-    acc, slot, phase = _mainloop(smem, slot, phase, segment, panel, multipliers, GROUP, CFG)
+    # To fold, `scales` says which of two mainloops gets the steps. As branches they would spill.
+    acc = [gl.zeros([64, width], gl.float32, _acc_layout(width, CFG.a_vector)) for width in CFG.parts]
+    end = gl.where(scales, segment.end, segment.first) if CFG.folds else segment.end
+    acc, slot, phase = _mainloop(acc, smem, slot, phase, segment.first, end, panel, scales, GROUP, CFG)
+    if CFG.folds:
+        OTHER: gl.constexpr = _without_folding(CFG)
+        acc, slot, phase = _mainloop(acc, smem, slot, phase, end, segment.end, panel, scales, GROUP, OTHER)
     acc, finishes = [in_register_order(each) for each in acc], segment.is_whole
     if CFG.fixes_up and not finishes:
         owns = segment.end == gl.cdiv(problem.k, CFG.block_k)
@@ -177,18 +190,16 @@ def consumer(
     ahead = receive_segment(ahead, CFG)
     slot, phase, fp8_scales = 0, 0, thread_fp8_scales(epilogue, problem, ahead, GROUP, CFG)
     for number in tl.range(work.segments, disable_licm=CFG.width > 128):  # what it hoisted would spill
-        if CFG.grouped or CFG.scales_features:
+        if CFG.grouped or CFG.fp8 or CFG.folds:
             segment, ahead = ahead, receive_segment(further, CFG)
             further = request_segment(problem, work, number + 2, CFG)
         else:
             segment = request_segment(problem, work, number, CFG)
-        multipliers, fp8_scales = (
-            multipliers_for(fp8_scales, CFG),
-            thread_fp8_scales(epilogue, problem, ahead, GROUP, CFG),
-        )
+        scales = mainloop_scales(fp8_scales, CFG)
+        fp8_scales = thread_fp8_scales(epilogue, problem, ahead, GROUP, CFG)
         gdc_wait()
         for each in gl.static_range(len(CFG.widths)):
             if len(CFG.widths) == 1 or takes_width(segment, each, CFG):
                 slot, phase = _run_segment(
-                    epilogue, fixup, problem, smem, slot, phase, segment, multipliers, GROUP, narrowed(CFG, each)
+                    epilogue, fixup, problem, smem, slot, phase, segment, scales, GROUP, narrowed(CFG, each)
                 )

@@ -1,6 +1,6 @@
 """From a stage's codes and scales in shared memory to wgmma's register operand, 64 features by 64 of K.
 
-The arithmetic is that of `common/dequantize.py`, with the same `residual_scale`, but for `feature_scales.py`.
+The arithmetic is that of `common/dequantize.py`, with the same `residual_scale`.
 Tensors here have the axes `[pair, lane, ...]`: the first two number a warpgroup's threads, and the others a thread's
 registers.
 """
@@ -17,12 +17,19 @@ _ONE_EACH = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))
 
 
 @gluon.constexpr_function
-def factors_ptx(format: str, dtype: gl.dtype) -> str:
-    """Two scale bytes ($1) to the pair of factors for their codes."""
-    if format == "mxfp4":  # the maximum makes byte 0 a subnormal, and the last step makes byte 255's infinity NaN
-        body = """cvt.u32.u16 pair, $1; prmt.b32 pair, pair, 0, 0x4140; shl.b32 pair, pair, 7;
-            mov.b32 other, 0x00400040; max.bf16x2 pair, pair, other;
-            mov.b32 other, 0; fma.rn.bf16x2 $0, pair, other, pair;"""
+def mxfp4_factors_ptx(pair: str, other: str) -> str:
+    """From a scale byte in each half to bf16. The maximum makes byte 0 a subnormal, and the last step byte 255 NaN."""
+    return f"""shl.b32 {pair}, {pair}, 7; mov.b32 {other}, 0x00400040; max.bf16x2 {pair}, {pair}, {other};
+        mov.b32 {other}, 0; fma.rn.bf16x2 {pair}, {pair}, {other}, {pair};"""
+
+
+@gluon.constexpr_function
+def factors_ptx(format: str, dtype: gl.dtype, folds: bool = False) -> str:
+    """Two scale bytes ($1) to the pair of factors for their codes. One that `folds` is times 2^126."""
+    if format == "mxfp4":
+        body = "cvt.u32.u16 pair, $1; prmt.b32 pair, pair, 0, 0x4140;"
+        body += "mad.lo.u32 pair, pair, 128, 0x3F003F00;" if folds else mxfp4_factors_ptx("pair", "other")
+        body += "mov.b32 $0, pair;"
     elif dtype == gl.float16:  # times 2^7
         body = "cvt.rn.f16x2.e4m3x2 pair, $1; mov.b32 other, 0x58005800; mul.f16x2 $0, pair, other;"
     else:  # times 2^118
@@ -45,7 +52,7 @@ def pair_ptx(number: int, word: str, pair: str) -> str:
 
 
 @gluon.constexpr_function
-def _values_ptx(format: str, dtype: gl.dtype, packed: bool, halves: str) -> str:
+def _values_ptx(format: str, dtype: gl.dtype, packed: bool, folds: bool, halves: str) -> str:
     """A word ($8) to four pairs of values. `halves` says which of the two factors ($9) even and odd pairs take."""
     lines = [".reg .b32 pair, moved, factor, restore; .reg .b16 low, high;"]
     lines.append("mov.b32 restore, 0x7E807E80; mov.b32 {low, high}, $9;")
@@ -57,7 +64,7 @@ def _values_ptx(format: str, dtype: gl.dtype, packed: bool, halves: str) -> str:
             lines.append(f"mul.lo.u32 pair, pair, {0x1040 >> number % 2 * 4}; and.b32 pair, pair, 0x81C081C0;")
         if dtype == gl.float16:  # its exponent ends three bits higher
             lines.append("and.b32 moved, pair, 0x01C001C0; mad.lo.u32 pair, moved, 7, pair;")
-        if format == "mxfp4" and not packed:
+        if format == "mxfp4" and not folds:
             lines.append("mul.bf16x2 pair, pair, restore;")
         factor, config = halves.split()[number % 2], "f16x2" if dtype == gl.float16 else "bf16x2"
         lines.append(f"mov.b32 factor, {{{factor}, {factor}}}; mul.{config} pair, pair, factor;")
@@ -68,7 +75,7 @@ def _values_ptx(format: str, dtype: gl.dtype, packed: bool, halves: str) -> str:
 @gluon.jit
 def _factors(scales: gl.tensor, LAYOUT: gl.constexpr, CFG: gl.constexpr) -> gl.tensor:
     """From two scale bytes a thread, `[1, 128]`, to a pair of factors, `[32, 4, 1]`."""
-    ptx: gl.constexpr = factors_ptx(CFG.format, CFG.dtype)
+    ptx: gl.constexpr = factors_ptx(CFG.format, CFG.dtype, CFG.folds)
     factors = gl.inline_asm_elementwise(ptx, "=r,h", [scales], gl.int32, is_pure=True, pack=1)
     return gl.convert_layout(factors.reshape([32, 4, 1]), LAYOUT, assert_trivial=True)
 
@@ -76,7 +83,7 @@ def _factors(scales: gl.tensor, LAYOUT: gl.constexpr, CFG: gl.constexpr) -> gl.t
 @gluon.jit
 def _values(words: gl.tensor, factors: gl.tensor, HALVES: gl.constexpr, CFG: gl.constexpr) -> gl.tensor:
     """Adds three axes to those of `words`: the half of a pair, then the low and the high bit of the pair's number."""
-    ptx: gl.constexpr = _values_ptx(CFG.format, CFG.dtype, CFG.packed, HALVES)
+    ptx: gl.constexpr = _values_ptx(CFG.format, CFG.dtype, CFG.packed, CFG.folds, HALVES)
     v0, v1, v2, v3, v4, v5, v6, v7 = gl.inline_asm_elementwise(
         ptx, "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [words, factors], (gl.int16,) * 8, is_pure=True, pack=1
     )
@@ -100,7 +107,7 @@ def read_fragments(
 ) -> tuple[gl.tensor, gl.tensor]:
     """A thread's four words, and their factors. A pair's four lanes need the same: each makes one, and they swap.
 
-    `multipliers` are those of `feature_scales.py`.
+    FP8 takes the `multipliers` of `feature_scales.py`.
     """
     lanes = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(0, THREADS)))[None, :][None, :, :]
     if CFG.format == "nvfp4":
@@ -110,7 +117,7 @@ def read_fragments(
         own = scales.slice(unit, 1).load(gl.SliceLayout(2, TWICE))[:, :, None].broadcast_to([1, 64, 2])
         lanes &= 2
     own = _factors(own, THREADS, CFG)
-    if CFG.scales_features:
+    if CFG.fp8:
         own = gl.inline_asm_elementwise("mul.bf16x2 $0, $1, $2;", "=r,r,r", [own, multipliers], gl.int32, True, 1)
     ptx: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;"
     factors = gl.inline_asm_elementwise(ptx, "=r,r,r", [own, lanes], gl.int32, True, 1)

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from nibtile.fp4.common.activation import activate
 from nibtile.fp4.common.dequantize import residual_scale
-from nibtile.fp4.tiers.hopper.feature_scales import feature_scales, load_fp8_scales
+from nibtile.fp4.tiers.hopper.feature_scales import load_fp8_scales
 from nibtile.fp4.tiers.hopper.scheduler import first_read_row, part_start, rows_of, stored_feature
 
 _BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
@@ -82,7 +82,7 @@ def load_vectors(
     if CFG.scales_weight:
         at = matrix * epilogue.weight_scale_matrix_stride + features * epilogue.weight_scale_stride
         factor = gl.load(epilogue.weight_scale + at, mask=inside)
-    if CFG.scales_features:
+    if CFG.fp8:
         fp8_scale = load_fp8_scales(epilogue, problem, matrix, own, CFG)
     if CFG.adds_bias:
         bias = gl.load(
@@ -141,7 +141,7 @@ def store(
     result = as_rows(acc, CFG)
     if CFG.scales_a:
         result *= gl.convert_layout(by_row, gl.SliceLayout(1, result.type.layout))[:, None]
-    result *= factor * (feature_scales(fp8_scale, CFG) if CFG.scales_features else fp8_scale)
+    result *= factor * fp8_scale
     if CFG.adds_bias:
         result += bias.to(gl.float32)
     if CFG.function is not None:

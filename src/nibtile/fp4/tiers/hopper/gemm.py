@@ -155,7 +155,7 @@ def gemm(
         commits=128 + tma,  # every thread's copies, and TMA's
         a_vector=16 // a.itemsize,  # the elements of one copy
         fp8=a.itemsize == 1,
-        scales_features=a.itemsize == 1 or (format == "mxfp4" and layout == "fragments" and not transposed),
+        folds=a.itemsize == 2 and format == "mxfp4" and layout == "fragments" and not transposed,
         transposed=transposed,
         fixes_up=True,
         polls=polls,

@@ -197,7 +197,7 @@ def one_wave_gemm(
         (ceil_div(n, 64), ceil_div(m, rows), matrices),
         *(a, tma_descriptor(a, rows, 128), as_operand(weight, k)),
         Epilogue(strided(out), as_vector(a_scale), as_vector(weight.global_scale), as_vector(bias)),
-        *(m, n, k, kernel_config(format=format, layout=layout, packed=False, dtype=gl.bfloat16, **sizes)),
+        *(m, n, k, kernel_config(format=format, layout=layout, packed=False, folds=False, dtype=gl.bfloat16, **sizes)),
         num_warps=4,
         maxnreg=_REGISTERS,
     )
