@@ -20,6 +20,7 @@ from nibtile.fp4.tiers.hopper.heuristics import (
     Schedule,
     SmallTiling,
     gemm_schedule,
+    one_wave_rows,
     tilings,
 )
 from nibtile.runtime.device import Gpu
@@ -101,17 +102,23 @@ def test_every_tiling_under_every_kind_of_schedule(force, tiling):
 
 
 @on_hopper
-@pytest.mark.parametrize("tiling", [*tilings(16, PACKED), *tilings(256, PACKED)], ids=str)
-def test_mxfp4_is_exact_whatever_scales_share_a_tile(force, tiling):
-    """Every row has scales from 2^-127 to 2. One row of each panel but the first also has a larger one, or NaN."""
+@pytest.mark.parametrize("tiling", [None, *tilings(16, PACKED), *tilings(256, PACKED)], ids=str)
+def test_mxfp4_is_exact_whatever_scales_share_a_tile(request, tiling):
+    """Every row has scales from 2^-127 to 2. One row of each panel but the first also has a larger one, or NaN.
+
+    With no tiling the weight is not packed, and takes one wave.
+    """
     scales = torch.randint(129, (65, 64, 8), dtype=torch.uint8)
     scales[..., :2] = torch.tensor([0, 128])
     scales[range(1, 65), range(64), 5] = torch.tensor([129, 130, 200, 252, 255] * 13, dtype=torch.uint8)[:64]
     codes = torch.randint(256, (65 * 64, 128), dtype=torch.uint8)
     weight = fp4.FP4Tensor(codes, scales.flatten(0, 1), "mxfp4").to("cuda")
     x = torch.eye(256, dtype=torch.bfloat16, device="cuda")
-    force(Schedule(tiling, 132, 1))
-    result = fp4.linear(x, fp4.pack(weight))
+    if tiling is None:
+        assert one_wave_rows(H100, 1, 256, 65 * 64, 256)
+    else:
+        request.getfixturevalue("force")(Schedule(tiling, 132, 1))
+    result = fp4.linear(x, weight if tiling is None else fp4.pack(weight))
     torch.testing.assert_close(result.double(), reference.linear(x, weight), rtol=0, atol=0, equal_nan=True)
 
 
@@ -166,7 +173,7 @@ def test_every_tiling_on_weights_that_are_not_packed(force, tiling, format, layo
     ("format", "layout"), [("nvfp4", "plain"), ("mxfp4", "plain"), ("mxfp4", "aiter"), ("nvfp4", "blocked")]
 )
 def test_one_wave(monkeypatch, rows, format, layout):
-    """K ends in the first step, in a second one, and after the stages have gone round twice."""
+    """K ends in the first step, in a second one, and after the stages have gone round. One CTA has no features."""
     from nibtile.fp4.tiers.hopper import ops
 
     monkeypatch.setattr(ops, "one_wave_rows", lambda *args: rows)
@@ -183,6 +190,18 @@ def test_one_wave(monkeypatch, rows, format, layout):
         params = LinearParams(x, "nvfp4", None, FP4Operand(*stored, format, layout, weight.global_scale), bias, out)
         assert nibtile.tier_of(linear_op, params) == "hopper"
         assert relative_error(out, reference.linear(x, weight, bias, "nvfp4")) <= 2**-8
+
+
+@on_hopper
+def test_bf16_rows_round_to_mxfp4_as_quantize_does():
+    """Every bf16 is the largest of one block, and a lesser value of others."""
+    from nibtile.fp4.common.dense_rows import dense_rows
+
+    largest = torch.arange(2**15)[:, None]
+    bits = (largest - torch.randint(800, (2**15, 32))).clamp(min=0).scatter(1, largest % 32, largest)
+    x = (bits - 2**15 * torch.randint(2, bits.shape)).short().view(torch.bfloat16).view(-1, 256)
+    expected = fp4.quantize(x, "mxfp4").dequantize(torch.bfloat16)
+    torch.testing.assert_close(dense_rows(x.cuda(), "mxfp4").cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @on_hopper

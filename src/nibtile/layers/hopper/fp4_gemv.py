@@ -27,7 +27,7 @@ from nibtile.layers.triton.gemv import Gemv, finish, is_inside, launch_gemv, loa
 from nibtile.layers.triton.matrices import pick
 from nibtile.runtime.device import Gpu, gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
-from nibtile.runtime.kernels.gluon import barrier
+from nibtile.runtime.kernels.gluon import barrier, run_ptx, shared_start
 from nibtile.runtime.kernels.pdl import pdl_wait_only
 
 _REGISTERS = 64
@@ -171,7 +171,7 @@ def _copy_weights(
 @gluon.jit
 def _places(thread: gl.tensor, stage: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
     """A stage has, for each thread, 16 bytes of each unit, then 8 of x, 4 of scales and 8 of any norm's weight."""
-    start = gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1) + stage * CFG.stage
+    start = shared_start() + stage * CFG.stage
     return start + 16 * thread, start + 32 * CFG.threads + 8 * thread, start + 40 * CFG.threads + 4 * thread
 
 
@@ -225,7 +225,7 @@ def _fp4_gemv_kernel(
     x += source * CFG.x_stride
     for step in gl.static_range(CFG.depth):
         _copy_row(_places(thread, step, CFG)[1], x, threads, step, CFG)
-        gl.inline_asm_elementwise(_COMMIT, "=r", [], gl.int32, False, 1)
+        run_ptx(_COMMIT)
     addends = load_addends(routing_weights, residual, place, features, inside, CFG)
 
     even = gl.zeros(thread.shape, gl.float32, LAYOUT)
@@ -244,7 +244,7 @@ def _fp4_gemv_kernel(
         if CFG.depth < CFG.steps and turn + CFG.depth < CFG.steps:
             _copy_weights(places, (codes, scales, units), norm, threads, turn + CFG.depth, CFG)
             _copy_row(places[1], x, threads, turn + CFG.depth, CFG)
-        gl.inline_asm_elementwise(_COMMIT, "=r", [], gl.int32, False, 1)
+        run_ptx(_COMMIT)
     room._keep_alive()
 
     # Lanes 0 and 1 take their features' sums across the warps, and the others the squares.

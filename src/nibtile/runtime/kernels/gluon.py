@@ -68,9 +68,24 @@ def in_pairs(values: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def lane_id() -> gl.tensor:
-    """To Triton this is a scalar, and so is what is made from it."""
-    return gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], gl.int32, True, 1)
+def run_ptx(PTX: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, False, 1)
+
+
+@gluon.constexpr_function
+def _move_ptx(name: str) -> str:
+    return f"mov.u32 $0, %{name};"
+
+
+@gluon.jit
+def special_register(NAME: gl.constexpr) -> gl.tensor:
+    """To Triton this is a scalar, and so is what is made from it, even if it differs between threads."""
+    return gl.inline_asm_elementwise(_move_ptx(NAME), "=r", [], gl.int32, True, 1)
+
+
+@gluon.jit
+def shared_start() -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1)
 
 
 @gluon.jit

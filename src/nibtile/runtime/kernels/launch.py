@@ -62,9 +62,11 @@ def _through_triton(call: Launch) -> Any:
         return kernel[grid](*args, **options)
     with torch.cuda.device(index):
         _bind_context()
-        is_capturing = torch.cuda.is_current_stream_capturing()
-        compiled = compiling_aside(kernel).run(*args, grid=grid, warmup=is_capturing, **options)
-        if is_capturing:
+        by_hand = "CLUSTER" in options or torch.cuda.is_current_stream_capturing()
+        compiled = compiling_aside(kernel).run(*args, grid=grid, warmup=by_hand, **options)
+        if "CLUSTER" in options:
+            triton_internals.launch_in_clusters(compiled, options["CLUSTER"])
+        if by_hand:
             compiled[(*grid, 1, 1)[:3]](*_addresses_of(_all_arguments(call)))
     return compiled
 

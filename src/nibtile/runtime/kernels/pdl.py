@@ -40,6 +40,22 @@ def prefetch(addresses: tl.tensor) -> None:
 
 
 @triton.jit
+def prefetch_share(start: tl.tensor, size: tl.tensor) -> None:
+    """The same for this program's share of `size` bytes, in one instruction of sm_90."""
+    share = tl.cdiv(size // 16, tl.num_programs(0)) * 16
+    first = share * tl.program_id(0)
+    tl.inline_asm_elementwise(
+        """{.reg .b32 thread; .reg .pred wanted; mov.u32 thread, %tid.x; setp.eq.u32 wanted, thread, 0;
+        setp.gt.and.s32 wanted, $2, 0, wanted; @wanted cp.async.bulk.prefetch.L2.global [$1], $2;}""",
+        "=r,l,r",
+        [start.to(tl.int64) + first & -16, tl.minimum(share, size // 16 * 16 - first)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def pdl_wait_at_exit(PDL: tl.constexpr) -> None:
     """Later kernels wait only for this one, so its last program outlasts the kernel before."""
     if PDL and tl.program_id(0) == tl.num_programs(0) - 1:

@@ -49,6 +49,12 @@ def with_base(descriptor: Any, base: object) -> Any:
     return other
 
 
+def launch_in_clusters(compiled: Any, ctas: int) -> None:
+    """From now on, as `num_ctas` would have it, but without spreading the kernel's tensors over the CTAs."""
+    warps, _, shared = compiled.packed_metadata
+    compiled.packed_metadata = warps, ctas, shared
+
+
 class CLauncher(NamedTuple):
     """`function(*grid, stream, *fixed, *arguments)` launches. With `takes_tuple`, the arguments come as one."""
 

@@ -17,6 +17,7 @@ from nibtile.fp4.tiers.hopper.dequantize import (
     read_fragments,
     read_rows,
     scale_bytes_in_words,
+    with_folding,
 )
 from nibtile.fp4.tiers.hopper.dequantize_fp8 import dequantize_to_fp8
 from nibtile.fp4.tiers.hopper.dequantize_transposed import dequantize_transposed, read_transposed
@@ -24,7 +25,6 @@ from nibtile.fp4.tiers.hopper.epilogue import load_vectors, store
 from nibtile.fp4.tiers.hopper.feature_scales import mainloop_scales, thread_fp8_scales
 from nibtile.fp4.tiers.hopper.fixup import fixup_tile, in_register_order
 from nibtile.fp4.tiers.hopper.scheduler import assign_work, narrowed, receive_segment, request_segment, takes_width
-from nibtile.runtime.kernels.arguments import KernelConfig
 from nibtile.runtime.kernels.gluon import first_rows
 from nibtile.runtime.kernels.pipeline import advance, consumer_release, consumer_wait
 
@@ -32,11 +32,6 @@ from nibtile.runtime.kernels.pipeline import advance, consumer_release, consumer
 @gluon.constexpr_function
 def _acc_layout(width: int, a_vector: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 2 * a_vector])
-
-
-@gluon.constexpr_function
-def _without_folding(config: KernelConfig) -> KernelConfig:
-    return config.replace(folds=False)
 
 
 @gluon.jit
@@ -168,7 +163,7 @@ def _run_segment(
     end = gl.where(scales, segment.end, segment.first) if CFG.folds else segment.end
     acc, slot, phase = _mainloop(acc, smem, slot, phase, segment.first, end, panel, scales, GROUP, CFG)
     if CFG.folds:
-        OTHER: gl.constexpr = _without_folding(CFG)
+        OTHER: gl.constexpr = with_folding(CFG, False)
         acc, slot, phase = _mainloop(acc, smem, slot, phase, end, segment.end, panel, scales, GROUP, OTHER)
     acc, finishes = [in_register_order(each) for each in acc], segment.is_whole
     if CFG.fixes_up and not finishes:

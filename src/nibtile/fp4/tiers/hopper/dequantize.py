@@ -9,11 +9,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibtile.fp4.fragments import BYTE_MOVES
+from nibtile.runtime.kernels.arguments import KernelConfig
 
 _BYTE_MOVES = gl.constexpr(BYTE_MOVES)  # as such, a change to it recompiles the kernels
 THREADS = gl.constexpr(gl.BlockedLayout([1, 1, 4], [8, 4, 1], [4, 1, 1], [2, 1, 0]))
 _THREADS_2 = gl.constexpr(gl.BlockedLayout([1, 1, 2], [8, 4, 1], [4, 1, 1], [2, 1, 0]))
 _ONE_EACH = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))
+
+
+@gluon.constexpr_function
+def with_folding(config: KernelConfig, folds: bool) -> KernelConfig:
+    """A code is read times 2^-126. An MXFP4 scale of at most 2 can fold that in, which saves a multiplication."""
+    return config.replace(folds=folds)
 
 
 @gluon.constexpr_function

@@ -2,8 +2,7 @@
 
 In FP8 the mainloop divides the weights by it, and the epilogue multiplies it back.
 
-For MXFP4 in bf16 it gives the feature's largest block scale. A code is read times 2^-126, and a scale of at most 2 can
-fold that power in, which saves half of the multiplications. A tile with a larger one takes a mainloop that has both.
+For MXFP4 in bf16 it gives the feature's largest block scale, and so whether a tile can take `with_folding`.
 """
 
 from triton.experimental import gluon
@@ -13,7 +12,7 @@ from nibtile.fp4.common.operand import block_size
 from nibtile.fp4.formats import FP8_TOP
 from nibtile.fp4.tiers.hopper.dequantize import THREADS
 from nibtile.fp4.tiers.hopper.scheduler import stored_feature
-from nibtile.runtime.kernels.gluon import lane_id, warp_all
+from nibtile.runtime.kernels.gluon import special_register, warp_all
 
 _LARGEST_THAT_FOLDS = gl.constexpr(2.0 ** (1 - FP8_TOP["mxfp4"]))
 
@@ -40,7 +39,7 @@ def thread_fp8_scales(
         if CFG.fp8:
             pair = gl.arange(0, 32, gl.SliceLayout(1, gl.SliceLayout(2, THREADS)))[:, None][:, :, None]
         else:
-            pair = lane_id()
+            pair = special_register("laneid")
         even = (segment.panel + GROUP * PANELS) * 16 + pair % (8 * PANELS) * 2
         return [load_fp8_scales(epilogue, problem, segment.matrix, even + each, CFG) for each in (0, 1)]
     else:

@@ -213,13 +213,10 @@ def small_tiling(gpu: Gpu, m: int, n: int, k: int) -> SmallTiling | None:
 
 
 def one_wave_rows(gpu: Gpu, matrices: int, m: int, n: int, k: int) -> int | None:
-    """The tile of `one_wave_gemm`, or None where `gemm` is faster.
-
-    Its narrow tiles read the rows twice as often, and L2 gives about 6 MB a microsecond. It cannot split a long K.
-    """
+    """The tile of `one_wave_gemm`, or None where `gemm` is faster. It cannot split a long K."""
     for rows in 64, 128:
-        if (tiles := matrices * ceil_div(m, rows) * ceil_div(n, 64)) <= gpu.num_sms:
-            return rows if k <= 2048 and tiles * rows * k * 2 <= 40e6 else None
+        if k <= 2048 and matrices * ceil_div(m, rows) * 2 * ceil_div(n, 128) <= gpu.num_sms:
+            return rows
     return None
 
 

@@ -68,12 +68,14 @@ def linear(params: LinearParams) -> Declined | None:
         input_scale = x.new_empty((m,), dtype=torch.float32)
         row_scales(x, RULES[activations][0], input_scale)
     for _, part in copy_passes(1, m, k * terms):
-        schedule = gemm_schedule(gpu, 1, part.stop - part.start, n, k, terms, packed)
-        scale = of_rows(input_scale, part)
-        a = dense_rows(x[part], activations, scale, terms=terms, reorders=not packed)
-        if not packed and terms == 1 and a.dtype == torch.bfloat16 and (rows := one_wave_rows(gpu, 1, len(a), n, k)):
+        scale, count = of_rows(input_scale, part), part.stop - part.start
+        in_bf16 = terms == 1 and (activations is not None or x.dtype == torch.bfloat16)
+        if not packed and in_bf16 and (rows := one_wave_rows(gpu, 1, count, n, k)):
+            a = dense_rows(x[part], activations, scale, reorders=True, tiles=(rows, weight))
             one_wave_gemm(a, scale, weight.at(None), bias, out[None, part], rows, k)
         else:
+            a = dense_rows(x[part], activations, scale, terms=terms, reorders=not packed)
+            schedule = gemm_schedule(gpu, 1, count, n, k, terms, packed)
             gemm(a, scale, weight, bias, out[part], schedule=schedule, k=k, terms=terms)
         del a
     return None
@@ -114,13 +116,13 @@ def matmul(params: MatmulParams) -> Declined | None:
         return _FEW_ROWS
 
     for matrices, part in copy_passes(batch, m, k, a.layout):
-        target = out[matrices, part]
-        schedule = gemm_schedule(gpu, *target.shape, k, 1, packed)
-        dense_a = dense_rows(a.part(matrices, part), reorders=not packed)
-        operands = dense_a, of_rows(a.global_scale, part), b.at(matrices), None, target
-        if not packed and (rows := one_wave_rows(gpu, len(target), target.shape[1], n, k)):
+        target, weight = out[matrices, part], b.at(matrices)
+        rows = None if packed else one_wave_rows(gpu, *target.shape, k)
+        dense_a = dense_rows(a.part(matrices, part), reorders=not packed, tiles=(rows, weight) if rows else None)
+        operands = dense_a, of_rows(a.global_scale, part), weight, None, target
+        if rows:
             one_wave_gemm(*operands, rows, k)
         else:
-            gemm(*operands, schedule=schedule, k=k)
+            gemm(*operands, schedule=gemm_schedule(gpu, *target.shape, k, 1, packed), k=k)
         del dense_a, operands
     return None

@@ -14,7 +14,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from nibtile.runtime.kernels.arguments import KernelConfig
 from nibtile.runtime.kernels.counting import divide
-from nibtile.runtime.kernels.gluon import lane_id
+from nibtile.runtime.kernels.gluon import special_register
 
 # Neighbouring CTAs walk this many row tiles before the next feature tile, so that both operands stay in L2.
 _BAND = gl.constexpr(4)
@@ -103,7 +103,7 @@ def request_segment(problem: gl.tuple, work: gl.tuple, number: gl.tensor, CFG: g
     block_m = band * _BAND + within - block_n * height
     if CFG.grouped:
         # Each lane loads one field. ptxas would wait for a uniform load at once, to move it to a uniform register.
-        lane = lane_id()
+        lane = special_register("laneid")
         matrix = gl.load(problem.table + 1 + 3 * block_m + lane, exists & (lane < 3), 0, cache_modifier=".cg")
         first_row, end_row = matrix, matrix
     else:

@@ -16,8 +16,8 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from nibtile.fp4.common.dequantize import dequantize_ptx, e8m0_bits
 from nibtile.fp4.common.epilogue import Epilogue, epilogue
+from nibtile.fp4.common.mxfp4_ptx import SCALE_PTX, clamp_ptx, round_ptx
 from nibtile.fp4.common.operand import as_vector, scale_offsets, word_offsets
-from nibtile.fp4.formats import MANTISSA_CARRY, RULES
 from nibtile.fp4.tiers.hopper.heuristics import SmallTiling
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.arguments import Strided
@@ -27,28 +27,17 @@ from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 def _quantize_ptx() -> str:
-    """A block's 16 pairs ($16 on) to the values that they round to, as in `common/rounding.py`.
-
-    Scaled, a value is below 7. Adding 96 times its power of two, or times 1 if that is more, rounds it to FP4's grid.
-    """
+    """A block's 16 pairs ($16 on) to the values that they round to."""
     lines = [
-        ".reg .b32 most, other, scale, inverse, one, up, down, pair; .reg .pred finite;",
-        "mov.b32 one, 0x3F803F80; mov.b32 up, 0x42C042C0; mov.b32 down, 0xC2C0C2C0; mov.b32 most, $16;",
+        ".reg .b32 most, half; mov.b32 most, $16;",
         *(f"max.NaN.xorsign.abs.bf16x2 most, most, ${16 + pair};" for pair in range(1, 16)),
-        "and.b32 other, most, 0x7FFF; bfe.u32 most, most, 16, 15; max.u32 most, most, other;",
-        f"setp.lt.u32 finite, most, 0x7F80; add.u32 most, most, {(MANTISSA_CARRY[RULES['mxfp4'][0]] >> 16) - 0x100};",
-        "max.s32 most, most, 0; and.b32 most, most, 0x7F80; sub.u32 inverse, 0x7F00, most;",
-        "max.u32 scale, most, 0x40; selp.b32 scale, scale, 0x7FC0, finite;",
-        "prmt.b32 scale, scale, 0, 0x1010; prmt.b32 inverse, inverse, 0, 0x1010;",
+        "and.b32 half, most, 0x7FFF; bfe.u32 most, most, 16, 15; max.u32 most, most, half;",
+        SCALE_PTX,
+        *(round_ptx(f"${pair}", f"${16 + pair}") for pair in range(16)),
+        "setp.ne.u32 finite, most, 0x7E80; @finite bra IN_RANGE;",
+        *(clamp_ptx(f"${pair}") for pair in range(16)),
+        "IN_RANGE:",
     ]
-    for pair in range(16):
-        lines.append(f"mul.rn.bf16x2 pair, ${16 + pair}, inverse; and.b32 other, pair, 0x7F807F80;")
-        lines.append("max.bf16x2 other, other, one; fma.rn.bf16x2 pair, other, up, pair;")
-        lines.append(f"fma.rn.bf16x2 pair, other, down, pair; mul.rn.bf16x2 ${pair}, pair, scale;")
-    # Only under the scale 2^126 can a value round up to Inf. It takes the next code down.
-    lines.append("setp.ne.u32 finite, most, 0x7E80; @finite bra IN_RANGE; mov.b32 other, 0x7F407F40;")
-    lines += [f"min.NaN.xorsign.abs.bf16x2 ${pair}, ${pair}, other;" for pair in range(16)]
-    lines.append("IN_RANGE:")
     return "{" + "\n".join(lines) + "}"
 
 
