@@ -139,13 +139,15 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("no GPU was found; `python -m benchmarks.cpu` measures the CPU")
     quieten(keep_progress=False)
-    names, served, peers = options.model or list(MODELS), {}, {}
+    names, peers = options.model or list(MODELS), {}
     facts: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
     facts |= {name: importlib.metadata.version(name) for name in ("triton", "transformers")}
     if options.layers is None:  # Short models have the same kernels, which so compile side by side.
         command = [sys.executable, "-m", "benchmarks.generate", "--no-peers", "--layers=4", "--model"]
         for worker in [subprocess.Popen([*command, each], stdout=subprocess.DEVNULL) for each in names]:
             worker.wait()
+    earlier = among_recorded(options.out, facts, [], ("model",))  # vLLM's times stay where it is not installed
+    served = {tuple(row["case"]): row["peers"]["vllm"] for row in earlier if "vllm" in row["peers"]}
     if not options.no_peers and importlib.util.find_spec("vllm"):
         from benchmarks.peers import vllm
 

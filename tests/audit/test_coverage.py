@@ -53,7 +53,7 @@ def test_finer_grids_find_no_configuration_that_the_sweep_lacks():
         (512, 2048, 7168),
         (True, False),
     ):
-        if packed or not hopper_heuristics.one_wave_rows(H100, 1, *sizes):
+        if packed or not hopper_heuristics.one_wave_tiling(H100, 1, *sizes):
             wanted.append(
                 hopper_heuristics.gemm_schedule(H100, 1, *sizes, 1, packed).tiling._asdict() | {"packed": packed}
             )

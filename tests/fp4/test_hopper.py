@@ -17,10 +17,11 @@ from nibtile.fp4.tiers.hopper.heuristics import (
     FP8,
     PACKED,
     UNPACKED,
+    OneWaveTiling,
     Schedule,
     SmallTiling,
     gemm_schedule,
-    one_wave_rows,
+    one_wave_tiling,
     tilings,
 )
 from nibtile.runtime.device import Gpu
@@ -45,7 +46,7 @@ def force(monkeypatch):
     from nibtile.fp4.tiers.hopper import ops
 
     monkeypatch.setattr(ops, "suits_rows", lambda *args: True)
-    monkeypatch.setattr(ops, "one_wave_rows", lambda *args: None)
+    monkeypatch.setattr(ops, "one_wave_tiling", lambda *args: None)
 
     def use(plan):
         monkeypatch.setattr(ops, "gemm_schedule", lambda *args: plan)
@@ -115,7 +116,7 @@ def test_mxfp4_is_exact_whatever_scales_share_a_tile(request, tiling):
     weight = fp4.FP4Tensor(codes, scales.flatten(0, 1), "mxfp4").to("cuda")
     x = torch.eye(256, dtype=torch.bfloat16, device="cuda")
     if tiling is None:
-        assert one_wave_rows(H100, 1, 256, 65 * 64, 256)
+        assert one_wave_tiling(H100, 1, 256, 65 * 64, 256)
     else:
         request.getfixturevalue("force")(Schedule(tiling, 132, 1))
     result = fp4.linear(x, weight if tiling is None else fp4.pack(weight))
@@ -168,15 +169,15 @@ def test_every_tiling_on_weights_that_are_not_packed(force, tiling, format, layo
 
 
 @on_hopper
-@pytest.mark.parametrize("rows", [64, 128])
+@pytest.mark.parametrize(("rows", "cluster"), [(64, 2), (64, 4), (128, 2), (128, 4)])
 @pytest.mark.parametrize(
     ("format", "layout"), [("nvfp4", "plain"), ("mxfp4", "plain"), ("mxfp4", "aiter"), ("nvfp4", "blocked")]
 )
-def test_one_wave(monkeypatch, rows, format, layout):
+def test_one_wave(monkeypatch, rows, cluster, format, layout):
     """K ends in the first step, in a second one, and after the stages have gone round. One CTA has no features."""
     from nibtile.fp4.tiers.hopper import ops
 
-    monkeypatch.setattr(ops, "one_wave_rows", lambda *args: rows)
+    monkeypatch.setattr(ops, "one_wave_tiling", lambda *args: OneWaveTiling(rows, cluster))
     for k in (128, 256, 1664) if (format, layout) == ("mxfp4", "plain") else (64, 192, 1728):
         x, weight, bias = rows_of(rows + 1, k), random_weight(176, k, format, "cuda"), torch.randn(176).cuda()
         stored, out = (weight.codes, weight.scales), x.new_empty((len(x), 176))

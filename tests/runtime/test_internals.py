@@ -4,6 +4,7 @@ import functools
 import importlib
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -30,6 +31,11 @@ def test_torch_has(name):
 def test_triton_has(module, name):
     pytest.importorskip("triton")
     assert functools.reduce(getattr, name.split("."), importlib.import_module(f"triton.{module}")) is not None
+
+
+def test_tritons_launcher_finds_the_cluster_second_in_the_packed_metadata():
+    backend = pytest.importorskip("triton.backends.nvidia.compiler").CUDABackend
+    assert backend.pack_metadata(None, SimpleNamespace(num_warps=4, num_ctas=2, shared=1024)) == (4, 2, 1024)
 
 
 def test_no_other_file_names_them():

@@ -241,7 +241,7 @@ def compile_fp4_hopper(gpu):
     route(1000, "mxfp4", FP32)
     for rows, n in (64, 4096), (256, 3072):
         adapt_mxfp4(rows, n, 1536)
-    ops.one_wave_rows = lambda *args: None
+    ops.one_wave_tiling = lambda *args: None
 
     def each_tiling(sizes):
         for rows in hopper_heuristics.BLOCK_MS:

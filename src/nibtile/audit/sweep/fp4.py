@@ -111,7 +111,7 @@ def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
 
         def rule(m: int, n: int, k: int, packed: bool = packed) -> hopper_heuristics.Tiling | None:
             tiling = hopper_heuristics.gemm_schedule(gpu, 1, m, n, k, 1, packed).tiling
-            is_taken = not packed and hopper_heuristics.one_wave_rows(gpu, 1, m, n, k)
+            is_taken = not packed and hopper_heuristics.one_wave_tiling(gpu, 1, m, n, k)
             return tiling if _is_small(n, k) and not is_taken else None
 
         for tiling, points in by_config(rule, **_GRID).items():
@@ -121,11 +121,11 @@ def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
             else:
                 yield Layer("hopper", fp4.nvfp4_gemm, {"batch": 1}, among(points), reached)
 
-    def one_wave(m: int, n: int, k: int) -> int | None:
-        return hopper_heuristics.one_wave_rows(gpu, 1, m, n, k)
+    def one_wave(m: int, n: int, k: int) -> hopper_heuristics.OneWaveTiling | None:
+        return hopper_heuristics.one_wave_tiling(gpu, 1, m, n, k)
 
-    for rows, points in by_config(one_wave, **_GRID).items():
-        yield Layer("hopper", fp4.nvfp4_gemm, {"batch": 1}, among(points), [{"rows": rows}])
+    for wave, points in by_config(one_wave, **_GRID).items():
+        yield Layer("hopper", fp4.nvfp4_gemm, {"batch": 1}, among(points), [wave._asdict()])
 
     def in_fp8(m: int, n: int, k: int) -> hopper_heuristics.Tiling | None:
         return hopper_heuristics.gemm_schedule(gpu, 1, m, n, k, 1, True, True).tiling if _is_small(n, k) else None

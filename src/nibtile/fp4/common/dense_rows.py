@@ -1,6 +1,6 @@
 """A GEMM's A operand as dense 16-bit rows: copied, or rounded to FP4 values, or dequantised from FP4.
 
-A tile is one 16-byte load a thread, because the GEMM waits for this kernel.
+A thread has only one or two 16-byte loads, because the GEMM waits for this kernel.
 Three options serve the hopper tier:
 
 - With two terms, each fp16 row becomes two bf16 rows that add up to it exactly.
@@ -29,7 +29,7 @@ from nibtile.runtime.kernels.arguments import at, strided
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait, prefetch, prefetch_share
 
-_BLOCK_M, _BLOCK_K = 4, 256
+_BLOCK_K = 256
 _COPY_ELEMENTS = 96 * 2**20  # at a time. With the partial sums, the workspace stays under 256 MiB.
 
 
@@ -133,11 +133,12 @@ def dense_rows(
         like, batch, (rows, k), format = a, 1, a.shape, activations
     dtype = like.dtype if format is None and terms == 1 else torch.bfloat16
     tile, weight = (None, (None, None)) if tiles is None else (tiles[0], tiles[1][:2])
+    block_m = 4 if tile is None else 8  # Between two such GEMMs it has few SMs, so it should be few CTAs.
     out = like.new_empty((batch * round_up(rows, tile or 1) * terms, round_up(k, 128) if reorders else k), dtype=dtype)
 
     launch(
         _dense_rows_kernel,
-        (batch * ceil_div(rows, _BLOCK_M) * ceil_div(k, _BLOCK_K),),
+        (batch * ceil_div(rows, block_m) * ceil_div(k, _BLOCK_K),),
         as_operand(a, k) if isinstance(a, FP4Operand) else strided(a),
         *(None if activations is None else as_vector(a_scale), out, rows, k),
         *(*weight, *(0 if each is None else each.nbytes for each in weight)),
@@ -148,7 +149,7 @@ def dense_rows(
         TERMS=terms,
         REORDERS=reorders,
         ALIGN=k_alignment(k),
-        BLOCK_M=_BLOCK_M,
+        BLOCK_M=block_m,
         BLOCK_K=_BLOCK_K,
     )
     return out

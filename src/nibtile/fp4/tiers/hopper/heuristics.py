@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nibtile.fp4.experts import MOST_GEMV_CHOICES, likely_rows, used_experts
 from nibtile.runtime.device import Gpu
-from nibtile.runtime.integers import ceil_div
+from nibtile.runtime.integers import ceil_div, round_up
 
 GROUPS = 2  # warpgroups that multiply
 MAX_K = 2**22  # keeps the schedule's GEMMs within 32 bits
@@ -61,6 +61,11 @@ class SmallTiling(NamedTuple):
     block_m: int
     block_n: int
     warps: int
+
+
+class OneWaveTiling(NamedTuple):
+    rows: int
+    cluster: int  # CTAs that share them
 
 
 # By width: units, stages and the two counts of registers. CTAs of over half an SM's registers cannot double
@@ -212,11 +217,15 @@ def small_tiling(gpu: Gpu, m: int, n: int, k: int) -> SmallTiling | None:
     return SmallTiling(*((16, 32) if fills else (8, 16)), warps=4 if k <= 512 else 8)
 
 
-def one_wave_rows(gpu: Gpu, matrices: int, m: int, n: int, k: int) -> int | None:
-    """The tile of `one_wave_gemm`, or None where `gemm` is faster. It cannot split a long K."""
+def one_wave_tiling(gpu: Gpu, matrices: int, m: int, n: int, k: int) -> OneWaveTiling | None:
+    """Or None where `gemm` is faster, which can split a long K.
+
+    A cluster lies in one GPC. Their SMs come in pairs, so clusters of four may leave two idle in each of eight.
+    """
     for rows in 64, 128:
-        if k <= 2048 and matrices * ceil_div(m, rows) * 2 * ceil_div(n, 128) <= gpu.num_sms:
-            return rows
+        for cluster, sms in (4, gpu.num_sms - 16), (2, gpu.num_sms):
+            if k <= 2048 and matrices * ceil_div(m, rows) * round_up(ceil_div(n, 64), cluster) <= sms:
+                return OneWaveTiling(rows, cluster)
     return None
 
 

@@ -2,7 +2,7 @@
 
 Such a GEMM is too short to pay for `gemm.py`'s fixup. A CTA has 64 features by 64 or 128 rows. Two consumers take turns
 at K, in steps of 128, load the weight straight to registers, and add their sums through shared memory. So many narrow
-tiles would ask too much of L2, so a cluster's CTAs share their rows by multicast. `heuristics.one_wave_rows` has the
+tiles would ask too much of L2, so a cluster's CTAs share their rows by multicast. `heuristics.one_wave_tiling` has the
 sizes.
 
 The kernel in front is `dense_rows`, which lets this one start only after its own wait. So the weight is read at once.
@@ -21,6 +21,7 @@ from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tiers.hopper.dequantize import THREADS, dequantize_rows, rows_unit, with_folding
 from nibtile.fp4.tiers.hopper.epilogue import as_rows
 from nibtile.fp4.tiers.hopper.fixup import in_register_order
+from nibtile.fp4.tiers.hopper.heuristics import OneWaveTiling
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels import clusters
 from nibtile.runtime.kernels.arguments import kernel_config, strided
@@ -39,7 +40,7 @@ from nibtile.runtime.kernels.pipeline import advance
 
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _SUMMED = gl.constexpr(2)  # a barrier between the consumers, after one for each's turn
-_CLUSTER, _STAGED_ROWS = 2, 768
+_STAGED_ROWS = 512  # More only delay the consumers' loads of the weight.
 
 
 @gluon.constexpr_function
@@ -78,7 +79,8 @@ def _load_step(features: gl.tuple, step: gl.tensor, k: gl.tensor, CFG: gl.conste
         codes_on, scales_on = step * 256, (step >> 1) * 256 + (step & 1) * 2
     else:
         codes_on, scales_on = step * 16, step * (512 if CFG.layout == "blocked" else 4)
-    left, loaded = k - 128 * step, ()
+    left = k - 128 * step
+    loaded: gl.tuple = ()
     for each in gl.static_range(2):
         codes = gl.max_contiguous(gl.multiple_of(features[each][0] + codes_on, [16, 16, 16]), [1, 1, 4])
         scales = gl.load(features[each][1] + scales_on, 32 * (special_register("tid.x") & 3) < left, 0)
@@ -108,14 +110,14 @@ def _mbarriers(stage: gl.tensor, CFG: gl.constexpr) -> tuple[gl.tensor, gl.tenso
 
 @gluon.jit
 def _producer(a: gl.tensor, k: gl.tensor, CFG: gl.constexpr) -> None:
-    """It outlasts the other CTAs' last arrivals."""
+    """It outlasts the other CTAs' last arrivals. Only one warp waits for them: any other could miss a phase."""
     steps, stage, phase = gl.cdiv(k, 128), 0, 0
     a += (gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)) * steps * (CFG.rows * 128)
     clusters.cluster_arrive()
     clusters.cluster_wait()
     gdc_wait()
     gdc_launch_dependents()
-    for step in range(steps + CFG.stages):
+    for step in range(gl.where(special_register("tid.x") & 127 < 32, steps + CFG.stages, 0)):
         full, empty = _mbarriers(stage, CFG)
         if step >= CFG.stages:
             clusters.wait_for_phase(empty, phase ^ 1)
@@ -165,6 +167,7 @@ def _helper(problem: gl.tuple, ring: gl.shared_memory_descriptor, CFG: gl.conste
     barrier()
     sums.store(acc)
     run_ptx(_meeting_ptx("arrive", _SUMMED))
+    run_ptx(_meeting_ptx("sync", 0))  # the turn that it was given last
 
 
 @gluon.jit
@@ -207,10 +210,16 @@ def _hopper_one_wave_kernel(
 
 
 def one_wave_gemm(
-    a: Tensor, a_scale: Tensor | None, weight: FP4Operand, bias: Tensor | None, out: Tensor, rows: int, k: int
+    a: Tensor,
+    a_scale: Tensor | None,
+    weight: FP4Operand,
+    bias: Tensor | None,
+    out: Tensor,
+    tiling: OneWaveTiling,
+    k: int,
 ) -> None:
-    """Fill `out [L, M, N]`, from `a` in tiles of `rows`, and a dense and aligned weight of L matrices."""
-    (matrices, m, n), format, layout = out.shape, weight.format, weight.layout
+    """Fill `out [L, M, N]`, from `a` in tiles of the tiling's rows, and a dense and aligned weight of L matrices."""
+    (matrices, m, n), (rows, cluster), format, layout = out.shape, tiling, weight.format, weight.layout
     config = kernel_config(
         format=format,
         layout=layout,
@@ -219,18 +228,18 @@ def one_wave_gemm(
         dtype=gl.bfloat16,
         rows=rows,
         stages=_STAGED_ROWS // rows,
-        cluster=_CLUSTER,
+        cluster=cluster,
         terms=1,
         slices=1,
         vector=2 - n % 2,
     )
     launch(
         _hopper_one_wave_kernel,
-        (ceil_div(n, 64 * _CLUSTER), ceil_div(m, rows), matrices),
+        (ceil_div(n, 64 * cluster), ceil_div(m, rows), matrices),
         *(a, as_operand(weight, k)),
         Epilogue(strided(out), as_vector(a_scale), as_vector(weight.global_scale), as_vector(bias)),
         *(m, n, k, config),
-        CLUSTER=_CLUSTER,
+        CLUSTER=cluster,
         num_warps=4,
         maxnreg=120,
     )

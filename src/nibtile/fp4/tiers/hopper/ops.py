@@ -13,7 +13,7 @@ from nibtile.fp4.tiers.hopper.heuristics import (
     MAX_K,
     dgrad_schedule,
     gemm_schedule,
-    one_wave_rows,
+    one_wave_tiling,
     small_tiling,
     suits_rows,
 )
@@ -70,9 +70,9 @@ def linear(params: LinearParams) -> Declined | None:
     for _, part in copy_passes(1, m, k * terms):
         scale, count = of_rows(input_scale, part), part.stop - part.start
         in_bf16 = terms == 1 and (activations is not None or x.dtype == torch.bfloat16)
-        if not packed and in_bf16 and (rows := one_wave_rows(gpu, 1, count, n, k)):
-            a = dense_rows(x[part], activations, scale, reorders=True, tiles=(rows, weight))
-            one_wave_gemm(a, scale, weight.at(None), bias, out[None, part], rows, k)
+        if not packed and in_bf16 and (wave := one_wave_tiling(gpu, 1, count, n, k)):
+            a = dense_rows(x[part], activations, scale, reorders=True, tiles=(wave.rows, weight))
+            one_wave_gemm(a, scale, weight.at(None), bias, out[None, part], wave, k)
         else:
             a = dense_rows(x[part], activations, scale, terms=terms, reorders=not packed)
             schedule = gemm_schedule(gpu, 1, count, n, k, terms, packed)
@@ -117,11 +117,11 @@ def matmul(params: MatmulParams) -> Declined | None:
 
     for matrices, part in copy_passes(batch, m, k, a.layout):
         target, weight = out[matrices, part], b.at(matrices)
-        rows = None if packed else one_wave_rows(gpu, *target.shape, k)
-        dense_a = dense_rows(a.part(matrices, part), reorders=not packed, tiles=(rows, weight) if rows else None)
+        wave = None if packed else one_wave_tiling(gpu, len(target), target.shape[1], n, k)
+        dense_a = dense_rows(a.part(matrices, part), reorders=not packed, tiles=wave and (wave.rows, weight))
         operands = dense_a, of_rows(a.global_scale, part), weight, None, target
-        if rows:
-            one_wave_gemm(*operands, rows, k)
+        if wave:
+            one_wave_gemm(*operands, wave, k)
         else:
             gemm(*operands, schedule=gemm_schedule(gpu, *target.shape, k, 1, packed), k=k)
         del dense_a, operands
