@@ -48,6 +48,8 @@ def compiled(task, arch):
 def test_the_hopper_tier_compiles_and_keeps_its_products_in_flight():
     """Where ptxas cannot prove that safe, it silently waits after every wgmma."""
     kernels = compiled("fp4_hopper", "sm_90")
+    # Its mbarriers are found behind its rows, which holds while no other buffer is as large as their 1 KiB.
+    assert max(each["shared_bytes"] for each in kernels if "one_wave" in each["name"]) < 2**17 + 2**11
     assert {"_small_gemm_kernel", "_hopper_one_wave_kernel", "_fp4_gemv_kernel"} <= {each["name"] for each in kernels}
     assert any(kernel["early_accesses"] for kernel in kernels)
     counts = [kernel["waits_and_products"] for kernel in kernels if "hopper" in kernel["name"]]

@@ -2,7 +2,7 @@
 
 import re
 
-_ACCESS = re.compile(r"\b(?:ld|st|atom|red|cp\.async)\.\S*global\S*")
+_ACCESS = re.compile(r"\b(?:ld|st|atom|red|cp\.async(?!\.bulk\.prefetch))\.\S*global\S*")
 
 
 def early_accesses(ptx):
