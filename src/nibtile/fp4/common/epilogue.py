@@ -20,14 +20,22 @@ class Epilogue(NamedTuple):
 
 
 @triton.jit
-def epilogue(
+def scaled_and_biased(
     acc: tl.tensor, args: tl.tuple, batch: tl.tensor, offs_m: tl.tensor, offs_n: tl.tensor, m: tl.tensor, n: tl.tensor
-) -> None:
-    """Store float32 `acc`, along whose axes `offs_m` and `offs_n` broadcast."""
+) -> tl.tensor:
+    """Of float32 `acc`, along whose axes `offs_m` and `offs_n` broadcast."""
     if args.a_scale is not None:
         acc *= load_vector(args.a_scale, offs_m, m)
     if args.weight_scale is not None:
         acc *= load_vector(args.weight_scale, offs_n, n, batch)
     if args.bias is not None:
         acc += load_vector(args.bias, offs_n, n, batch)
+    return acc
+
+
+@triton.jit
+def epilogue(
+    acc: tl.tensor, args: tl.tuple, batch: tl.tensor, offs_m: tl.tensor, offs_n: tl.tensor, m: tl.tensor, n: tl.tensor
+) -> None:
+    acc = scaled_and_biased(acc, args, batch, offs_m, offs_n, m, n)
     tl.store(at(args.out, (batch, offs_m, offs_n)), acc, mask=(offs_m < m) & (offs_n < n))

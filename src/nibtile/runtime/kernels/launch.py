@@ -29,7 +29,10 @@ _thread = _ThreadState()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Launch on the current stream of the first argument's GPU, which also sets any `PDL` and `CAPABILITY`."""
+    """Launch on the current stream of the first argument's GPU, which also sets any `PDL` and `CAPABILITY`.
+
+    With the option `CLUSTER`, so many CTAs make a cluster, and the grid counts clusters along x.
+    """
     if 0 in grid:
         return
     gpu = gpu_of(flattened(args[:1])[0].device)
