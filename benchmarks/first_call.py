@@ -18,7 +18,7 @@ from nibtile.audit.trial import Trial
 from nibtile.audit.trials import fp4, gdn, mla
 
 _ATTENTION = partial(mla.attention, batch=8, length=4096, widths=FULL)
-_LINEAR = partial(fp4.linear, features=4096, depth=4096)
+_LINEAR = partial(fp4.linear, n=4096, k=4096)
 _MOE = partial(fp4.moe, tokens=64, experts=32, choices=4, hidden=2048, width=768)
 _RULE = partial(gdn.chunked, batch=1, tokens=2048, heads=(16, 32), widths=(128, 128), raw=True)
 CASES = {  # at a model's sizes
@@ -27,10 +27,10 @@ CASES = {  # at a model's sizes
     "`mla.prefill`": partial(mla.prefill, nope=128, value=128, queries=2048, length=2048, heads=16, widths=FULL),
     "`mla.append`": partial(mla.append, widths=FULL, fp8=True),
     "`mla.merge`": partial(mla.merge, width=512),
-    "`fp4.quantize`": partial(fp4.quantize, rows=4096, depth=4096),
-    "`fp4.linear`, 16 rows": partial(_LINEAR, rows=16),
-    "`fp4.linear`, 4,096 rows": partial(_LINEAR, rows=4096, backward=True),
-    "`fp4.matmul`": partial(fp4.matmul, rows=128, features=4096, depth=4096),
+    "`fp4.quantize`": partial(fp4.quantize, m=4096, k=4096),
+    "`fp4.linear`, 16 rows": partial(_LINEAR, m=16),
+    "`fp4.linear`, 4,096 rows": partial(_LINEAR, m=4096, backward=True),
+    "`fp4.matmul`": partial(fp4.matmul, m=128, n=4096, k=4096),
     "`fp4.moe`": partial(_MOE, backward=True),
     "`gdn.chunk_gated_delta_rule`": partial(_RULE, backward=True),
     "`gdn.chunk_gated_delta_rule`, a long sequence on few heads": partial(

@@ -1,8 +1,9 @@
 import html
+import inspect
 
 import pytest
 
-from benchmarks import harness, report
+from benchmarks import first_call, harness, report
 
 
 @pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
@@ -16,6 +17,12 @@ def test_the_chart_matches_the_results():
     chart = html.unescape((report.ROOT / "docs" / "headlines.svg").read_text(encoding="utf-8"))
     missing = [each for each in report.headlines() if f">{each[2]}  {each[1]}<" not in chart]
     assert missing == [], "run `python -m benchmarks.plot`"
+
+
+@pytest.mark.parametrize("case", first_call.CASES)
+def test_a_first_calls_case_names_arguments_that_its_trial_has(case):
+    """Only a GPU runs them."""
+    assert "device" in inspect.signature(first_call.CASES[case]).bind("cuda").arguments
 
 
 def test_speed_is_the_geometric_mean_against_each_cases_fastest_peer():
