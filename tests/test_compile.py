@@ -39,6 +39,7 @@ def compiled(task, arch):
     assert [kernel for kernel in kernels if kernel["tensor_memory_columns"] > 512] == []
     assert all(("griddepcontrol.wait" in kernel["instructions"]) == gpu.has_pdl for kernel in kernels)
     for kernel in kernels:
+        assert not kernel["may_diverge"], kernel  # a warp that is apart hangs at the tensor cores
         assert all(each.startswith(EARLY.get(kernel["name"], ())) for each in kernel["early_accesses"]), kernel
         # ptxas moves such loads past the wait. That one's are of the cosine's own table.
         assert not (gpu.has_pdl and kernel["caches_inputs"]) or kernel["name"] == "_advance_kernel", kernel

@@ -101,6 +101,21 @@ def test_experts(where, format, choices, activation, hidden, width):
     assert relative_error(out, residual + (results * weights[..., None]).sum(1)) <= SUMS
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("tokens", "choices", "k"), [(5, 9, 256), (3, 16, 96), (4, 5, 800), (3, 11, 32), (1, 10, 384)])
+def test_a_sum_over_more_experts_than_warps(format, tokens, choices, k):
+    """One expert's x is too large for the fast FP4 step, and the last token has an id that names no expert."""
+    (weight, values, bias), x = matrix("cuda", format, 7, 50, k), normal("cuda", tokens, choices, k)
+    ids, weights = torch.randint(1, 7, (tokens, choices)).cuda(), torch.rand(tokens, choices).cuda()
+    x[0, -1] *= 2.0**40
+    weights[0, -1] *= 2.0**-40
+    terms = (torch.einsum("tck,tcnk->tcn", x.double(), values[ids]) + bias[ids]) * weights[..., None]
+    ids[-1, 1], x[-1, 1], weights[-1, 1], terms[-1, 1] = 7, torch.nan, torch.nan, 0
+    out = gemv(Gemv(x.flatten(0, 1), [weight], result("cuda", tokens, 50), ids=ids, routing_weights=weights))
+    assert max(map(relative_error, out, terms.sum(1))) <= SUMS
+
+
 @pytest.mark.gpu(hopper=True)
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 def test_every_code_and_scale_is_exact(format):

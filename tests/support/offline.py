@@ -339,18 +339,17 @@ INSTRUCTIONS = {
 }
 
 
-def waits_and_products(kernel):
-    """How often the machine code waits for a wgmma, and how many it has."""
+def machine_code(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
         quickly = "--no-dataflow", "--print-code", "--print-raw"
-        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, *quickly, file.name], text=True)
-    return code.count("WARPGROUP.DEPBAR"), code.count("GMMA")
+        return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, *quickly, file.name], text=True)
 
 
 def describe(kernel):
     assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+    code = machine_code(kernel) if "hopper" in kernel.name or kernel.name == "_fp4_gemv_kernel" else ""
     return {
         "name": kernel.name,
         "shared_bytes": kernel.metadata.shared,
@@ -358,7 +357,8 @@ def describe(kernel):
         "instructions": [name for name, pattern in INSTRUCTIONS.items() if re.search(pattern, assembly)],
         "early_accesses": early_accesses(assembly) if "griddepcontrol.wait" in assembly else [],
         "caches_inputs": "ld.global.nc" in assembly,
-        "waits_and_products": waits_and_products(kernel) if "hopper" in kernel.name else None,
+        "waits_and_products": (code.count("WARPGROUP.DEPBAR"), code.count("GMMA")),
+        "may_diverge": "BRA.DIV" in code,
     }
 
 

@@ -23,7 +23,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibtile.fp4.common.activation import activate
 from nibtile.fp4.experts import MOST_GEMV_CHOICES, Activation
 from nibtile.layers.params import Matrix, Norm
 from nibtile.layers.triton.matrices import find_matrix, load_by_feature, pick, pointers_of, sizes_of
@@ -35,7 +34,10 @@ from nibtile.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
 
 
 class Gemv(NamedTuple):
-    """`out = residual + scale * result`, for `norm(x)`. The last axes are contiguous, and so is all of the routing."""
+    """`out = residual + scale * result`, for `norm(x)`. The last axes are contiguous, and so is all of the routing.
+
+    `out` shares no memory with the others.
+    """
 
     x: Tensor
     matrices: Sequence[Matrix]
@@ -65,14 +67,22 @@ class Gemv(NamedTuple):
         return self.activation.parts if self.activation else tile_for(self.choices, 1, MOST_GEMV_CHOICES)
 
 
+class Place(NamedTuple):
+    row: tl.tensor  # of the result
+    source: tl.tensor  # x's row
+    index: tl.tensor  # of the matrix
+    expert: tl.tensor
+    first: tl.tensor  # feature
+    exists: tl.tensor  # whether there is such an expert
+
+
 def launch_gemv(
     kernel: Any, call: Gemv, block_n: int, warps: int, *others: Any, registers: int | None = None, **tiling: Any
 ) -> None:
     x, matrices, out, norm, activation, ids, routing_weights, residual, scale = call
     sizes = sizes_of(matrices, block_n) | ({"tiles": ceil_div(matrices[0].n, block_n)} if activation else {})
     config = kernel_config(
-        **sizes | tiling,
-        **{name: getattr(call, name) for name in ("mode", "choices", "parts")},
+        **sizes | {name: getattr(call, name) for name in ("mode", "choices", "parts")} | tiling,
         **(activation._asdict() if activation else {}),
         experts=0 if ids is None else len(matrices[0].data),
         by_tile=call.tokens > 1,
@@ -108,21 +118,18 @@ def gemv_moe(
 
 
 @triton.jit
-def locate(ids: "tl.tensor | None", part: tl.tensor, CFG: tl.constexpr, PDL: tl.constexpr) -> tl.tuple:
-    """The result's row, x's row, the matrix, the expert, the first feature, and whether there is such an expert.
-
-    Weights may be read after this.
-    """
+def locate(ids: "tl.tensor | None", cta: tl.tensor, part: tl.tensor, CFG: tl.constexpr, PDL: tl.constexpr) -> tl.tuple:
+    """Weights may be read after this."""
     if not CFG.by_tile:
-        row, tile = (tl.program_id(0) // CFG.tiles).to(tl.int64), tl.program_id(0) % CFG.tiles
+        row, tile = (cta // CFG.tiles).to(tl.int64), cta % CFG.tiles
     else:
         rows = tl.num_programs(0) // CFG.tiles
-        tile = divide(tl.program_id(0), rows)
-        row = (tl.program_id(0) - tile * rows).to(tl.int64)
+        tile = divide(cta, rows)
+        row = (cta - tile * rows).to(tl.int64)
     if ids is None:
         pdl_launch_dependents(PDL)
         index, first = find_matrix(tile, CFG) if CFG.mode == "concat" else (part, tile * CFG.block_n)
-        return row, row, index, row * 0, first, True
+        return Place(row, row, index, row * 0, first, True)
     else:
         if CFG.mode == "summed":
             pdl_launch_dependents(PDL)
@@ -132,7 +139,7 @@ def locate(ids: "tl.tensor | None", part: tl.tensor, CFG: tl.constexpr, PDL: tl.
             pdl_wait(PDL)
             source, index, expert = row // CFG.choices, part, tl.load(ids + row).to(tl.int64)
         exists = expert.to(tl.uint64) < CFG.experts
-        return row, source, index, tl.where(exists, expert, 0), tile * CFG.block_n, exists
+        return Place(row, source, index, tl.where(exists, expert, 0), tile * CFG.block_n, exists)
 
 
 @triton.jit
@@ -152,7 +159,7 @@ def load_constants(
     inside: tl.tensor,
     CFG: tl.constexpr,
 ) -> tl.tuple:
-    index, expert = place[2], place[3]
+    index, expert = place.index, place.expert
     factor = load_by_feature(
         factors, CFG.factor_by_expert, CFG.factor_by_feature, index, expert, features, inside, 1.0, CFG
     )
@@ -171,40 +178,32 @@ def load_addends(
     CFG: tl.constexpr,
 ) -> tl.tuple:
     """Right after the wait, so that the epilogue does not wait for memory."""
-    weights = 1.0 if routing_weights is None else tl.load(routing_weights + place[1]).to(tl.float32)
-    if residual is None:
-        return weights, 0.0
-    else:
-        return weights, tl.load(residual + place[0] * CFG.residual_stride + features, mask=inside).to(tl.float32)
+    weights, addend = 1.0, 0.0
+    if routing_weights is not None:
+        weights = tl.load(routing_weights + place.source).to(tl.float32)
+    if residual is not None:
+        at = residual + place.row * CFG.residual_stride + features
+        addend = tl.load(at, mask=inside).to(tl.float32)
+    return weights, addend
 
 
 @triton.jit
-def finish(
+def weigh(acc: tl.tensor, constants: tl.tuple, weights: tl.tensor, place: tl.tuple, CFG: tl.constexpr) -> tl.tensor:
+    acc = acc * constants[0] + constants[1]
+    return tl.where(place.exists, acc * weights, 0.0) if CFG.mode == "summed" else acc
+
+
+@triton.jit
+def store_result(
     acc: tl.tensor,
-    constants: tl.tuple,
-    addends: tl.tuple,
+    addend: tl.tensor,
     scale: tl.tensor,
     out: tl.tensor,
     place: tl.tuple,
-    part: tl.tensor,
     features: tl.tensor,
     inside: tl.tensor,
     CFG: tl.constexpr,
 ) -> None:
-    """The parts are on the first axis."""
-    acc = acc * constants[0] + constants[1]
-    if CFG.mode == "gated":
-        up = 1.0
-        if CFG.gated:
-            acc, up = tl.reduce((tl.where(part == 0, acc, 0.0), tl.where(part == 1, acc, 0.0)), 0, _add, keep_dims=True)
-        acc = activate(acc, up, CFG)
-    elif CFG.mode == "summed":
-        acc = tl.sum(tl.where(place[5], acc * addends[0], 0.0), 0, keep_dims=True)
-    else:
-        features += pick(CFG.columns, place[2])
-    tl.store(out + place[0] * CFG.out_stride + features, addends[1] + scale * acc, mask=inside)
-
-
-@triton.jit
-def _add(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return a + c, b + d
+    if CFG.mode == "concat":
+        features += pick(CFG.columns, place.index)
+    tl.store(out + place.row * CFG.out_stride + features, addend + scale * acc, mask=inside)

@@ -1,6 +1,7 @@
 """What Gluon kernels share: names that differ between Triton releases, and memory helpers."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.language.core import extern, extern_elementwise
 
 # The newer name comes first: the older may remain, and raise.
 cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
@@ -92,6 +94,30 @@ def shared_start() -> gl.tensor:
 def warp_all(condition: gl.tensor) -> gl.tensor:
     ptx: gl.constexpr = "{.reg .pred own; setp.ne.u32 own, $1, 0; vote.sync.ballot.b32 $0, own, -1;}"
     return gl.inline_asm_elementwise(ptx, "=r,r", [condition.to(gl.int32)], gl.int32, False, 1) == -1
+
+
+@gluon.jit
+def barrier_all(condition: gl.tensor) -> gl.tensor:
+    """A barrier of the whole CTA, and whether the condition holds in all its threads."""
+    ptx: gl.constexpr = "{.reg .pred p; setp.ne.u32 p, $1, 0; bar.red.and.pred p, 0, p; selp.b32 $0, 1, 0, p;}"
+    return gl.inline_asm_elementwise(ptx, "=r,r", [condition.to(gl.int32)], gl.int32, False, 1) != 0
+
+
+@extern
+def _shuffle(word: gl.tensor, lane: gl.tensor, _semantic: Any = None) -> gl.tensor:
+    operands = [gl.to_tensor(-1, _semantic=_semantic), word, lane, gl.to_tensor(31, _semantic=_semantic)]
+    symbols = {(gl.int32,) * 4: ("llvm.nvvm.shfl.sync.idx.i32", gl.int32)}
+    return extern_elementwise("", "", operands, symbols, is_pure=False, _semantic=_semantic)
+
+
+@gluon.jit
+def from_lane(value: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    """A scalar of 32 bits.
+
+    It is LLVM's own shuffle, so LLVM knows that a warp must stay together in the loop around it. A loop with only
+    inline PTX may get a copy for each outcome of a choice between lanes, and then `mma.sync` hangs.
+    """
+    return _shuffle(value.to(gl.int32, bitcast=True), gl.to_tensor(lane)).to(value.dtype, bitcast=True)
 
 
 @gluon.jit

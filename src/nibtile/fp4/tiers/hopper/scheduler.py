@@ -14,7 +14,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from nibtile.runtime.kernels.arguments import KernelConfig
 from nibtile.runtime.kernels.counting import divide
-from nibtile.runtime.kernels.gluon import special_register
+from nibtile.runtime.kernels.gluon import from_lane, special_register
 
 # Neighbouring CTAs walk this many row tiles before the next feature tile, so that both operands stay in L2.
 _BAND = gl.constexpr(4)
@@ -117,17 +117,11 @@ def request_segment(problem: gl.tuple, work: gl.tuple, number: gl.tensor, CFG: g
 
 
 @gluon.jit
-def _from_lane(value: gl.tensor, LANE: gl.constexpr) -> gl.tensor:
-    operands = [value, gl.to_tensor(LANE)]
-    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", operands, gl.int32, False, 1)
-
-
-@gluon.jit
 def receive_segment(requested: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
     """Callers leave a segment's time in between, which hides the table's latency."""
     first, end, is_whole, first_cta, matrix, first_row, end_row, panel = requested
     if CFG.grouped:
-        matrix, first_row, end_row = _from_lane(matrix, 0), _from_lane(matrix, 1), _from_lane(matrix, 2)
+        matrix, first_row, end_row = from_lane(matrix, 0), from_lane(matrix, 1), from_lane(matrix, 2)
     return Segment(first, end, is_whole, first_cta, matrix, first_row, end_row, panel)
 
 
