@@ -144,7 +144,7 @@ if __name__ == "__main__":
             *(nvfp4_gemm_case(*shape) for shape in NVFP4_GEMM),
             *(mxfp4_mm_case(*shape) for shape in MXFP4_MM),
             *(linear_fp8_case("linear_fp8", "mxfp4", m, *WEIGHTS[1]) for m in (256, 4096)),
-            *(linear_fp8_case("linear_fp8_nvfp4", "nvfp4", m, *each) for m in (1, 256, 4096) for each in WEIGHTS),
+            *(linear_fp8_case("linear_fp8_nvfp4", "nvfp4", m, *each) for m in (1, 256, 512, 4096) for each in WEIGHTS),
             *expert_cases(),
             *(training_case("training", linear_case("", "nvfp4", 4096, *each), "cublas_bf16") for each in WEIGHTS),
             *(training_case("training_moe", moe_case("", 4096, *layer), "grouped_mm_bf16") for layer in LAYERS),

@@ -118,12 +118,22 @@ def test_x_and_the_scales_far_apart(tokens, shift):
 def test_gemvs_pass_over_ids_that_name_no_expert(format, tokens, choices):
     weights = list(random_experts(20, 1056, 352, format, "cuda"))
     weights[0].scales[0] = weights[1].scales[0] = 255
-    assert heuristics.suits_gemvs(tokens, choices, 20, 704 * 1056)
+    assert heuristics.suits_gemvs(tokens, choices, 20, 1056, 704, 352)
     ids, factors = torch.randint(1, 20, (choices, tokens)).cuda().T, torch.rand(choices, tokens).cuda().T
     ids[0, 1::3], factors[0, 1::3], ids[-1, 2::4] = -1, torch.nan, 2**32 + 1
     x, bias = torch.randn(tokens, 1056).to("cuda", BF16), torch.randn(20, 1056).cuda()
     result = fp4.moe(x, *map(fp4.pack, weights), ids, factors, down_bias=bias)
     assert worst_row(result, reference.moe(x, *weights, ids, factors, down_bias=bias)) <= EXPERT_LIMITS[BF16]
+
+
+@pytest.mark.parametrize(("tokens", "choices", "width"), [(8, 9, 256), (8, 10, 128), (48, 10, 128), (8, 6, 544)])
+def test_gemvs_on_many_short_experts_with_no_bias(tokens, choices, width):
+    weights, x = list(random_experts(300, 1056, width, "mxfp4", "cuda")), torch.randn(tokens, 1056).to("cuda", BF16)
+    assert heuristics.suits_gemvs(tokens, choices, 300, 1056, 2 * width, width)
+    routing = torch.randint(300, (tokens, choices)).cuda(), torch.rand(tokens, choices).cuda()
+    first, second = (fp4.moe(x, *map(fp4.pack, weights), *routing) for _ in range(2))
+    assert worst_row(first, reference.moe(x, *weights, *routing)) <= EXPERT_LIMITS[BF16]
+    assert same_bits(first, second)
 
 
 @pytest.mark.parametrize(("block_m", "format"), [(160, "nvfp4"), (288, "mxfp4")])

@@ -77,6 +77,7 @@ FULL_SIZE: dict[str, Maker] = {
     "fp4.linear, deep": partial(fp4.linear, m=16, n=1024, k=8192),
     "fp4.linear, 300 rows": partial(fp4.linear, m=300, n=1000, k=4096),
     "fp4.moe, 64 experts": partial(fp4.moe, tokens=200, experts=64, choices=4, hidden=1024, width=256, format="mxfp4"),
+    "fp4.moe, ten choices": partial(fp4.moe, tokens=6, experts=40, choices=10, width=128, format="mxfp4"),
     "fp4.moe, wide": partial(fp4.moe, tokens=250, width=1024),
     "fp4.moe, wide in FP8": partial(fp4.moe, tokens=250, width=1024, activations="fp8"),
     "fp4.moe, float32 backward": partial(fp4.moe, tokens=300, dtype=torch.float32, backward=True),

@@ -9,7 +9,7 @@ import torch
 
 from nibtile.audit.sweep.layers import HALVES, Layer, Sizes, among, by_config, coins, within
 from nibtile.audit.trials import fp4
-from nibtile.fp4.experts import ACTIVATIONS
+from nibtile.fp4.experts import ACTIVATIONS, MOST_GEMV_CHOICES
 from nibtile.fp4.formats import RULES
 from nibtile.fp4.tiers.hopper import heuristics as hopper_heuristics
 from nibtile.fp4.tiers.triton import heuristics as triton_heuristics
@@ -157,6 +157,10 @@ def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
         fixed = {"dtype": dtype, "format": "mxfp4", "n": random.randint(64, 999), "k": 32 * random.randint(1, 99)}
         yield Layer("hopper", fp4.linear, fixed, within(m=(1, 300)))
         yield Layer("hopper", fp4.matmul, fixed | {"packed": True}, within(m=(1, 300)))
+    for choices in random.sample(range(1, MOST_GEMV_CHOICES + 1), 6):
+        fixed = {"experts": random.randint(20, 40), "choices": choices, "format": random.choice(_FORMATS)}
+        fixed |= {"hidden": 32 * random.randint(1, 20), "width": 32 * random.randint(1, 24), **coins(random, "bias")}
+        yield Layer("hopper", fp4.moe, fixed, within(tokens=(1, 4)), [{"kernel": "_fp4_gemv_kernel"}])
     yield from _experts("hopper", random)
 
 

@@ -152,7 +152,8 @@ def _tiling(call: Gemv) -> tuple[int, int, int, int]:
     """The warps, a step's features and columns, and the steps in flight."""
     k = call.matrices[0].k
     sums = call.mode == "summed"
-    splits = tile_for(ceil_div(k, 256), 1, max(1, _WARPS // call.parts) if sums else _WARPS)
+    most = max(1, _WARPS // call.parts) if sums else _WARPS // 2 if call.tokens > 2 else _WARPS
+    splits = tile_for(ceil_div(k, 256), 1, most)
     block_k = min(256 * splits, tile_for(k, 16, 2**30))
     if sums:  # Each expert has its own warps. If all read every id, that one line of L2 would take half of the time.
         return call.parts * splits, _ROWS, block_k, _DEPTH // 2

@@ -97,7 +97,7 @@ def moe(params: MoeParams) -> Declined | None:
         return declined
 
     up_shape, down_shape = (experts, layer.up_features, hidden), (experts, hidden, width)
-    are_few = suits_gemvs(len(ids), ids.shape[1], experts, layer.up_features * hidden)
+    are_few = suits_gemvs(len(ids), ids.shape[1], experts, hidden, layer.up_features, width)
     if are_few and activations is None and is_in_pairs(x):
         first, second = Matrix.of_operand(up, up_shape, up_bias), Matrix.of_operand(down, down_shape, down_bias)
         gemv_moe(fp4_gemv, x, first, second, ids, weights, activation, out)

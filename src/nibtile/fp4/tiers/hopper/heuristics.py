@@ -113,8 +113,8 @@ _COSTS = {
 # From timings at the widths 8, 64, 128, 192 and 256.
 _FP8_STEPS = {8: 0.9, 16: 0.9, 32: 0.95, 64: 1.05, 96: 0.6, 128: 0.65, 160: 0.74, 192: 0.8, 256: 0.89, 288: 1.0}
 _WEIGHTS_A_MICROSECOND = 5.4e6
-# The same for an expert layer's first matrix, by GEMVs and by the grouped GEMM, and what the latter takes to start.
-_GEMV_WEIGHTS, _GROUPED_WEIGHTS, _GROUPED_MICROS = 7.2e6, 4.9e6, 7.0
+# The same for an expert layer, by GEMVs and by the grouped GEMM, and what the latter takes to start.
+_GEMV_WEIGHTS, _GROUPED_WEIGHTS, _GROUPED_MICROS = 7.2e6, 4.9e6, 10.5
 
 
 def tilings(block_m: int, sizes: dict[int, tuple[int, int, int, int]]) -> Iterator[Tiling]:
@@ -192,10 +192,12 @@ def sorts_first(tiling: Tiling, n: int) -> bool:
     return tiling.width >= 128 and n >= 2048
 
 
-def suits_gemvs(tokens: int, choices: int, experts: int, weights: int) -> bool:
-    """GEMVs dequantise an expert once for each of its tokens. `weights` are those of one expert's first matrix."""
-    by_pair, by_expert = tokens * choices * weights / _GEMV_WEIGHTS, used_experts(tokens, choices, experts) * weights
-    return tokens <= 16 and choices <= MOST_GEMV_CHOICES and by_pair <= by_expert / _GROUPED_WEIGHTS + _GROUPED_MICROS
+def suits_gemvs(tokens: int, choices: int, experts: int, hidden: int, up_features: int, width: int) -> bool:
+    """GEMVs dequantise an expert once for each of its tokens. A grouped GEMM's tile costs as much as a K of 384."""
+    by_pair = tokens * choices * hidden * (up_features + width) / _GEMV_WEIGHTS
+    by_expert = used_experts(tokens, choices, experts) * hidden * (up_features + max(width, 384)) / _GROUPED_WEIGHTS
+    are_few = choices <= MOST_GEMV_CHOICES and (tokens <= 16 or tokens * choices <= 2 * experts)
+    return are_few and by_pair <= by_expert + _GROUPED_MICROS
 
 
 @functools.lru_cache(maxsize=4096)
