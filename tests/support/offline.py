@@ -85,8 +85,8 @@ def adapt_nvfp4(rows):
     compat.nvfp4_gemm.custom_kernel((a.codes[..., None], b.codes[..., None], None, None, *scales, c))
 
 
-def route(tokens, format, dtype=BF16, operator=fp4.moe, scaled_rows=False, choices=2, **options):
-    experts = weight(512, 256, format, 8), weight(256, 256, format, 8)
+def route(tokens, format, dtype=BF16, operator=fp4.moe, scaled_rows=False, choices=2, width=256, **options):
+    experts = weight(2 * width, 256, format, 8), weight(256, width, format, 8)
     if scaled_rows:
         experts = [
             fp4.FP4Tensor(each.codes, each.scales, format, empty(*each.shape[:2], dtype=FP32)) for each in experts
@@ -238,7 +238,7 @@ def compile_fp4_hopper(gpu):
     for rows, k in itertools.product([1, 32], [512, 1024]):
         adapt_mxfp4(rows, 4096, k)
     route(1, "mxfp4", activation="clamped_swiglu", gate_up_bias=empty(8, 512), down_bias=empty(8, 256))
-    route(4, "mxfp4", choices=9)
+    route(4, "mxfp4", choices=9, width=128)
     route(20, "mxfp4", activation="clamped_swiglu", gate_up_bias=empty(8, 512), down_bias=empty(8, 256))
     route(1000, "nvfp4", operator=trained(fp4.moe), scaled_rows=True)
     route(500, "nvfp4", activations="fp8")
