@@ -1,7 +1,8 @@
 """A row times dense or FP8 weights, as `gemv.py` describes. A router's last CTA also chooses the experts.
 
 A CTA takes four rows of the weights, and each thread 16 bytes of each at a step, so its share of x serves all four.
-Four steps are in flight: 32 KiB a CTA, with five CTAs on an SM. Of FP8 a thread takes 8 bytes.
+Four steps are in flight: 32 KiB a CTA, with five CTAs on an SM. Of FP8 a thread takes 8 bytes. A CTA that sums experts
+takes four rows of each, two steps at a time.
 """
 
 import triton
@@ -32,6 +33,7 @@ _ROWS, _DEPTH, _WARPS = 4, 4, 4
 @triton.jit
 def _load_scales(scales: tl.tensor, live: tl.tensor, STEP: tl.constexpr, CFG: tl.constexpr) -> tl.tensor:
     """One for every eight columns. It is loaded as two halves, by which Triton sees that threads go along K."""
+    tl.static_assert(scales.dtype.element_ty == tl.float32)
     halves = tl.arange(0, CFG.block_k // 4)[None, None, :]
     firsts = STEP * CFG.block_k + halves // 2 * 8
     places = scales.to(tl.pointer_type(tl.uint16)) + (firsts // CFG.group * 2 + halves % 2)
@@ -155,7 +157,7 @@ def _tiling(call: Gemv) -> tuple[int, int, int, int]:
     most = max(1, _WARPS // call.parts) if sums else _WARPS // 2 if call.tokens > 2 else _WARPS
     splits = tile_for(ceil_div(k, 256), 1, most)
     block_k = min(256 * splits, tile_for(k, 16, 2**30))
-    if sums:  # Each expert has its own warps. If all read every id, that one line of L2 would take half of the time.
+    if sums:  # Each expert has its own warps, which so read one id, and use their x for four features.
         return call.parts * splits, _ROWS, block_k, _DEPTH // 2
     return splits, _ROWS // call.parts, block_k, _DEPTH
 
