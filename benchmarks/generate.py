@@ -37,9 +37,10 @@ MODELS = {
     "deepseek": Model("DeepSeek-V2-Lite", "nvfp4", [(1, 512), (1, 16384), (16, 512)]),
     "gpt-oss": Model("gpt-oss-20b", "mxfp4", [(1, 512), (16, 512)]),
     "qwen": Model("Qwen3.5-9B", "nvfp4", [(1, 512), (16, 512)]),
-    "phi": Model("Phi-3-mini", "nvfp4", [(1, 512)]),  # These two have no fused step.
+    "phi": Model("Phi-3-mini", "nvfp4", [(1, 512)]),
     "starcoder": Model("StarCoder2-3B", "nvfp4", [(1, 512)]),
 }
+CAPTURED = "phi", "starcoder"  # They have no fused step, and are timed only beside transformers.
 
 
 class Clock:
@@ -129,6 +130,24 @@ def rows_for(name: str, layers: int | None, with_stock: bool) -> Iterator[dict[s
         yield row("lora", ids, *step_micros(model, ids, NEW_TOKENS), None)
 
 
+def served_micros(names: list[str], layers: int | None) -> dict[tuple[Any, ...], float]:
+    """Plain vLLM's steps, by model, weights, batch and prompt."""
+    from benchmarks.peers.vllm import Engine
+
+    engines, found = {}, {}
+    for name in [each for each in names if each not in CAPTURED]:
+        shape, format, sizes = MODELS[name]
+        batches, lengths = (sorted(set(each)) for each in zip(*sizes, strict=True))
+        engines[name] = Engine(False, shape, format, batches, lengths[-1], 6 if name == "qwen" else 3, layers)
+    for name, engine in engines.items():
+        for size in MODELS[name].sizes:
+            engine("warm", *size)
+    for name, engine in engines.items():
+        found |= {(name, MODELS[name].format, *size): engine("step", *size)[0] for size in MODELS[name].sizes}
+        engine.close()
+    return found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time plain generate. It needs 80 GB on the GPU.")
     parser.add_argument("--model", action="append", choices=list(MODELS), help="only this model")
@@ -151,8 +170,7 @@ def main() -> None:
     if not options.no_peers and importlib.util.find_spec("vllm"):
         from benchmarks.peers import vllm
 
-        engines = vllm.start({each: MODELS[each] for each in names}, options.layers)
-        served, peers["vllm"] = vllm.time_started(engines), vllm.version()
+        served, peers["vllm"] = served_micros(names, options.layers), vllm.version()
     facts["peers"] = with_recorded_peers(options.out, peers)
     records, wrong = options.layers is None and not options.no_peers, []
     for name in names:  # Each is recorded as it ends, so that a later one's failure loses nothing.

@@ -17,7 +17,7 @@ from unittest import mock
 
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
 os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}  # with the first, vLLM imports Triton without a GPU
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # with which vLLM imports Triton without a GPU
 
 import torch
 
@@ -52,7 +52,8 @@ class _Ops(type(torch.ops.aten)):
         return mock.MagicMock()
 
 
-def _pretend():
+def pretend(interprets=False):
+    os.environ["TRITON_INTERPRET"] = str(int(interprets))
     sys.modules |= {f"vllm.{name}": mock.MagicMock() for name in _EXTENSIONS}
     import vllm.platforms
     from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
@@ -63,6 +64,7 @@ def _pretend():
         get_device_name = staticmethod(lambda device_id=0: "H100")
         get_device_total_memory = staticmethod(lambda device_id=0: 80 << 30)
         num_compute_units = staticmethod(lambda device_id=0: 132)
+        is_pin_memory_available = is_arch_support_pdl = staticmethod(lambda: False)
         import_kernels = staticmethod(lambda: None)
 
         @staticmethod
@@ -125,7 +127,7 @@ def load(folder, room):
 
 
 if __name__ == "__main__":
-    _pretend()
+    pretend()
     with tempfile.TemporaryDirectory() as room:
         for folder in sys.argv[1:]:
             try:

@@ -10,7 +10,8 @@ from nibtile.mla.heuristics import EXPANDED_KEYS, expanding_is_cheaper
 from nibtile.mla.params import AttentionParams, has_flat_queries
 from nibtile.runtime.integers import round_up, row_passes
 
-_WORKSPACE_BYTES = 3 * 2**28  # of a pass; split keys add at most 64 MiB
+_WORKSPACE_BYTES, _SPLIT_BYTES = 3 * 2**28, 2**26  # of a pass, and the most that split keys add
+_SHARED_BYTES = 128 * 2 + 4  # the most for an expanded key's rope features and mark
 
 
 def _head_passes(params: AttentionParams, weight: Tensor, most: int) -> Iterator[tuple[AttentionParams, Tensor]]:
@@ -61,7 +62,7 @@ def absorbed(weight: Tensor, params: AttentionParams, attend: Callable[[Attentio
 def _expanded_bytes(weight: Tensor, longest: int) -> tuple[int, int]:
     """What a request's keys take for each head, and at most for their rope features and marks."""
     keys = round_up(longest, EXPANDED_KEYS)
-    return keys * weight.shape[1] * 2, keys * (128 * 2 + 4)
+    return keys * weight.shape[1] * 2, keys * _SHARED_BYTES
 
 
 def should_expand(tier: str, params: AttentionParams, weight: Tensor, most_queries: int, longest: int) -> bool:
@@ -84,3 +85,9 @@ def expanded(
     for part, part_weight in _head_passes(params, weight, most_heads):
         for requests in row_passes(params.requests, len(part_weight) * head_bytes + shared_bytes, _WORKSPACE_BYTES):
             attend(part, expand(part, part_weight.flatten(0, 1), requests, longest))
+
+
+def workspace_bound(heads: int, projected: int, latent: int, requests: int, tokens: int, longest: int) -> int:
+    """In bytes, for either form in 16 bits. `projected` is nope + v."""
+    by_keys = requests * round_up(longest, EXPANDED_KEYS) * (heads * projected * 2 + _SHARED_BYTES)
+    return min(_WORKSPACE_BYTES, max(by_keys, tokens * heads * (2 * latent + projected) * 2)) + _SPLIT_BYTES

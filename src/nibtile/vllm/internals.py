@@ -1,0 +1,214 @@
+"""All that vLLM has no public hook for: giving one built layer another kernel, and the private names that this needs.
+
+vLLM's registries replace a kernel for a whole process, and before a layer's settings are known. Here a layer's object
+changes its class to a subclass instead, so it keeps its state and its weight loaders. Only exact classes are taken,
+since a model's own subclass may read the packed weights.
+"""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.model_executor.kernels.linear.nvfp4.humming import HummingNvFp4LinearKernel
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as qwen
+from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
+from vllm.model_executor.layers.quantization import modelopt, mxfp4
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_w4a4_nvfp4 as compressed_moe,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.schemes import CompressedTensorsW4A4Fp4
+from vllm.model_executor.utils import move_parameter
+
+from nibtile.runtime.device import gpu_of
+from nibtile.vllm import gdn, mla
+from nibtile.vllm.experts import NibtileExperts, options_of
+from nibtile.vllm.linear import LinearKernel
+from nibtile.vllm.warming import DryRuns
+
+
+class NibtileCompressedTensorsLinear(CompressedTensorsW4A4Fp4):
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self.kernel.take_tensor_scales(layer, layer.weight_global_scale.data, divides=True)
+        super().process_weights_after_loading(layer)
+
+
+class NibtileModelOptLinear(modelopt.ModelOptLinearMethod):
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self.kernel.take_tensor_scales(layer, layer.weight_scale_2.data, divides=False)
+        super().process_weights_after_loading(layer)
+
+
+_LINEAR = {each.__base__: each for each in (NibtileCompressedTensorsLinear, NibtileModelOptLinear)}
+
+
+def _take_linear(layer: Any, parent: Any) -> DryRuns | None:
+    method: Any = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+    if type(method) not in _LINEAR or type(method.kernel) is not HummingNvFp4LinearKernel:
+        return None
+    if getattr(layer, "_retain_weight_for_gather", False) or getattr(layer, "is_bmm", False):
+        return None
+    method.__class__, method.kernel = _LINEAR[type(method)], LinearKernel()
+    return functools.partial(method.kernel.dry_runs, layer)
+
+
+class _Experts(FusedMoEMethodBase):
+    """With no `moe_kernel`, vLLM routes, runs the shared experts and reduces across ranks by itself."""
+
+    experts: NibtileExperts
+    is_monolithic = False
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
+
+    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any) -> Tensor:
+        return self.experts(layer, x, topk_ids, topk_weights)
+
+
+# The experts' weight loader goes by its method's name, so these keep vLLM's.
+class CompressedTensorsW4A4Nvfp4MoEMethod(_Experts, compressed_moe.CompressedTensorsW4A4Nvfp4MoEMethod):
+    def process_weights_after_loading(self, layer: Any) -> None:
+        move_parameter(layer, "w13_weight_packed", "w13_weight")
+        move_parameter(layer, "w2_weight_packed", "w2_weight")
+        self.experts.pack_nvfp4(layer, 1 / layer.w13_weight_global_scale.data, 1 / layer.w2_weight_global_scale.data)
+
+
+class ModelOptNvFp4FusedMoE(_Experts, modelopt.ModelOptNvFp4FusedMoE):
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self.experts.pack_nvfp4(layer, layer.w13_weight_scale_2.data, layer.w2_weight_scale_2.data)
+
+
+class GptOssMxfp4MoEMethod(_Experts, mxfp4.GptOssMxfp4MoEMethod):
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self.experts.pack_gpt_oss(layer)
+
+
+_EXPERTS = {
+    each.__bases__[1]: each
+    for each in (CompressedTensorsW4A4Nvfp4MoEMethod, ModelOptNvFp4FusedMoE, GptOssMxfp4MoEMethod)
+}
+_MEASURED_EXPERTS = "HummingIndexedExperts", "OAITritonExperts", "OAITritonMxfp4ExpertsMonolithic"
+_PLAIN_EXPERTS = {
+    ("MoERunner", "RoutedExperts"),
+    ("MoERunner", "GptOssRoutedExperts"),
+    ("TransformersMoERunner", "TransformersRoutedExperts"),
+}
+
+
+def _take_experts(layer: Any, parent: Any) -> DryRuns | None:
+    method: Any = getattr(layer, "quant_method", None)
+    if type(method) not in _EXPERTS or (type(parent).__name__, type(layer).__name__) not in _PLAIN_EXPERTS:
+        return None
+    config, is_gpt_oss = layer.moe_config, type(method) is mxfp4.GptOssMxfp4MoEMethod
+    if method.experts_cls.__name__ not in _MEASURED_EXPERTS or config.is_sequence_parallel:
+        return None
+    if config.require_partial_expert_execution or layer.expert_map_manager.num_fused_shared_experts:
+        return None
+    if not is_gpt_oss == config.has_bias == (layer.activation.value == "swigluoai"):
+        return None
+    if (options := options_of(layer)) is None:
+        return None
+    method.__class__, method.experts_cls = _EXPERTS[type(method)], NibtileExperts
+    method.experts = NibtileExperts(layer, options)
+    return functools.partial(method.experts.dry_runs, layer)
+
+
+def _take_mla(layer: Any, parent: Any) -> DryRuns | None:
+    if (type(parent), type(layer)) != (MultiHeadLatentAttentionWrapper, MLAAttention):
+        return None
+    if layer.attn_backend.get_name() != "FLASH_ATTN_MLA" or not mla.is_measured(layer):
+        return None
+    layer.attn_backend, layer.impl.__class__ = mla.Backend, mla.Impl
+    layer.impl.bind(layer, layer._vllm_config)
+    return lambda: (None, bool)  # Its kernels depend on the cache, which comes later.
+
+
+class NibtileGatedDeltaNet(qwen.QwenGatedDeltaNetAttention):
+    """vLLM keeps the convolution, and the requests that decode beside prompts."""
+
+    def _forward_core_decode_non_spec(
+        self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, attn_metadata: Any
+    ) -> None:
+        rows = slice(attn_metadata.num_actual_tokens)
+        (windows, pool), slots = self.kv_cache[:2], attn_metadata.non_spec_state_indices_tensor[rows]
+        mixed = qwen.causal_conv1d_update(
+            mixed_qkv[rows],
+            windows if qwen.is_conv_state_dim_first() else windows.mT,
+            self.conv1d.weight.flatten(1),
+            self.conv1d.bias,
+            self.activation,
+            conv_state_indices=slots,
+            validate_data=False,
+        )
+        gates = a[rows], b[rows], self.A_log.data, self.dt_bias.data
+        gdn.step(mixed, *gates, pool, self._shifted_slots(attn_metadata)[rows], core_attn_out[rows])
+
+    def _shifted_slots(self, metadata: Any) -> Tensor:
+        """Less one, since padding has slot 0, which must stay as it is.
+
+        The first layer to meet them shifts them for the others. It does so at each pass, since vLLM may capture a
+        graph with the metadata that it warmed up with.
+        """
+        slots = metadata.non_spec_state_indices_tensor
+        first, source, _ = getattr(metadata, "nibtile_slots", (self, None, None))
+        if first is self or source is not slots:
+            metadata.nibtile_slots = self, slots, slots - 1
+        return metadata.nibtile_slots[2]
+
+    def _forward_flashinfer_prefill(
+        self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, attn_metadata: Any, **others: Any
+    ) -> Tensor:
+        batch, pool, out = attn_metadata, others["ssm_state"], others["output"][None]
+        if not gdn.suits_prompts(batch.num_prefills, q.shape[1], v.shape[2], gpu_of(q.device).num_sms):
+            return super()._forward_flashinfer_prefill(q, k, v, g, beta, attn_metadata, **others)
+        rows = q, k, v, g.clamp_min(torch.finfo(g.dtype).tiny).log_(), beta, out  # FlashInfer's gate is no logarithm
+        slots, checkpoint = batch.prefill_state_indices, batch.checkpoint
+        states = pool[slots].float().where(batch.prefill_has_initial_state[:, None, None, None], 0)
+        if batch.flashinfer_checkpoint_plan is None:
+            last = gdn.prompts(rows, states, batch.prefill_query_start_loc)
+        else:
+            lengths, offsets = checkpoint.query_lens[batch.num_decodes :], checkpoint.offsets[batch.num_decodes :]
+            last, kept = gdn.prompts_with_checkpoints(rows, states, lengths, offsets)
+            self._checkpoint_exporter.export(
+                checkpoint,
+                raw_qkv=others["conv_input"],
+                conv_state=others["conv_state"],
+                cu_seqlens=batch.non_spec_query_start_loc,
+                recurrent_checkpoint=kept.to(pool.dtype),
+                recurrent_state=pool,
+                recurrent_rows=(checkpoint.checkpoint_offsets > 0).cumsum(0, dtype=torch.int32) - 1,
+            )
+        pool[slots] = last.to(pool.dtype)
+        return out
+
+
+def _take_gdn(layer: Any, parent: Any) -> DryRuns | None:
+    if type(layer) is not qwen.QwenGatedDeltaNetAttention or not layer.enable_packed_recurrent_decode:
+        return None
+    if layer.gdn_prefill_backend != "flashinfer":  # which vLLM takes for heads of 128 features, the measured ones
+        return None
+    layer.__class__ = NibtileGatedDeltaNet
+    heads = layer.num_k_heads // layer.tp_size, layer.num_v_heads // layer.tp_size
+    return functools.partial(gdn.dry_runs, *heads, layer.head_k_dim, layer.A_log.device)
+
+
+class Taken(NamedTuple):
+    kind: str
+    dry_runs: DryRuns
+
+
+_TAKERS: dict[str, Callable[[Any, Any], DryRuns | None]] = {
+    "linear": _take_linear,
+    "experts": _take_experts,
+    "mla": _take_mla,
+    "gdn": _take_gdn,
+}
+
+
+def take_layers(model: torch.nn.Module, kinds: Collection[str]) -> list[Taken]:
+    """Of a model that is built, but not loaded. A layer with two parents is taken once, since its class changes."""
+    pairs = [(layer, parent) for parent in model.modules() for layer in parent.children()]
+    return [Taken(kind, runs) for kind in kinds for pair in pairs if (runs := _TAKERS[kind](*pair))]
