@@ -164,7 +164,7 @@ class _Served:
         found = self._llm.collective_rpc("end_trace")[0]
         steps = sorted(((sum(times), name) for name, times in found.items() if len(times) >= _FEW - 1), reverse=True)
         return [
-            f"{total / _FEW:6.0f} us, {len(found[name]) / _FEW:5.1f} x {statistics.median(found[name]):6.1f}: {name:.90}"
+            f"{total / _FEW:5.0f} us, {len(found[name]) / _FEW:5.1f} x {statistics.median(found[name]):5.1f}: {name}"
             for total, name in steps
         ]
 

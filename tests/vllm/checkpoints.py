@@ -41,6 +41,8 @@ def write(name, folder, seed=0):
     for label, parameter in model.named_parameters():
         if "proj" in label and parameter.ndim > 1:
             parameter.data *= 2 * torch.randint(2, parameter.shape, generator=generator) - 1
+        elif label.endswith("A_log"):  # so that a state lasts for hundreds of tokens
+            parameter.data -= 4
     if producer == "compressed-tensors":
         hf.from_pretrained(saved(model, folder / "dense"), fp4="nvfp4").save_pretrained(folder)
     elif producer == "openai":

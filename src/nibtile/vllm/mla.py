@@ -134,11 +134,11 @@ class Impl(common.MLACommonImpl):
             q, vector = cache.new_empty(tokens, heads, self.qk_head_dim), table.new_empty
             return q, vector(requests), vector(requests, table.shape[1]), vector(requests + 1)
 
-        for requests in {min(2**power, most_requests) for power in range(7)}:
+        for requests in {min(each, most_requests) for each in (1, 2, 3, 4, 6, 8, 16, 24, 32, 64)}:
             for tokens in {requests * queries + odd for queries in (1, 2, 4, 8, 16, 32) for odd in (0, 1)}:
                 q, *indices = batch(requests, tokens)
                 self._attend(q.new_empty(tokens, heads, self.kv_lora_rank), q[..., nope:], cache, *indices)
-            for queries in () if self._adapts else (_MOST_ABSORBED + 1, 4 * _MOST_ABSORBED):
+            for queries in () if self._adapts else (_MOST_ABSORBED + 1, 256, 512, 2048):
                 q, *indices = batch(requests, tokens := min(requests * queries, most_tokens))
                 out = q.new_empty(tokens, heads, self.v_head_dim)
                 for longest in {min(queries << power, most_keys) for power in range(12)}:
