@@ -63,7 +63,7 @@ def result(where, *shape):
 )
 def test_matrices_side_by_side(where, format, sizes, k):
     (matrices, values, biases), x = zip(*(matrix(where, format, n, k) for n in sizes), strict=True), normal(where, 2, k)
-    out = gemv(Gemv(x, matrices, result(where, 2, sum(sizes))))
+    out = gemv(Gemv(x, matrices, result(where, 2, sum(sizes)), is_in_step=len(sizes) > 1))
     assert relative_error(out, x.double() @ torch.cat(values).T + torch.cat(biases)) <= SUMS
     assert out.as_strided((2, 16), out.stride(), sum(sizes)).isnan().all()
 

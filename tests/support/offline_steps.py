@@ -69,4 +69,4 @@ def compile_fp4():
         return lambda *shape: Projection(fp4.pack(weight(*shape[-2:], format, *shape[:-2])))
 
     _step(1, *_grouped(packed("nvfp4")), _experts(packed("mxfp4")))
-    fp4_gemv(Gemv(empty(1, 32), [Matrix.of(packed("nvfp4")(16, 32).weight)], empty(1, 16)))
+    fp4_gemv(Gemv(empty(1, 32), [Matrix.of(packed("nvfp4")(16, 32).weight)], empty(1, 16), is_in_step=False))

@@ -9,7 +9,7 @@ from nibtile import hf
 from tests.support import producers
 from tests.support.models import add_tokenizer, edit_tensors, saved, tiny
 
-_SIZES = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 1 / 16, "max_position_embeddings": 4096}
+_SIZES = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 1 / 16, "max_position_embeddings": 16384}
 _SIZES |= {"tie_word_embeddings": False}
 _LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "head_dim": 64}
 _LATENT |= {"num_attention_heads": 16, "num_key_value_heads": 16, "n_routed_experts": 8, "moe_intermediate_size": 256}

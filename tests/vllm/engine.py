@@ -11,6 +11,7 @@ import torch
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 
+from nibtile.runtime import plans
 from nibtile.runtime.kernels.compiling import observers
 
 
@@ -34,18 +35,18 @@ def answers(llm, prompts, adapter=None, top=-1):
 
 
 def main(job, target):
-    llm, compiled, rounds = LLM(**job["options"]), [], []
+    llm, compiled = LLM(**job["options"]), []
     observers.append(lambda started, finished: compiled.append(started))
-    for each in job["rounds"]:
-        if folder := each.pop("reload", None):
-            llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
-            llm.reset_prefix_cache()
-        rounds.append(answers(llm, **each))
+    result = {"rounds": [answers(llm, **each) for each in job["rounds"]]}
+    if job["reload"]:
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": job["reload"]})
+        llm.reset_prefix_cache()
+        result["reloaded"] = answers(llm, **job["rounds"][0])
     drafts = {
         each.name: each.value for each in llm.get_metrics() if each.name.endswith(("draft_tokens", "accepted_tokens"))
     }
-    torch.save({"rounds": rounds, "compiled": sum(compiled), "drafts": drafts}, target)
-    llm.llm_engine.engine_core.shutdown()
+    called = {key[0].__name__ for key in plans.cache}
+    torch.save(result | {"compiled": sum(compiled), "drafts": drafts, "called": called}, target)
 
 
 if __name__ == "__main__":

@@ -81,11 +81,15 @@ def check_linear_layers(models, values):
             assert_close(found, x.double() @ parts[0].weight.T)
             continue
         for rank, layer in enumerate(layers):
-            shares = [part(x.double()).chunk(layer.tp_size, 1)[rank % layer.tp_size] for part in parts]
             is_whole = layer.output_size_per_partition == layer.output_size
-            assert_close(
-                result_of(layer, x), torch.cat([part(x.double()) for part in parts] if is_whole else shares, 1)
-            )
+            shares = [part(x.double()) if is_whole else part(x.double()).chunk(len(layers), 1)[rank] for part in parts]
+            found = result_of(layer, x)
+            if leaf == "gate_up_proj":  # with the SwiGLU, and the MLP's own then does nothing
+                activation = models[rank].get_submodule(parent).act_fn
+                assert torch.equal(getattr(activation, "act", activation)(found), found)
+                assert_close(found, torch.nn.functional.silu(shares[0]) * shares[1], 1.2e-2)
+            else:
+                assert_close(found, torch.cat(shares, 1))
 
 
 def check_experts(models, values):
@@ -221,13 +225,15 @@ class Requests:
 
 
 def test_the_gated_delta_rule_goes_on_from_vllms_pools(written, monkeypatch):
-    monkeypatch.setattr(gdn, "suits_prompts", lambda *sizes: True)
+    monkeypatch.setattr(gdn, "suits_prompts", lambda prompts, *sizes: prompts == 1)
     config = config_for(written("qwen")[0], enable_prefix_caching=True, block_size=64)
     with as_rank(config):
         requests = Requests(config)
-        requests.check((0, 2, 0, 9), (1, 1, 0, 20))
+        requests.check((0, 2, 0, 9))
+        requests.check((1, 1, 0, 20))
         requests.check((0, 2, 9, 10), (1, 1, 20, 21), padding=2)
-        requests.check((0, 2, 10, 11), (1, 1, 21, 30), (2, 3, 0, 70), checkpoints={2: (64, 5)})
+        requests.check((1, 1, 21, 30))
+        requests.check((0, 2, 10, 11), (2, 3, 0, 70), checkpoints={1: (64, 5)})
         requests.check((2, 3, 70, 71), (1, 1, 30, 31), (0, 2, 11, 12))
         requests.check((2, 5, 64, 69))  # another request, from the cached prefix
 

@@ -40,6 +40,8 @@ TAKEN = {
     "gpt-oss": "2 FP4 expert layers",
     "qwen": "12 FP4 linear layers, 2 gated delta layers",
 }
+CALLED = {"llama": {"_project"}, "deepseek": {"_project", "moe", "attention", "prefill"}, "gpt-oss": {"moe"}}
+CALLED |= {"qwen": {"_project", "step", "_chunked"}}
 # Of a request's median over its steps. bf16 itself gives about 0.02, and another request's keys about 1.
 BOUND = 0.06
 
@@ -76,10 +78,12 @@ def started(log, *arguments, **variables):
         process.wait()
 
 
-def run_engines(folder, rounds, variables, **options):
+def run_engines(folder, rounds, variables, reload=None, **options):
     """One for each set of variables, side by side."""
     job = folder / "job.json"
-    job.write_text(json.dumps({"options": OPTIONS | {"model": str(folder)} | options, "rounds": rounds}))
+    job.write_text(
+        json.dumps({"options": OPTIONS | {"model": str(folder)} | options, "rounds": rounds, "reload": reload})
+    )
     with contextlib.ExitStack() as stack:
         engines = [
             stack.enter_context(started(folder / f"{at}.log", "tests.vllm.engine", job, folder / f"{at}.pt", **each))
@@ -110,7 +114,7 @@ def errors(values, answers):
 
 
 def check(values, result):
-    found = errors(values, [answer for answers in result["rounds"][:2] for answer in answers])
+    found = errors(values, [answer for answers in result["rounds"] for answer in answers])
     assert found.max() < BOUND
     assert result["compiled"] == 0
     return found.mean()
@@ -119,12 +123,16 @@ def check(values, result):
 @pytest.mark.parametrize("name", ["llama", "deepseek", "gpt-oss", pytest.param("qwen", marks=needs_flashinfer)])
 def test_it_is_as_right_as_plain_vllm_and_reloads(name, tmp_path):
     values, later = checkpoints.write(name, tmp_path), checkpoints.write(name, tmp_path / "later", seed=1)
-    job = [*rounds(), rounds()[0] | {"reload": str(tmp_path / "later")}]
-    ours, plain = run_engines(tmp_path, job, [{}, {"NIBTILE_VLLM": "0"}])
+    job, options = rounds(), {}
+    if name == "qwen":  # whose chunked rule takes long prompts, one at a time
+        long, options = 7 * job[0]["prompts"][2], {"max_model_len": 10240, "max_num_batched_tokens": 4800}
+        job += [{"prompts": [long[start:end]]} for start, end in [(1, 4200), (1, 4300), (1, 9000), (2, 9700)]]
+    ours, plain = run_engines(tmp_path, job, [{}, {"NIBTILE_VLLM": "0"}], str(tmp_path / "later"), **options)
     assert (taken(ours["log"]), taken(plain["log"])) == ([TAKEN[name]], [])
+    assert (CALLED[name] - ours["called"], plain["called"]) == (set(), set())
     assert check(values, ours) < 1.25 * check(values, plain)
     assert ours["rounds"][1][0]["cached"] > 1000
-    assert errors(later, ours["rounds"][2]).max() < BOUND
+    assert errors(later, ours["reloaded"]).max() < BOUND
     folders = [set(re.findall(r"torch_compile_cache/[\w/]*?(\w+)/rank", each["log"])) for each in (ours, plain)]
     assert name == "qwen" or (all(folders) and not set.intersection(*folders))  # vLLM does not compile Qwen3.5
 

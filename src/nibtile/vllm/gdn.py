@@ -1,7 +1,6 @@
 """The gated delta rule over vLLM's pools of states, which are `[slots, heads, V, K]`. Results are written in place."""
 
 from collections.abc import Callable, Hashable, Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -9,10 +8,14 @@ from torch import Tensor
 from nibtile.gdn.params import Batch, Rule, RuleParams, chunked_op, recurrent_op
 from nibtile.runtime.plans import planned
 
+_FEWEST_TOKENS = 4096  # Below, the gain is less than the launches around the kernels take.
+_HEADS, _SPLIT_TOKENS = 32, 8192
 
-def suits_prompts(prompts: int, tokens: int, heads: int, num_sms: int) -> bool:
-    """FlashInfer gives a prompt's head to one SM, and is the faster where that fills the GPU."""
-    return True
+
+def suits_prompts(prompts: int, tokens: int, heads: int) -> bool:
+    """Whether it measured faster than FlashInfer, which gives a prompt's head one SM until vLLM has it split them."""
+    leaves_sms_idle = heads == _HEADS or (heads < _HEADS and tokens < _SPLIT_TOKENS)
+    return prompts == 1 and tokens >= _FEWEST_TOKENS and leaves_sms_idle
 
 
 @planned
@@ -29,49 +32,26 @@ def step(
 
 
 @planned
-def _chunked(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, out: Tensor, states: Tensor, edges: Tensor | None
-) -> Tensor:
-    final = states.new_empty(states.shape, dtype=torch.float32)
-    rule = Rule(q, k, v, g, beta, None, None, k.shape[3] ** -0.5, False, 0)
-    chunked_op(RuleParams(rule, True, Batch(edges, states, None, None, out, final)))
+def _chunked(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, out: Tensor) -> Tensor:
+    final, rule = state.new_empty(state.shape), Rule(q, k, v, g, beta, None, None, k.shape[3] ** -0.5, False, 0)
+    chunked_op(RuleParams(rule, True, Batch(None, state, None, None, out, final)))
     return final
 
 
-def prompts(rows: Sequence[Tensor], states: Tensor, edges: Tensor) -> Tensor:
-    """`rows` are q, k, v, g, beta and the result, each `[1, tokens, ...]`. Returns the last states."""
-    return _chunked(*rows, states, edges if len(states) > 1 else None)  # type: ignore[call-arg]
-
-
-def prompts_with_checkpoints(
-    rows: Sequence[Tensor], states: Tensor, lengths: Sequence[int], offsets: Sequence[int]
-) -> tuple[Tensor, Tensor]:
-    """Also returns the state after each offset that is not 0, which the prefix cache keeps."""
-
-    def advanced(state: Tensor, start: int, end: int) -> Tensor:
-        return state if start == end else _chunked(*(each[:, start:end] for each in rows), state, None)  # type: ignore[call-arg]
-
-    last, kept = [], []
-    for state, end, length, offset in zip(states.split(1), accumulate(lengths), lengths, offsets, strict=True):
-        state = advanced(state, end - length, end - length + offset)
-        kept += [state] if offset else []
-        last.append(advanced(state, end - length + offset, end))
-    return torch.cat(last), torch.cat(kept)
+def advance(state: Tensor, rows: Sequence[Tensor], start: int, end: int) -> Tensor:
+    """The state after these tokens of a prompt. `rows` are q, k, v, g, beta and the result, each `[1, tokens, ...]`."""
+    return state if start == end else _chunked(state, *(each[:, start:end] for each in rows))
 
 
 def dry_runs(key_heads: int, heads: int, width: int, device: torch.device) -> tuple[Hashable, Callable[[int], object]]:
     """Of prompts. vLLM's own start-up runs `step`."""
 
     def new(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=device)
+        return torch.empty(1, *shape, dtype=dtype, device=device)
 
     def call(tokens: int) -> None:
-        if tokens > 2 and tokens % 64:  # no more chunks than another count has
-            return
-        keys, values = new(1, tokens, key_heads, width), new(1, tokens, heads, width)
-        gates = new(1, tokens, heads, dtype=torch.float32)
-        for count in 1, 2, 3, 4, 8:
-            states = new(count, heads, width, width, dtype=torch.float32)
-            prompts((keys, keys, values, gates, gates, values), states, new(count + 1, dtype=torch.int32))
+        if suits_prompts(1, _FEWEST_TOKENS, heads):
+            keys, values, gates = new(tokens, key_heads, width), new(tokens, heads, width), new(tokens, heads).float()
+            _chunked(new(heads, width, width, dtype=torch.float32), keys, keys, values, gates, gates, values)
 
     return (key_heads, heads, width), call

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels.linear.nvfp4.humming import HummingNvFp4LinearKernel
+from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as qwen
@@ -23,7 +25,6 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import CompressedTensorsW4A4Fp4
 from vllm.model_executor.utils import move_parameter
 
-from nibtile.runtime.device import gpu_of
 from nibtile.vllm import gdn, mla
 from nibtile.vllm.experts import NibtileExperts, options_of
 from nibtile.vllm.linear import LinearKernel
@@ -45,13 +46,29 @@ class NibtileModelOptLinear(modelopt.ModelOptLinearMethod):
 _LINEAR = {each.__base__: each for each in (NibtileCompressedTensorsLinear, NibtileModelOptLinear)}
 
 
+_PLAIN_MLPS = "LlamaMLP", "DeepseekV2MLP", "Qwen3MoeMLP"
+
+
+def _swiglu_after(layer: Any, parent: Any) -> tuple[torch.nn.Module, str] | None:
+    """The owner and the name of a SwiGLU that alone reads the layer's result. LoRA would come between them."""
+    activation: Any = getattr(parent, "act_fn", None)
+    if layer is not getattr(parent, "gate_up_proj", None) or get_current_vllm_config().lora_config is not None:
+        return None
+    if type(activation).__name__ == "ActAndMulQuant":  # which vLLM puts in a transformers MLP of just this form
+        return (activation, "act") if type(activation.act) is SiluAndMul else None
+    return (parent, "act_fn") if type(parent).__name__ in _PLAIN_MLPS and type(activation) is SiluAndMul else None
+
+
 def _take_linear(layer: Any, parent: Any) -> DryRuns | None:
     method: Any = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
     if type(method) not in _LINEAR or type(method.kernel) is not HummingNvFp4LinearKernel:
         return None
     if getattr(layer, "_retain_weight_for_gather", False) or getattr(layer, "is_bmm", False):
         return None
-    method.__class__, method.kernel = _LINEAR[type(method)], LinearKernel()
+    owner = _swiglu_after(layer, parent)
+    if owner is not None:
+        setattr(*owner, torch.nn.Identity())
+    method.__class__, method.kernel = _LINEAR[type(method)], LinearKernel(gated=owner is not None)
     return functools.partial(method.kernel.dry_runs, layer)
 
 
@@ -127,7 +144,7 @@ def _take_mla(layer: Any, parent: Any) -> DryRuns | None:
 
 
 class NibtileGatedDeltaNet(qwen.QwenGatedDeltaNetAttention):
-    """vLLM keeps the convolution, and the requests that decode beside prompts."""
+    """vLLM keeps the convolution, and the requests that decode beside a prompt."""
 
     def _forward_core_decode_non_spec(
         self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, attn_metadata: Any
@@ -162,26 +179,24 @@ class NibtileGatedDeltaNet(qwen.QwenGatedDeltaNetAttention):
         self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, attn_metadata: Any, **others: Any
     ) -> Tensor:
         batch, pool, out = attn_metadata, others["ssm_state"], others["output"][None]
-        if not gdn.suits_prompts(batch.num_prefills, q.shape[1], v.shape[2], gpu_of(q.device).num_sms):
+        if not gdn.suits_prompts(batch.num_prefills, q.shape[1], v.shape[2]):
             return super()._forward_flashinfer_prefill(q, k, v, g, beta, attn_metadata, **others)
         rows = q, k, v, g.clamp_min(torch.finfo(g.dtype).tiny).log_(), beta, out  # FlashInfer's gate is no logarithm
-        slots, checkpoint = batch.prefill_state_indices, batch.checkpoint
-        states = pool[slots].float().where(batch.prefill_has_initial_state[:, None, None, None], 0)
-        if batch.flashinfer_checkpoint_plan is None:
-            last = gdn.prompts(rows, states, batch.prefill_query_start_loc)
-        else:
-            lengths, offsets = checkpoint.query_lens[batch.num_decodes :], checkpoint.offsets[batch.num_decodes :]
-            last, kept = gdn.prompts_with_checkpoints(rows, states, lengths, offsets)
+        slot, plan = batch.prefill_state_indices, batch.flashinfer_checkpoint_plan
+        state = pool[slot].float().where(batch.prefill_has_initial_state, 0)
+        offset = 0 if plan is None else batch.checkpoint.offsets[-1]  # at which the prefix cache keeps a state
+        state = gdn.advance(state, rows, 0, offset)
+        if plan is not None:
             self._checkpoint_exporter.export(
-                checkpoint,
+                batch.checkpoint,
                 raw_qkv=others["conv_input"],
                 conv_state=others["conv_state"],
                 cu_seqlens=batch.non_spec_query_start_loc,
-                recurrent_checkpoint=kept.to(pool.dtype),
+                recurrent_checkpoint=state.to(pool.dtype),
                 recurrent_state=pool,
-                recurrent_rows=(checkpoint.checkpoint_offsets > 0).cumsum(0, dtype=torch.int32) - 1,
+                recurrent_rows=plan.rows,
             )
-        pool[slots] = last.to(pool.dtype)
+        pool[slot] = gdn.advance(state, rows, offset, q.shape[1]).to(pool.dtype)
         return out
 
 

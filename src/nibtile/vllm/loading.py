@@ -6,10 +6,9 @@ By then vLLM has chosen a kernel for each layer, so the plugin can replace just 
 import logging
 import os
 from collections import Counter
-from typing import Any
 
 import torch
-from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.config import LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor import model_loader
 
 import nibtile
@@ -30,7 +29,8 @@ class _Loader(model_loader.BaseModelLoader):
         if self._kinds:
             from nibtile.vllm.internals import take_layers
 
-            self._taken = take_layers(model, self._kinds)
+            with set_current_vllm_config(vllm_config):
+                self._taken = take_layers(model, self._kinds)
         return model
 
     def load_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> torch.nn.Module:
@@ -89,6 +89,6 @@ def _summary(counts: Counter[str], left: dict[str, str]) -> str:
     return f"nibtile {nibtile.__version__} runs {taken}.{reasons} {SWITCH}=0 turns it off."
 
 
-def _log(config: Any, line: str) -> None:
+def _log(config: VllmConfig, line: str) -> None:
     if config.parallel_config.rank == 0:
         logger.info("%s", line)

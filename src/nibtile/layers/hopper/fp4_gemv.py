@@ -19,11 +19,10 @@ from nibtile.fp4.fragments import UNIT
 from nibtile.layers.hopper.copies import COMMIT, Inputs, copy_weights, copy_x, features_of, locate_thread, places_of
 from nibtile.layers.hopper.heuristics import parts_and_splits, warps_and_depth
 from nibtile.layers.hopper.mainloop import IN_ORDER, mainloop, unknown_zero
-from nibtile.layers.triton.gemv import Gemv, Place, launch_gemv, load_addends, load_constants, store_result
+from nibtile.layers.triton.gemv import Gemv, Place, launch_gemv, load_addends, load_constants, store_result, wait
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.gluon import barrier, barrier_all, from_lane, run_ptx
-from nibtile.runtime.kernels.pdl import pdl_wait_only
 
 _REGISTERS = 64
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -73,7 +72,7 @@ def _run(
         index = gl.to_tensor(part) if CFG.mode == "gated" else place.index
         own = Place(place.row, place.source, index, place.expert, place.first, place.exists)
         constants += (load_constants(inputs.factors, inputs.biases, own, features, inside, CFG),)
-    pdl_wait_only(PDL)
+    wait(CFG, PDL)
     for turn in gl.static_range(CFG.depth):
         copy_x(inputs, place, threads, turn, CFG)
         run_ptx(COMMIT)

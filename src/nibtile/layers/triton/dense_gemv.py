@@ -19,13 +19,13 @@ from nibtile.layers.triton.gemv import (
     load_constants,
     locate,
     store_result,
+    wait,
     weigh,
 )
 from nibtile.layers.triton.matrices import pick, pick_pointer, scale_rows, widened
 from nibtile.layers.triton.routing import choose_experts, routing_config
 from nibtile.runtime.integers import ceil_div, tile_for
 from nibtile.runtime.kernels.counting import arrives_last
-from nibtile.runtime.kernels.pdl import pdl_wait_only
 
 _ROWS, _DEPTH, _WARPS = 4, 4, 4
 
@@ -123,7 +123,7 @@ def _dense_gemv_kernel(
     for step in tl.static_range(CFG.depth):
         weights += (_load_weights(rows, own_scales, norm, live, step, CFG),)
     constants = load_constants(factors, biases, place, features, inside, CFG)
-    pdl_wait_only(PDL)
+    wait(CFG, PDL)
     x += source * CFG.x_stride
     inputs: tl.tuple = ()
     for step in tl.static_range(CFG.depth):

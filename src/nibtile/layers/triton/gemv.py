@@ -30,7 +30,7 @@ from nibtile.runtime.integers import ceil_div, tile_for
 from nibtile.runtime.kernels.arguments import kernel_config
 from nibtile.runtime.kernels.counting import divide
 from nibtile.runtime.kernels.launch import launch
-from nibtile.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
+from nibtile.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait, pdl_wait_only
 
 
 class Gemv(NamedTuple):
@@ -48,6 +48,7 @@ class Gemv(NamedTuple):
     routing_weights: Tensor | None = None
     residual: Tensor | None = None
     scale: float = 1.0
+    is_in_step: bool = True  # Among other libraries' kernels, it lets the next one start only after its own wait.
 
     @property
     def mode(self) -> str:
@@ -79,13 +80,14 @@ class Place(NamedTuple):
 def launch_gemv(
     kernel: Any, call: Gemv, block_n: int, warps: int, *others: Any, registers: int | None = None, **tiling: Any
 ) -> None:
-    x, matrices, out, norm, activation, ids, routing_weights, residual, scale = call
+    x, matrices, out, norm, activation, ids, routing_weights, residual, scale, is_in_step = call
     sizes = sizes_of(matrices, block_n) | ({"tiles": ceil_div(matrices[0].n, block_n)} if activation else {})
     config = kernel_config(
         **sizes | {name: getattr(call, name) for name in ("mode", "choices", "parts")} | tiling,
         **(activation._asdict() if activation else {}),
         experts=0 if ids is None else len(matrices[0].data),
         by_tile=call.tokens > 1,
+        is_in_step=is_in_step,
         offset=0 if norm is None else norm.offset,
         x_stride=x.stride(0),
         out_stride=out.stride(0),
@@ -127,7 +129,7 @@ def locate(ids: "tl.tensor | None", cta: tl.tensor, part: tl.tensor, CFG: tl.con
         tile = divide(cta, rows)
         row = (cta - tile * rows).to(tl.int64)
     if ids is None:
-        pdl_launch_dependents(PDL)
+        pdl_launch_dependents(PDL and CFG.is_in_step)
         index, first = find_matrix(tile, CFG) if CFG.mode == "concat" else (part, tile * CFG.block_n)
         return Place(row, row, index, row * 0, first, True)
     else:
@@ -140,6 +142,13 @@ def locate(ids: "tl.tensor | None", cta: tl.tensor, part: tl.tensor, CFG: tl.con
             source, index, expert = row // CFG.choices, part, tl.load(ids + row).to(tl.int64)
         exists = expert.to(tl.uint64) < CFG.experts
         return Place(row, source, index, tl.where(exists, expert, 0), tile * CFG.block_n, exists)
+
+
+@triton.jit
+def wait(CFG: tl.constexpr, PDL: tl.constexpr) -> None:
+    """x may be read after this."""
+    pdl_wait_only(PDL)
+    pdl_launch_dependents(PDL and not CFG.is_in_step)
 
 
 @triton.jit
