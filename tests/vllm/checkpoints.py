@@ -19,6 +19,7 @@ _DELTA |= {"layer_types": ["linear_attention", "linear_attention", "full_attenti
 MODELS = {
     "llama": ("llama", {"head_dim": 64}, "compressed-tensors"),
     "deepseek": ("deepseek_v2", _LATENT | {"initializer_range": 1 / 20}, "compressed-tensors"),
+    "no experts": ("deepseek_v2", _LATENT | {"first_k_dense_replace": 2}, "compressed-tensors"),
     "modelopt": (
         "deepseek_v3",
         _LATENT | {"q_lora_rank": 256, "rope_parameters": None, "topk_method": "noaux_tc"},

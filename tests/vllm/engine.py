@@ -4,6 +4,7 @@ python -m tests.vllm.engine JOB.json RESULT.pt
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -38,8 +39,8 @@ def main(job, target):
     llm, compiled = LLM(**job["options"]), []
     observers.append(lambda started, finished: compiled.append(started))
     result = {"rounds": [answers(llm, **each) for each in job["rounds"]]}
-    if job["reload"]:
-        llm.collective_rpc("reload_weights", kwargs={"weights_path": job["reload"]})
+    if folder := os.environ.get("RELOAD_FROM"):
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
         llm.reset_prefix_cache()
         result["reloaded"] = answers(llm, **job["rounds"][0])
     drafts = {

@@ -78,11 +78,11 @@ def started(log, *arguments, **variables):
         process.wait()
 
 
-def run_engines(folder, rounds, variables, reload=None, **options):
+def run_engines(folder, rounds, variables, **options):
     """One for each set of variables, side by side."""
     job = folder / "job.json"
     job.write_text(
-        json.dumps({"options": OPTIONS | {"model": str(folder)} | options, "rounds": rounds, "reload": reload})
+        json.dumps({"options": OPTIONS | {"model": str(folder)} | options, "rounds": rounds})
     )
     with contextlib.ExitStack() as stack:
         engines = [
@@ -127,7 +127,8 @@ def test_it_is_as_right_as_plain_vllm_and_reloads(name, tmp_path):
     if name == "qwen":  # whose chunked rule takes long prompts, one at a time
         long, options = 7 * job[0]["prompts"][2], {"max_model_len": 10240, "max_num_batched_tokens": 4800}
         job += [{"prompts": [long[start:end]]} for start, end in [(1, 4200), (1, 4300), (1, 9000), (2, 9700)]]
-    ours, plain = run_engines(tmp_path, job, [{}, {"NIBTILE_VLLM": "0"}], str(tmp_path / "later"), **options)
+    variables = [{"RELOAD_FROM": str(tmp_path / "later")}, {"NIBTILE_VLLM": "0"}]  # vLLM's NVFP4 kernel cannot reload
+    ours, plain = run_engines(tmp_path, job, variables, **options)
     assert (taken(ours["log"]), taken(plain["log"])) == ([TAKEN[name]], [])
     assert (CALLED[name] - ours["called"], plain["called"]) == (set(), set())
     assert check(values, ours) < 1.25 * check(values, plain)
@@ -159,9 +160,9 @@ def test_speculative_tokens(tmp_path):
 
 
 def test_lora_on_some_requests(tmp_path):
-    values = checkpoints.write("deepseek", tmp_path)
+    values = checkpoints.write("no experts", tmp_path)
     adapted = copy.deepcopy(values)
-    adapter = checkpoints.write_adapter(adapted, tmp_path / "adapter", ("q_proj", "kv_b_proj", "o_proj"))
+    adapter = checkpoints.write_adapter(adapted, tmp_path / "adapter", ("q_proj", "kv_b_proj", "gate_proj", "up_proj"))
     job = [rounds()[0] | {"adapter": str(adapter)}]
     (ours,) = run_engines(tmp_path, job, [{}], enable_lora=True, max_lora_rank=8)
     assert taken(ours["log"]) == ["10 FP4 linear layers, 2 MLA layers"]
