@@ -42,7 +42,7 @@ def warm(name: str, engines: list[vllm.Engine]) -> None:
         list(pool.map(lambda each: [each("warm", *size) for size in ((1, LONG_PROMPT), *SIZES[name].steps)], engines))
 
 
-def rows_for(name: str, ours: vllm.Engine, plain: vllm.Engine, profiles: bool) -> Iterator[dict[str, Any]]:
+def rows_for(name: str, ours: vllm.Engine, plain: vllm.Engine) -> Iterator[dict[str, Any]]:
     cases = [("decode", "step", size) for size in SIZES[name].steps]
     cases += [("first_token", "first_token", (1, length)) for length in (PROMPT, 2048, LONG_PROMPT)]
     row: dict[str, Any] = {"model": name}
@@ -56,8 +56,13 @@ def rows_for(name: str, ours: vllm.Engine, plain: vllm.Engine, profiles: bool) -
         (micros, *tokens), theirs = ours(method, *size), plain(method, *size)[0]
         found = {"us": micros, "peers": {"vllm": theirs}, "error": plain("shortfall", *tokens)}
         yield row | {"group": group, "case": [name, MODELS[name].format, *size]} | found
-        for engine in (ours, plain) if profiles and group == "decode" else ():
-            print("with" if engine is ours else "without", name, size, *engine("profile", *size), sep="\n", flush=True)
+
+
+def print_profiles(name: str, engines: list[vllm.Engine]) -> None:
+    """Last, since the profiler leaves launches slower."""
+    for batch in BATCHES[:2]:
+        for side, engine in zip(("with", "without"), engines, strict=True):
+            print(f"{name} at batch {batch}, {side} the plugin", *engine("profile", batch, PROMPT), sep="\n")
 
 
 def main() -> None:
@@ -75,13 +80,15 @@ def main() -> None:
     for name in options.model or SIZES:
         warm(name, engines := start(name, options.layers))
         rows = []
-        for row in rows_for(name, *engines, options.profile):
+        for row in rows_for(name, *engines):
             print(row, flush=True)
             (rows if row.get("error", 0) <= WORST_SHORTFALL else wrong).append(row)
-        for engine in engines:
-            engine.close()
         if options.layers is None:
             write_results(options.out, facts, among_recorded(options.out, facts, rows, ("model",)))
+        if options.profile:
+            print_profiles(name, engines)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(vllm.Engine.close, engines))
     if wrong:
         sys.exit(f"these rows' tokens are wrong, so they are not recorded: {wrong}")
 

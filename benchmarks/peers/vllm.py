@@ -159,6 +159,7 @@ class _Served:
 
     def profile(self, batch: int, length: int) -> list[str]:
         """A step's kernels, from requests whose prompts are cached."""
+        self._generate(_prompts(batch, length), 1)
         self._llm.collective_rpc("start_trace")
         self._generate(_prompts(batch, length), _FEW)
         found = self._llm.collective_rpc("end_trace")[0]
@@ -173,7 +174,7 @@ class _Served:
 
 
 def _serve(pipe: Any, with_plugin: bool, *settings: Any) -> None:
-    os.environ |= {"NIBTILE_VLLM": str(int(with_plugin)), "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    os.environ["NIBTILE_VLLM"] = str(int(with_plugin))
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
     os.environ |= {
         "GLOO_SOCKET_IFNAME": "lo",

@@ -81,9 +81,7 @@ def started(log, *arguments, **variables):
 def run_engines(folder, rounds, variables, **options):
     """One for each set of variables, side by side."""
     job = folder / "job.json"
-    job.write_text(
-        json.dumps({"options": OPTIONS | {"model": str(folder)} | options, "rounds": rounds})
-    )
+    job.write_text(json.dumps({"options": OPTIONS | {"model": str(folder)} | options, "rounds": rounds}))
     with contextlib.ExitStack() as stack:
         engines = [
             stack.enter_context(started(folder / f"{at}.log", "tests.vllm.engine", job, folder / f"{at}.pt", **each))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from nibtile.gdn.params import Batch, Rule, RuleParams, chunked_op, recurrent_op
+from nibtile.gdn.params import Batch, ConvParams, Rule, RuleParams, chunked_op, conv_op, recurrent_op
 from nibtile.runtime.plans import planned
 
 _FEWEST_TOKENS = 4096  # Below, the gain is less than the launches around the kernels take.
@@ -20,12 +20,26 @@ def suits_prompts(prompts: int, tokens: int, heads: int) -> bool:
 
 @planned
 def step(
-    mixed: Tensor, a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor, pool: Tensor, slots: Tensor, out: Tensor
+    x: Tensor,
+    a: Tensor,
+    b: Tensor,
+    taps: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    windows: Tensor,
+    pool: Tensor,
+    slots: Tensor,
+    out: Tensor,
 ) -> None:
-    """One token of each request. `mixed` has q, k and v side by side, and `slots` count from the pool's second."""
+    """One token of each request. `x` has q, k and v side by side, and `slots` count from the pools' second.
+
+    The rule prefetches its states while the convolution runs.
+    """
+    mixed = x.new_empty(len(x), 1, x.shape[1])
+    conv_op(ConvParams(x[:, None], taps.flatten(1), None, True, Batch(None, None, slots, None, mixed, windows[1:])))
     heads, value_width, key_width = pool.shape[1:]
-    keys = (mixed.shape[1] - heads * value_width) // 2
-    q, k, v = mixed[:, None].split_with_sizes([keys, keys, heads * value_width], -1)
+    keys = (x.shape[1] - heads * value_width) // 2
+    q, k, v = mixed.split_with_sizes([keys, keys, heads * value_width], -1)
     q, k, v = q.unflatten(2, (-1, key_width)), k.unflatten(2, (-1, key_width)), v.unflatten(2, (heads, -1))
     rule = Rule(q, k, v, a[:, None], b[:, None], A_log, dt_bias, key_width**-0.5, True, 1)
     recurrent_op(RuleParams(rule, True, Batch(None, None, slots, None, out[:, None], pool[1:])))

@@ -144,24 +144,19 @@ def _take_mla(layer: Any, parent: Any) -> DryRuns | None:
 
 
 class NibtileGatedDeltaNet(qwen.QwenGatedDeltaNetAttention):
-    """vLLM keeps the convolution, and the requests that decode beside a prompt."""
+    """In a step with a prompt, vLLM keeps the convolution and the requests that decode."""
 
     def _forward_core_decode_non_spec(
         self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, attn_metadata: Any
     ) -> None:
-        rows = slice(attn_metadata.num_actual_tokens)
-        (windows, pool), slots = self.kv_cache[:2], attn_metadata.non_spec_state_indices_tensor[rows]
-        mixed = qwen.causal_conv1d_update(
-            mixed_qkv[rows],
+        rows, (windows, pool) = slice(attn_metadata.num_actual_tokens), self.kv_cache[:2]
+        weights = self.conv1d.weight.data, self.A_log.data, self.dt_bias.data
+        states = (
             windows if qwen.is_conv_state_dim_first() else windows.mT,
-            self.conv1d.weight.flatten(1),
-            self.conv1d.bias,
-            self.activation,
-            conv_state_indices=slots,
-            validate_data=False,
+            pool,
+            self._shifted_slots(attn_metadata)[rows],
         )
-        gates = a[rows], b[rows], self.A_log.data, self.dt_bias.data
-        gdn.step(mixed, *gates, pool, self._shifted_slots(attn_metadata)[rows], core_attn_out[rows])
+        gdn.step(mixed_qkv[rows], a[rows], b[rows], *weights, *states, core_attn_out[rows])
 
     def _shifted_slots(self, metadata: Any) -> Tensor:
         """Less one, since padding has slot 0, which must stay as it is.
@@ -204,6 +199,8 @@ def _take_gdn(layer: Any, parent: Any) -> DryRuns | None:
     if type(layer) is not qwen.QwenGatedDeltaNetAttention or not layer.enable_packed_recurrent_decode:
         return None
     if layer.gdn_prefill_backend != "flashinfer":  # which vLLM takes for heads of 128 features, the measured ones
+        return None
+    if layer.conv1d.bias is not None or layer.activation not in ("silu", "swish"):
         return None
     layer.__class__ = NibtileGatedDeltaNet
     heads = layer.num_k_heads // layer.tp_size, layer.num_v_heads // layer.tp_size

@@ -15,13 +15,15 @@ from nibtile.layers.triton.gemv import Gemv
 from nibtile.runtime.plans import planned
 from nibtile.vllm.weights import Slot, by_row, packed, store
 
+_MOST_GEMV_WEIGHTS = 2**27  # It starts 2 to 3 us sooner than the GEMM, which then reads a little faster.
+
 
 @planned
 def _project(x: Tensor, weight: PackedFP4Tensor, bias: Tensor | None, gated: bool) -> Tensor:
     """One row takes a decode step's GEMV, which has the SwiGLU inside. More take the GEMM."""
     rows, shape = x.reshape(-1, x.shape[-1]), (*x.shape[:-1], weight.shape[0] // (1 + gated))
     is_on_hopper = operand_of(weight).layout == "fragments"
-    if is_on_hopper and len(rows) == 1:
+    if is_on_hopper and len(rows) == 1 and weight.shape.numel() <= _MOST_GEMV_WEIGHTS:
         from nibtile.layers.hopper.fp4_gemv import fp4_gemv, is_in_pairs
 
         if is_in_pairs(rows):
