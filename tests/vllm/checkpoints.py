@@ -22,7 +22,7 @@ MODELS = {
     "no experts": ("deepseek_v2", _LATENT | {"first_k_dense_replace": 2}, "compressed-tensors"),
     "modelopt": (
         "deepseek_v3",
-        _LATENT | {"q_lora_rank": 256, "rope_parameters": None, "topk_method": "noaux_tc"},
+        _LATENT | {"q_lora_rank": 256, "rope_parameters": None, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
         "modelopt",
     ),
     "gpt-oss": (

@@ -264,7 +264,7 @@ def built(config, monkeypatch):
         ("deepseek", {"linear_backend": "humming"}, {}, {"experts", "mla"}),
         ("deepseek", {"moe_backend": "humming"}, {}, {"linear", "mla"}),
         ("deepseek", {"attention_backend": "FLASH_ATTN_MLA"}, {}, {"linear", "experts"}),
-        ("deepseek", {"enable_lora": True}, {}, {"linear", "mla"}),
+        ("deepseek", {"enable_lora": True}, {}, {"linear"}),
         ("deepseek", {}, {"VLLM_HUMMING_USE_F16_ACCUM": "1"}, {"mla"}),
         ("deepseek", {"dtype": "float16"}, {}, set()),
         ("deepseek", {"cpu_offload_gb": 1}, {}, set()),

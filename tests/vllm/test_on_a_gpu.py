@@ -160,10 +160,10 @@ def test_speculative_tokens(tmp_path):
 def test_lora_on_some_requests(tmp_path):
     values = checkpoints.write("no experts", tmp_path)
     adapted = copy.deepcopy(values)
-    adapter = checkpoints.write_adapter(adapted, tmp_path / "adapter", ("q_proj", "kv_b_proj", "gate_proj", "up_proj"))
+    adapter = checkpoints.write_adapter(adapted, tmp_path / "adapter", ("q_proj", "o_proj", "gate_proj", "up_proj"))
     job = [rounds()[0] | {"adapter": str(adapter)}]
     (ours,) = run_engines(tmp_path, job, [{}], enable_lora=True, max_lora_rank=8)
-    assert taken(ours["log"]) == ["10 FP4 linear layers, 2 MLA layers"]
+    assert taken(ours["log"]) == ["10 FP4 linear layers"]
     (answers,) = ours["rounds"]
     assert max(errors(adapted, answers[::2]).max(), errors(values, answers[1::2]).max()) < BOUND
     assert errors(values, answers[::2]).min() > 2 * BOUND

@@ -8,6 +8,7 @@ from torch import Tensor
 from nibtile.gdn.params import Batch, ConvParams, Rule, RuleParams, chunked_op, conv_op, recurrent_op
 from nibtile.runtime.plans import planned
 
+MOST_STATES = 512  # requests times heads of a step. With more, vLLM's kernels too run at the speed of memory.
 _FEWEST_TOKENS = 4096  # Below, the gain is less than the launches around the kernels take.
 _HEADS, _SPLIT_TOKENS = 32, 8192
 

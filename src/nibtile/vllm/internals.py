@@ -107,7 +107,12 @@ _EXPERTS = {
     each.__bases__[1]: each
     for each in (CompressedTensorsW4A4Nvfp4MoEMethod, ModelOptNvFp4FusedMoE, GptOssMxfp4MoEMethod)
 }
-_MEASURED_EXPERTS = "HummingIndexedExperts", "OAITritonExperts", "OAITritonMxfp4ExpertsMonolithic"
+_MEASURED_EXPERTS = (
+    "HummingIndexedExperts",
+    "HummingGroupedExperts",
+    "OAITritonExperts",
+    "OAITritonMxfp4ExpertsMonolithic",
+)
 _PLAIN_EXPERTS = {
     ("MoERunner", "RoutedExperts"),
     ("MoERunner", "GptOssRoutedExperts"),
@@ -150,13 +155,15 @@ class NibtileGatedDeltaNet(qwen.QwenGatedDeltaNetAttention):
         self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, attn_metadata: Any
     ) -> None:
         rows, (windows, pool) = slice(attn_metadata.num_actual_tokens), self.kv_cache[:2]
+        if attn_metadata.num_actual_tokens * pool.shape[1] > gdn.MOST_STATES:
+            return super()._forward_core_decode_non_spec(mixed_qkv, b, a, core_attn_out, attn_metadata)
         weights = self.conv1d.weight.data, self.A_log.data, self.dt_bias.data
         states = (
             windows if qwen.is_conv_state_dim_first() else windows.mT,
             pool,
             self._shifted_slots(attn_metadata)[rows],
         )
-        gdn.step(mixed_qkv[rows], a[rows], b[rows], *weights, *states, core_attn_out[rows])
+        return gdn.step(mixed_qkv[rows], a[rows], b[rows], *weights, *states, core_attn_out[rows])
 
     def _shifted_slots(self, metadata: Any) -> Tensor:
         """Less one, since padding has slot 0, which must stay as it is.

@@ -55,8 +55,7 @@ class Impl(common.MLACommonImpl):
     _compiled: ClassVar[set[tuple[object, ...]]] = set()
 
     def bind(self, layer: Any, config: Any) -> None:
-        self._layer, self._adapts = layer, config.lora_config is not None
-        limits = config.scheduler_config
+        self._layer, limits = layer, config.scheduler_config
         self._most = limits.max_num_seqs, limits.max_num_batched_tokens, config.model_config.max_model_len
 
     def reserve_workspace(self) -> None:
@@ -85,7 +84,7 @@ class Impl(common.MLACommonImpl):
         output: Tensor,
         output_scale: Tensor | None = None,
     ) -> None:
-        if self._adapts or output_scale is not None:  # An adapter on kv_b_proj differs from token to token.
+        if output_scale is not None:
             return super().forward_mha(q, kv_c_normed, k_pe, cache, attn_metadata, k_scale, output, output_scale)
         batch, out = attn_metadata.prefill, output.unflatten(1, (self.num_heads, -1))
         self._compile_once(cache, batch.block_table)
@@ -121,7 +120,7 @@ class Impl(common.MLACommonImpl):
 
     def _compile_once(self, cache: Tensor, table: Tensor) -> None:
         """At vLLM's first run with a cache, since the kernels depend on its layout."""
-        kind = self.num_heads, cache.shape[1:], cache.stride(), self._adapts
+        kind = self.num_heads, cache.shape[1:], cache.stride()
         if kind not in self._compiled and not (cache.is_cuda and torch.cuda.is_current_stream_capturing()):
             self._compiled.add(kind)
             compile_together(lambda: self._dry_runs(cache, table))
@@ -138,7 +137,7 @@ class Impl(common.MLACommonImpl):
             for tokens in {requests * queries + odd for queries in (1, 2, 4, 8, 16, 32) for odd in (0, 1)}:
                 q, *indices = batch(requests, tokens)
                 self._attend(q.new_empty(tokens, heads, self.kv_lora_rank), q[..., nope:], cache, *indices)
-            for queries in () if self._adapts else (_MOST_ABSORBED + 1, 256, 512, 2048):
+            for queries in _MOST_ABSORBED + 1, 256, 512, 2048:
                 q, *indices = batch(requests, tokens := min(requests * queries, most_tokens))
                 out = q.new_empty(tokens, heads, self.v_head_dim)
                 for longest in {min(queries << power, most_keys) for power in range(12)}:

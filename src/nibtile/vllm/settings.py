@@ -70,6 +70,7 @@ def obstacles_by_kind(config: VllmConfig, model: ModelConfig) -> dict[str, str]:
             or attention.flash_attn_version
             or attention.mla_prefill_backend
             or draft_backend,
+            "LoRA is enabled": config.lora_config is not None,  # An adapter on kv_b_proj differs from token to token.
             **context,
         },
         "gdn": {
