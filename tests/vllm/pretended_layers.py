@@ -1,6 +1,8 @@
 """The plugin in vLLM's own classes, against float64. `test_on_a_cpu.py` runs this where vLLM is installed."""
 
+import json
 import os
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -13,12 +15,14 @@ from vllm.compilation.caching import compute_env_and_config_hashes
 from vllm.forward_context import set_forward_context
 from vllm.model_executor import model_loader
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.models import deepseek_v2
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 import nibtile.vllm
 from nibtile.gdn import reference as gdn_reference
 from nibtile.vllm import gdn, internals, loading, settings
+from tests.support.models import edit_tensors
 from tests.vllm import checkpoints
 
 
@@ -113,6 +117,34 @@ def test_each_ranks_linear_layers_have_the_checkpoints_values(written, name, ran
 def test_the_ranks_experts_add_up_to_the_checkpoints(written, name, ranks, by_expert):
     folder, values = written(name)
     check_experts(list(ranks_of(folder, ranks, enable_expert_parallel=by_expert)), values)
+
+
+def test_experts_without_the_up_projections_tensor_scale_take_the_gates(written, tmp_path):
+    def keep_the_gates(tensors):
+        for name in [each for each in tensors if ".experts." in each and each.endswith("up_proj.weight_scale_2")]:
+            tensors[name] = tensors[name.replace("up_proj", "gate_proj")].clone()
+            dropped.append(name)
+
+    dropped, folder = [], shutil.copytree(written("modelopt")[0], tmp_path / "model")
+    edit_tensors(folder, keep_the_gates)
+    values = checkpoints.values_of(folder).double()
+    edit_tensors(folder, lambda tensors: [tensors.pop(name) for name in dropped])
+    assert len(dropped) == 8
+    check_experts(list(ranks_of(folder, 1)), values)
+
+
+def test_a_rotated_result_keeps_its_own_swiglu(written, tmp_path):
+    rotation = {"type": "hadamard", "head_dim": 64}
+    rotation["apply"] = [{"targets": ["re:.*(gate|up)_proj$"], "location": "output"}]
+    folder = shutil.copytree(written("deepseek")[0], tmp_path / "model")
+    settings = json.loads((folder / "config.json").read_text())
+    settings["quantization_config"]["transform_config"] = {"config_groups": {"u": rotation}}
+    config = config_for(folder, hf_overrides={"quantization_config": settings["quantization_config"]})
+    with as_rank(config):
+        model = model_loader.get_model_loader(config.load_config).create_model(config, config.model_config)
+        internals.take_layers(model, ["linear"])
+    mlp = model.model.layers[0].mlp
+    assert (mlp.gate_up_proj.scheme.kernel.gated, type(mlp.act_fn).__name__) == (False, "SiluAndMul")
 
 
 @pytest.mark.parametrize("mode", ["direct", "layerwise"])
@@ -238,6 +270,22 @@ def test_the_gated_delta_rule_goes_on_from_vllms_pools(written, monkeypatch):
         requests.check((2, 5, 64, 69))  # another request, from the cached prefix
 
 
+def test_vllms_step_and_the_plugins_take_turns_on_one_pool(written, monkeypatch):
+    steps, step = [], gdn.step
+    monkeypatch.setattr(gdn, "suits_prompts", lambda *sizes: True)
+    monkeypatch.setattr(gdn, "step", lambda x, *others: (steps.append(len(x)), step(x, *others)))
+    monkeypatch.setattr(gdn, "MOST_STATES", 4)
+    config = config_for(written("qwen")[0])
+    with as_rank(config):
+        requests = Requests(config)
+        requests.check((0, 2, 0, 9))
+        requests.check((1, 1, 0, 20))
+        requests.check((0, 2, 9, 10))
+        requests.check((0, 2, 10, 11), (1, 1, 20, 21))
+        requests.check((1, 1, 21, 22))
+    assert steps == [1, 1]
+
+
 def taken_kinds(lines):
     return {kind for kind, name in settings.KINDS.items() if name in lines[-1].partition(". ")[0]}
 
@@ -246,6 +294,11 @@ def test_one_line_says_what_was_taken(written, lines):
     list(ranks_of(written("deepseek")[0], 1))
     counts = "10 FP4 linear layers, 1 FP4 expert layers, 2 MLA layers"
     assert lines == [f"nibtile {nibtile.__version__} runs {counts}. NIBTILE_VLLM=0 turns it off."]
+
+
+def test_the_line_says_why_it_left_the_kinds_that_the_model_has(written, lines, monkeypatch):
+    built(config_for(written("llama")[0], enable_lora=True, linear_backend="humming"), monkeypatch)
+    assert lines[0].split(". ")[1:-1] == ["It leaves FP4 linear layers to vLLM: a backend is named"]
 
 
 def built(config, monkeypatch):
@@ -278,6 +331,15 @@ def test_what_the_user_chose_stays_vllms(written, lines, monkeypatch, name, opti
         monkeypatch.setenv(*variable)
     packages = built(config_for(written(name)[0], **options), monkeypatch)
     assert (taken_kinds(lines), "nibtile" in packages, len(lines)) == (kinds, bool(kinds), 1)
+
+
+@pytest.mark.parametrize(
+    ("part", "source"), [("DeepseekV2MoE", "vllm.models.ergo.nvidia.moe"), ("DeepseekV2ForCausalLM", "other.plugin")]
+)
+def test_a_model_whose_code_may_reach_into_its_layers_stays_vllms(written, lines, monkeypatch, part, source):
+    monkeypatch.setattr(getattr(deepseek_v2, part), "__module__", source)
+    assert "nibtile" not in built(config_for(written("deepseek")[0]), monkeypatch)
+    assert [each.partition(":")[0] for each in lines] == ["nibtile runs no layer"]
 
 
 @pytest.mark.parametrize(("capability", "sms", "is_taken"), [(90, 132, True), (90, 78, False), (100, 132, False)])

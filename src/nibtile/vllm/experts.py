@@ -44,7 +44,8 @@ class NibtileExperts:
         self._first = 0 if layer.expert_map is None else int((layer.expert_map >= 0).nonzero()[0])
 
     def pack_nvfp4(self, layer: Any, up_scales: Tensor, down_scales: Tensor) -> None:
-        """The tensor scales multiply, and are `[E, projections]` and `[E]`."""
+        """The tensor scales multiply, and are `[E, projections]` and `[E]`. For a NaN the gate's stands in."""
+        up_scales = up_scales.where(~up_scales.isnan(), up_scales[:, :1])
         rows, hidden, parts = layer.w13_weight.shape[1], layer.w2_weight.shape[1], up_scales.shape[1]
         scales = by_row(up_scales, [rows // parts] * parts), by_row(down_scales[:, None], [hidden])
         self._slots = [

@@ -8,7 +8,7 @@ from torch import Tensor
 from nibtile.gdn.params import Batch, ConvParams, Rule, RuleParams, chunked_op, conv_op, recurrent_op
 from nibtile.runtime.plans import planned
 
-MOST_STATES = 512  # requests times heads of a step. With more, vLLM's kernels too run at the speed of memory.
+MOST_STATES = 128  # requests times heads of a step. At 512, vLLM's two kernels were 2 us faster inside its graph.
 _FEWEST_TOKENS = 4096  # Below, the gain is less than the launches around the kernels take.
 _HEADS, _SPLIT_TOKENS = 32, 8192
 

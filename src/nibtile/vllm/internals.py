@@ -47,12 +47,15 @@ _LINEAR = {each.__base__: each for each in (NibtileCompressedTensorsLinear, Nibt
 
 
 _PLAIN_MLPS = "LlamaMLP", "DeepseekV2MLP", "Qwen3MoeMLP"
+_PLAIN_METHODS = "CompressedTensorsLinearMethod", "ModelOptLinearMethod"  # Others rotate the result.
 
 
 def _swiglu_after(layer: Any, parent: Any) -> tuple[torch.nn.Module, str] | None:
     """The owner and the name of a SwiGLU that alone reads the layer's result. LoRA would come between them."""
     activation: Any = getattr(parent, "act_fn", None)
-    if layer is not getattr(parent, "gate_up_proj", None) or get_current_vllm_config().lora_config is not None:
+    if layer is not getattr(parent, "gate_up_proj", parent) or get_current_vllm_config().lora_config is not None:
+        return None
+    if type(layer.quant_method).__name__ not in _PLAIN_METHODS or layer.gather_output or layer.skip_bias_add:
         return None
     if type(activation).__name__ == "ActAndMulQuant":  # which vLLM puts in a transformers MLP of just this form
         return (activation, "act") if type(activation.act) is SiluAndMul else None
@@ -133,6 +136,9 @@ def _take_experts(layer: Any, parent: Any) -> DryRuns | None:
         return None
     if (options := options_of(layer)) is None:
         return None
+    for name in "w13_weight_scale_2", "w13_weight_global_scale":  # vLLM reads the gate's alone, so it needs no other.
+        if hasattr(layer, name):
+            getattr(layer, name).data.fill_(torch.nan)
     method.__class__, method.experts_cls = _EXPERTS[type(method)], NibtileExperts
     method.experts = NibtileExperts(layer, options)
     return functools.partial(method.experts.dry_runs, layer)
@@ -145,7 +151,7 @@ def _take_mla(layer: Any, parent: Any) -> DryRuns | None:
         return None
     layer.attn_backend, layer.impl.__class__ = mla.Backend, mla.Impl
     layer.impl.bind(layer, layer._vllm_config)
-    return lambda: (None, bool)  # Its kernels depend on the cache, which comes later.
+    return lambda: ("mla", lambda tokens: None)  # Its kernels depend on the cache, and are compiled with it.
 
 
 class NibtileGatedDeltaNet(qwen.QwenGatedDeltaNetAttention):

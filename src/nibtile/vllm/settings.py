@@ -34,6 +34,18 @@ def obstacle(config: VllmConfig, model: ModelConfig) -> str | None:
     )
 
 
+def obstacle_in(model: torch.nn.Module) -> str | None:
+    """Such code may read a layer's weights or hook into its kernel, as much of `vllm.models` does."""
+    sources = {type(each).__module__ for each in model.modules()}
+    tuned = {each.split(".")[2] for each in sources if each.startswith("vllm.models.")} - {"common", "qwen3_5"}
+    return _first(
+        {
+            "vLLM has kernels of its own for this model": tuned,
+            "the model's code is not vLLM's": not type(model).__module__.startswith("vllm."),
+        }
+    )
+
+
 def is_measured(device: torch.device | str) -> bool:
     if torch.device(device).type != "cuda":
         return False
