@@ -7,12 +7,13 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-_DOCS = "performance", "design/fp4-hopper", "models-speed", "cpu"
+_DOCS = "performance", "design/fp4-hopper", "models-speed", "cpu", "vllm"
 PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in _DOCS)]
 PEER_NAMES = {
     "copy": "device copy",
@@ -146,7 +147,7 @@ def host_table() -> str:
 
 
 def machine_table() -> str:
-    on_gpu = "gdn", "mla", "fp4", "fp4_sweep", "generate", "models", "first_call"
+    on_gpu = "gdn", "mla", "fp4", "fp4_sweep", "generate", "vllm", "models", "first_call"
     lines = [(f"`{name}`", *map(results(name).get, ["gpu", "torch", "triton"])) for name in on_gpu]
     return markdown(["results", "device", "torch", "Triton"], lines)
 
@@ -254,6 +255,45 @@ def first_generate_table() -> str:
     return markdown(["a process's first call, extra seconds", "least", "median", "most"], lines)
 
 
+def _served(row: dict[str, Any]) -> str:
+    return f"{MODEL_NAMES[row['model']]} in {WEIGHTS[row['case'][1]]}"
+
+
+def vllm_decode_table() -> str:
+    def line(row: dict[str, Any]) -> list[object]:
+        batch, prompt = row["case"][2:]
+        return [_served(row), batch, f"{prompt:,}", *_speeds(row)[:2], speedup([row], ["vllm"]), f"{row['error']:.3f}"]
+
+    header = ["decode, tokens/s", "batch", "prompt", "with the plugin", "without", "speed", "shortfall"]
+    return markdown(header, map(line, rows_of("vllm.decode")))
+
+
+def _by_model(rows: Iterable[dict[str, Any]], cell: Callable[[dict[str, Any]], str]) -> list[list[str]]:
+    return [[title, *map(cell, own)] for title, own in groupby(rows, _served)]
+
+
+def vllm_headline_table() -> str:
+    rows = (row for row in rows_of("vllm.decode") if row["case"][3] == 512)
+    return markdown(["model's shape", "batch 1", "16", "128"], _by_model(rows, lambda row: speedup([row], ["vllm"])))
+
+
+def vllm_first_token_table() -> str:
+    def cell(row: dict[str, Any]) -> str:
+        return f"{row['us'] / 1000:.1f} / {row['peers']['vllm'] / 1000:.1f}"
+
+    header = ["first token, ms", "after 512", "2,048", "8,192"]
+    return markdown(header, _by_model(rows_of("vllm.first_token"), cell))
+
+
+def vllm_footprint_table() -> str:
+    columns = {"start_s": "start-up, s", "weights_gb": "weights, GB", "peak_gb": "peak, GB"}
+    lines = (
+        [_served(row), *(f"{row[name]} / {row['plain'][name]}" for name in columns)]
+        for row in rows_of("vllm.footprint")
+    )
+    return markdown(["model's shape", *columns.values()], lines)
+
+
 def _speed_and_memory(row: dict[str, Any]) -> list[str]:
     return [
         f"{row['tokens_per_second']:,.0f}",
@@ -282,6 +322,10 @@ SPECIAL: dict[str, Callable[[], str]] = {
     "decode_headline": decode_headline_table,
     "first_token": first_token_table,
     "first_generate": first_generate_table,
+    "vllm_decode": vllm_decode_table,
+    "vllm_headline": vllm_headline_table,
+    "vllm_first_token": vllm_first_token_table,
+    "vllm_footprint": vllm_footprint_table,
     "prefill": prefill_table,
     "small_model": small_model_table,
     "rule_errors": partial(errors_table, "gdn.correlated"),
