@@ -18,6 +18,9 @@ SEARCH_FIRST, SEARCH_LAST = -2, 6
 # scale, and near enough that float32 errors do not all tie.
 SEARCH_CEILING = 2.0**16
 
+# The scale codes that GPTQ tries for a block: the first, relative to that of `nearest` or `floor`, and how many.
+GPTQ_SCALES = {"nvfp4": (-5, 16), "mxfp4": (-1, 4)}
+
 # The least float32 that each dtype rounds to Inf. A value that would be quantised to it takes the next code down.
 OVERFLOW = {"float16": 2.0**16 - 2.0**4, "bfloat16": 2.0**128 - 2.0**119, "float32": float("inf")}
 

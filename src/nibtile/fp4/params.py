@@ -47,6 +47,21 @@ class QuantizeParams(NamedTuple):
     found_scale: OptionalOut
 
 
+class GptqBlockParams(NamedTuple):
+    """One block of each of N rows, in units of the tensor scale, rounded a value at a time under each candidate scale.
+
+    Value i's error, over `upper[i, i]`, is taken from each later value j times `upper[i, j]`. The scale whose errors
+    have the least sum of squares wins, and the lowest on a tie. All values are finite.
+    """
+
+    values: Tensor  # float32 [block, N]
+    upper: Tensor  # float32 [block, block]
+    format: str
+    codes: Out  # uint8 [block, N], one to a byte
+    scales: Out  # uint8 [N]
+    errors: Out  # float32 [block, N]
+
+
 class DequantizeParams(NamedTuple):
     operand: FP4Operand  # a plain matrix
     out: Out
@@ -114,6 +129,7 @@ class MoeBackwardParams(NamedTuple):
 
 
 quantize_op = Op("fp4", "quantize", QuantizeParams, load)
+gptq_block_op = Op("fp4", "gptq_block", GptqBlockParams, load)
 dequantize_op = Op("fp4", "dequantize", DequantizeParams, load)
 linear_op = Op("fp4", "linear", LinearParams, load)
 linear_backward_op = Op("fp4", "linear_backward", LinearBackwardParams, load)

@@ -1,7 +1,8 @@
-"""FP8 values from their bytes."""
+"""Small floating-point formats."""
 
 from collections.abc import Sequence
 
+from nibtile.runtime.cpu.functions import maximum
 from nibtile.runtime.cpu.language import Value, constant, shuffle
 
 
@@ -16,3 +17,12 @@ def e4m3(bytes_: Value, factor: float = 1, order: Sequence[int] | None = None) -
         zero = constant(0, "i8", bytes_.lanes)
         bits = shuffle(bytes_, zero, [each for lane in order for each in (bytes_.lanes, lane)]).view("i16") >> 1
     return (bits ^ bits + 0x80 & 0x4000).view("half").to("float") * (256 * factor)
+
+
+def round_minifloat(magnitudes: Value, mantissa_bits: int, least_exponent: int) -> tuple[Value, Value]:
+    """The values and codes on a small format's grid: adding a power of two whose last place is the step rounds."""
+    exponent = maximum(magnitudes.view("i32") >> 23, 127 + least_exponent)
+    magic = exponent + (23 - mantissa_bits) << 23
+    shifted = magnitudes + magic.view("float")
+    codes = shifted.view("i32") - magic + (exponent - (127 + least_exponent) << mantissa_bits)
+    return shifted - magic.view("float"), codes

@@ -8,6 +8,7 @@ from nibtile.fp4.params import FP4Operand, Layer, LinearParams, MoeParams
 from nibtile.fp4.tiers.cpu import gemv
 from nibtile.fp4.tiers.cpu.experts import activate_rows, combine
 from nibtile.fp4.tiers.cpu.gemm import gemm
+from nibtile.fp4.tiers.cpu.gptq import gptq_block
 from nibtile.fp4.tiers.cpu.quantizer import quantize, rounded_rows
 from nibtile.fp4.tiers.cpu.weights import Weights, weights_of
 from nibtile.fp4.tiers.torch.experts import exact_groups
@@ -16,7 +17,7 @@ from nibtile.runtime.cpu import host
 from nibtile.runtime.integers import row_passes
 from nibtile.runtime.tiers import Declined
 
-__all__ = ["linear", "moe", "quantize"]
+__all__ = ["gptq_block", "linear", "moe", "quantize"]
 
 _ROUNDED_ELEMENTS = 2**23
 

@@ -12,22 +12,13 @@ from nibtile.runtime.cpu.arrays import Array
 from nibtile.runtime.cpu.functions import clamp, magnitude, maximum, minimum
 from nibtile.runtime.cpu.language import Value, Variable, constant, fold, loop, where
 from nibtile.runtime.cpu.launch import launch
-from nibtile.runtime.cpu.minifloats import e4m3
+from nibtile.runtime.cpu.minifloats import e4m3, round_minifloat
 
 _INF_BITS = 0x7F800000
 
 
-def _round(magnitudes: Value, mantissa_bits: int, least_exponent: int) -> tuple[Value, Value]:
-    """The values and codes on a small format's grid: adding a power of two whose last place is the step rounds."""
-    exponent = maximum(magnitudes.view("i32") >> 23, 127 + least_exponent)
-    magic = exponent + (23 - mantissa_bits) << 23
-    shifted = magnitudes + magic.view("float")
-    codes = shifted.view("i32") - magic + (exponent - (127 + least_exponent) << mantissa_bits)
-    return shifted - magic.view("float"), codes
-
-
 def _e2m1(magnitudes: Value, multiplier: Value) -> tuple[Value, Value]:
-    return _round(minimum(magnitudes * multiplier, 6), 1, 0)
+    return round_minifloat(minimum(magnitudes * multiplier, 6), 1, 0)
 
 
 def _multiplier(reciprocal: Value, scale: Value) -> Value:
@@ -69,7 +60,7 @@ def _quantize(
             scale, global_scale = 1 / multiplier, constant(1, "float")
         else:
             global_scale = global_scales.load(row)
-            byte = _round(clamp(amax / 6 / global_scale, 2.0**-9, 448), 3, -6)[1]
+            byte = round_minifloat(clamp(amax / 6 / global_scale, 2.0**-9, 448), 3, -6)[1]
             byte = _search(magnitudes, amax, byte, global_scale, overflow) if rule == "search" else byte
             multiplier = _multiplier(1 / global_scale, scale := e4m3(byte))
         largest, top = _e2m1(amax, multiplier)

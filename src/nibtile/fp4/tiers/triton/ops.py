@@ -17,6 +17,7 @@ from nibtile.fp4.tiers.triton.cublas import cublas_gemm, suits_cublas
 from nibtile.fp4.tiers.triton.dequantize_blocks import dequantize_blocks
 from nibtile.fp4.tiers.triton.fp8_weight import fp8_scales
 from nibtile.fp4.tiers.triton.gemm import gemm
+from nibtile.fp4.tiers.triton.gptq import gptq_block
 from nibtile.fp4.tiers.triton.heuristics import (
     GemmConfig,
     expert_config,
@@ -30,7 +31,7 @@ from nibtile.fp4.tiers.triton.quantize_blocks import quantize_blocks
 from nibtile.fp4.tiers.triton.scaled_gemm import scaled_gemm
 from nibtile.runtime.device import gpu_of
 
-__all__ = ["dequantize", "linear", "linear_backward", "matmul", "moe", "moe_backward", "quantize"]
+__all__ = ["dequantize", "gptq_block", "linear", "linear_backward", "matmul", "moe", "moe_backward", "quantize"]
 
 
 def quantize(params: QuantizeParams) -> None:
