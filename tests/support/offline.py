@@ -19,6 +19,8 @@ from triton.backends.compiler import GPUTarget
 import nibtile
 from nibtile import compat, fp4, gdn, mla
 from nibtile.audit.inputs.caches import fp8_views
+from nibtile.fp4.formats import BLOCK_SIZES
+from nibtile.fp4.params import GptqBlockParams, gptq_block_op
 from nibtile.fp4.tiers.hopper import heuristics as hopper_heuristics
 from nibtile.fp4.tiers.triton.heuristics import gemm_config, has_fp4_units, scaled_config
 from nibtile.mla.tiers.triton.heuristics import attention_config
@@ -222,6 +224,9 @@ def compile_fp4(gpu):
     fp4.linear(empty(200, 1024), weight(8192, 1024, "mxfp4"), activations="fp8")
     for (format, rule), k in itertools.product([("nvfp4", "nearest"), ("nvfp4", "search"), ("mxfp4", None)], [64, 256]):
         fp4.quantize(empty(64, k), format, rule=rule).dequantize(BF16)
+    for format, block in BLOCK_SIZES.items():
+        values, codes = empty(block, 64, dtype=FP32), empty(block, 64, dtype=torch.uint8)
+        gptq_block_op(GptqBlockParams(values, values[:, :block], format, codes, codes[0], values))
 
 
 def compile_fp4_units(gpu):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nibtile.checkpoint.shards import Entry, Layout
 from nibtile.fp4 import FP4Tensor
-from nibtile.fp4.formats import BLOCK_SIZES
+from nibtile.fp4.formats import AMAX_DIVISOR, BLOCK_SIZES, LEAST_GLOBAL_SCALE
 from nibtile.fp8.tensor import FP8Tensor
 from nibtile.runtime.integers import ceil_div, tile_for
 
@@ -62,6 +62,12 @@ def tensors_of(layer: str, weight: FP4Tensor | FP8Tensor) -> dict[str, Tensor]:
         parts.append(values.reciprocal())
     copies = (part.to("cpu", copy=True, memory_format=torch.contiguous_format) for part in parts)
     return dict(zip(layouts_of(layer, weight.shape, weight.format), copies, strict=True))
+
+
+def input_scale_for(largest: float) -> Tensor:
+    """For NVFP4 inputs of up to that magnitude. The format stores the reciprocal of their tensor scale."""
+    scale = max(largest / AMAX_DIVISOR["nearest"], LEAST_GLOBAL_SCALE)
+    return torch.tensor([1 / scale], dtype=torch.float32, device="cpu")
 
 
 def input_scale_of(entry: Entry) -> Tensor | None:

@@ -45,6 +45,15 @@ class Leftovers:
     def nbytes(self) -> int:
         return sum(entry.nbytes for entry in self._entries())
 
+    def with_input_scales(self, scales: dict[str, Tensor]) -> "Leftovers":
+        """By layer, as compressed-tensors stores them."""
+        inputs = {layer: f"{layer}.{compressed.INPUT_SCALE}" for layer in scales}
+        entries = {
+            name: Entry(name, Path(), 0, each.dtype, (1,), held=each.view(torch.uint8))
+            for name, each in zip(inputs.values(), scales.values(), strict=True)
+        }
+        return Leftovers(self.weights, self.scales | entries, self.inputs | inputs)
+
     def held(self) -> "Leftovers":
         """With the bytes at hand, so that the files may be replaced or deleted."""
         sizes: Counter[Path] = Counter()
@@ -57,7 +66,7 @@ class Leftovers:
                 return torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8, device="cpu")
 
         def hold(entry: Entry) -> Entry:
-            if sizes[entry.path] <= _MOST_READ:
+            if entry.held is not None or sizes[entry.path] <= _MOST_READ:
                 return replace(entry, held=entry.read().reshape(-1).view(torch.uint8))
             return replace(entry, held=mapped(entry.path)[entry.offset : entry.offset + entry.nbytes])
 

@@ -10,7 +10,7 @@ import nibtile
 from nibtile.cli.audit import audit
 from nibtile.cli.check import check
 from nibtile.cli.generate import generate
-from nibtile.cli.quantize import quantize
+from nibtile.cli.quantize import quantize, with_calibrate_valued
 
 app = typer.Typer(help=nibtile.__doc__, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command()(check)
@@ -34,7 +34,8 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status. As a real option, `-h` would also be found inside a prompt such as "- hello"."""
-    given = sys.argv[1:] if arguments is None else arguments
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    given = with_calibrate_valued(given) if given[:1] == ["quantize"] else given
     try:
         app(["--help" if each == "-h" else each for each in given], prog_name="nibtile")
     except SystemExit as end:

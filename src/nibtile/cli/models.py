@@ -14,16 +14,18 @@ import torch
 import typer
 from rich import filesize
 
-from nibtile.fp4.formats import BLOCK_SIZES, RULES
+from nibtile.fp4.formats import BLOCK_SIZES, MODEL_RULES, RULES
 
 Format = enum.StrEnum("Format", list(BLOCK_SIZES))  # type: ignore[misc]
-_RULES = "; ".join(f"{', '.join(names)} for {format}" for format, names in RULES.items())
+_RULES = "; ".join(
+    f"{', '.join(names)} for {format} (default: {MODEL_RULES[format]})" for format, names in RULES.items()
+)
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a model's name on the Hugging Face hub.")]
 Fp4 = Annotated[
     Format | None, typer.Option("--fp4", "--format", case_sensitive=False, help="Quantise dense layers to this format.")
 ]
-Rule = Annotated[str | None, typer.Option(help=f"How scales are chosen, by default the first of: {_RULES}.")]
+Rule = Annotated[str | None, typer.Option(help=f"How scales are chosen: {_RULES}.")]
 Device = Annotated[str | None, typer.Option("--device", help="Such as cpu or cuda:1. By default the best one present.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")]

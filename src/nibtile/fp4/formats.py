@@ -1,8 +1,10 @@
 """The constants that define the two formats and their rounding rules."""
 
 BLOCK_SIZES = {"nvfp4": 16, "mxfp4": 32}
-# The first rule of each format is its default.
+# The first rule of each format is `fp4.quantize`'s default.
 RULES = {"nvfp4": ("nearest", "search"), "mxfp4": ("even", "floor", "rceil", "ceil")}
+# For a model's weights, whose rounding is paid once.
+MODEL_RULES = {"nvfp4": "search", "mxfp4": "even"}
 
 # MXFP4: added to the float32 bits of a block's largest magnitude, this carries into the exponent when the rule
 # takes the next scale up: from a significand of 1.75, above 1.5, above 1, or never.

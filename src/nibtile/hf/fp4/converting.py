@@ -1,8 +1,9 @@
-"""From one checkpoint to an FP4 one, a matrix at a time, with no model in memory."""
+"""From one checkpoint to an FP4 one, a matrix at a time, with no whole model in memory."""
 
 import math
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ from nibtile.checkpoint.pieces import Matrix, Piece
 from nibtile.checkpoint.shards import Layout, ShardWriter, read_entries, size_of
 from nibtile.checkpoint.weights import Weight
 from nibtile.fp4 import FP4Tensor
+from nibtile.fp8.tensor import FP8Tensor
+from nibtile.hf.calibration.fitting import relative
+from nibtile.hf.calibration.request import Calibration
 from nibtile.hf.fp4.finishing import Names, dense_layers, finish, to_keep_apart
 from nibtile.hf.fp4.plan import Plan
 from nibtile.hf.fp4.replacing import outdated_files
@@ -28,7 +32,8 @@ from nibtile.runtime.integers import row_passes
 class Outcome:
     bytes_before: int
     bytes_after: int
-    errors: dict[str, float]  # each quantised layer's relative L2 error
+    errors: dict[str, float]  # each quantised layer's relative L2 error, if it was not calibrated
+    output_errors: dict[str, tuple[float, float]]  # if it was, that of its results: with calibration, and without
 
 
 def check_destination(destination: Path, overwrite: bool) -> None:
@@ -40,7 +45,16 @@ def check_destination(destination: Path, overwrite: bool) -> None:
         raise fault(destination, "is not empty; give --overwrite to replace the model in it")
 
 
-def convert(plan: Plan, destination: Path, device: torch.device, *, overwrite: bool, shard_bytes: int) -> Outcome:
+def convert(
+    plan: Plan,
+    destination: Path,
+    device: torch.device,
+    *,
+    overwrite: bool,
+    shard_bytes: int,
+    calibration: Calibration | None = None,
+    with_input_scales: bool = True,
+) -> Outcome:
     source = plan.source
     check_destination(destination, overwrite)
     if destination.exists() and destination.samefile(source.folder):
@@ -53,17 +67,22 @@ def convert(plan: Plan, destination: Path, device: torch.device, *, overwrite: b
     jobs: list[Matrix | Weight] = [*(each for layer in plan.layers.values() for each in layer), *dense.values()]
     jobs.sort(key=lambda job: places[_piece_of(job).weight.name])  # the order of the shards' bytes
     layouts = {name: layout for job in jobs for name, layout in _layouts(plan, job).items()}
-    total, leftovers = sum(map(size_of, layouts.values())), plan.leftovers()
+    total = sum(map(size_of, layouts.values()))
     shards = {weight.data.path for weight in source.weights.values()}
     sources = [*shards, *source.folder.iterdir()]
 
     sums: dict[str, Tensor] = {}
-    with staged(destination, total + leftovers.nbytes, with_tokenizer=True, sources=sources) as folder:
+    with staged(destination, total + plan.leftovers().nbytes, with_tokenizer=True, sources=sources) as folder:
         copy_side_files(source.folder, folder)
         # A file in the way should not wait for the end.
         outdated_files(destination, folder, [*files_in(folder), CONFIG], with_tokenizer=True, sources=sources)
         writer = ShardWriter(folder, layouts, shard_bytes)
-        with tqdm(total=total, desc="quantising", unit="B", unit_scale=True, leave=False) as progress:
+        fitted = {} if calibration is None else calibration.run(device, partial(_write_matrix, plan, writer))
+        if not with_input_scales:
+            plan.largest_inputs.clear()
+        jobs = [job for job in jobs if isinstance(job, Weight) or job.name not in fitted]
+        left = sum(size_of(layout) for job in jobs for layout in _layouts(plan, job).values())
+        with tqdm(total=left, desc="quantising", unit="B", unit_scale=True, leave=False) as progress:
             for job in jobs:
                 progress.set_postfix_str(_piece_of(job).weight.data.path.name, refresh=False)
                 if (squares := _write(plan, job, writer, device)) is not None:
@@ -71,13 +90,16 @@ def convert(plan: Plan, destination: Path, device: torch.device, *, overwrite: b
                 progress.update(sum(map(size_of, _layouts(plan, job).values())))
         writer.finish()
         write_json(folder / CONFIG, _untied(source.settings) if plan.unties else source.settings)
-        finish(folder, source.skeleton, _names(plan), leftovers, apart, source.dtype, shard_bytes)
+        finish(folder, source.skeleton, _names(plan), plan.leftovers(), apart, source.dtype, shard_bytes)
         after = sum(entry.nbytes for entry in read_entries(folder).values())
         check_destination(destination, overwrite)  # another run may have ended meanwhile
 
     before = sum(path.stat().st_size for path in shards)
     errors = {name: math.sqrt(sums[name][0] / sums[name][1].clamp(min=1e-300)) for name in plan.layers if name in sums}
-    return Outcome(before, after, errors)
+    by_layer = {
+        name: [fitted[each.name] for each in layer if each.name in fitted] for name, layer in plan.layers.items()
+    }
+    return Outcome(before, after, errors, {name: relative(each) for name, each in by_layer.items() if each})
 
 
 def _untied(settings: dict[str, Any]) -> dict[str, Any]:
@@ -100,16 +122,20 @@ def _layouts(plan: Plan, job: Matrix | Weight) -> dict[str, Layout]:
     return layouts | ({f"{job.name}.bias": (job.bias.weight.data.dtype, job.bias.shape)} if job.bias else {})
 
 
+def _write_matrix(plan: Plan, writer: ShardWriter, matrix: Matrix, weight: FP4Tensor | FP8Tensor) -> None:
+    for name, tensor in compressed.tensors_of(matrix.name, weight).items():
+        writer.write(name, tensor)
+    if matrix.bias is not None:
+        writer.write(f"{matrix.name}.bias", matrix.bias.dense(plan.source.dtype))
+
+
 def _write(plan: Plan, job: Matrix | Weight, writer: ShardWriter, device: torch.device) -> Tensor | None:
     """Returns the sums of squares of a quantised matrix's error and of its values."""
     if isinstance(job, Weight):
         writer.write(job.name, job.dense(plan.source.dtype))
         return None
     weight, dense = plan.values_of(job, device)
-    for name, tensor in compressed.tensors_of(job.name, weight).items():
-        writer.write(name, tensor)
-    if job.bias is not None:
-        writer.write(f"{job.name}.bias", job.bias.dense(plan.source.dtype))
+    _write_matrix(plan, writer, job, weight)
     if dense is None or not isinstance(weight, FP4Tensor):
         return None
     sums = []

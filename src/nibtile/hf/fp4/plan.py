@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from torch import Tensor
 
 from nibtile import fp4
-from nibtile.checkpoint.compressed import storable
+from nibtile.checkpoint.compressed import input_scale_for, storable
 from nibtile.checkpoint.leftovers import Leftovers
 from nibtile.checkpoint.pieces import Matrix
 from nibtile.checkpoint.weights import Weight
@@ -35,6 +35,8 @@ class Plan:
     report: Report
     surprises: list[str]  # the modules left dense that a user would expect packed
     largest: dict[str, float] = field(default_factory=dict)  # by matrix, where a rank reads only a share of it
+    calibrated: dict[str, fp4.FP4Tensor] = field(default_factory=dict)  # by matrix, until a model takes them
+    largest_inputs: dict[str, float] = field(default_factory=dict)  # by matrix, as calibration saw them
     _partners: dict[str, list[Matrix]] = field(default_factory=dict)  # all that share each one's tensor scale
     _scales: dict[str, Tensor] = field(default_factory=dict)
 
@@ -51,7 +53,13 @@ class Plan:
 
     def leftovers(self) -> Leftovers:
         unused = {name: each for name, each in self.source.weights.items() if name not in self.matches.keys}
-        return replace(self.source.calibration, weights=unused)
+        scales = {name: input_scale_for(most) for name, most in self.largest_inputs.items() if 0 < most < math.inf}
+        scales = {name: each for name, each in scales.items() if self.formats[name] == "nvfp4"}
+        return replace(self.source.calibration, weights=unused).with_input_scales(scales)
+
+    def rounds(self, matrix: Matrix) -> bool:
+        """Whether it is quantised here, and not kept as it is stored."""
+        return self.formats[matrix.name] != matrix.values.weight.format
 
     def matrices_by_name(self) -> dict[str, Matrix]:
         """By the model's names, with each expert's as layers of their own."""
@@ -64,13 +72,15 @@ class Plan:
     def values_of(self, matrix: Matrix, device: torch.device) -> tuple[fp4.FP4Tensor | FP8Tensor, Tensor | None]:
         """A packed matrix, and the dense one that it was made from, if it was."""
         format, rule = self.formats[matrix.name], self.recipe.rule
-        if format == matrix.values.weight.format:
+        if matrix.name in self.calibrated:
+            return self.calibrated.pop(matrix.name).to(device), None
+        if not self.rounds(matrix):
             return (matrix.values.fp8() if format == "fp8" else matrix.values.fp4()).to(device), None
         partners, largest = self._partners[matrix.name], []
         lacks_scale = format == "nvfp4" and partners[0].name not in self._scales
         if lacks_scale:  # one at a time, so each partner is read twice
             largest = [self.largest_of(each, device) for each in partners if each.name != matrix.name]
-        dense, own = self._read(matrix, device)
+        dense, own = self.read(matrix, device)
         if lacks_scale:
             most = torch.tensor(max([*largest, self.largest.get(matrix.name, own)]), dtype=torch.float32, device="cpu")
             self._scales[partners[0].name] = storable(global_scale_for(most, rule))
@@ -78,9 +88,9 @@ class Plan:
         return fp4.quantize(dense, format, rule=rule, global_scale=scale), dense
 
     def largest_of(self, matrix: Matrix, device: torch.device) -> float:
-        return self.largest[matrix.name] if matrix.name in self.largest else self._read(matrix, device)[1]
+        return self.largest[matrix.name] if matrix.name in self.largest else self.read(matrix, device)[1]
 
-    def _read(self, matrix: Matrix, device: torch.device) -> tuple[Tensor, float]:
+    def read(self, matrix: Matrix, device: torch.device) -> tuple[Tensor, float]:
         """The values, and their largest magnitude."""
         dense = matrix.values.dense(torch.float32)
         dense = dense.to(device, torch.float32 if dense.dtype == torch.float64 else dense.dtype)

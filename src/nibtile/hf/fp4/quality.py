@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from nibtile.checkpoint.errors import fault, naming
 from nibtile.checkpoint.folder import text_of
+from nibtile.hf.generation.text import plain_tokens
 
 WINDOW = 1024
 _CHARACTERS_PER_TOKEN = 32  # far more than text has; it bounds how much of a large file is read
@@ -33,7 +34,7 @@ def read_tokens(path: Path, tokenizer: Any, most: int) -> Tensor:
     texts = (text_of(data[: 4 * characters + end]) for end in range(4, 0, -1))
     if (text := next((each[:characters] for each in texts if each is not None), None)) is None:
         raise fault(path, "cannot be read as UTF-8 text")
-    tokens = tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids[:most]
+    tokens = plain_tokens(tokenizer, text)[:most]
     if len(tokens) < 2:
         raise fault(path, f"holds {len(tokens)} tokens, but must hold at least 2")
     return torch.tensor(tokens)

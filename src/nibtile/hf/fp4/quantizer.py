@@ -28,12 +28,21 @@ from nibtile.hf.report import Report
 register_module_module_registration_hook(peft_layers.on_wrapping)
 
 
-class Request(QuantizationConfigMixin):
-    """Carries a plan through `from_pretrained`. `prepare` gets the model before it has weights."""
+def check_device_map(device_map: Any) -> None:
+    places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+    if "disk" in places or ("cpu" in places and len(places) > 1):
+        raise ValueError("device_map offloads some layers to the CPU or the disk, which FP4 layers cannot do")
 
-    def __init__(self, plan: Plan, prepare: Callable[[Any], None] | None = None) -> None:
+
+class Request(QuantizationConfigMixin):
+    """Carries a plan through `from_pretrained`. `prepare` gets the model before it has weights.
+
+    Unless it `packs`, the layers to be packed stay the model's own, with their weights on the meta device.
+    """
+
+    def __init__(self, plan: Plan, prepare: Callable[[Any], None] | None = None, packs: bool = True) -> None:
         self.quant_method: Any = METHOD
-        self.plan, self.prepare = plan, prepare
+        self.plan, self.prepare, self.packs = plan, prepare, packs
 
     def __deepcopy__(self, memo: object) -> "Request":
         return self
@@ -59,9 +68,7 @@ class FP4Quantizer(HfQuantizer):
         return True
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
-        if "disk" in places or ("cpu" in places and len(places) > 1):
-            raise ValueError("device_map offloads some layers to the CPU or the disk, which FP4 layers cannot do")
+        check_device_map(device_map)
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         if isinstance(request := self.quantization_config, FP4Config):
@@ -69,7 +76,7 @@ class FP4Quantizer(HfQuantizer):
             return
         if request.prepare is not None:
             request.prepare(model)
-        self._make_room(model, request.plan)
+        self._make_room(model, request.plan, request.packs)
 
     def update_weight_conversions(self, transforms: list[Any], *args: Any) -> list[Any]:
         """With an `FP4Config`, this is the first that is known of how the files' names map to the model's."""
@@ -89,7 +96,7 @@ class FP4Quantizer(HfQuantizer):
             model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *expected}
         return transforms
 
-    def _make_room(self, model: Any, plan: Plan) -> None:
+    def _make_room(self, model: Any, plan: Plan, packs: bool = True) -> None:
         self._plan = plan
         if plan.unties:
             model.all_tied_weights_keys.clear()
@@ -101,7 +108,7 @@ class FP4Quantizer(HfQuantizer):
                 vars(owner)[key] = owner._parameters.pop(key)
                 count += vars(owner)[key].numel()
             size = count if format == "fp8" else count // 2 + count // BLOCK_SIZES[format]
-            room = torch.empty(size, dtype=torch.uint8, device="meta")
+            room = torch.empty(size if packs else 0, dtype=torch.uint8, device="meta")
             model.get_submodule(name).register_buffer("room", room, persistent=False)
 
     def _weights_of(self, model: Any, name: str) -> list[tuple[Any, str]]:
@@ -111,10 +118,12 @@ class FP4Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         plan, is_ours = self._plan, isinstance(self.quantization_config, Request)
         devices = {name: model.get_submodule(name)._buffers.pop("room").device for name in plan.layers}
+        for owner, key in (each for name in plan.layers for each in self._weights_of(model, name)):
+            owner._parameters[key] = vars(owner).pop(key)
+        if is_ours and not self.quantization_config.packs:
+            return
         for name in plan.layers:
             torch.cuda.empty_cache()  # or a small weight would pin a large block that a temporary has left
-            for owner, key in self._weights_of(model, name):
-                owner._parameters[key] = vars(owner).pop(key)
             layers.replace(model, plan, name, devices[name])
         torch.cuda.empty_cache()
         del self._plan

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from nibtile.fp4.formats import RULES
+from nibtile.fp4.formats import MODEL_RULES, RULES
 from nibtile.fp4.tensor import check_activations, check_format
 from nibtile.runtime.checks import check_choice
 
@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
 def check_recipe(
     format: str | None, rule: str | None, activations: str | None = None, skip: Globs = (), include: Globs = ()
 ) -> Recipe:
-    """Names come back in lower case, and with no rule the format's default."""
+    """Names come back in lower case, and with no rule the format's best."""
     activations = check_activations(activations)
     skip, include = _checked_globs("skip", skip), _checked_globs("include", include)
     if format is None:
@@ -37,7 +37,7 @@ def check_recipe(
                 raise ValueError(f"{name} is {value!r}, but there is no format to quantise to")
         return Recipe(activations=activations)
     format = check_format("fp4", format)
-    rule = RULES[format][0] if rule is None else str(rule).lower()
+    rule = MODEL_RULES[format] if rule is None else str(rule).lower()
     check_choice(f"rule, for {format},", rule, RULES[format])
     return Recipe(format, rule, activations, skip, include)
 
@@ -67,7 +67,7 @@ class FP4Config(QuantizationConfigMixin):
 
     Args:
         format: "nvfp4" or "mxfp4".
-        rule: `fp4.quantize`'s.
+        rule: one of `fp4.quantize`'s. By default "search" for NVFP4, and "even" for MXFP4.
         activations: `fp4.linear`'s, for the FP4 linear layers. "fp8" applies to experts too. None is weights only.
         skip: globs of modules to leave dense, such as "*.down_proj".
         include: globs of modules to quantise that would stay dense, such as "lm_head". `skip` comes first.

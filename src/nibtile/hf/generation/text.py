@@ -1,11 +1,14 @@
 """From a prompt to tokens, and from tokens to text as they come."""
 
+import contextlib
+import re
 from typing import Any
 
 import jinja2
 import torch
 from torch import Tensor
 
+_MARK = "\ue000"  # a character for private use
 _LOOK_BACK = 8  # tokens before the new ones, on which their spaces may depend
 
 
@@ -18,28 +21,61 @@ def encode(tokenizer: Any, prompt: str, raw: bool) -> Tensor:
     if raw or not tokenizer.chat_template:
         ids = tokenizer(prompt, verbose=False).input_ids
     else:
-        ids = _chat_turn(tokenizer, prompt)
+        ids = chat_tokens(tokenizer, [{"role": "user", "content": prompt}], is_open=True)
     if not ids:
         raise ValueError("the prompt gives no tokens")
     return torch.tensor(ids)
 
 
-def _chat_turn(tokenizer: Any, prompt: str) -> list[int]:
-    def rendered(content: str) -> str:
-        turn = [{"role": "user", "content": content}]
-        try:
-            return tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-        except jinja2.TemplateError as error:
-            raise ValueError(f"the model's chat template fails, so try --raw: {error}") from error
+def plain_tokens(tokenizer: Any, text: Any) -> list[int]:
+    """The spelling of a control token stays text."""
+    return tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
 
-    def tokens(text: str, is_plain: bool = False) -> list[int]:
-        return tokenizer(text, add_special_tokens=False, split_special_tokens=is_plain, verbose=False).input_ids
 
-    if tokens(prompt) == tokens(prompt, is_plain=True):
-        return tokens(rendered(prompt))
-    # The prompt spells a control token, and must stay text.
-    before, _, after = rendered("\ue000").partition("\ue000")
-    return tokens(before) + tokens(prompt, is_plain=True) + tokens(after)
+def _marked_up_tokens(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer(text, add_special_tokens=False, split_special_tokens=False, verbose=False).input_ids
+
+
+def leading_tokens(tokenizer: Any) -> list[int]:
+    """What the model expects before any text."""
+    return [each for each in tokenizer("a").input_ids[:1] if each == tokenizer.bos_token_id]
+
+
+def _rendered(tokenizer: Any, messages: Any, is_open: bool) -> str:
+    if not tokenizer.chat_template:
+        raise ValueError("the model has no chat template")
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=is_open, tokenize=False)
+    except jinja2.TemplateError as error:
+        raise ValueError(f"the model's chat template fails{', so try --raw' if is_open else ''}: {error}") from error
+
+
+def chat_tokens(tokenizer: Any, messages: Any, is_open: bool = False) -> list[int]:
+    """Control tokens come only from the template. An open chat ends where the model's answer starts."""
+    aside: list[str] = []  # the strings that spell one, each of which leaves a mark
+
+    def guarded(value: Any) -> Any:
+        if isinstance(value, (dict, list)):
+            return {key: guarded(value[key]) for key in value} if isinstance(value, dict) else [*map(guarded, value)]
+        if not isinstance(value, str):
+            return value
+        if _MARK not in value and plain_tokens(tokenizer, value) == _marked_up_tokens(tokenizer, value):
+            return value
+        aside.append(value)
+        return f"{_MARK}{len(aside) - 1}{_MARK}"
+
+    parts, ids = re.split(rf"{_MARK}(\d+){_MARK}", _rendered(tokenizer, guarded(messages), is_open)), []
+    for at, part in enumerate(parts):
+        ids += plain_tokens(tokenizer, aside[int(part)]) if at % 2 else _marked_up_tokens(tokenizer, part)
+    return ids
+
+
+def chat_opening(tokenizer: Any) -> list[int]:
+    """All that comes before a user's first word. It is empty if there is no template that works."""
+    with contextlib.suppress(TypeError, ValueError):
+        chat = _rendered(tokenizer, [{"role": "user", "content": _MARK}], False)
+        return _marked_up_tokens(tokenizer, chat.partition(_MARK)[0])
+    return []
 
 
 def room_after(model: Any, prompt: Tensor, wanted: int) -> int:

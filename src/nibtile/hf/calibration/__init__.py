@@ -1,0 +1,1 @@
+"""Choosing FP4 weights by what their layers get as inputs. docs/design/calibration.md has the method."""

@@ -1,0 +1,108 @@
+"""From a layer's inputs to its FP4 weight."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nibtile.fp4 import FP4Tensor
+from nibtile.fp4.gptq import Gptq
+
+_DAMPING, _RIDGE = 0.03, 0.1  # of the Hessian's mean diagonal: for GPTQ, and for the correction
+# A weight takes at most this share of its correction. All of it would amplify noise from layer to layer.
+_MOST_CORRECTION = 0.5
+# On the original model's inputs a correction is an error. Its square may be this share of plain rounding's,
+_CORRECTION_BUDGET = 0.25
+_MARGIN = 0.9  # and all of a weight's squared error this share, which leaves room for other text.
+
+
+class Errors(NamedTuple):
+    """Sums of squares of a layer's results, on the original model's held-out inputs."""
+
+    calibrated: float
+    plain: float
+    exact: float
+
+
+def relative(errors: Iterable[Errors]) -> tuple[float, float]:
+    """The relative L2 error of several matrices' results together: with calibration, and without."""
+    calibrated, plain, exact = map(sum, zip(*errors, strict=True))
+    return math.sqrt(calibrated / (exact or 1)), math.sqrt(plain / (exact or 1))
+
+
+def _product(a: Tensor, b: Tensor, may_round: bool = False) -> Tensor:
+    """`a.T @ b`, summed in float32."""
+    if a.is_cuda and a.dtype != torch.float32:
+        return torch.mm(a.T, b, out_dtype=torch.float32)
+    return a.T @ b if may_round and a.dtype == torch.bfloat16 else a.float().T @ b.float()
+
+
+def _squares(values: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(values).cpu().double().square()
+
+
+class Statistics:
+    """Of one input. `exact` is that in the original model, and `actual` behind the layers that are FP4 already."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.hessian = torch.zeros(width, width, dtype=torch.float32, device=device)
+        self.drift = torch.zeros_like(self.hessian)  # actual^T (exact - actual)
+        self.held_out: list[tuple[Tensor, Tensor]] = []
+
+    def add(self, exact: Tensor, actual: Tensor, is_held_out: bool) -> None:
+        if is_held_out:
+            self.held_out.append((exact, actual))
+        else:
+            self.hessian += _product(actual, actual)
+            self.drift += _product(actual, exact - actual, may_round=True)
+
+    def is_finite(self) -> bool:
+        parts = self.hessian.trace(), self.drift.norm(math.inf), *(each for pair in self.held_out for each in pair)
+        return all(each.isfinite().all() for each in parts)
+
+
+class Fitter:
+    """For the weights that share an input. It uses up the statistics."""
+
+    def __init__(self, statistics: Statistics, format: str) -> None:
+        self._held_out, self._drift, hessian = statistics.held_out, statistics.drift, statistics.hessian
+        self._gptq: Gptq | None = None
+        if (energy := hessian.diagonal().mean()) > 0 and self._held_out:
+            hessian.div_(energy), self._drift.div_(energy)
+            hessian.diagonal().add_(_DAMPING)  # so a singular Hessian or a dead channel needs no care
+            try:
+                gptq = Gptq(hessian, format)
+                hessian.diagonal().add_(_RIDGE - _DAMPING)
+                self._gptq, self._ridged = gptq, torch.linalg.cholesky(hessian)
+            except torch.linalg.LinAlgError:  # rounding has outweighed the damping
+                pass
+
+    def fit(self, dense: Tensor, plain: FP4Tensor, dtype: torch.dtype) -> tuple[FP4Tensor, Errors]:
+        """`plain` is the weight without calibration. It stays unless another beats it on the held-out inputs.
+
+        That one must win on the original model's inputs, and on those that the layer will really get.
+        """
+        weight = dense.float()
+        alone, in_place, exact = self._errors(weight, plain.dequantize(dtype).float())
+        if self._gptq is not None and alone > 0:
+            # The least-squares change that takes the actual inputs to the exact results.
+            correction = torch.cholesky_solve(self._drift @ weight.T, self._ridged)
+            moved = float(sum(_squares(x.float() @ correction) for x, _ in self._held_out))
+            share = min(_MOST_CORRECTION, math.sqrt(_CORRECTION_BUDGET * alone / moved)) if moved > 0 else 0
+            for each in (share, share / 2, 0) if share > 0 else (0,):
+                tried = self._gptq.quantize(weight + each * correction.T if each else weight, plain.global_scale)
+                errors = self._errors(weight, tried.dequantize(dtype).float())
+                if errors[0] <= _MARGIN * alone and errors[1] <= in_place:
+                    return tried, Errors(errors[0], alone, exact)
+        return plain, Errors(alone, alone, exact)
+
+    def _errors(self, weight: Tensor, rounded: Tensor) -> list[float]:
+        """Squared, from the exact results: on the exact inputs and on the actual ones. Then those results' own."""
+        sums = torch.zeros(3, dtype=torch.float64, device="cpu")
+        for exact, actual in self._held_out:
+            wanted = exact.float() @ weight.T
+            misses = (torch.addmm(wanted, each.float(), rounded.T, alpha=-1) for each in (exact, actual))
+            sums += torch.stack([*map(_squares, misses), _squares(wanted)])
+        return sums.tolist()
