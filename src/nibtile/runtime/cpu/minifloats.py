@@ -21,8 +21,8 @@ def e4m3(bytes_: Value, factor: float = 1, order: Sequence[int] | None = None) -
 
 def round_minifloat(magnitudes: Value, mantissa_bits: int, least_exponent: int) -> tuple[Value, Value]:
     """The values and codes on a small format's grid: adding a power of two whose last place is the step rounds."""
-    exponent = maximum(magnitudes.view("i32") >> 23, 127 + least_exponent)
-    magic = exponent + (23 - mantissa_bits) << 23
-    shifted = magnitudes + magic.view("float")
-    codes = shifted.view("i32") - magic + (exponent - (127 + least_exponent) << mantissa_bits)
-    return shifted - magic.view("float"), codes
+    least, shift = 127 + least_exponent << 23, 23 - mantissa_bits
+    power = maximum(magnitudes.view("i32") & 0x7F800000, least)
+    magic = (power + (shift << 23)).view("float")
+    shifted = magnitudes + magic
+    return shifted - magic, (shifted.view("i32") & 31) + (power - least >> shift)

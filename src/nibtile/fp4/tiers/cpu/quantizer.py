@@ -1,5 +1,9 @@
-"""Quantisation, a block to a vector, in the float32 steps that give every tier the same bytes."""
+"""Quantisation, in the float32 steps that give every tier the same bytes.
 
+16 blocks are transposed, so that each has a lane. Their scales are then found and searched with no work across lanes.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,12 +12,13 @@ from torch import Tensor
 from nibtile.fp4 import formats
 from nibtile.fp4.params import QuantizeParams
 from nibtile.fp4.tiers.torch.quantizer import global_scale_for
-from nibtile.runtime.cpu.arrays import Array
-from nibtile.runtime.cpu.functions import clamp, magnitude, maximum, minimum
-from nibtile.runtime.cpu.language import Value, Variable, constant, fold, loop, where
+from nibtile.runtime.cpu.arrays import Array, on_stack
+from nibtile.runtime.cpu.functions import clamp, fma, magnitude, maximum, minimum
+from nibtile.runtime.cpu.language import Value, Variable, constant, fold, loop, shuffle, where
 from nibtile.runtime.cpu.launch import launch
 from nibtile.runtime.cpu.minifloats import e4m3, round_minifloat
 
+_LANES = 16
 _INF_BITS = 0x7F800000
 
 
@@ -25,20 +30,36 @@ def _multiplier(reciprocal: Value, scale: Value) -> Value:
     return minimum(reciprocal / scale, torch.finfo(torch.float32).max)
 
 
-def _search(magnitudes: Value, amax: Value, nearest: Value, global_scale: Value, overflow: float) -> Value:
+def _by_pairs(values: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    while len(values) > 1:
+        values = list(map(combine, values[0::2], values[1::2]))
+    return values[0]
+
+
+def _dealt(vectors: list[Value]) -> list[Value]:
+    """Values in the order of memory, to a vector for each place in a block."""
+    for _ in range(len(vectors).bit_length() - 1):
+        pairs = list(zip(vectors[0::2], vectors[1::2], strict=True))
+        vectors = [shuffle(*pair, range(first, 2 * _LANES, 2)) for first in (0, 1) for pair in pairs]
+    return vectors
+
+
+def _search(magnitudes: list[Value], amax: Value, nearest: Value, global_scale: Value, overflow: float) -> Value:
     reciprocal = 1 / global_scale
-    targets = minimum(magnitudes * reciprocal, formats.SEARCH_CEILING)
-    best, least = Variable(clamp(nearest + formats.SEARCH_FIRST, 1, 126)), Variable(constant(float("inf"), "float"))
+    targets = [minimum(each * reciprocal, formats.SEARCH_CEILING) for each in magnitudes]
+    best = Variable(clamp(nearest + formats.SEARCH_FIRST, 1, 126))
+    least = Variable(constant(float("inf"), "float", _LANES))
     for step in loop(formats.SEARCH_FIRST, formats.SEARCH_LAST + 1):
         tried = clamp(nearest + step.to("i32"), 1, 126)
         multiplier = _multiplier(reciprocal, scale := e4m3(tried))
-        errors = targets - _e2m1(magnitudes, multiplier)[0] * scale
-        errors = errors * errors
-        while errors.lanes > 1:
-            errors = errors[0::2] + errors[1::2]
-        is_better = (errors < least) & (_e2m1(amax, multiplier)[0] * scale * global_scale < overflow)
+        # A code's value times a scale is exact, so fusing changes no bit.
+        misses = [
+            fma(_e2m1(each, multiplier)[0], scale, -target) for each, target in zip(magnitudes, targets, strict=True)
+        ]
+        error = _by_pairs([each * each for each in misses], Value.__add__)
+        is_better = (error < least) & (_e2m1(amax, multiplier)[0] * scale * global_scale < overflow)
         best.set(where(is_better, tried, best))
-        least.set(where(is_better, errors, least))
+        least.set(where(is_better, error, least))
     return best
 
 
@@ -47,13 +68,16 @@ def _quantize(
 ) -> None:
     """Writes either the codes and scales, or the values that they stand for."""
     size = formats.BLOCK_SIZES["mxfp4" if global_scales is None else "nvfp4"]
-    overflow = formats.OVERFLOW[str(x.dtype).removeprefix("torch.")]
-    for block in loop(0, x.shape[1] // size):
-        values = x[row].load(block * size, size)
-        amax_bits = fold(magnitude(values).view("i32"), maximum)
+    overflow, blocks = formats.OVERFLOW[str(x.dtype).removeprefix("torch.")], x.shape[1] // size
+    staged, results = on_stack(_LANES * size), on_stack(size, _LANES)
+    for first in loop(0, blocks, _LANES):
+        for lane in loop(0, _LANES):  # lanes past the row's end repeat its last block
+            staged.store(lane * size, x[row].load(minimum(first + lane, blocks - 1) * size, size))
+        values = _dealt([staged.load(at * _LANES, _LANES) for at in range(size)])
+        amax_bits = _by_pairs([magnitude(each).view("i32") for each in values], maximum)
         is_finite = amax_bits < _INF_BITS
-        values, amax = where(is_finite, values, 0), where(is_finite, amax_bits, 0).view("float")
-        magnitudes = magnitude(values)
+        values, amax = [where(is_finite, each, 0) for each in values], where(is_finite, amax_bits, 0).view("float")
+        magnitudes = [magnitude(each) for each in values]
         if global_scales is None:
             byte = maximum((amax.view("i32") + formats.MANTISSA_CARRY[rule] >> 23) - 2, 0)
             multiplier = (254 - byte << 23).view("float")
@@ -64,17 +88,30 @@ def _quantize(
             byte = _search(magnitudes, amax, byte, global_scale, overflow) if rule == "search" else byte
             multiplier = _multiplier(1 / global_scale, scale := e4m3(byte))
         largest, top = _e2m1(amax, multiplier)
-        nibbles = minimum(
-            _e2m1(magnitudes, multiplier)[1], where(largest * scale * global_scale >= overflow, top - 1, top)
-        )
-        signs = values.view("i32") & 1 << 31
+        top = where(largest * scale * global_scale >= overflow, top - 1, top)
+        nibbles = [
+            minimum(_e2m1(each, multiplier)[1], top) | value.view("i32") >> 28 & 8
+            for each, value in zip(magnitudes, values, strict=True)
+        ]
+
         if rounded is None:
-            nibbles |= signs >> 28 & 8
-            codes[row].store(block * (size // 2), nibbles[0::2] | nibbles[1::2] << 4)
-            scales[row].store(block, where(is_finite, byte, 0xFF if global_scales is None else 0x7F))
+            words = [[each << 4 * at for at, each in enumerate(nibbles[start:][:8])] for start in range(0, size, 8)]
+            byte = where(is_finite, byte, 0xFF if global_scales is None else 0x7F)
+            made = [each.view("float") for each in (byte, *(_by_pairs(each, Value.__or__) for each in words))]
         else:
-            exact = (nibbles << 9 | signs >> 16 & 0x8000).to("i16").view("half").to("float") * 2.0**14
-            rounded[row].store(block * size, where(is_finite, exact * scale * global_scale, float("nan")))
+            halves = (((each & 7) << 9 | (each & 8) << 12).to("i16").view("half") for each in nibbles)
+            made = [
+                where(is_finite, each.to("float") * 2.0**14 * scale * global_scale, float("nan")) for each in halves
+            ]
+        for at, each in enumerate(made):
+            results[at].store(0, each)
+        for lane in loop(0, minimum(blocks - first, _LANES)):
+            own, block = results.transposed()[lane], first + lane
+            if rounded is None:
+                scales[row].store(block, own.load(0).view("i32"))
+                codes[row].store(block * (size // 2), own.load(1, size // 8).view("i8"))
+            else:
+                rounded[row].store(block * size, own.load(0, size))
 
 
 def _row_amax(row: Value, x: Array, out: Array) -> None:
