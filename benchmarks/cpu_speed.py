@@ -18,7 +18,7 @@ from benchmarks import random_models
 from benchmarks.cpu import record
 from benchmarks.generate import WORST_SHORTFALL, Clock, shortfall
 from benchmarks.peers.llama_cpp import LlamaCpp
-from benchmarks.small_model import MODEL
+from benchmarks.quality import MODELS
 from nibtile import fp4, hf
 from nibtile.audit.comparing import relative_error
 from nibtile.fp4 import reference
@@ -107,8 +107,8 @@ def beside_llama_cpp(name: str, model: Any, new: int, programs: Path | None) -> 
 
 def generate_rows(programs: Path | None) -> Iterator[Row]:
     stock = transformers.AutoModelForCausalLM.from_pretrained
-    models = {"nibtile": hf.from_pretrained(MODEL, fp4="nvfp4")}
-    models |= {name: stock(MODEL, dtype=dtype) for name, dtype in DENSE.items()}
+    models = {"nibtile": hf.from_pretrained(MODELS["smollm2-135m"], fp4="nvfp4")}
+    models |= {name: stock(MODELS["smollm2-135m"], dtype=dtype) for name, dtype in DENSE.items()}
     sides = {name: partial(seconds_a_step, each, 128) for name, each in models.items()}
     yield in_turns("generate", ["smollm2-135m", "nvfp4"], sides, error_of(models["nibtile"]))
     yield from beside_llama_cpp("smollm2-135m", models["nibtile"], 128, programs)

@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -200,7 +199,10 @@ def among_recorded(
     """Some groups' new `rows`, with the file's other groups if those came from the same card and versions."""
     recorded = _read_results(path)
     groups: dict[object, list[dict[str, Any]]] = {}
-    key = itemgetter(*by)
+
+    def key(row: dict[str, Any]) -> str:
+        return json.dumps([row[name] for name in by])
+
     holds = "rows" in recorded and all(
         _agree(value, recorded.get(name, {})) if name == "peers" else value == recorded.get(name)
         for name, value in facts.items()

@@ -158,7 +158,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=RESULTS / "models.json", help="the file whose rows are replaced")
     options = parser.parse_args()
     if not torch.cuda.is_available():
-        parser.error("no GPU was found; `python -m benchmarks.small_model` measures the CPU")
+        parser.error("no GPU was found; `python -m benchmarks.cpu_speed` measures the CPU")
     facts = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
     facts |= {name: importlib.metadata.version(name) for name in ("triton", "transformers")}
     rows = run_all(options.layers)

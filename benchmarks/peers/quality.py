@@ -5,7 +5,7 @@ All quantise weights alone, of the layers that nibtile does. ROWS is a file of c
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ def _layers(model: Any) -> list[tuple[str, Any]]:
     return [(name, each) for name, each in model.named_modules() if name.endswith("_proj")]
 
 
-def bitsandbytes(model: Any, rows: Tensor, *, nested: bool) -> Weights:
+def bitsandbytes(model: Any, rows: None, *, nested: bool) -> Weights:
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     for name, layer in _layers(model):
@@ -65,7 +65,7 @@ def modelopt(model: Any, rows: Tensor, *, preset: str, algorithm: Any = None) ->
 
 _STATIC = "NVFP4_W4A4_WEIGHT_LOCAL_HESSIAN_CFG"
 # Each one's package, format, bits a weight, and function.
-METHODS = {
+METHODS: dict[str, tuple[str, str, float, Callable[..., Weights]]] = {
     "bitsandbytes": ("bitsandbytes", "nf4", 4.5, partial(bitsandbytes, nested=False)),
     "bitsandbytes, double quantisation": ("bitsandbytes", "nf4", 4.127, partial(bitsandbytes, nested=True)),
     "llm-compressor GPTQ": ("llmcompressor", "nvfp4", 4.5, partial(llm_compressor, scheme="NVFP4A16")),
@@ -88,7 +88,8 @@ METHODS = {
 def main(method: str, folder: str, rows: str, out: str) -> None:
     working, dense = (AutoModelForCausalLM.from_pretrained(folder) for _ in range(2))
     working.to("cuda" if torch.cuda.is_available() else "cpu")
-    for name, weight in METHODS[method][-1](working, torch.load(rows)):
+    _, format, _, quantize = METHODS[method]
+    for name, weight in quantize(working, None if format == "nf4" else torch.load(rows)):
         dense.get_submodule(name).weight.copy_(weight)
     dense.save_pretrained(out)
 

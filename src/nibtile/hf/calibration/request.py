@@ -1,5 +1,6 @@
 """What a user asks of calibration: checked at once, and run when all else is ready."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -58,7 +59,9 @@ class Calibration:
 
     def run(self, device: torch.device, keep: Keep) -> dict[str, Errors]:
         """`keep` gets each calibrated weight, and the plan their inputs' ranges. Returns the errors, by matrix."""
-        with torch.autocast(device.type, enabled=False), torch.device("cpu"):
+        # A default device is a torch function mode, which keeps every call off its fast path.
+        on_the_host = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+        with torch.autocast(device.type, enabled=False), on_the_host:
             if self.rows is None:
                 count = self._tokens // self._window
                 self.rows = write_rows(self._plan, self._tokenizer, count, self._window, self._seed, device)

@@ -13,10 +13,11 @@ from transformers import GenerationConfig
 from nibtile.hf.fp4.building import load
 from nibtile.hf.fp4.plan import Plan
 from nibtile.hf.fp4.quantizer import Request
+from nibtile.hf.generation.cpu.forward import MOST_ROWS
 from nibtile.hf.generation.text import chat_opening, leading_tokens
 from nibtile.hf.layers import switching
 
-_BATCH = 64
+_GPU_BATCH = 64
 _CHATS = 4  # one row in so many is a chat, of which the model writes both sides
 
 
@@ -42,13 +43,13 @@ def _write_on(device: torch.device, plan: Plan, tokenizer: Any, rows: int, windo
     switching.accelerate(model)
     model.generation_config = GenerationConfig(do_sample=True, top_k=0, pad_token_id=0)  # and no token ends a row
     prompts = _prompts(tokenizer, model.get_input_embeddings().num_embeddings, rows, window, draws)
-    written = []
+    written, size = [], MOST_ROWS if device.type == "cpu" else _GPU_BATCH
     with (
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         tqdm(total=rows * window, desc="writing text", unit="token", unit_scale=True, leave=False) as progress,
     ):
         _seed(device, seed)
-        for ids in (batch.to(device) for each in prompts for batch in each.split(_BATCH)):
+        for ids in (batch.to(device) for each in prompts for batch in each.split(size)):
             options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": window - ids.shape[1]}
             written.append(model.generate(ids, **options).cpu())
             progress.update(written[-1].numel())

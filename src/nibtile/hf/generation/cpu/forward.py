@@ -10,7 +10,7 @@ from nibtile.hf.generation.caches import length_of
 from nibtile.hf.generation.cpu.step import Step
 from nibtile.hf.generation.eligible import CACHE_NAMES, Unsupported, check_arguments, check_model, require
 
-_MOST_ROWS = 8  # beyond them GEMMs win, and Python's share is small
+MOST_ROWS = 8  # beyond them GEMMs win, and Python's share is small
 _log = logging.getLogger("nibtile")
 
 
@@ -33,7 +33,7 @@ class Forward:
             positions = inputs["position_ids"]
             if tokens is None or tokens.shape[1:] != (1,) or positions.shape[-1] != 1:
                 raise Unsupported("it is not of one token")
-            require(0 < len(tokens) <= _MOST_ROWS, f"it has more than {_MOST_ROWS} sequences")
+            require(0 < len(tokens) <= MOST_ROWS, f"it has more than {MOST_ROWS} sequences")
             length = length_of(cache, len(tokens))
             is_padding = isinstance(mask, Tensor) and mask.shape == (len(tokens), length + 1) and mask[:, -1].all()
             require(mask is None or is_padding, "its mask is more than padding")
