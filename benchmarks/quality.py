@@ -57,7 +57,9 @@ def worst_layer(original: Any, model: Any, plain: Any, tokens: Tensor) -> float:
         misses = (each.get_submodule(name)(*inputs).float() - exact for each in (model, plain))
         sums[name] += torch.stack([each.square().sum() for each in misses]).cpu()
 
-    hooks = [original.get_submodule(name).register_forward_hook(partial(add, name)) for name in model.fp4_report.changed]
+    hooks = [
+        original.get_submodule(name).register_forward_hook(partial(add, name)) for name in model.fp4_report.changed
+    ]
     for ids in tokens.to(original.device).split(quality.WINDOW):
         original(ids[None], use_cache=False, logits_to_keep=1)
     for hook in hooks:

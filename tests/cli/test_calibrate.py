@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from nibtile import hf
-from nibtile.audit.comparing import same_bits
+from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.hf.calibration import walking
 from tests.cli.test_quantize import quantize
 from tests.hf.test_loading import DEVICES
 from tests.support.calibration import dense_folder, prose, tokens_of_prose
-from tests.support.models import files_in, in_transformers, logits_of, saved, tensors_in, typical_error
+from tests.support.models import files_in, fp4_layers, in_transformers, logits_of, saved, tensors_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:some layers are not FP4")
 
@@ -51,9 +51,15 @@ def test_transformers_reads_it(has_scales, text, tmp_path):
     (group,) = json.loads((out / "config.json").read_text())["quantization_config"]["config_groups"].values()
     assert (group["input_activations"] is not None) == has_scales
     assert any("input_global_scale" in name for name in tensors_in(out)) == has_scales
-    ours = hf.from_pretrained(out, activations="nvfp4" if has_scales else None)
-    found, expected = (logits_of(each, input_ids=tokens_of_prose(4, 1)) for each in (in_transformers(out), ours))
-    assert typical_error(found, expected) < (0.35 if has_scales else 0.05)
+    ours, theirs, x = hf.from_pretrained(out, accelerate=False), in_transformers(out), []
+    logits_of(theirs)  # it dequantises the weights at its first call
+    for name, layer in fp4_layers(ours).items():
+        layer.register_forward_pre_hook(lambda _, inputs, name=name: x.append((name, inputs[0])))
+    logits_of(ours, input_ids=tokens_of_prose(4, 1))
+    least, most = (0.05, 0.15) if has_scales else (0, 0.01)  # activations in FP4 are a tenth off
+    with torch.no_grad():
+        for name, each in list(x):
+            assert least <= relative_error(*(model.get_submodule(name)(each) for model in (theirs, ours))) < most
 
 
 def test_an_interrupted_run_leaves_the_model_that_it_was_to_replace(text, tmp_path, monkeypatch):

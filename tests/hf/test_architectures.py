@@ -1,5 +1,7 @@
 """Every causal model type of transformers, with weights that FP4 holds exactly, keeps its logits."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,9 +9,10 @@ from nibtile import hf
 from nibtile.audit.comparing import relative_error
 from tests.hf.test_loading import DEVICES, assert_same_state
 from tests.support import supported
+from tests.support.calibration import prose, tokens_of_prose
 from tests.support.every_model import KINDS, NOT_BUILT, tiny_model
 from tests.support.generation import OPTIONS
-from tests.support.models import logits_of, saved, tokens, transformers
+from tests.support.models import add_tokenizer, logits_of, saved, tokens, transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore:some layers are not FP4")
 # One for each kind of weight. The others' configs are only made to fit the newest transformers.
@@ -60,6 +63,18 @@ def test_generate_with_the_output_layer_in_fp4_too(kind, where, tmp_path):
     model = hf.from_pretrained(saved(stock, tmp_path), fp4="nvfp4", include="lm_head", device_map=where)
     found, expected = (each.generate(prompt, **OPTIONS).logits for each in (model, stock))
     assert relative_error(torch.stack(found), torch.stack(expected)) < 1e-4
+
+
+@pytest.mark.parametrize("kind", [each for each in QUICK if each != "nemotron_h"])  # its Mamba layers take 20 s
+def test_calibration_brings_the_logits_closer(kind, tmp_path):
+    stock, ids = tiny_model(kind), tokens_of_prose(8, 1)
+    for parameter in stock.parameters():  # off FP4's grid
+        parameter.detach().add_(0.04 * torch.randn_like(parameter))
+    load = partial(hf.from_pretrained, add_tokenizer(saved(stock, tmp_path)), fp4="nvfp4")
+    exact, ours, plain = (
+        logits_of(each, input_ids=ids, use_cache=False) for each in (stock, load(calibration=[prose(1024)]), load())
+    )
+    assert relative_error(ours, exact) < 0.8 * relative_error(plain, exact)
 
 
 @pytest.mark.slow

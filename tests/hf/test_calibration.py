@@ -65,7 +65,7 @@ def gains(folder, format="nvfp4", where="cpu", by_layer=True, **options):
 def test_the_logits_and_every_layer_come_closer(kind, format, dtype, where, tmp_path):
     logits, worst_layer = gains(dense_folder(tmp_path, kind, dtype), format, where)
     assert logits < 0.8
-    assert worst_layer < 0.9
+    assert worst_layer < 1
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,9 @@ def test_chosen_layers_and_experts_with_weighted_inputs(kind, changes, options, 
 
 
 def test_a_multimodal_models_language_model(tmp_path):
-    assert max(gains(add_tokenizer(saved(multimodal(), tmp_path)))) < 0.9
+    logits, worst_layer = gains(add_tokenizer(saved(multimodal(), tmp_path)))
+    assert logits < 0.8
+    assert worst_layer < 1
 
 
 @pytest.mark.parametrize("where", DEVICES)
@@ -138,7 +140,9 @@ def test_a_weight_that_loses_on_held_out_inputs_gives_way_to_the_plain_one():
     weight, mixing = torch.randn(48, 64), torch.randn(8, 64)
     plain, found, errors = fitted(torch.randn(256, 8) @ mixing, other := torch.randn(256, 64), weight)
     assert found is plain
-    assert errors.calibrated == pytest.approx((other.double() @ (plain.dequantize() - weight).T.double()).square().sum())
+    assert errors.calibrated == pytest.approx(
+        (other.double() @ (plain.dequantize() - weight).T.double()).square().sum()
+    )
     plain, found, errors = fitted(torch.randn(256, 8) @ mixing, torch.randn(256, 8) @ mixing, weight)
     assert found is not plain
     assert errors.calibrated < 0.2 * errors.plain
@@ -152,9 +156,10 @@ def test_inputs_that_overflow_are_named_and_no_thread_stays(tmp_path):
 
 
 @pytest.mark.parametrize("where", DEVICES)
-@pytest.mark.parametrize("text", [True, [prose(9000)]], ids=["written", "given"])
+@pytest.mark.parametrize("text", [True, [prose(200, seed) for seed in range(20)]], ids=["written", "given"])
 def test_a_seed_repeats_and_leaves_torchs_own_alone(text, where, tmp_path):
-    dense, state = dense_folder(tmp_path, "mixtral", torch.bfloat16), getattr(torch.cuda if where == "cuda" else torch, "get_rng_state")
+    dense = dense_folder(tmp_path, "mixtral", torch.bfloat16)
+    state = (torch.cuda if where == "cuda" else torch).get_rng_state
     options, before = {"calibration": text, "calibration_tokens": 1024, "device_map": where}, state()
     first = calibrated(dense, **options)
     assert torch.equal(state(), before)

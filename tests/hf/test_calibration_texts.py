@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from nibtile import hf
 from nibtile.hf.calibration import texts
 from nibtile.hf.fp4.source import load_tokenizer
-from tests.support.calibration import prose
-from tests.support.models import add_tokenizer
+from tests.support.calibration import dense_folder, prose
 
 LINES = [prose(100, seed) for seed in range(20)]
 CHATS = [[{"role": "user", "content": each}, {"role": "assistant", "content": each[::-1]}] for each in LINES]
@@ -22,7 +21,7 @@ SHARE_GPT = [[{"from": "human", "value": each}, {"from": "gpt", "value": each[::
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
-    found = load_tokenizer(add_tokenizer(tmp_path_factory.mktemp("tokenizer")), False)
+    found = load_tokenizer(dense_folder(tmp_path_factory.mktemp("model")), False)
     found.chat_template = "{% for each in messages %}<s>{{ each.role }}:{{ each.content }}</s>{% endfor %}"
     return found
 
@@ -38,7 +37,11 @@ def lines_of(records):
 
 @pytest.mark.parametrize(
     "encode",
-    [str.encode, lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(), lambda text: text.encode("utf-16")],
+    [
+        str.encode,
+        lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
+        lambda text: text.encode("utf-16"),
+    ],
     ids=["clean", "windows", "utf-16"],
 )
 @pytest.mark.parametrize(
@@ -83,7 +86,9 @@ def test_there_are_always_rows_to_hold_out_and_never_too_many(length, count, lin
 
 
 def test_tokens_are_drawn_from_all_over_a_long_text(tokenizer):
-    assert {ord("a") - 29, ord("z") - 29} == set(rows_of(tokenizer, ["a" * 10**5 + "z" * 10**5], 2**15).unique().tolist())
+    assert {ord("a") - 29, ord("z") - 29} == set(
+        rows_of(tokenizer, ["a" * 10**5 + "z" * 10**5], 2**15).unique().tolist()
+    )
 
 
 @pytest.mark.parametrize(

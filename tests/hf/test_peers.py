@@ -13,6 +13,7 @@ import torch
 from nibtile import gdn, hf
 from nibtile.cli import main
 from tests.support import every_model, published
+from tests.support.calibration import prose
 from tests.support.helpers import ROOT
 from tests.support.models import add_tokenizer, edit_json, edit_tensors, logits_of, saved
 
@@ -68,6 +69,9 @@ def test_vllm_fills_every_parameter_and_finds_one_scale_for_what_it_fuses(tmp_pa
         hf.from_pretrained(dense, fp4="nvfp4").save_pretrained(tmp_path / f"{kind} nvfp4")
         assert main(["quantize", str(dense), str(tmp_path / f"{kind} mxfp4"), "--fp4", "mxfp4"]) == 0
         folders += tmp_path / f"{kind} nvfp4", tmp_path / f"{kind} mxfp4"
+    for kind in "phi3", "granitemoe", "deepseek_v3", "qwen3_next":  # with input scales
+        dense = add_tokenizer(tmp_path / f"dense {kind}")
+        folders.append(saved(hf.from_pretrained(dense, fp4="nvfp4", calibration=[prose(1024)]), tmp_path / kind))
     for name in "Qwen3.6-35B-A3B-NVFP4", "Nemotron-3-Nano-30B-A3B-NVFP4", "DeepSeek-V3.2-NVFP4", "MXFP8":
         folder = published.write(name, tmp_path / f"published {name}", torch.bfloat16)[1]
         folders.append(saved(hf.from_pretrained(folder), tmp_path / name))

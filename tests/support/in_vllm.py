@@ -22,7 +22,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""  # with which vLLM imports Triton withou
 import torch
 
 # vLLM makes these for every scheme, and uses them only where the config asks for quantised inputs or caches.
-_OPTIONAL = r"input_global_scale|[qkv]_(scale|zero_point)$|prob_scale"
+_OPTIONAL, _FOR_INPUTS = r"[qkv]_(scale|zero_point)$|prob_scale", "|input_global_scale"
 _EXTENSIONS = "_C", "_C_stable_libtorch", "_moe_C", "vllm_flash_attn", "vllm_flash_attn.flash_attn_interface"
 
 
@@ -118,11 +118,14 @@ def load(folder, room):
         for each in model.parameters():
             each.data.untyped_storage().fill_(255)  # NaN, in every float type
         get_model_loader(config.load_config).load_weights(model, config.model_config)
+    groups = config.model_config.hf_config.quantization_config.get("config_groups", {}).values()
+    has_input_scales = any((each["input_activations"] or {}).get("dynamic") == "local" for each in groups)
+    optional = _OPTIONAL if has_input_scales else _OPTIONAL + _FOR_INPUTS
     used = {
-        name: each.data for name, each in model.named_parameters() if each.numel() and not re.search(_OPTIONAL, name)
+        name: each.data for name, each in model.named_parameters() if each.numel() and not re.search(optional, name)
     }
     unfilled = [name for name, each in used.items() if (each.reshape(-1).view(torch.uint8) == 255).all()]
-    fused = {name: each for name, each in used.items() if re.search(r"(\.|w13_)weight_global_scale$", name)}
+    fused = {name: each for name, each in used.items() if re.search(r"(\.|w13_)(weight|input)_global_scale$", name)}
     return {"unfilled": unfilled, "unequal": [name for name, each in fused.items() if (each != each[..., :1]).any()]}
 
 

@@ -16,6 +16,7 @@ _MOST_CORRECTION = 0.5
 # On the original model's inputs a correction is an error. Its square may be this share of plain rounding's,
 _CORRECTION_BUDGET = 0.25
 _MARGIN = 0.9  # and all of a weight's squared error this share, which leaves room for other text.
+_LAST = 0.9
 
 
 class Errors(NamedTuple):
@@ -94,7 +95,7 @@ class Fitter:
             for each in (share, share / 2, 0) if share > 0 else (0,):
                 tried = self._gptq.quantize(weight + each * correction.T if each else weight, plain.global_scale)
                 errors = self._errors(weight, tried.dequantize(dtype).float())
-                if errors[0] <= _MARGIN * alone and errors[1] <= in_place:
+                if errors[0] <= (_MARGIN if each else _LAST) * alone and errors[1] <= in_place:
                     return tried, Errors(errors[0], alone, exact)
         return plain, Errors(alone, alone, exact)
 

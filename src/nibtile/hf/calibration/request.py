@@ -41,7 +41,7 @@ class Calibration:
         if not isinstance(seed, int):
             raise TypeError(f"calibration_seed is {seed!r}, but must be an integer")
         self._plan, self._seed, self._tokenizer = plan, seed % 2**64, load_tokenizer(plan.source.folder, trusted)
-        longest = getattr(config, "max_position_embeddings", None) or _WINDOW
+        longest = (getattr(config, "max_position_embeddings", None) or 2 * _WINDOW) // 2  # some start past position 0
         self._window = min(_WRITTEN_WINDOW if text is True else _WINDOW, longest, tokens // texts.LEAST_ROWS)
         self._tokens, self.rows = tokens, None if text is True else self._read(text, tokens)
 
