@@ -7,7 +7,17 @@ import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
 from benchmarks.mla import paged_case
-from benchmarks.report import PEER_NAMES, ROOT, headlines, results, rows_of
+from benchmarks.report import (
+    PEER_NAMES,
+    REAL_MODELS,
+    ROOT,
+    TEXTS,
+    headlines,
+    quality_rows,
+    quantiser_of,
+    results,
+    rows_of,
+)
 
 # An H100 SXM's data sheet, in a microsecond: bytes from memory, and dense 16-bit operations.
 BYTES, OPERATIONS = 3.35e6, 989e6
@@ -103,9 +113,25 @@ def draw_sweep() -> None:
     save(figure, "design/fp4-sweep")
 
 
+def draw_quality(model: str) -> None:
+    shown = ("default", "calibrated", "nearest")
+    rows = [row for row in quality_rows(model) if "version" in row or row["case"][2] in shown]
+    names = [f"{quantiser_of(row).replace('`', '')}: {row['case'][1].upper()}, {row['bits']:.3g} bits" for row in rows]
+    colours = [COLOURS["humming"] if "version" in row else OURS for row in rows]
+    figure, grid = plt.subplots(1, 2, figsize=(10, 4), sharex=True, sharey=True, layout="constrained")
+    for axes, (text, title) in zip(grid, TEXTS.items(), strict=True):
+        bars = axes.barh(names, [row[f"{text}kl_divergence"] for row in rows], 0.7, color=colours)
+        axes.bar_label(bars, fmt="%.3f", padding=3)
+        axes.set(xlim=(0, 0.41), ylim=(len(rows) - 0.4, -0.6), title=title)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel(f"{REAL_MODELS[model]}'s KL divergence from bf16, in nats a token. Less is better.", fontsize=9)
+    save(figure, "quality")
+
+
 if __name__ == "__main__":
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "nibtile", "font.size": 9})
     draw_headlines()
     draw_sweep()
+    draw_quality("smollm2-135m")
     draw_peers("mla", MLA_PANELS, attention_floor, "heads, S, B, length")
     draw_peers("gdn", GDN_PANELS, rule_floor, "B, T, H, HV")

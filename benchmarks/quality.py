@@ -44,7 +44,7 @@ OURS: dict[tuple[str, str], dict[str, Any]] = {
         "FP8 activations": {"activations": "fp8"},
         **{rule: {"rule": rule} for rule in rules if rule != MODEL_RULES[format]},
     }.items()
-}
+} | {("nvfp4", "calibrated, NVFP4 activations"): {"calibration": True, "activations": "nvfp4"}}
 CASES = [*OURS, *((each[1], method) for method, each in peers.METHODS.items())]
 
 

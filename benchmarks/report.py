@@ -7,13 +7,14 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import groupby, product
+from operator import itemgetter
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-_DOCS = "performance", "design/fp4-hopper", "models-speed", "cpu", "vllm"
+_DOCS = "performance", "design/fp4-hopper", "models-speed", "quality", "cpu", "vllm"
 PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in _DOCS)]
 PEER_NAMES = {
     "copy": "device copy",
@@ -57,6 +58,8 @@ MODEL_NAMES = {
     "starcoder": "StarCoder2-3B, captured",
 }
 WEIGHTS = {"bf16": "bf16", "nvfp4": "NVFP4", "mxfp4": "MXFP4"}
+REAL_MODELS = {"smollm2-135m": "SmolLM2-135M", "smollm2-360m": "SmolLM2-360M", "granite-1b": "granite-3.1-1b-a400m"}
+TEXTS = {"": "Python's language reference", "literature_": "literature"}  # by their keys' prefix
 MLA_PEERS = ["flashmla", "flash_attention_3", "flashinfer"]
 HEADLINES = [
     ("Gated delta rule, prefill", "gdn.forward", ["flashqla", "fla"]),
@@ -308,13 +311,52 @@ def prefill_table() -> str:
     return markdown(["layers", "run", "tokens/s", "peak GB", "reserved GB", "logits' error"], lines)
 
 
-def small_model_table() -> str:
-    def line(row: dict[str, Any]) -> list[object]:
-        closeness = f"{row['kl_divergence']:.3f}", f"{row['perplexity']:.2f}", f"{row['same_top_token']:.0%}"
-        return [row["side"], row["route"], row["activations"], f"{row['megabytes']:.0f}", *closeness]
+def quality_rows(model: str) -> list[dict[str, Any]]:
+    """The best first."""
+    return sorted((row for row in rows_of("quality.kl") if row["case"][0] == model), key=itemgetter("kl_divergence"))
 
-    header = ["weights", "rule", "activations", "MB", "KL divergence", "perplexity", "same likeliest token"]
-    return markdown(header, map(line, rows_of("models.small")))
+
+def quantiser_of(row: dict[str, Any]) -> str:
+    """Only a peer's row has a version."""
+    method = row["case"][2].removesuffix(", MXFP4")
+    is_rule = method.isalpha() and method not in ("default", "calibrated")
+    return method if "version" in row else f"nibtile, {f'`{method}`' if is_rule else method}"
+
+
+def quality_table(model: str) -> str:
+    def line(row: dict[str, Any]) -> list[object]:
+        divergences = (f"{row[f'{text}kl_divergence']:.3f}" for text in TEXTS)
+        closeness = f"{row['perplexity']:.2f}", f"{row['same_top_token']:.0%}"
+        return [quantiser_of(row), row["case"][1].upper(), f"{row['bits']:.3g}", *divergences, *closeness]
+
+    header = ["quantiser", "format", "bits", "KL, Python", "KL, literature", "perplexity", "same likeliest token"]
+    return markdown(header, map(line, quality_rows(model)))
+
+
+def calibration_table() -> str:
+    rows, lines = {tuple(row["case"]): row for row in rows_of("quality.kl")}, []
+    for (model, title), format in product(REAL_MODELS.items(), ["nvfp4", "mxfp4"]):
+        plain, fitted = (rows[model, format, each] for each in ("default", "calibrated"))
+        gains = (f"{plain[f'{text}kl_divergence']:.3f} to {fitted[f'{text}kl_divergence']:.3f}" for text in TEXTS)
+        worst = max(fitted[f"{text}worst_layer"] for text in TEXTS)
+        lines.append([title, WEIGHTS[format], *gains, f"{worst:.3f}", f"{fitted['seconds']:.0f}", fitted["device"]])
+    return markdown(["model", "format", "KL, Python", "KL, literature", "worst layer", "seconds", "on"], lines)
+
+
+def loading_table() -> str:
+    def line(row: dict[str, Any]) -> list[object]:
+        ours, nearest = row["seconds"], row["nearest_seconds"]
+        return [row["device"], row["layers"], f"{ours:.1f}", f"{nearest:.1f}", f"{ours / nearest:.2f}x"]
+
+    return markdown(["loading, s", "layers", "`search`", "`nearest`", "ratio"], map(line, rows_of("quantizing.load")))
+
+
+def calibrating_table() -> str:
+    lines = [
+        (row["device"], row["layers"], f"{row['seconds']:.0f}", row["peak_gb"])
+        for row in rows_of("quantizing.calibrate")
+    ]
+    return markdown(["calibrating", "layers", "seconds", "peak GB"], lines)
 
 
 SPECIAL: dict[str, Callable[[], str]] = {
@@ -327,7 +369,10 @@ SPECIAL: dict[str, Callable[[], str]] = {
     "vllm_first_token": vllm_first_token_table,
     "vllm_footprint": vllm_footprint_table,
     "prefill": prefill_table,
-    "small_model": small_model_table,
+    "quality": partial(quality_table, "smollm2-135m"),
+    "calibration": calibration_table,
+    "loading": loading_table,
+    "calibrating": calibrating_table,
     "rule_errors": partial(errors_table, "gdn.correlated"),
     "gradient_errors": partial(errors_table, "gdn.training_correlated"),
     "training_memory": partial(peak_table, "gdn.training"),

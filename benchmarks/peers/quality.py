@@ -56,7 +56,7 @@ def modelopt(model: Any, rows: Tensor, *, preset: str, algorithm: Any = None) ->
     config["quant_cfg"].append({"quantizer_name": "*input_quantizer", "enable": False})
     config["algorithm"] = algorithm or config["algorithm"]
     mtq.quantize(
-        model, config, lambda each: [each(ids, use_cache=False) for ids in rows.to(each.device).split(8)] and None
+        model, config, lambda each: [each(ids, use_cache=False) for ids in rows.to(each.device).split(64)] and None
     )
     for name, layer in _layers(model):  # AWQ scales a layer's inputs, which is the same as scaling its columns
         smoothing = layer.input_quantizer.pre_quant_scale

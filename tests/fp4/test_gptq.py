@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nibtile import fp4
+from nibtile.audit.comparing import relative_error
 from nibtile.fp4 import reference
 from nibtile.fp4.formats import BLOCK_SIZES, GPTQ_SCALES
 from nibtile.fp4.gptq import Gptq
@@ -66,6 +67,12 @@ def test_it_is_the_textbooks(device, format, rows):
     weight, hessian = torch.randn(rows, 96) * torch.randn(rows, 1).exp(), hessian_of(96)
     found, scale = quantized(weight, hessian, format, device)
     torch.testing.assert_close(found, textbook(weight / scale, hessian, format) * scale, rtol=1e-12, atol=0)
+
+
+def test_its_factor_solves_with_the_hessian(device):
+    hessian, right = hessian_of(96), torch.randn(96, 5)
+    found = Gptq(hessian.to(device), "nvfp4").solve(right.to(device)).cpu()
+    assert relative_error(found, torch.linalg.solve(hessian.double(), right.double())) < 1e-4
 
 
 @every_format

@@ -24,10 +24,15 @@ class Gptq:
         self._columns, self._format = (self._blocks[:, None] * size + within).flatten(), format
 
         backwards = self._columns.flip(0)
-        self._factor = torch.linalg.cholesky(hessian[backwards[:, None], backwards]).flip(0, 1)
+        self._factor = torch.linalg.cholesky(hessian[backwards][:, backwards]).flip(0, 1)
         diagonal = self._factor.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(0, 0, 2).movedim(2, 0)
         identity = torch.eye(size, dtype=hessian.dtype, device=hessian.device)
         self._inverses = torch.linalg.solve_triangular(diagonal, identity, upper=True).contiguous()
+
+    def solve(self, right: Tensor) -> Tensor:
+        """The Hessian's inverse times `right`."""
+        half = torch.linalg.solve_triangular(self._factor, right[self._columns], upper=True)
+        return torch.linalg.solve_triangular(self._factor.T, half, upper=False)[self._columns.argsort()]
 
     def quantize(self, weight: Tensor, global_scale: Tensor | None) -> FP4Tensor:
         """`weight` is float32 `[N, K]`, and finite."""

@@ -90,7 +90,7 @@ class ExpertsRun:
             for tokens, weights, is_held_out in samples:  # an error counts as much as its token's weight
                 factor = 1 if self._experts.weigh_inputs else (weights / self._typical).to(like.dtype)
                 statistics.add(inputs(0, tokens, weights) * factor, inputs(1, tokens, weights) * factor, is_held_out)
-        biases = (each.bias and each.bias.dense(like.dtype).to(like) for each in matrices)
+        biases = (None if each.bias is None else each.bias.dense(like.dtype).to(like) for each in matrices)
         return list(zip(self._rounder.pairs(matrices, statistics), biases, strict=True))
 
     def _samples(self, expert: int) -> list[_Sample]:

@@ -1,5 +1,6 @@
 """From a layer's inputs to its FP4 weight."""
 
+import contextlib
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,13 +11,14 @@ from torch import Tensor
 from nibtile.fp4 import FP4Tensor
 from nibtile.fp4.gptq import Gptq
 
-_DAMPING, _RIDGE = 0.03, 0.1  # of the Hessian's mean diagonal: for GPTQ, and for the correction
+_DAMPING = 0.1  # of the Hessian's mean diagonal
 # A weight takes at most this share of its correction. All of it would amplify noise from layer to layer.
 _MOST_CORRECTION = 0.5
-# On the original model's inputs a correction is an error. Its square may be this share of plain rounding's,
-_CORRECTION_BUDGET = 0.25
-_MARGIN = 0.9  # and all of a weight's squared error this share, which leaves room for other text.
-_LAST = 0.9
+# On the original model's inputs a correction is an error. Its square may be this share of plain rounding's, both on
+# those inputs and on white noise, which stands for any other text.
+_CORRECTION_BUDGET = 0.125
+# A weight's whole squared error may be this share. That leaves room for other text, which a correction suits less.
+_MARGIN, _CORRECTED_MARGIN = 0.9, 0.7
 
 
 class Errors(NamedTuple):
@@ -73,12 +75,9 @@ class Fitter:
         if (energy := hessian.diagonal().mean()) > 0 and self._held_out:
             hessian.div_(energy), self._drift.div_(energy)
             hessian.diagonal().add_(_DAMPING)  # so a singular Hessian or a dead channel needs no care
-            try:
-                gptq = Gptq(hessian, format)
-                hessian.diagonal().add_(_RIDGE - _DAMPING)
-                self._gptq, self._ridged = gptq, torch.linalg.cholesky(hessian)
-            except torch.linalg.LinAlgError:  # rounding has outweighed the damping
-                pass
+            with contextlib.suppress(torch.linalg.LinAlgError):  # rounding has outweighed the damping
+                self._gptq = Gptq(hessian, format)
+        del statistics.hessian
 
     def fit(self, dense: Tensor, plain: FP4Tensor, dtype: torch.dtype) -> tuple[FP4Tensor, Errors]:
         """`plain` is the weight without calibration. It stays unless another beats it on the held-out inputs.
@@ -86,16 +85,18 @@ class Fitter:
         That one must win on the original model's inputs, and on those that the layer will really get.
         """
         weight = dense.float()
-        alone, in_place, exact = self._errors(weight, plain.dequantize(dtype).float())
+        rounded = plain.dequantize(dtype).float()
+        alone, in_place, exact = self._errors(weight, rounded)
         if self._gptq is not None and alone > 0:
             # The least-squares change that takes the actual inputs to the exact results.
-            correction = torch.cholesky_solve(self._drift @ weight.T, self._ridged)
-            moved = float(sum(_squares(x.float() @ correction) for x, _ in self._held_out))
-            share = min(_MOST_CORRECTION, math.sqrt(_CORRECTION_BUDGET * alone / moved)) if moved > 0 else 0
+            correction = self._gptq.solve(self._drift @ weight.T)
+            moved = sum(_squares(x.float() @ correction) for x, _ in self._held_out) / alone
+            size = float(max(moved, _squares(correction) / _squares(rounded.sub_(weight))))
+            share = min(_MOST_CORRECTION, math.sqrt(_CORRECTION_BUDGET / size)) if size > 0 else 0
             for each in (share, share / 2, 0) if share > 0 else (0,):
                 tried = self._gptq.quantize(weight + each * correction.T if each else weight, plain.global_scale)
                 errors = self._errors(weight, tried.dequantize(dtype).float())
-                if errors[0] <= (_MARGIN if each else _LAST) * alone and errors[1] <= in_place:
+                if errors[0] <= (_CORRECTED_MARGIN if each else _MARGIN) * alone and errors[1] <= in_place:
                     return tried, Errors(errors[0], alone, exact)
         return plain, Errors(alone, alone, exact)
 

@@ -59,10 +59,11 @@ def _stops_of(model: Any, plan: Plan) -> list[str]:
 def _move(modules: Iterable[Module], device: torch.device) -> None:
     """Their own tensors, and not their children's."""
     for module in modules:
-        for store in module._parameters, module._buffers:
-            for key, each in store.items():
-                if each is not None and not each.is_meta:
-                    store[key] = Parameter(each.to(device), False) if isinstance(each, Parameter) else each.to(device)
+        own = {"recurse": False, "remove_duplicate": False}
+        for name, each in [*module.named_parameters("", **own), *module.named_buffers("", **own)]:
+            if not each.is_meta:
+                moved = each.to(device)
+                setattr(module, name, Parameter(moved, False) if isinstance(each, Parameter) else moved)
 
 
 class _StandIn(Module):
