@@ -148,6 +148,20 @@ def test_a_weight_that_loses_on_held_out_inputs_gives_way_to_the_plain_one():
     assert errors.calibrated < 0.2 * errors.plain
 
 
+@pytest.mark.parametrize("odd", [0, 64])
+def test_a_correction_that_fails_on_a_few_passages_is_dropped(odd):
+    weight, mixing = torch.randn(48, 64), torch.randn(8, 64)
+    statistics, plain = Statistics(64, torch.device("cpu")), fp4.quantize(weight, "nvfp4", rule="search")
+    seen, held_out = torch.randn(2, 1024, 8) @ mixing
+    held_out[:odd] = torch.randn(odd, 64) / 10  # too weak to count in the sum
+    statistics.add(seen, 0.9 * seen, False)
+    statistics.add(held_out, 0.9 * held_out, True)
+    found = Fitter(statistics, "nvfp4").fit(weight, plain, torch.float32)[0]
+    results, exact = seen @ found.dequantize().T, seen @ weight.T
+    assert found is not plain
+    assert ((results * exact).sum() / exact.square().sum() > 1.02) == (odd == 0)
+
+
 def test_inputs_that_overflow_are_named_and_no_thread_stays(tmp_path):
     dense = dense_folder(tmp_path, edit=lambda model: model.model.layers[1].input_layernorm.weight.mul_(1e30))
     with pytest.raises(ValueError, match=r"the inputs of model\.layers\.1\.self_attn\.q_proj overflow"):

@@ -7,18 +7,21 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from nibtile.fp4 import FP4Tensor
 from nibtile.fp4.gptq import Gptq
+from nibtile.runtime.integers import ceil_div
 
 _DAMPING = 0.1  # of the Hessian's mean diagonal
 # A weight takes at most this share of its correction. All of it would amplify noise from layer to layer.
 _MOST_CORRECTION = 0.5
 # On the original model's inputs a correction is an error. Its square may be this share of plain rounding's, both on
 # those inputs and on white noise, which stands for any other text.
-_CORRECTION_BUDGET = 0.125
-# A weight's whole squared error may be this share. That leaves room for other text, which a correction suits less.
-_MARGIN, _CORRECTED_MARGIN = 0.9, 0.7
+_CORRECTION_BUDGET = 0.25
+_MARGIN = 0.9  # and all of a weight's squared error this share, which leaves room for other text
+# A correction suits other text less. So it must also hold passage by passage: to this margin, in all but these few.
+_PASSAGE, _PASSAGE_MARGIN, _FAILING = 32, 0.95, 0.02
 
 
 class Errors(NamedTuple):
@@ -84,9 +87,9 @@ class Fitter:
 
         That one must win on the original model's inputs, and on those that the layer will really get.
         """
-        weight = dense.float()
-        rounded = plain.dequantize(dtype).float()
-        alone, in_place, exact = self._errors(weight, rounded)
+        weight, rounded = dense.float(), plain.dequantize(dtype).float()
+        by_passage = self._errors(weight, rounded)
+        alone, in_place, exact = by_passage.sum(1).tolist()
         if self._gptq is not None and alone > 0:
             # The least-squares change that takes the actual inputs to the exact results.
             correction = self._gptq.solve(self._drift @ weight.T)
@@ -96,15 +99,18 @@ class Fitter:
             for each in (share, share / 2, 0) if share > 0 else (0,):
                 tried = self._gptq.quantize(weight + each * correction.T if each else weight, plain.global_scale)
                 errors = self._errors(weight, tried.dequantize(dtype).float())
-                if errors[0] <= (_CORRECTED_MARGIN if each else _MARGIN) * alone and errors[1] <= in_place:
-                    return tried, Errors(errors[0], alone, exact)
+                holds = not each or (errors[0] > _PASSAGE_MARGIN * by_passage[0]).double().mean() <= _FAILING
+                if holds and errors[0].sum() <= _MARGIN * alone and errors[1].sum() <= in_place:
+                    return tried, Errors(errors[0].sum().item(), alone, exact)
         return plain, Errors(alone, alone, exact)
 
-    def _errors(self, weight: Tensor, rounded: Tensor) -> list[float]:
-        """Squared, from the exact results: on the exact inputs and on the actual ones. Then those results' own."""
-        sums = torch.zeros(3, dtype=torch.float64, device="cpu")
+    def _errors(self, weight: Tensor, rounded: Tensor) -> Tensor:
+        """`[3, passages]`, squared: the errors on the exact inputs and on the actual ones, and the exact results."""
+        parts = [weight.new_zeros(3, 0)]
         for exact, actual in self._held_out:
             wanted = exact.float() @ weight.T
-            misses = (torch.addmm(wanted, each.float(), rounded.T, alpha=-1) for each in (exact, actual))
-            sums += torch.stack([*map(_squares, misses), _squares(wanted)])
-        return sums.tolist()
+            misses = (torch.addmm(wanted, each.float(), rounded.T, alpha=-1).norm(dim=1) for each in (exact, actual))
+            parts.append(torch.stack([*misses, wanted.norm(dim=1)]))
+        squares = torch.cat(parts, 1).cpu().double().square()
+        passages = ceil_div(squares.shape[1], _PASSAGE)
+        return pad(squares, (0, -squares.shape[1] % _PASSAGE)).view(3, passages, _PASSAGE).sum(2)
