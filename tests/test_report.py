@@ -19,6 +19,13 @@ def test_the_chart_matches_the_results():
     assert missing == [], "run `python -m benchmarks.plot`"
 
 
+def test_the_quality_chart_matches_the_results():
+    chart = (report.ROOT / "docs" / "quality.svg").read_text(encoding="utf-8")
+    rows = [row for row in report.quality_rows("smollm2-135m") if "version" in row or row["case"][2] == "calibrated"]
+    assert rows
+    assert all(f">{row['kl_divergence']:.3f}<" in chart for row in rows), "run `python -m benchmarks.plot`"
+
+
 @pytest.mark.parametrize("case", first_call.CASES)
 def test_a_first_calls_case_names_arguments_that_its_trial_has(case):
     """Only a GPU runs them."""

@@ -44,10 +44,11 @@ def test_it_writes_what_loading_would_make(kind, has_file, where, text, tmp_path
 
 
 @pytest.mark.parametrize("has_scales", [True, False])
-def test_transformers_reads_it(has_scales, text, tmp_path):
+def test_transformers_reads_it(has_scales, text, tmp_path, capsys):
     pytest.importorskip("compressed_tensors")
     dense, out = dense_folder(tmp_path / "dense", dtype=torch.bfloat16), tmp_path / "out"
     assert quantize(dense, out, "--calibrate", text, *["--no-input-scales"][has_scales:]) == 0
+    assert ("--no-input-scales" in capsys.readouterr().out) == has_scales
     (group,) = json.loads((out / "config.json").read_text())["quantization_config"]["config_groups"].values()
     assert (group["input_activations"] is not None) == has_scales
     assert any("input_global_scale" in name for name in tensors_in(out)) == has_scales

@@ -121,6 +121,8 @@ def _report(plan: Any, outcome: Any, out: Path) -> None:
     sizes = " -> ".join(map(models.size_in_words, (outcome.bytes_before, outcome.bytes_after)))
     count = sum(kind != "fp8" for kind in plan.report.changed.values())
     print(f"\nWrote {out}: {sizes} ({outcome.bytes_after / outcome.bytes_before:.0%}), {count} layers in FP4.")
+    if any(plan.formats[name] == "nvfp4" for name in plan.largest_inputs):
+        print("By its input scales, other engines may quantise activations too. --no-input-scales prevents that loss.")
     if errors:
         worst, mean = max(errors, key=errors.__getitem__), sum(errors.values()) / len(errors)
         what = "Output error on held-out text" if fitted else "Error"
