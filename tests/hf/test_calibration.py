@@ -107,6 +107,22 @@ def test_an_expert_that_no_token_chose_gains_too(where, tmp_path):
 
 
 @pytest.mark.parametrize("where", DEVICES)
+def test_experts_whose_plain_errors_cancel_stay_plain(where, tmp_path):
+    def offset(model):
+        experts = model.model.layers[1].mlp.experts
+        for weight in (*experts.gate_up_proj, *experts.down_proj):
+            weight.copy_(fp4.quantize(weight, "mxfp4").dequantize())
+        experts.gate_up_proj.chunk(2, 1)[1].mul_(1.08)
+        experts.down_proj.div_(1.08)
+
+    dense = dense_folder(tmp_path, "mixtral", edit=offset)
+    ours, plain = calibrated(dense, "mxfp4", device_map=where), hf.from_pretrained(dense, fp4="mxfp4", device_map=where)
+    assert_same_state(ours.model.layers[1].mlp, plain.model.layers[1].mlp)
+    with pytest.raises(AssertionError):
+        assert_same_state(ours.model.layers[0].mlp, plain.model.layers[0].mlp)
+
+
+@pytest.mark.parametrize("where", DEVICES)
 def test_dead_channels_dead_inputs_and_zero_weights(where, tmp_path):
     def kill(model):
         first, second = model.model.layers
