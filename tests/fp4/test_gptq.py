@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from nibtile import fp4
 from nibtile.audit.comparing import relative_error
+from nibtile.audit.table import CALIBRATION
+from nibtile.audit.trial import seeded
 from nibtile.fp4 import reference
 from nibtile.fp4.formats import BLOCK_SIZES, GPTQ_SCALES
 from nibtile.fp4.gptq import Gptq
@@ -67,6 +69,13 @@ def test_it_is_the_textbooks(device, format, rows):
     weight, hessian = torch.randn(rows, 96) * torch.randn(rows, 1).exp(), hessian_of(96)
     found, scale = quantized(weight, hessian, format, device)
     torch.testing.assert_close(found, textbook(weight / scale, hessian, format) * scale, rtol=1e-12, atol=0)
+
+
+@pytest.mark.parametrize("name", CALIBRATION)
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_audits_trials(device, name, seed):
+    trial = seeded(CALIBRATION[name], device, seed)
+    trial.hold(trial.runner()(), trial.expected())
 
 
 def test_its_factor_solves_with_the_hessian(device):

@@ -8,6 +8,8 @@ from nibtile import fp4, hf
 from nibtile.audit.comparing import relative_error
 from nibtile.hf.calibration import rounding, walking, writing
 from nibtile.hf.calibration.fitting import Fitter, Statistics
+from nibtile.hf.fp4.source import load_tokenizer
+from nibtile.hf.generation.text import plain_tokens
 from tests.hf.test_loading import DEVICES, assert_same_state
 from tests.support.calibration import dense_folder, prose, tokens_of_prose
 from tests.support.models import add_tokenizer, fp4_layers, logits_of, multimodal, saved, tensors_in, tiny
@@ -39,7 +41,9 @@ def errors_by_layer(original, model, ids):
 
 def gains(folder, format="nvfp4", where="cpu", by_layer=True, **options):
     """Errors with calibration over those without, on other text: the logits', and the worst layer's."""
-    load, ids = partial(hf.from_pretrained, folder, device_map=where, accelerate=False), tokens_of_prose(16, 1, where)
+    load = partial(hf.from_pretrained, folder, device_map=where, accelerate=False)
+    # As calibration reads it. Some architectures have their own class of tokenizer, which drops the spaces.
+    ids = torch.tensor(plain_tokens(load_tokenizer(folder, False), prose(1024, 1))[:512], device=where).view(16, 32)
     original, plain = load(), load(fp4=format, **options)
     model = load(fp4=format, calibration=[prose(2048)], **options)
     exact, *logits = (logits_of(each, input_ids=ids, use_cache=False) for each in (original, model, plain))

@@ -17,7 +17,7 @@ from nibtile import fp4, gdn, mla
 from nibtile.audit import large, promises
 from nibtile.audit.comparing import same_bits
 from nibtile.audit.inputs.views import scattered
-from nibtile.audit.table import FP8, SMALL
+from nibtile.audit.table import CALIBRATION, FP8, SMALL
 from nibtile.audit.trial import seeded, tensors_of
 from nibtile.runtime import tiers
 from nibtile.runtime.checks import INDICES
@@ -81,7 +81,7 @@ def test_the_table_has_every_operator():
     assert {name.partition(",")[0] for name in SMALL} == public - without_kernels | {"fp4.FP4Tensor.dequantize"}
     assert all(seeded(SMALL[name], CPU).batched for name in SMALL if "," not in name)
     with RecordOps() as recorded:
-        for make in (SMALL | FP8).values():
+        for make in (SMALL | FP8 | CALIBRATION).values():
             seeded(make, CPU).runner()()
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("nibtile::")}
     assert registered - {op.name() for op, _ in recorded.calls} == {"nibtile::refuse_backward"}

@@ -108,4 +108,5 @@ FP8: dict[str, Maker] = {
     "an FP8 layer, dequantised": fp8.dequantize,
     "FP8 experts": fp8.moe,
 }
-AUDITED = TABLE | STEP | FP8
+CALIBRATION: dict[str, Maker] = {"calibration, a block of GPTQ": fp4.gptq_block}
+AUDITED = TABLE | STEP | FP8 | CALIBRATION

@@ -6,6 +6,7 @@ Values and products are float64. A quantiser's bytes depend on how its float32 s
 import torch
 from torch import Tensor
 
+from nibtile.fp4.formats import GPTQ_SCALES
 from nibtile.fp4.tensor import FP4Tensor
 
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
@@ -57,6 +58,21 @@ def quantize(x: Tensor, format: str, rule: str | None = None, global_scale: Tens
     return FP4Tensor((codes[..., 0::2] + 16 * codes[..., 1::2]).byte(), scales.byte(), format, global_scale).to(
         x.device
     )
+
+
+def gptq_block(values: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes, scales and errors of `GptqBlockParams`, in NVFP4."""
+    values, upper, (first, count) = values.cpu().double(), upper.cpu().double(), GPTQ_SCALES["nvfp4"]
+    steps = torch.arange(first, first + count)[:, None]
+    tried = (_nearest(values.abs().amax(0) / 6, _E4M3[:127]) + steps).clamp(1, 126)
+    codes, errors = [], list[Tensor]()
+    for i, value in enumerate(values):
+        wanted = value - sum(upper[j, i] * error for j, error in enumerate(errors))
+        code = _nearest(wanted.abs() / _E4M3[tried], _E2M1)
+        codes.append(code + 8 * (wanted < 0))
+        errors.append((wanted - _E2M1[code] * _E4M3[tried] * wanted.sign()) / upper[i, i])
+    best, rows = torch.stack(errors).square().sum(0).argmin(0), torch.arange(values.shape[1])
+    return torch.stack(codes)[:, best, rows].byte(), tried[best, rows].byte(), torch.stack(errors)[:, best, rows]
 
 
 def fp8_rows(x: Tensor) -> Tensor:

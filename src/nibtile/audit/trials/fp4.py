@@ -10,6 +10,7 @@ from nibtile import compat, fp4, nn
 from nibtile.audit.inputs.weights import random_experts, random_weight
 from nibtile.audit.trial import Arguments, Trial
 from nibtile.fp4 import FP4Tensor, layouts, reference
+from nibtile.fp4.params import GptqBlockParams, gptq_block_op
 
 LIMITS = {torch.bfloat16: 3e-3, torch.float16: 5e-4, torch.float32: 1e-5}
 # An expert's rows are rounded between its steps.
@@ -40,6 +41,21 @@ def quantize(
 ) -> Trial:
     arguments = {"x": _normal(device, dtype, m, k), "format": format, "rule": rule}
     return Trial(fp4.quantize, reference.quantize, arguments, 0, {"x": 0})
+
+
+def gptq_block(device: torch.device, n: int = 19) -> Trial:
+    def operator(values: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        results = (
+            values.new_empty(16, n, dtype=torch.uint8),
+            values.new_empty(n, dtype=torch.uint8),
+            values.new_empty(16, n),
+        )
+        gptq_block_op(GptqBlockParams(values, upper, "nvfp4", *results))
+        return results
+
+    # Drawn on the CPU, so that every device gets the same values, of which none is near a tie.
+    values, upper = 50 * torch.randn(16, n), (0.2 * torch.randn(16, 16)).triu(1) + (1 + torch.rand(16)).diag()
+    return Trial(operator, reference.gptq_block, {"values": values.to(device), "upper": upper.to(device)}, 1e-4)
 
 
 def dequantize(

@@ -23,6 +23,7 @@ from nibtile.hf.calibration.lockstep import Call, Pass, in_lockstep
 from nibtile.hf.calibration.rounding import Keep, Pair, Rounder
 from nibtile.hf.fp4.building import load
 from nibtile.hf.fp4.eligible import is_plain
+from nibtile.hf.fp4.experts import StandIn
 from nibtile.hf.fp4.mixins import BLOCKS
 from nibtile.hf.fp4.plan import Plan
 from nibtile.hf.fp4.quantizer import Request
@@ -66,14 +67,6 @@ def _move(modules: Iterable[Module], device: torch.device) -> None:
                 setattr(module, name, Parameter(moved, False) if isinstance(each, Parameter) else moved)
 
 
-class _StandIn(Module):
-    """For a layer of experts. It has no weights, and its `forward` is given."""
-
-    def __init__(self, count: int, width: int, hidden: int) -> None:
-        super().__init__()
-        self.num_experts, self.intermediate_size, self.hidden_size = count, width, hidden
-
-
 class Walk:
     def __init__(self, plan: Plan, device: torch.device, keep: Keep) -> None:
         dtype = _working_dtype(plan.source.dtype, device)
@@ -93,7 +86,7 @@ class Walk:
         if experts := self._plan.matches.experts.get(name):
             if block := BLOCKS.get(type(layer).__name__):
                 block.add_to(self._model.get_submodule(name.rpartition(".")[0]))
-            self._model.set_submodule(name, layer := _StandIn(experts.number, *experts.slots[0].shape))
+            self._model.set_submodule(name, layer := StandIn(experts.number, *experts.slots[0].shape))
         layer.forward = partial(self._heard, name, None if experts else layer.forward)
 
     def _heard(self, name: str, forward: Callable[..., Tensor] | None, /, *args: Any, **kwargs: Any) -> Tensor:

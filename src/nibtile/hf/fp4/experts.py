@@ -39,6 +39,14 @@ class Experts(NamedTuple):
     has_bias: bool  # each parameter has one, under its name with "_bias"
 
 
+class StandIn(Module):
+    """For a layer of experts in calibration. It has no weights, and is called as the packed layer would be."""
+
+    def __init__(self, count: int, width: int, hidden: int) -> None:
+        super().__init__()
+        self.num_experts, self.intermediate_size, self.hidden_size = count, width, hidden
+
+
 def is_experts(module: Module) -> bool:
     name = type(module).__name__
     return name == "DbrxExperts" or ("Experts" in name and any(each.ndim == 3 for each in module.parameters(False)))

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from nibtile.fp8 import api as fp8
-from nibtile.hf.fp4.experts import is_experts
+from nibtile.hf.fp4.experts import StandIn
 from nibtile.hf.layers.overrides import Mixin
-from nibtile.nn.fp8 import FP8Linear
+from nibtile.nn import FP4Experts
+from nibtile.nn.fp8 import FP8Experts, FP8Linear
 
 
 class Dequantizing(Mixin):
@@ -47,7 +48,7 @@ class Llama4Block(Mixin):
     """Its own `forward` gives every token to every expert, and most of them as zeros."""
 
     def forward(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-        if is_experts(self.experts):  # dense again
+        if not isinstance(self.experts, (FP4Experts, FP8Experts, StandIn)):
             return super().forward(hidden_states)  # type: ignore[misc]
         x = hidden_states.reshape(-1, self.hidden_dim)
         scores, logits = self.router(x)
