@@ -9,11 +9,11 @@ pytest.importorskip("triton")
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.fp4.tiers.hopper.fixup import Fixup, fixup_tile, workspace_bytes
+from nibtile.fp4.common.fixup import Fixup, fixup_tile, workspace_bytes
 from nibtile.runtime.kernels.arguments import kernel_config
 from nibtile.runtime.kernels.semaphores import new_nonce
 
-FIRST, WIDTH = 3, 16
+FIRST, FLOATS = 3, 1024
 
 
 @gluon.jit(do_not_specialize=range(4, 8))
@@ -30,12 +30,12 @@ def _one_program(parts, out, finished, workspace, nonce: gl.int64, cta, first, o
         gl.atomic_add(finished, 1)
 
 
-@pytest.mark.gpu(hopper=True)
+@pytest.mark.gpu
 @pytest.mark.parametrize("count", [2, 3, 6])
 def test_one_program_finishes_with_the_same_bits(count):
     """All orders share their workspace and their nonce, as a graph's replays do."""
-    workspace = torch.full((workspace_bytes(FIRST + count, WIDTH),), 0xFF, dtype=torch.uint8, device="cuda")
-    owner, nonce, kind = FIRST + count - 1, new_nonce(), kernel_config(groups=1, width=WIDTH, parts=(WIDTH,), polls=4)
+    workspace = torch.full((workspace_bytes(FIRST + count, FLOATS),), 0xFF, dtype=torch.uint8, device="cuda")
+    owner, nonce, kind = FIRST + count - 1, new_nonce(), kernel_config(groups=1, tile_floats=FLOATS, polls=4)
     for order in itertools.permutations(range(FIRST, owner + 1)):
         parts, finished = torch.randn(count, 1024, device="cuda"), torch.zeros(1, dtype=torch.int32, device="cuda")
         out = torch.full_like(parts[0], torch.nan)

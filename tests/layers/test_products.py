@@ -47,7 +47,7 @@ def gemv(call):
     if call.matrices[0].format is None:
         dense_gemv(call)
     else:
-        from nibtile.layers.hopper.fp4_gemv import fp4_gemv
+        from nibtile.layers.ampere.fp4_gemv import fp4_gemv
 
         fp4_gemv(call)
     return call.out

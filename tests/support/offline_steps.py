@@ -9,7 +9,7 @@ from nibtile.fp8.tensor import FP8Tensor
 from nibtile.hf.generation.decoder import Decoder, Experts, Grouped, Layer, Projection
 from nibtile.hf.generation.gpu.cache import Buffers
 from nibtile.hf.generation.gpu.step import Step
-from nibtile.layers.hopper.fp4_gemv import fp4_gemv
+from nibtile.layers.ampere.fp4_gemv import fp4_gemv
 from nibtile.layers.params import Heads, History, Matrix, Norm, Recurrence, Router, Routing
 from nibtile.layers.triton import delta, latent, rotary, sampling
 from nibtile.layers.triton.gemv import Gemv

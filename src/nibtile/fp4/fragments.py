@@ -1,4 +1,4 @@
-"""The private layout of packed weights on Hopper: every thread's share in the order that wgmma wants it.
+"""The private layout of packed weights: every thread's share in the order that wgmma and `mma.sync` want it.
 
 A unit is 64 features by 64 of K, and a matrix is `[N / 64, K / 64]` units, padded with zeros. Thread `(pair, lane)` of
 a warpgroup, 32 by 4, holds features `2 * pair` and `2 * pair + 1`. It has one 32-bit word for each 16 of K, made of
@@ -17,6 +17,7 @@ from nibtile.fp4.tiers.torch.fp8 import fp8_scales
 from nibtile.runtime.integers import ceil_div
 
 UNIT = 64
+MAX_K = 2**22  # for the GEMMs that read this layout. It keeps their schedules within 32 bits.
 # How a word gives up its four bytes. For each, a list of (left rotation, mask): together they put the byte's two codes
 # in the halves of a bf16 pair, the sign at bit 15 and the magnitude at bits 6 to 8. No four rotations of that pattern
 # tile a word, so one byte takes two.

@@ -9,8 +9,14 @@ from torch import Tensor
 from nibtile.fp4.fragments import from_fragments, to_fragments
 from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tensor import FP4Tensor
+from nibtile.runtime.device import gpu_of
 from nibtile.runtime.plans import CONTAINERS
-from nibtile.runtime.tiers import best_tier
+from nibtile.runtime.tiers import GLUON_TIERS, best_tier
+
+
+def takes_fragments(device: torch.device) -> bool:
+    """FP4 units read only the plain layout."""
+    return best_tier(device, "fp4") in GLUON_TIERS and gpu_of(device).capability < 100
 
 
 class PackedFP4Tensor:
@@ -25,7 +31,7 @@ class PackedFP4Tensor:
         if len(weight.shape) not in (2, 3):
             raise ValueError(f"weight has shape {list(weight.shape)}, but must have [N, K] or [E, N, K]")
         # A compiled graph could put the copies right in front of a GEMM: see `weight_fence`.
-        if not torch.compiler.is_compiling() and best_tier(weight.device, "fp4") == "hopper" and weight.codes.numel():
+        if not torch.compiler.is_compiling() and takes_fragments(weight.device) and weight.codes.numel():
             layout, (codes, scales) = "fragments", to_fragments(weight.codes, weight.scales, weight.format)
         else:  # a view with other strides would be copied at every call, and one at an odd address read byte by byte
             layout = "plain"

@@ -1,6 +1,7 @@
 """Choices that every tier makes alike. They depend on shapes alone, never on lengths held by the device."""
 
 import functools
+from dataclasses import dataclass
 
 from nibtile.mla.params import AttentionParams
 from nibtile.runtime.integers import ceil_div, round_up, tile_for
@@ -8,7 +9,18 @@ from nibtile.runtime.integers import ceil_div, round_up, tile_for
 MAX_SPLITS = 256
 EXPANDED_KEYS = 128  # are expanded together
 # The time of an operation in prefill's expanded form, over that in the absorbed form, by the tiers that run them.
-_EXPANDED_SLOWDOWN = {"hopper": 1.0, "triton over hopper": 1.4, "triton": 0.8, "torch": 1.0}
+_EXPANDED_SLOWDOWN = {"hopper": 1.0, "triton over hopper": 1.4, "triton over ampere": 1.0, "triton": 0.8, "torch": 1.0}
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    block_m: int  # queries times heads
+    block_n: int
+    latent_tile: int
+    rope_tile: int
+    warps: int
+    stages: int
+    registers: int | None = None
 
 
 @functools.lru_cache(maxsize=4096)

@@ -24,6 +24,11 @@ def _hopper_obstacle(device: torch.device) -> str | None:
     return _triton_obstacle(device) if is_hopper else "it needs an sm_90 GPU"
 
 
+def _ampere_obstacle(device: torch.device) -> str | None:
+    is_nvidia = device.type == "cuda" and gpu_of(device).capability > 0
+    return _triton_obstacle(device) if is_nvidia else "it needs an NVIDIA GPU"
+
+
 def _triton_obstacle(device: torch.device) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
@@ -42,10 +47,12 @@ class Tier(NamedTuple):
 # Best first. A family's `tiers.load` imports each.
 TIERS = {
     "hopper": Tier(_hopper_obstacle, is_experimental=True),
+    "ampere": Tier(_ampere_obstacle, is_experimental=True),
     "triton": Tier(_triton_obstacle),
     "cpu": Tier(lambda device: host.obstacle() if device.type == "cpu" else "it needs a CPU"),
     "torch": Tier(lambda device: None),
 }
+GLUON_TIERS = "hopper", "ampere"  # they read FP4 weights in `fp4.fragments`' layout
 
 
 class Declined(str):
@@ -69,10 +76,10 @@ unbuilt: dict[tuple[str, str], str] = {}  # by family and tier, why it was given
 
 @contextlib.contextmanager
 def use_tier(name: str) -> Iterator[None]:
-    """Run this thread's operators on the tier `name`: "hopper", "triton", "cpu" or "torch".
+    """Run this thread's operators on the tier `name`: "hopper", "ampere", "triton", "cpu" or "torch".
 
-    A call on a device that cannot run the tier raises, and so does one whose kernel cannot be built. Under "hopper",
-    one that has no Hopper kernel takes "triton", and under "cpu", one that has no CPU kernel takes "torch".
+    A call on a device that cannot run the tier raises, and so does one whose kernel cannot be built. Under "hopper"
+    and "ampere", one that has no kernel there takes "triton", and under "cpu", one that has no CPU kernel takes "torch".
     """
     check_choice("name", name, tuple(TIERS))
     before, state.forced = state.forced, name
@@ -126,6 +133,8 @@ def give_up(family: str, tier: str, error: BuildError, instead: str) -> None:
 @functools.cache
 def _obstacles(device: torch.device, forced: str | None) -> Mapping[str, str]:
     reasons = {name: why for name, tier in TIERS.items() if (why := tier.obstacle(device))}
+    if "ampere" not in reasons and forced != "ampere" and not gpu_of(device).has_only_mma_sync:
+        reasons["ampere"] = "this GPU has faster instructions than mma.sync"
     if device.type != "cuda" and forced is None:
         reasons.setdefault("triton", "its interpreter runs only where it is forced")
     if device.type == "cuda" and forced is None and "triton" in reasons:

@@ -24,7 +24,7 @@ def _project(x: Tensor, weight: PackedFP4Tensor, bias: Tensor | None, gated: boo
     rows, shape = x.reshape(-1, x.shape[-1]), (*x.shape[:-1], weight.shape[0] // (1 + gated))
     is_on_hopper = operand_of(weight).layout == "fragments"
     if is_on_hopper and len(rows) == 1 and weight.shape.numel() <= _MOST_GEMV_WEIGHTS:
-        from nibtile.layers.hopper.fp4_gemv import fp4_gemv, is_in_pairs
+        from nibtile.layers.ampere.fp4_gemv import fp4_gemv, is_in_pairs
 
         if is_in_pairs(rows):
             matrix, out = Matrix.of(weight, bias), x.new_empty(shape)

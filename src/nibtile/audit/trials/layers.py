@@ -8,10 +8,11 @@ from torch import Tensor
 from nibtile import fp4
 from nibtile.audit.trial import Arguments, Trial
 from nibtile.fp4.experts import SILU
+from nibtile.fp4.packed import takes_fragments
 from nibtile.gdn import reference as gdn_reference
 from nibtile.layers import reference
 from nibtile.layers.params import Heads, History, Matrix, Norm, Recurrence, Router, Routing
-from nibtile.runtime.tiers import best_tier, use_tier
+from nibtile.runtime.tiers import use_tier
 
 _LIMIT = 1e-2  # for a few roundings to bf16
 _ROUTER = Router(Routing(True, True, 4, 2, 2), 6, 2.5, None)
@@ -22,7 +23,7 @@ def _normal(device: torch.device, *shape: int, spread: float = 1.0) -> Tensor:
 
 
 def experts(device: torch.device, hidden: int = 1056, width: int = 352) -> Trial:
-    """Two tokens through a router and their experts, on the GEMVs. The hopper tier's are in FP4."""
+    """Two tokens through a router and their experts, on the GEMVs. The Gluon tiers' are in FP4."""
     from nibtile.layers.triton.dense_gemv import dense_gemv
     from nibtile.layers.triton.gemv import Gemv
 
@@ -30,8 +31,8 @@ def experts(device: torch.device, hidden: int = 1056, width: int = 352) -> Trial
     shapes = {"router": (16, hidden), "up": (16, 2 * width, hidden), "down": (16, hidden, width)}
     arguments: Arguments = {name: _normal(device, *shape, spread=shape[-1] ** -0.5) for name, shape in shapes.items()}
     arguments |= {"x": _normal(device, 2, hidden), "gains": _normal(device, hidden)}
-    if best_tier(device, "fp4") == "hopper":
-        from nibtile.layers.hopper.fp4_gemv import fp4_gemv as gemv
+    if takes_fragments(device):
+        from nibtile.layers.ampere.fp4_gemv import fp4_gemv as gemv
 
         with use_tier("torch"):
             arguments |= {

@@ -9,6 +9,10 @@ def load(name: str) -> ModuleType:
         from nibtile.fp4.tiers.hopper import ops as hopper
 
         return hopper
+    if name == "ampere":
+        from nibtile.fp4.tiers.ampere import ops as ampere
+
+        return ampere
     if name == "triton":
         from nibtile.fp4.tiers.triton import ops as triton
 

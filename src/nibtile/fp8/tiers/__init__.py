@@ -2,12 +2,14 @@
 
 from types import ModuleType
 
-_NO_KERNELS = ModuleType("hopper")
+from nibtile.runtime.tiers import GLUON_TIERS
+
+_NO_KERNELS = ModuleType("gluon")
 vars(_NO_KERNELS)["__all__"] = []
 
 
 def load(name: str) -> ModuleType:
-    if name == "hopper":
+    if name in GLUON_TIERS:
         return _NO_KERNELS
     if name == "triton":
         from nibtile.fp8.tiers import triton

@@ -18,6 +18,11 @@ class ScanConfig:
     block_v: int  # a program's share of V
     warps: int  # that hold the state
     stages: int
+    sm_warps: int = 8  # of all the programs that share an SM
+
+    def slots(self, gpu: Gpu) -> int:
+        """The programs that run at once."""
+        return self.sm_warps // self.warps * gpu.num_sms
 
 
 @functools.cache
@@ -46,11 +51,11 @@ def _wy_bytes(chunk: int, element_bytes: int) -> int:
 def segment_length(
     gpu: Gpu, config: ScanConfig, tokens: int, heads: int, key_width: int, value_width: int, element_bytes: int
 ) -> int:
-    """The tokens of one program, if eight warps per SM were to share all `tokens` evenly.
+    """The tokens of one program, if all that run at once were to share all `tokens` evenly.
 
     It is never so short that the segments' maps would take the workspace past twice the result.
     """
-    even = ceil_div(tokens * heads * ceil_div(value_width, config.block_v), 8 // config.warps * gpu.num_sms)
+    even = ceil_div(tokens * heads * ceil_div(value_width, config.block_v), config.slots(gpu))
     spare = 2 * value_width * element_bytes - _wy_bytes(config.chunk, element_bytes)
     least = ceil_div(4 * key_width * (key_width + value_width), spare) if spare else tokens
     return round_up(min(max(even, least, 4 * config.chunk), tokens), config.chunk)
@@ -77,5 +82,5 @@ def backward_segment_length(
 ) -> int:
     """The tokens of one program, if the maps of both ways were to fill the GPU twice."""
     tiles = ceil_div(value_width + key_width, config.block_v) + ceil_div(value_width, config.block_v)
-    even = ceil_div(tokens * heads * tiles, 2 * 8 // config.warps * gpu.num_sms)
+    even = ceil_div(tokens * heads * tiles, 2 * config.slots(gpu))
     return round_up(min(max(even, _LEAST_BACKWARD_CHUNKS * config.chunk), tokens), config.chunk)

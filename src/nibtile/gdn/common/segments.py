@@ -17,6 +17,7 @@ from torch import Tensor
 from nibtile.gdn.common.heuristics import WHOLE_SEGMENTS
 from nibtile.gdn.common.sequences import boundary, span_of
 from nibtile.gdn.params import Rule
+from nibtile.runtime.kernels.arguments import at
 
 _WHOLE = tl.constexpr(WHOLE_SEGMENTS)
 
@@ -116,3 +117,72 @@ def store_map(
         in_phi = (rows >= CFG.V) & (rows < CFG.V + CFG.K) & (keys < CFG.K)
         tl.store(narrow, high, mask=in_phi)
         tl.store(narrow + CFG.K, low, mask=in_phi)
+
+
+class Segment(NamedTuple):
+    """One program's share of a forward scan."""
+
+    is_idle: tl.tensor
+    head: tl.tensor
+    first_value: tl.tensor  # from V on, the rows are Phi's
+    sequence: tl.tensor
+    batch: tl.tensor
+    window: tl.tensor
+    start: tl.tensor
+    stop: tl.tensor
+    opens: tl.tensor
+    closes: tl.tensor
+
+
+@triton.jit
+def find_segment(cuts: tl.tuple, SPLIT: tl.constexpr, FOR_MAPS: tl.constexpr, CFG: tl.constexpr) -> tl.tuple:
+    TILES: tl.constexpr = ((CFG.V + CFG.K if FOR_MAPS else CFG.V) + CFG.block_v - 1) // CFG.block_v
+    first_value, head = tl.program_id(0) % TILES * CFG.block_v, (tl.program_id(0) // TILES % CFG.heads).to(tl.int64)
+    sequence, batch, window, start, stop, opens, closes = find_job(
+        cuts, tl.program_id(0) // (TILES * CFG.heads), SPLIT, FOR_MAPS
+    )
+    is_idle = (start < 0) | (opens & (first_value >= CFG.V))  # a first segment needs no Phi
+    return Segment(is_idle, head, first_value, sequence, batch, window, start, stop, opens, closes)
+
+
+@triton.jit
+def first_segment_state(
+    state: tl.tensor,
+    segment: tl.tuple,
+    initial: "tl.tuple | None",
+    maps: "tl.tensor | None",
+    values: tl.tensor,
+    keys: tl.tensor,
+    FOR_MAPS: tl.constexpr,
+    CFG: tl.constexpr,
+) -> tl.tensor:
+    """From a `state` of zeros, whose rows are the `values`."""
+    in_state = (values < CFG.V) & (keys < CFG.K)
+    if FOR_MAPS:
+        state = tl.where(values - CFG.V == keys, 1.0, state)
+    elif maps is not None:
+        mapped = map_rows(maps, segment.window, segment.head, values, CFG) + keys
+        state = tl.load(mapped, mask=in_state & (segment.opens == 0), other=0.0)
+    if initial is not None:
+        source = at(initial, (segment.sequence, segment.head, keys, values))
+        state += tl.load(source, mask=in_state & segment.opens, other=0.0).to(tl.float32)
+    return state
+
+
+@triton.jit
+def store_segment_state(
+    state: tl.tensor,
+    values: tl.tensor,
+    keys: tl.tensor,
+    segment: tl.tuple,
+    final: "tl.tuple | None",
+    maps: "tl.tensor | None",
+    FOR_MAPS: tl.constexpr,
+    HALVED: tl.constexpr,
+    CFG: tl.constexpr,
+) -> None:
+    if FOR_MAPS:
+        store_map(map_rows(maps, segment.window, segment.head, values, CFG), state, values, keys, CFG, HALVED)
+    elif final is not None:
+        kept = at(final, (segment.sequence, segment.head, keys, values))
+        tl.store(kept, state, mask=(values < CFG.V) & (keys < CFG.K) & segment.closes)

@@ -9,6 +9,10 @@ def load(name: str) -> ModuleType:
         from nibtile.gdn.tiers.hopper import ops as hopper
 
         return hopper
+    if name == "ampere":
+        from nibtile.gdn.tiers.ampere import ops as ampere
+
+        return ampere
     if name == "triton":
         from nibtile.gdn.tiers.triton import ops as triton
 

@@ -19,7 +19,7 @@ from nibtile.hf.layers.overrides import is_overridden, is_stock, override, remov
 from nibtile.runtime.tiers import best_tier
 from nibtile.runtime.torch_internals import is_compiled
 
-_GPU_TIERS = "hopper", "triton"
+_GPU_TIERS = "hopper", "ampere", "triton"
 
 
 def change(module: Any) -> None:

@@ -12,6 +12,12 @@ def lanes_of(tensor: Tensor, leading_axes: int) -> int:
     return tensor.shape[-1] if tensor.ndim > leading_axes + 1 else 0
 
 
+def is_vectorizable(tensor: Tensor) -> bool:
+    """Whether the features lie in aligned runs of 16 bytes."""
+    *outer, inner = (stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return inner == 1 and math.gcd(16, tensor.data_ptr(), *(each * tensor.element_size() for each in outer)) == 16
+
+
 def lane_alignment(lanes: int, *tensors: Tensor) -> int:
     """A number of elements that divides the offset of every run of lanes."""
     if not lanes or any(tensor.stride(-1) != 1 for tensor in tensors):

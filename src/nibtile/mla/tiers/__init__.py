@@ -9,6 +9,10 @@ def load(name: str) -> ModuleType:
         from nibtile.mla.tiers.hopper import ops as hopper
 
         return hopper
+    if name == "ampere":
+        from nibtile.mla.tiers.ampere import ops as ampere
+
+        return ampere
     if name == "triton":
         from nibtile.mla.tiers.triton import ops as triton
 

@@ -86,6 +86,12 @@ def special_register(NAME: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def thread_numbers() -> gl.tensor:
+    """One element a thread."""
+    return gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
 def shared_start() -> gl.tensor:
     return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1)
 
@@ -123,8 +129,7 @@ def from_lane(value: gl.tensor, lane: gl.tensor) -> gl.tensor:
 @gluon.jit
 def sm_id() -> gl.tensor:
     """Preemption can move a CTA at any time. So its warps agree on one answer, which is only a hint."""
-    threads = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    return gl.max(gl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r,r", [threads], gl.int32, False, 1), 0)
+    return gl.max(gl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r,r", [thread_numbers()], gl.int32, False, 1), 0)
 
 
 @gluon.jit

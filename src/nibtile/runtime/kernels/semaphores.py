@@ -15,7 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibtile.runtime import recording
-from nibtile.runtime.kernels.gluon import barrier
+from nibtile.runtime.kernels.gluon import barrier, thread_numbers
 
 MARKS = 2**16  # A nonce and the numbers after it that are free for a protocol's other states.
 _next_nonce = itertools.count(1 << 62 | secrets.randbits(45) * MARKS, MARKS).__next__  # where other data is unlikely
@@ -75,7 +75,7 @@ def lower_flags(flags: gl.tensor, wanted: gl.tensor) -> None:
 @gluon.jit
 def take_flag(flag: gl.tensor, nonce: gl.tensor) -> None:
     """For a writer that has started and waits for nobody: wait without a bound, and lower the flag."""
-    first = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0])) == 0
+    first = thread_numbers() == 0
     gl.inline_asm_elementwise(_TAKE_FLAG, "=r,l,l,r", [flag, nonce, first.to(gl.int32)], gl.int32, False, 1)
     barrier()
 

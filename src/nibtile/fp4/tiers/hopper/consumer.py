@@ -11,6 +11,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language.extra.cuda import gdc_wait
 
+from nibtile.fp4.common.fixup import fixup_tile
+from nibtile.fp4.common.scheduler import assign_work, receive_segment, request_segment
 from nibtile.fp4.tiers.hopper.dequantize import (
     dequantize_fragments,
     dequantize_rows,
@@ -21,10 +23,9 @@ from nibtile.fp4.tiers.hopper.dequantize import (
 )
 from nibtile.fp4.tiers.hopper.dequantize_fp8 import dequantize_to_fp8
 from nibtile.fp4.tiers.hopper.dequantize_transposed import dequantize_transposed, read_transposed
-from nibtile.fp4.tiers.hopper.epilogue import load_vectors, store
+from nibtile.fp4.tiers.hopper.epilogue import in_register_order, load_vectors, store
 from nibtile.fp4.tiers.hopper.feature_scales import mainloop_scales, thread_fp8_scales
-from nibtile.fp4.tiers.hopper.fixup import fixup_tile, in_register_order
-from nibtile.fp4.tiers.hopper.scheduler import assign_work, narrowed, receive_segment, request_segment, takes_width
+from nibtile.fp4.tiers.hopper.tile_rows import narrowed, takes_width
 from nibtile.runtime.kernels.gluon import first_rows
 from nibtile.runtime.kernels.pipeline import advance, consumer_release, consumer_wait
 

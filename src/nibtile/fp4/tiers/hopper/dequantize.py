@@ -1,6 +1,5 @@
 """From a stage's codes and scales in shared memory to wgmma's register operand, 64 features by 64 of K.
 
-The arithmetic is that of `common/dequantize.py`, with the same `residual_scale`.
 Tensors here have the axes `[pair, lane, ...]`: the first two number a warpgroup's threads, and the others a thread's
 registers.
 """
@@ -8,10 +7,9 @@ registers.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.fp4.fragments import BYTE_MOVES
+from nibtile.fp4.common.fragment_ptx import factors_ptx, pair_ptx, scale_ptx
 from nibtile.runtime.kernels.arguments import KernelConfig
 
-_BYTE_MOVES = gl.constexpr(BYTE_MOVES)  # as such, a change to it recompiles the kernels
 THREADS = gl.constexpr(gl.BlockedLayout([1, 1, 4], [8, 4, 1], [4, 1, 1], [2, 1, 0]))
 _THREADS_2 = gl.constexpr(gl.BlockedLayout([1, 1, 2], [8, 4, 1], [4, 1, 1], [2, 1, 0]))
 _ONE_EACH = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))
@@ -24,57 +22,16 @@ def with_folding(config: KernelConfig, folds: bool) -> KernelConfig:
 
 
 @gluon.constexpr_function
-def mxfp4_factors_ptx(pair: str, other: str) -> str:
-    """From a scale byte in each half to bf16. The maximum makes byte 0 a subnormal, and the last step byte 255 NaN."""
-    return f"""shl.b32 {pair}, {pair}, 7; mov.b32 {other}, 0x00400040; max.bf16x2 {pair}, {pair}, {other};
-        mov.b32 {other}, 0; fma.rn.bf16x2 {pair}, {pair}, {other}, {pair};"""
-
-
-@gluon.constexpr_function
-def factors_ptx(format: str, dtype: gl.dtype, folds: bool = False) -> str:
-    """Two scale bytes ($1) to the pair of factors for their codes. One that `folds` is times 2^126."""
-    if format == "mxfp4":
-        body = "cvt.u32.u16 pair, $1; prmt.b32 pair, pair, 0, 0x4140;"
-        body += "mad.lo.u32 pair, pair, 128, 0x3F003F00;" if folds else mxfp4_factors_ptx("pair", "other")
-        body += "mov.b32 $0, pair;"
-    elif dtype == gl.float16:  # times 2^7
-        body = "cvt.rn.f16x2.e4m3x2 pair, $1; mov.b32 other, 0x58005800; mul.f16x2 $0, pair, other;"
-    else:  # times 2^118
-        body = """cvt.rn.f16x2.e4m3x2 pair, $1; mov.b32 {low, high}, pair;
-            cvt.f32.f16 pair, low; mul.f32 pair, pair, 0f7A800000;
-            cvt.f32.f16 other, high; mul.f32 other, other, 0f7A800000;
-            cvt.rn.bf16x2.f32 $0, other, pair;"""
-    return "{.reg .b32 pair, other; .reg .b16 low, high;" + body + "}"
-
-
-@gluon.constexpr_function
-def pair_ptx(number: int, word: str, pair: str) -> str:
-    """One of a packed word's four pairs of codes, as bf16 times 2^-126. It needs a register `moved`."""
-    lines = [f"mov.b32 {pair}, 0;"]
-    for turn, mask in _BYTE_MOVES.value[number]:
-        wraps = (mask & -mask) >> turn == 0
-        lines.append(f"shf.l.wrap.b32 moved, {word}, {word}, {turn};" if wraps else f"shl.b32 moved, {word}, {turn};")
-        lines.append(f"and.b32 moved, moved, {mask}; or.b32 {pair}, {pair}, moved;")
-    return "\n".join(lines)
-
-
-@gluon.constexpr_function
 def _values_ptx(format: str, dtype: gl.dtype, packed: bool, folds: bool, halves: str) -> str:
     """A word ($8) to four pairs of values. `halves` says which of the two factors ($9) even and odd pairs take."""
-    lines = [".reg .b32 pair, moved, factor, restore; .reg .b16 low, high;"]
-    lines.append("mov.b32 restore, 0x7E807E80; mov.b32 {low, high}, $9;")
+    lines = [".reg .b32 pair, moved, other; .reg .b16 low, high; mov.b32 {low, high}, $9;"]
     for number in range(4):
         if packed:
             lines.append(pair_ptx(number, "$8", "pair"))
         else:  # nibbles `number` and `number + 4`: one multiplication copies each to both of its places
             lines.append(f"shr.u32 pair, $8, {number // 2 * 8}; and.b32 pair, pair, {0x000F000F << number % 2 * 4};")
             lines.append(f"mul.lo.u32 pair, pair, {0x1040 >> number % 2 * 4}; and.b32 pair, pair, 0x81C081C0;")
-        if dtype == gl.float16:  # its exponent ends three bits higher
-            lines.append("and.b32 moved, pair, 0x01C001C0; mad.lo.u32 pair, moved, 7, pair;")
-        if format == "mxfp4" and not folds:
-            lines.append("mul.bf16x2 pair, pair, restore;")
-        factor, config = halves.split()[number % 2], "f16x2" if dtype == gl.float16 else "bf16x2"
-        lines.append(f"mov.b32 factor, {{{factor}, {factor}}}; mul.{config} pair, pair, factor;")
+        lines.append(scale_ptx("pair", halves.split()[number % 2], format, dtype, folds, 90))
         lines.append(f"mov.b32 {{${2 * number}, ${2 * number + 1}}}, pair;")
     return "{" + "\n".join(lines) + "}"
 

@@ -11,7 +11,7 @@ checks.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.fp4.tiers.hopper.dequantize import pair_ptx
+from nibtile.fp4.common.fragment_ptx import pair_ptx
 
 _BYTES = gl.constexpr(gl.BlockedLayout([1, 1, 4, 4], [8, 4, 1, 1], [4, 1, 1, 1], [3, 2, 1, 0]))
 

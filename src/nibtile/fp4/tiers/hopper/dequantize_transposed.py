@@ -10,8 +10,8 @@ A tensor scale for each row lies along the sum. It goes into the block scales, w
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from nibtile.fp4.common.fragment_ptx import factors_ptx
 from nibtile.fp4.fragments import BYTE_MOVES
-from nibtile.fp4.tiers.hopper.dequantize import factors_ptx
 
 _BYTE_MOVES = gl.constexpr(BYTE_MOVES)
 # Two of NVFP4's scale bytes, times their rows' tensor scales.

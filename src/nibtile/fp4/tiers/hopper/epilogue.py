@@ -7,9 +7,11 @@ from triton.experimental.gluon import language as gl
 
 from nibtile.fp4.common.activation import activate
 from nibtile.fp4.common.dequantize import residual_scale
+from nibtile.fp4.common.scheduler import rows_of, stored_feature
 from nibtile.fp4.tiers.hopper.feature_scales import load_fp8_scales
-from nibtile.fp4.tiers.hopper.scheduler import first_read_row, part_start, rows_of, stored_feature
+from nibtile.fp4.tiers.hopper.tile_rows import first_read_row, part_start
 
+_SLOT = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [1, 4], [1, 0]))
 _BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
@@ -92,8 +94,16 @@ def load_vectors(
 
 
 @gluon.jit
+def in_register_order(acc: gl.tensor) -> gl.tensor:
+    """wgmma's `[64, rows]` as `[rows / 8, 512]`, whose last axis is pair, lane, row, feature."""
+    ROWS: gl.constexpr = acc.shape[1]
+    acc = acc.reshape([4, 2, 8, ROWS // 8, 4, 2]).permute(3, 0, 2, 4, 5, 1).reshape([ROWS // 8, 512])
+    return gl.convert_layout(acc, _SLOT, assert_trivial=True)
+
+
+@gluon.jit
 def as_rows(acc: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
-    """From `fixup.in_register_order` to `[rows, features]`, with terms and slices added up."""
+    """From `in_register_order` to `[rows, features]`, with terms and slices added up."""
     WIDTH: gl.constexpr = 8 * acc.shape[0]
     LAYOUT: gl.constexpr = _result_layout(WIDTH, CFG.terms, CFG.slices)
     ROWS: gl.constexpr = WIDTH // CFG.slices // CFG.terms

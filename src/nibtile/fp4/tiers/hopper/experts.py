@@ -12,35 +12,17 @@ from torch import Tensor
 from nibtile.fp4.common.combine import combine, scatter
 from nibtile.fp4.common.dense_rows import dense_rows, term_count
 from nibtile.fp4.common.fp8_rows import fp8_rows
+from nibtile.fp4.common.gemv_experts import declines_experts, moe_by_gemvs
 from nibtile.fp4.common.routing import Routes, route
 from nibtile.fp4.experts import Activation, token_passes
 from nibtile.fp4.params import FP4Operand, Layer, MoeBackwardParams, MoeParams
 from nibtile.fp4.tiers.hopper.gemm import gemm
-from nibtile.fp4.tiers.hopper.heuristics import (
-    MAX_K,
-    expert_block_m,
-    expert_schedule,
-    routed_tile,
-    sorts_first,
-    suits_gemvs,
-)
+from nibtile.fp4.tiers.hopper.heuristics import expert_block_m, expert_schedule, routed_tile, sorts_first, suits_gemvs
 from nibtile.fp4.tiers.triton.backward.ops import Dgrad, dequantized_dgrad, experts_backward
-from nibtile.layers.hopper.fp4_gemv import fp4_gemv, is_in_pairs
-from nibtile.layers.params import Matrix
-from nibtile.layers.triton.gemv import gemv_moe
+from nibtile.layers.ampere.fp4_gemv import is_in_pairs
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.gluon import tma_can_describe
 from nibtile.runtime.tiers import Declined
-
-
-def _declines(layer: Layer) -> Declined | None:
-    if layer.up.layout != "fragments" or layer.down.layout != "fragments":
-        return Declined("the experts' weights are not packed")
-    if max(layer.x.shape[1], layer.up_features) > MAX_K:
-        return Declined(f"it needs H and 2 * I of at most {MAX_K}")
-    if layer.ids.numel() == 0:
-        return Declined("no token has an expert")
-    return Declined("x is float32") if layer.x.dtype == torch.float32 else None
 
 
 class _Grouped:
@@ -93,14 +75,12 @@ def moe(params: MoeParams) -> Declined | None:
     layer, down_bias, activations, out = params
     x, ids, weights, activation, width, up, up_bias, down = layer
     experts, hidden = layer.experts, x.shape[1]
-    if declined := _declines(layer):
+    if declined := declines_experts(layer):
         return declined
 
-    up_shape, down_shape = (experts, layer.up_features, hidden), (experts, hidden, width)
     are_few = suits_gemvs(len(ids), ids.shape[1], experts, hidden, layer.up_features, width)
     if are_few and activations is None and is_in_pairs(x):
-        first, second = Matrix.of_operand(up, up_shape, up_bias), Matrix.of_operand(down, down_shape, down_bias)
-        gemv_moe(fp4_gemv, x, first, second, ids, weights, activation, out)
+        moe_by_gemvs(params)
         return None
     for part in token_passes(ids, hidden, width, x.itemsize):
         grouped, pairs = _Grouped(layer, ids[part], fp8=activations == "fp8"), ids[part].numel()
@@ -113,7 +93,7 @@ def moe(params: MoeParams) -> Declined | None:
 
 def moe_backward(params: MoeBackwardParams) -> Declined | None:
     layer = params.layer
-    if declined := _declines(layer):
+    if declined := declines_experts(layer):
         return declined
 
     def start(x: Tensor, ids: Tensor, gate_up: Tensor) -> tuple[Routes, Dgrad]:

@@ -9,9 +9,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibtile.fp4.common.operand import block_size
+from nibtile.fp4.common.scheduler import stored_feature
 from nibtile.fp4.formats import FP8_TOP
 from nibtile.fp4.tiers.hopper.dequantize import THREADS
-from nibtile.fp4.tiers.hopper.scheduler import stored_feature
 from nibtile.runtime.kernels.gluon import special_register, warp_all
 
 _LARGEST_THAT_FOLDS = gl.constexpr(2.0 ** (1 - FP8_TOP["mxfp4"]))

@@ -15,15 +15,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from nibtile.fp4.common.activation import epilogue_options
+from nibtile.fp4.common.fixup import Fixup, workspace_bytes
 from nibtile.fp4.common.operand import block_size
+from nibtile.fp4.common.scheduler import Problem
 from nibtile.fp4.experts import Activation
 from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tiers.hopper.consumer import consumer
 from nibtile.fp4.tiers.hopper.epilogue import EpilogueArgs
-from nibtile.fp4.tiers.hopper.fixup import Fixup, workspace_bytes
 from nibtile.fp4.tiers.hopper.heuristics import GROUPS, Schedule
 from nibtile.fp4.tiers.hopper.producer import SharedStorage, Sources, producer
-from nibtile.fp4.tiers.hopper.scheduler import Problem
 from nibtile.runtime.kernels.arguments import kernel_config
 from nibtile.runtime.kernels.gluon import element_type, tile_layout, tma_descriptor
 from nibtile.runtime.kernels.launch import launch
@@ -166,6 +166,8 @@ def gemm(
         terms=terms,
         grouped=table is not None,
         gathers=order is not None,
+        waits_for_routing=order is not None,  # only an expert layer's first GEMM comes right after it
+        tile_floats=64 * tiling.width,
         scales_a=a_scale is not None,
         scales_weight=weight_scale is not None and not scales_rows,
         scales_rows=scales_rows,
@@ -173,7 +175,7 @@ def gemm(
         vector=8 if (n | matrix_stride | row_stride | out.data_ptr() >> 1) % 8 == 0 else 1,
     )
     # With no split it goes untouched.
-    workspace = codes.new_empty(workspace_bytes(ctas * GROUPS, tiling.width)) if splits > 1 else codes
+    workspace = codes.new_empty(workspace_bytes(ctas * GROUPS, 64 * tiling.width)) if splits > 1 else codes
     launch(
         _hopper_gemm_kernel,
         (ctas,),

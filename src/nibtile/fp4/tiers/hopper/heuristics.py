@@ -10,7 +10,6 @@ from nibtile.runtime.device import Gpu
 from nibtile.runtime.integers import ceil_div, round_up
 
 GROUPS = 2  # warpgroups that multiply
-MAX_K = 2**22  # keeps the schedule's GEMMs within 32 bits
 BLOCK_MS = (2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 256)
 # Each of the experts' tiles, by the most rows that it is chosen for. They are few, since the taller ones are slow to
 # compile and narrow themselves at run time. Those have a second part, as an expert's rows scatter around their mean.

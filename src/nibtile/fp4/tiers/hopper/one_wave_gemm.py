@@ -18,8 +18,7 @@ from nibtile.fp4.common.dequantize import residual_scale
 from nibtile.fp4.common.epilogue import Epilogue, scaled_and_biased
 from nibtile.fp4.common.operand import as_operand, as_vector
 from nibtile.fp4.params import FP4Operand
-from nibtile.fp4.tiers.hopper.epilogue import as_rows
-from nibtile.fp4.tiers.hopper.fixup import in_register_order
+from nibtile.fp4.tiers.hopper.epilogue import as_rows, in_register_order
 from nibtile.fp4.tiers.hopper.heuristics import OneWaveTiling
 from nibtile.fp4.tiers.hopper.one_wave_weight import dequantize_step, feature_addresses, load_step
 from nibtile.runtime.integers import ceil_div

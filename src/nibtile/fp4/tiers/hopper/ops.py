@@ -6,17 +6,11 @@ from nibtile.fp4.common.dense_rows import copy_passes, dense_rows, of_rows, term
 from nibtile.fp4.common.fp8_rows import fp8_rows
 from nibtile.fp4.common.global_scale import row_scales
 from nibtile.fp4.formats import BLOCK_SIZES, RULES
+from nibtile.fp4.fragments import MAX_K
 from nibtile.fp4.params import FP4Operand, LinearBackwardParams, LinearParams, MatmulParams
 from nibtile.fp4.tiers.hopper.experts import moe, moe_backward
 from nibtile.fp4.tiers.hopper.gemm import gemm
-from nibtile.fp4.tiers.hopper.heuristics import (
-    MAX_K,
-    dgrad_schedule,
-    gemm_schedule,
-    one_wave_tiling,
-    small_tiling,
-    suits_rows,
-)
+from nibtile.fp4.tiers.hopper.heuristics import dgrad_schedule, gemm_schedule, one_wave_tiling, small_tiling, suits_rows
 from nibtile.fp4.tiers.hopper.one_wave_gemm import one_wave_gemm
 from nibtile.fp4.tiers.hopper.small_gemm import small_gemm
 from nibtile.runtime.device import gpu_of

@@ -15,17 +15,8 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from nibtile.fp4.common.operand import block_size, scale_offsets, word_offsets
-from nibtile.fp4.tiers.hopper.scheduler import (
-    assign_work,
-    first_read_row,
-    narrowed,
-    part_start,
-    receive_segment,
-    request_segment,
-    rows_of,
-    stored_feature,
-    takes_width,
-)
+from nibtile.fp4.common.scheduler import assign_work, receive_segment, request_segment, rows_of, stored_feature
+from nibtile.fp4.tiers.hopper.tile_rows import first_read_row, narrowed, part_start, takes_width
 from nibtile.runtime.kernels.gluon import cp_async, first_rows, tma_load
 from nibtile.runtime.kernels.pipeline import advance, producer_acquire, producer_commit_cp_async
 

@@ -1,10 +1,10 @@
 """Which calls the Hopper kernels take, and in which configurations."""
 
-import torch
 from torch import Tensor
 
 from nibtile.gdn.common.chunks import chunk_slots
-from nibtile.gdn.common.heuristics import FLOATS_A_TOKEN, scan_config
+from nibtile.gdn.common.eligible import declines
+from nibtile.gdn.common.heuristics import FLOATS_A_TOKEN
 from nibtile.gdn.common.launch import WyTerms, launch_scans, launch_wy, scan_in_segments
 from nibtile.gdn.common.sequences import index_vectors
 from nibtile.gdn.params import Batch, Rule, RuleBackwardParams, RuleParams, kind_of
@@ -22,25 +22,6 @@ from nibtile.runtime.tiers import Declined
 __all__ = ["chunked_rule", "rule_backward"]
 
 _ALONE = Overlap(0, 1)
-
-
-def _is_vectorizable(tensor: Tensor) -> bool:
-    """Triton knows a stride to be aligned only if it is a multiple of 16."""
-    *outer, inner = tensor.stride()
-    return inner == 1 and all(each % 16 == 0 for each in (*outer, tensor.shape[3], tensor.data_ptr()))
-
-
-def _declines(rule: Rule, batch: Batch) -> Declined | None:
-    if rule.q.dtype != torch.bfloat16:
-        return Declined("it needs bf16")
-    if batch.out.numel() == 0:
-        return Declined("there are no values")
-    if not all(map(_is_vectorizable, rule[:3])):
-        return Declined("it needs contiguous features in q, k and v, with widths and strides that are multiples of 16")
-    general = scan_config(gpu_of(rule.q.device), rule.k.shape[3], rule.v.shape[3], 2)
-    if general is None or general.chunk != CHUNK or general.block_k > 128:
-        return Declined("it needs K of at most 128, and V of at least 80")
-    return None
 
 
 def _wy_terms(
@@ -63,7 +44,7 @@ def _wy_terms(
 @precompiled(kind_of)
 def chunked_rule(params: RuleParams) -> Declined | None:
     rule, batch = params.keys_first()
-    if declined := _declines(rule, batch):
+    if declined := declines(rule, batch):
         return declined
     (entries, tokens, heads, value_width), (key_heads, key_width) = batch.out.shape, rule.k.shape[2:]
     # No copy may come between the two kernels: beside the WY kernel, the scan would not wait for it.
@@ -80,7 +61,7 @@ def chunked_rule(params: RuleParams) -> Declined | None:
 @precompiled(kind_of)
 def rule_backward(params: RuleBackwardParams) -> Declined | None:
     rule, batch, grads = params.keys_first()
-    if declined := _declines(rule, batch):
+    if declined := declines(rule, batch):
         return declined
     if grads.out.data_ptr() % 16:
         grads = grads._replace(out=grads.out.clone())

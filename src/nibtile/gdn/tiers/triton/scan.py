@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from nibtile.gdn.common.launch import SCALARS
-from nibtile.gdn.common.segments import find_job, map_rows, store_map
+from nibtile.gdn.common.segments import find_segment, first_segment_state, store_segment_state
 from nibtile.runtime.kernels.arguments import Strided, at, moved, offset_of
 from nibtile.runtime.kernels.pdl import pdl_wait
 
@@ -69,19 +69,12 @@ def scan_kernel(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    TILES: tl.constexpr = ((CFG.V + CFG.K if out is None else CFG.V) + CFG.block_v - 1) // CFG.block_v
     OPERANDS: tl.constexpr = k.ptr.dtype.element_ty
-    values = tl.program_id(0) % TILES * CFG.block_v + tl.arange(0, CFG.block_v)
-    keys = tl.arange(0, CFG.block_k)[None, :]
-    head, job = (tl.program_id(0) // TILES % CFG.heads).to(tl.int64), tl.program_id(0) // (TILES * CFG.heads)
-    in_state = (values[:, None] < CFG.V) & (keys < CFG.K)
-
-    sequence, batch, window, start, stop, opens, closes = find_job(
-        (cu_seqlens, sequences, tokens, length, windows), job, maps is not None, out is None
-    )
-    if (start < 0) | (opens & (tl.program_id(0) % TILES * CFG.block_v >= CFG.V)):  # a first segment needs no Phi
+    segment = find_segment((cu_seqlens, sequences, tokens, length, windows), maps is not None, out is None, CFG)
+    if segment.is_idle:
         return
-
+    batch, head, start, stop = segment.batch, segment.head, segment.start, segment.stop
+    values, keys = segment.first_value + tl.arange(0, CFG.block_v), tl.arange(0, CFG.block_k)[None, :]
     q, k = moved(q, (batch, 0, head // CFG.group)), moved(k, (batch, 0, head // CFG.group))
     v = moved(v, (batch, 0, head))
     rows, row = tl.arange(0, CFG.chunk), head * all_tokens + batch * tokens
@@ -89,16 +82,7 @@ def scan_kernel(
     for SCALES in tl.static_range(2 if tl.float16 == OPERANDS else 1):
         if SCALES == 0 or tl.sum(state * 0.0) != 0.0:
             state = tl.zeros((CFG.block_v, CFG.block_k), tl.float32)
-            if maps is not None:
-                mapped = map_rows(maps, window, head, values[:, None], CFG) + keys
-                if out is None:
-                    state = tl.where(values[:, None] - CFG.V == keys, 1.0, state)
-                else:
-                    state = tl.load(mapped, mask=in_state & (opens == 0), other=0.0)
-            if initial is not None:
-                source = at(initial, (sequence, head, keys, values[:, None]))
-                state += tl.load(source, mask=in_state & opens, other=0.0).to(tl.float32)
-
+            state = first_segment_state(state, segment, initial, maps, values[:, None], keys, out is None, CFG)
             for position in tl.range(start, stop, CFG.chunk, num_stages=1 if SCALES else CFG.stages):
                 token, live = tl.cast(position, tl.int64), rows < stop - position
                 has_keys, has_values = live[:, None] & (keys < CFG.K), live[:, None] & (values[None, :] < CFG.V)
@@ -129,9 +113,4 @@ def scan_kernel(
                     key = (key * tl.load(own + rows * SCALARS + 3, mask=live, other=0.0)[:, None]).to(OPERANDS)
                 state = tl.dot(update, key, state * (decay * shrink), input_precision=CFG.precision) * of_residual
 
-    if out is None:
-        kept = map_rows(maps, window, head, values[:, None], CFG)
-        store_map(kept, state, values[:, None], keys, CFG, tl.float32 != OPERANDS)
-    elif final is not None:
-        kept = at(final, (sequence, head, keys, values[:, None]))
-        tl.store(kept, state, mask=in_state & closes)
+    store_segment_state(state, values[:, None], keys, segment, final, maps, out is None, tl.float32 != OPERANDS, CFG)

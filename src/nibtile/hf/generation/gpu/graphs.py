@@ -72,9 +72,10 @@ class Session:
                 return str(error)
             if not isinstance(error, BuildError):
                 raise
-            if tiers.state.forced is not None or tiers.best_tier(self.arena.device, FAMILY) != "hopper":
+            tier = tiers.best_tier(self.arena.device, FAMILY)
+            if tiers.state.forced is not None or tier not in tiers.GLUON_TIERS:
                 raise
-            tiers.give_up(FAMILY, "hopper", error, "triton")
+            tiers.give_up(FAMILY, tier, error, "triton")
             return self._build(step)
 
     def _build(self, step: Step | ForwardStep) -> Graph:

@@ -22,7 +22,7 @@ from nibtile.layers.triton.dense_gemm import dense_gemm
 from nibtile.layers.triton.dense_gemv import dense_gemv
 from nibtile.layers.triton.gemv import Gemv
 from nibtile.layers.triton.rows import add_and_normalise
-from nibtile.runtime.tiers import best_tier
+from nibtile.runtime.tiers import GLUON_TIERS, best_tier
 
 FAMILY = "layers"  # in the table of tiers
 MOST_GEMV_RESULTS = 2048  # Up to here a dense GEMM has too few tiles, and each row had better read the weight anew.
@@ -54,7 +54,7 @@ def has_gemv(x: Rows, projection: Projection) -> bool:
         return not isinstance(projection.weight, Tensor) or projection.weight.stride(-1) == 1
     inputs = [x.x] if x.norm is None else [x.x, x.norm.weight]
     is_in_pairs = all(each.dtype == torch.bfloat16 and each.data_ptr() % 4 == 0 for each in inputs)
-    is_packed = operand_of(projection.weight).layout == "fragments" and best_tier(x.x.device, FAMILY) == "hopper"
+    is_packed = operand_of(projection.weight).layout == "fragments" and best_tier(x.x.device, FAMILY) in GLUON_TIERS
     return is_in_pairs and is_packed and x.x.stride(0) % 2 == 0 and projection.activations is None
 
 
@@ -63,7 +63,7 @@ def gemv(x: Rows, matrices: Sequence[Matrix], out: Tensor, **options: Any) -> Te
     if not matrices[0].is_fp4:
         dense_gemv(call)
     else:
-        from nibtile.layers.hopper.fp4_gemv import fp4_gemv
+        from nibtile.layers.ampere.fp4_gemv import fp4_gemv
 
         fp4_gemv(call)
     return out

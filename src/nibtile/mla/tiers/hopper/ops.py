@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from nibtile.mla.common import forms
-from nibtile.mla.common.features import lanes_of
+from nibtile.mla.common.features import is_vectorizable, lanes_of
 from nibtile.mla.params import AttentionParams, PrefillParams
 from nibtile.mla.tiers.hopper.expanded.attention import expanded_attention
 from nibtile.mla.tiers.hopper.expanded.expansion import expand_cache
@@ -20,15 +20,9 @@ __all__ = ["attention", "prefill"]
 _UNALIGNED = Declined("it needs queries and a result whose features lie in aligned vectors of 16 bytes")
 
 
-def _is_vectorizable(tensor: Tensor) -> bool:
-    """Whether the features lie in aligned runs of 16 bytes."""
-    *outer, inner = (stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return inner == 1 and math.gcd(16, tensor.data_ptr(), *(each * tensor.element_size() for each in outer)) == 16
-
-
 def _suits(cache: Tensor) -> bool:
     """The tokens' stride is compiled in. Where pages lie inside tokens, it would follow their number."""
-    return _is_vectorizable(cache) and (cache.stride(1) <= cache.stride(0) or cache.shape[0] == 1)
+    return is_vectorizable(cache) and (cache.stride(1) <= cache.stride(0) or cache.shape[0] == 1)
 
 
 def _longest_line(params: AttentionParams) -> int:
@@ -49,7 +43,7 @@ def _declines_either_form(params: AttentionParams) -> Declined | None:
         return Declined("there are no queries")
     if not _suits(params.latent_cache) or (rope and not _suits(params.rope_cache)):
         return Declined("it needs a cache whose features lie in aligned vectors of 16 bytes, and tokens inside pages")
-    return _UNALIGNED if rope and not _is_vectorizable(params.q_rope) else None
+    return _UNALIGNED if rope and not is_vectorizable(params.q_rope) else None
 
 
 def _declines_absorbed(params: AttentionParams) -> Declined | None:
@@ -65,7 +59,7 @@ def _takes_expanded(params: AttentionParams, weight: Tensor) -> bool:
     return (
         _declines_either_form(params) is None
         and {params.q_latent.shape[3], params.out.shape[3]} <= {32, 64, 128}
-        and all(map(_is_vectorizable, (params.q_latent, params.out, weight)))
+        and all(map(is_vectorizable, (params.q_latent, params.out, weight)))
         and weight.stride(1) >= weight.shape[2]
     )
 
@@ -73,7 +67,7 @@ def _takes_expanded(params: AttentionParams, weight: Tensor) -> bool:
 def attention(params: AttentionParams) -> Declined | None:
     if declined := _declines_absorbed(params):
         return declined
-    if not (_is_vectorizable(params.q_latent) and _is_vectorizable(params.out)):
+    if not (is_vectorizable(params.q_latent) and is_vectorizable(params.out)):
         return _UNALIGNED
     attend(params)
     return None

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from nibtile.mla.common.expanded_cache import Expanded, empty_expanded
 from nibtile.mla.common.paging import key_range, load_entries, place_keys
+from nibtile.mla.common.splits import cache_arguments
 from nibtile.mla.heuristics import EXPANDED_KEYS
 from nibtile.mla.params import AttentionParams
 from nibtile.mla.tiers.triton.heuristics import expansion_config
-from nibtile.mla.tiers.triton.rows import cache_arguments, dequantized, load_rows, rows_at
+from nibtile.mla.tiers.triton.rows import dequantized, load_rows, rows_at
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.arguments import kernel_config, strided

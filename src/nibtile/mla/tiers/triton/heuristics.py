@@ -3,20 +3,11 @@
 import functools
 from dataclasses import dataclass
 
+from nibtile.mla.heuristics import AttentionConfig
 from nibtile.runtime.device import Gpu
 from nibtile.runtime.integers import tile_for
 
 _WIDEST_LATENT, _WIDEST_ROPE = 512, 128  # that stay in one tile
-
-
-@dataclass(frozen=True)
-class AttentionConfig:
-    block_m: int  # queries times heads
-    block_n: int
-    latent_tile: int
-    rope_tile: int
-    warps: int
-    stages: int
 
 
 @functools.lru_cache(maxsize=4096)

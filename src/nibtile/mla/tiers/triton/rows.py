@@ -4,15 +4,11 @@ import triton
 import triton.language as tl
 
 from nibtile.mla.common.features import feature_pointers
-from nibtile.mla.params import SCALE_GROUP, AttentionParams
-from nibtile.runtime.kernels.arguments import Strided, by_token, offset_of, strided
+from nibtile.mla.params import SCALE_GROUP
+from nibtile.runtime.kernels.arguments import offset_of
 from nibtile.runtime.kernels.minifloats import e4m3_values
 
 GROUP = tl.constexpr(SCALE_GROUP)
-
-
-def cache_arguments(params: AttentionParams) -> tuple[Strided | None, ...]:
-    return by_token(params.latent_cache), by_token(params.rope_cache), strided(params.latent_scales)
 
 
 @triton.jit

@@ -1,7 +1,8 @@
 """Stream-K's fixup: the partial accumulators of the CTAs that share a tile are added up in a fixed order.
 
-Every consumer of every CTA has two slots of workspace, each its accumulator in register order and then a flag of
-`runtime.kernels.semaphores`. The CTA with a tile's last step is its *owner*. The others publish their accumulators in
+A CTA has `groups` of warps, each with an accumulator of `tile_floats`, which is a tuple of matrices. Every group has two
+slots of workspace, each for its accumulator and then a flag of `runtime.kernels.semaphores`.
+ The CTA with a tile's last step is its *owner*. The others publish their accumulators in
 their first slot and raise its flag, and the owner adds them to its own.
 
 CUDA promises no order of CTAs, so a peer may not even start until the owner has ended. The owner therefore looks
@@ -16,13 +17,10 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.fp4.tiers.hopper.scheduler import part_start
-from nibtile.runtime.kernels.gluon import barrier
+from nibtile.runtime.kernels.gluon import barrier, thread_numbers
 from nibtile.runtime.kernels.semaphores import MARKS, lower_flags, poll_flags, raise_flag
 
-_SLOT = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [1, 4], [1, 0]))
 _MOST_OWNERS = gl.constexpr(MARKS - 1)
-_BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 class Fixup(NamedTuple):
@@ -31,58 +29,53 @@ class Fixup(NamedTuple):
 
 
 @gluon.constexpr_function
-def _slot_floats(width: int) -> int:
-    return 64 * width + 32
+def _slot_floats(tile_floats: int) -> int:
+    return tile_floats + 32
 
 
-def workspace_bytes(consumers: int, width: int) -> int:
-    return 2 * consumers * _slot_floats(width) * 4
-
-
-@gluon.jit
-def in_register_order(acc: gl.tensor) -> gl.tensor:
-    """wgmma's `[64, rows]` as `[rows / 8, 512]`, whose last axis is pair, lane, row, feature."""
-    ROWS: gl.constexpr = acc.shape[1]
-    acc = acc.reshape([4, 2, 8, ROWS // 8, 4, 2]).permute(3, 0, 2, 4, 5, 1).reshape([ROWS // 8, 512])
-    return gl.convert_layout(acc, _SLOT, assert_trivial=True)
+def workspace_bytes(groups: int, tile_floats: int) -> int:
+    return 2 * groups * _slot_floats(tile_floats) * 4
 
 
 @gluon.jit
 def _slot(workspace: gl.tensor, number: gl.tensor, GROUP: gl.constexpr, CFG: gl.constexpr) -> gl.tensor:
     """CTA p has the numbers 2p and 2p + 1."""
     floats = gl.multiple_of(workspace.to(gl.pointer_type(gl.float32)), 16)
-    return floats + (number * CFG.groups + GROUP) * _slot_floats(CFG.width)
+    return floats + (number * CFG.groups + GROUP) * _slot_floats(CFG.tile_floats)
 
 
 @gluon.jit
 def _flag(slot: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
-    return (slot + 64 * CFG.width).to(gl.pointer_type(gl.int64))
+    return (slot + CFG.tile_floats).to(gl.pointer_type(gl.int64))
 
 
 @gluon.jit
-def _offsets(PART: gl.constexpr, CFG: gl.constexpr) -> gl.tensor:
-    lines = part_start(CFG.parts, PART) // 8 + gl.arange(0, CFG.parts[PART] // 8, gl.SliceLayout(1, _SLOT))[:, None]
-    return lines * 512 + gl.arange(0, 512, gl.SliceLayout(0, _SLOT))[None, :]
-
-
-@gluon.jit
-def _leave(acc: gl.tuple, slot: gl.tensor, CFG: gl.constexpr) -> None:
+def _addresses(acc: gl.tuple, slot: gl.tensor) -> gl.tuple:
+    addresses: gl.tuple = ()
     for part in gl.static_range(len(acc)):
-        gl.store(slot + _offsets(part, CFG), acc[part])
+        lines = gl.arange(0, acc[part].shape[0], gl.SliceLayout(1, acc[part].type.layout))[:, None]
+        columns = gl.arange(0, acc[part].shape[1], gl.SliceLayout(0, acc[part].type.layout))[None, :]
+        addresses += (slot + (lines * acc[part].shape[1] + columns),)
+        slot += acc[part].numel
+    return addresses
+
+
+@gluon.jit
+def _leave(acc: gl.tuple, slot: gl.tensor) -> None:
+    addresses = _addresses(acc, slot)
+    for part in gl.static_range(len(acc)):
+        gl.store(addresses[part], acc[part])
     barrier()  # one thread releases what all wrote
 
 
 @gluon.jit
-def _load(slot: gl.tensor, mask: "gl.tensor | None", CFG: gl.constexpr) -> gl.tuple:
-    parts: gl.tuple = ()
-    for part in gl.static_range(len(CFG.parts)):
-        parts += (gl.load(slot + _offsets(part, CFG), mask, None if mask is None else 0.0, cache_modifier=".cg"),)
-    return parts
+def _load(like: gl.tuple, slot: gl.tensor, mask: "gl.tensor | None") -> gl.tuple:
+    return [gl.load(each, mask, None if mask is None else 0.0, cache_modifier=".cg") for each in _addresses(like, slot)]
 
 
 @gluon.jit
-def _add(acc: gl.tuple, slot: gl.tensor, mask: "gl.tensor | None", CFG: gl.constexpr) -> gl.tuple:
-    parts = _load(slot, mask, CFG)
+def _add(acc: gl.tuple, slot: gl.tensor, mask: "gl.tensor | None") -> gl.tuple:
+    parts = _load(acc, slot, mask)
     added: gl.tuple = ()
     for part in gl.static_range(len(acc)):
         added += (acc[part] + parts[part],)
@@ -107,14 +100,16 @@ def _flags(
     fixup: gl.tuple, first: gl.tensor, owner: gl.tensor, GROUP: gl.constexpr, CFG: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """One for each thread, and whether it is a peer's."""
-    ctas = first + gl.arange(0, 128, _BY_THREAD)
+    ctas = first + thread_numbers()
     return _flag(_slot(fixup.workspace, 2 * ctas, GROUP, CFG), CFG), ctas < owner
 
 
 @gluon.jit
 def _least(values: gl.tensor) -> gl.tensor:
     """Of one value a thread. A plain reduction takes a barrier more, and on Triton 3.9 makes the kernel spill."""
-    return gl.min(gl.convert_layout(gl.min(values.reshape([4, 32]), 1), gl.BlockedLayout([4], [32], [4], [0])), 0)
+    WARPS: gl.constexpr = gl.num_warps()
+    by_warp = gl.min(values.reshape([WARPS, 32]), 1)
+    return gl.min(gl.convert_layout(by_warp, gl.BlockedLayout([WARPS], [32], [WARPS], [0])), 0)
 
 
 @gluon.jit
@@ -127,7 +122,7 @@ def fixup_tile(
     GROUP: gl.constexpr,
     CFG: gl.constexpr,
 ) -> tuple[gl.tuple, gl.tensor]:
-    """For one of the at most 128 CTAs from `first` on that share a tile.
+    """For one of the CTAs from `first` on that share a tile. They are no more than a group has threads.
 
     Returns whether it is the one to finish the tile, after the tile's sums if it is.
     """
@@ -137,20 +132,21 @@ def fixup_tile(
         leaves = _least(poll_flags(flags, fixup.nonce, awaited, CFG.polls)) <= 0
     if leaves:
         slot = _slot(fixup.workspace, 2 * cta + owns.to(gl.int32), GROUP, CFG)
-        _leave(acc, slot, CFG)
+        _leave(acc, slot)
         if not owns:
             mark = raise_flag(_flag(slot, CFG), fixup.nonce) - (fixup.nonce + 1)
             finishes, owner = mark.to(gl.uint64) < _MOST_OWNERS, mark.to(gl.int32)
         if finishes:  # a peer starts at its own flag, by which it acquires what the others released
             finishes = ~_hand_over(fixup, gl.where(owns, first, cta), owner, GROUP, CFG)
         if finishes:
-            acc = _load(_slot(fixup.workspace, 2 * owner + 1, GROUP, CFG), None, CFG)
+            acc = _load(acc, _slot(fixup.workspace, 2 * owner + 1, GROUP, CFG), None)
     if finishes:
         flags, awaited = _flags(fixup, first, owner, GROUP, CFG)
         lower_flags(flags, awaited)
-        AT_ONCE: gl.constexpr = 4 if CFG.width <= 16 else 2 if CFG.width == 32 else 1
+        EACH: gl.constexpr = CFG.tile_floats // (32 * gl.num_warps())
+        AT_ONCE: gl.constexpr = 4 if EACH <= 8 else 2 if EACH == 16 else 1
         for peer in range(first, owner, AT_ONCE):
             for ahead in gl.static_range(AT_ONCE):
                 slot = _slot(fixup.workspace, 2 * (peer + ahead), GROUP, CFG)
-                acc = _add(acc, slot, peer + ahead < owner if ahead else None, CFG)
+                acc = _add(acc, slot, peer + ahead < owner if ahead else None)
     return acc, finishes

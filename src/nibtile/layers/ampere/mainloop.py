@@ -3,8 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.layers.hopper.copies import COMMIT, copy_weights, copy_x, features_of, in_round, places_of
-from nibtile.layers.hopper.ptx import HEADROOM, step_ptx
+from nibtile.layers.ampere.copies import COMMIT, copy_weights, copy_x, features_of, in_round, places_of
+from nibtile.layers.ampere.ptx import HEADROOM, step_ptx
 from nibtile.layers.triton.gemv import load_constants, weigh
 from nibtile.runtime.kernels.gluon import from_lane, run_ptx
 
@@ -34,7 +34,7 @@ def _steps(
 ) -> gl.tuple:
     """So many turns, onto a thread's sums of its two features and of x's squares."""
     OFFSET: gl.constexpr = -1 if inputs.norm is None else CFG.offset
-    ptx: gl.constexpr = step_ptx(CFG.threads, CFG.depth, CFG.format, OFFSET, RAISES_CODES)
+    ptx: gl.constexpr = step_ptx(CFG.threads, CFG.depth, CFG.format, OFFSET, RAISES_CODES, CFG.capability)
     UNROLLS: gl.constexpr = CFG.steps <= _MOST_UNROLLED and not RAISES_CODES
     for step in range(COUNT if UNROLLS else COUNT + unknown_zero()):
         if not UNROLLS:

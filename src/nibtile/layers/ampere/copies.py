@@ -13,7 +13,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.layers.hopper.ptx import copy_ptx
+from nibtile.layers.ampere.ptx import copy_ptx
 from nibtile.layers.triton.gemv import Place, is_inside, locate
 from nibtile.layers.triton.matrices import pick
 from nibtile.runtime.kernels.gluon import from_lane, shared_start, special_register

@@ -16,9 +16,9 @@ from triton.experimental.gluon import language as gl
 from nibtile.fp4.common.activation import activate
 from nibtile.fp4.formats import BLOCK_SIZES
 from nibtile.fp4.fragments import UNIT
-from nibtile.layers.hopper.copies import COMMIT, Inputs, copy_weights, copy_x, features_of, locate_thread, places_of
-from nibtile.layers.hopper.heuristics import parts_and_splits, warps_and_depth
-from nibtile.layers.hopper.mainloop import IN_ORDER, mainloop, unknown_zero
+from nibtile.layers.ampere.copies import COMMIT, Inputs, copy_weights, copy_x, features_of, locate_thread, places_of
+from nibtile.layers.ampere.heuristics import parts_and_splits, warps_and_depth
+from nibtile.layers.ampere.mainloop import IN_ORDER, mainloop, unknown_zero
 from nibtile.layers.triton.gemv import Gemv, Place, launch_gemv, load_addends, load_constants, store_result, wait
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
@@ -147,6 +147,7 @@ def fp4_gemv(call: Gemv) -> None:
         parts * splits,
         registers=_REGISTERS,
         format=matrix.format,
+        capability=gpu.capability,
         units=units,
         unit_scales=UNIT * UNIT // BLOCK_SIZES[str(matrix.format)],
         panels=0 if call.ids is None else matrix.data.shape[1],

@@ -1,4 +1,4 @@
-"""The stream-K tile scheduler. A CTA's producer and consumers each work out its steps for themselves.
+"""The stream-K tile scheduler. Each warp of a CTA works out its steps for itself.
 
 Whole tiles are dealt out in turn while there is one for every CTA. The steps of the remaining tiles are then laid
 end to end and cut into equal runs, so a run touches at most two tiles. The CTA that has a tile's last step
@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language.extra.cuda import gdc_wait
 
-from nibtile.runtime.kernels.arguments import KernelConfig
 from nibtile.runtime.kernels.counting import divide
 from nibtile.runtime.kernels.gluon import from_lane, special_register
+from nibtile.runtime.kernels.pdl import pdl_wait_only
 
 # Neighbouring CTAs walk this many row tiles before the next feature tile, so that both operands stay in L2.
 _BAND = gl.constexpr(4)
@@ -61,8 +60,7 @@ class Segment(NamedTuple):
 def assign_work(problem: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
     cta, ctas = gl.program_id(0), gl.num_programs(0)
     if CFG.grouped:
-        if CFG.gathers:  # only an expert layer's first GEMM comes right after the routing
-            gdc_wait()
+        pdl_wait_only(CFG.waits_for_routing)
         m_tiles = gl.load(problem.table, cache_modifier=".cg")
     else:
         m_tiles = problem.matrices * gl.cdiv(problem.m, CFG.block_m)
@@ -132,24 +130,6 @@ def rows_of(segment: gl.tuple, CFG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]
     return segment.first_row * TERMS, segment.end_row * TERMS
 
 
-@gluon.constexpr_function
-def narrowed(config: KernelConfig, number: int) -> KernelConfig:
-    """For the tiles that take one of `heuristics.Tiling.routed_widths`."""
-    width, parts = config.given["widths"][number], config.given["parts"]
-    return (
-        config
-        if width == sum(parts)
-        else config.replace(parts=(width,), fixes_up=False, tma=config.given["tma"] and width == parts[0])
-    )
-
-
-@gluon.jit
-def takes_width(segment: gl.tuple, NUMBER: gl.constexpr, CFG: gl.constexpr) -> gl.tensor:
-    """Whether that is the least that holds its rows. A split tile takes the last: each fixup is slow to compile."""
-    rows = gl.where(segment.is_whole, (segment.end_row - segment.first_row) * CFG.terms, CFG.width)
-    return (rows <= CFG.widths[NUMBER]) & (rows > (CFG.widths[NUMBER - 1] if NUMBER else 0))
-
-
 @gluon.jit
 def stored_feature(feature: gl.tensor, problem: gl.tuple, CFG: gl.constexpr) -> gl.tensor:
     """Its row of the weight. Under a gate, a panel is eight of the gate's features and the eight that they multiply."""
@@ -157,15 +137,3 @@ def stored_feature(feature: gl.tensor, problem: gl.tuple, CFG: gl.constexpr) -> 
         return feature // 16 * 8 + feature % 8 + feature // 8 % 2 * (problem.n // 2)
     else:
         return feature
-
-
-@gluon.constexpr_function
-def part_start(parts: tuple[int, ...], part: int) -> int:
-    return sum(parts[:part])
-
-
-@gluon.jit
-def first_read_row(segment: gl.tuple, CFG: gl.constexpr) -> gl.tensor:
-    """TMA is slow past a tensor's end, so a short last tile reaches back, over rows that it does not store."""
-    first_row, end_row = rows_of(segment, CFG)
-    return gl.maximum(gl.minimum(first_row, end_row - CFG.parts[0]), 0) if CFG.tma else first_row

@@ -10,7 +10,7 @@ A code is read as its value times 2^-126, so x is multiplied by 2^100. That is e
 
 from triton.experimental import gluon
 
-from nibtile.fp4.tiers.hopper.dequantize import mxfp4_factors_ptx, pair_ptx
+from nibtile.fp4.common.fragment_ptx import e4m3_ptx, multiply_ptx, mxfp4_factors_ptx, pair_ptx
 
 # Sums are kept at 2^-8 of their value, so that no block's overflows before its scale is applied.
 HEADROOM = 8
@@ -35,7 +35,22 @@ def _power_ptx(exponent: int) -> str:
 
 
 @gluon.constexpr_function
-def _mma_ptx(threads: int, raises_codes: bool) -> str:
+def _raise_ptx(raised: str, x: str, capability: int) -> str:
+    """A pair of x times 2^100, or NaN for one that is too small. Before sm_90, carries into the signs compare them."""
+    lines = [_power_ptx(_RAISED_BY) + multiply_ptx(raised, x, "power", capability)]
+    if capability >= 90:
+        lines.append(f"abs.bf16x2 moved, {x};" + _power_ptx(_LEAST) + "set.lt.u32.bf16x2 small, moved, power;")
+        lines.append(f"mov.b32 power, 0; set.ne.u32.bf16x2 moved, {x}, power;")
+        lines.append(f"lop3.b32 {raised}, {raised}, small, moved, 0xF8;")
+    else:
+        lines.append(f"and.b32 moved, {x}, 0x7FFF7FFF; add.u32 small, moved, {0x80008000 - (127 + _LEAST) * 0x800080};")
+        lines.append("add.u32 moved, moved, 0x7FFF7FFF; not.b32 small, small; and.b32 small, small, moved;")
+        lines.append(f"prmt.b32 small, small, 0, 0xBB99; or.b32 {raised}, {raised}, small;")
+    return "\n".join(lines)
+
+
+@gluon.constexpr_function
+def _mma_ptx(threads: int, raises_codes: bool, capability: int) -> str:
     """The eight blocks' sums, and `restore`, which takes them to the accumulators' scale.
 
     The thread's x is of the block `pair` of the step's eight. One operand serves the same block of both units, whose
@@ -53,7 +68,7 @@ def _mma_ptx(threads: int, raises_codes: bool) -> str:
         lines.append(f"setp.eq.u32 own, block, {4 * block}; selp.b32 b0, {x}0, 0, own; selp.b32 b1, {x}1, 0, own;")
         for unit in range(2):
             lines += [pair_ptx(number, f"word{4 * unit + block}", f"a{number}") for number in range(4)]
-            lines += [f"mul.bf16x2 a{number}, a{number}, power;" for number in range(4) if raises_codes]
+            lines += [multiply_ptx(f"a{each}", f"a{each}", "power", capability) for each in range(4) if raises_codes]
             sums = "{" + ", ".join(f"sum{4 * unit + each}" for each in range(4)) + "}"
             lines.append(
                 f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {sums}, {{a0, a1, a2, a3}}, {{b0, b1}}, {sums};"
@@ -62,7 +77,7 @@ def _mma_ptx(threads: int, raises_codes: bool) -> str:
 
 
 @gluon.constexpr_function
-def _accumulate_ptx(format: str) -> str:
+def _accumulate_ptx(format: str, capability: int) -> str:
     """Lanes 0 and 1 keep the first unit's sums, and the others the second's.
 
     Sums go by feature and then by block, and scales by block and then by feature.
@@ -70,7 +85,7 @@ def _accumulate_ptx(format: str) -> str:
     lines = ["and.b32 block, $6, 2; setp.eq.u32 own, block, 0;"]
     if format == "nvfp4":
         lines += [f"selp.f32 sum{each}, sum{each}, sum{4 + each}, own;" for each in range(4)]
-        lines.append("mov.b32 {low, high}, scales; cvt.rn.f16x2.e4m3x2 a0, low; cvt.rn.f16x2.e4m3x2 a1, high;")
+        lines += ["mov.b32 {low, high}, scales;", e4m3_ptx("a0", "low", capability), e4m3_ptx("a1", "high", capability)]
         lines.append("mov.b32 {half0, half2}, a0; mov.b32 {half1, half3}, a1;")
         lines += [f"cvt.f32.f16 factor{each}, half{each};" for each in range(4)]
         for at, other in (0, 1), (2, 3):
@@ -86,13 +101,13 @@ def _accumulate_ptx(format: str) -> str:
 
 
 @gluon.constexpr_function
-def step_ptx(threads: int, depth: int, format: str, offset: int, raises_codes: bool) -> str:
+def step_ptx(threads: int, depth: int, format: str, offset: int, raises_codes: bool, capability: int) -> str:
     """From a thread's three places in the ring ($3 to $5), onto its two features' sums and x's squares.
 
     $6 is the thread's lane in its warp. An `offset` of -1 means no norm.
     """
     lines = [
-        ".reg .b32 word<8>, a<4>, b<2>, x<2>, raised<2>, gain<2>, factor<4>, scales, moved, block, power, small;",
+        ".reg .b32 word<8>, a<4>, b<2>, x<2>, raised<2>, gain<2>, factor<4>, scales, moved, other, block, power, small;",
         ".reg .b16 low, high, half<4>; .reg .f32 sum<8>, wide, restore; .reg .pred own;",
         f"cp.async.wait_group {depth - 1};",
         "ld.shared.v2.b32 {x0, x1}, [$4]; ld.shared.b32 scales, [$5]; mov.f32 $2, $9;",
@@ -104,8 +119,10 @@ def step_ptx(threads: int, depth: int, format: str, offset: int, raises_codes: b
         if offset >= 0:
             for widen in f"shl.b32 moved, {x}, 16;", f"and.b32 moved, {x}, 0xFFFF0000;":
                 lines.append(f"{widen} mov.b32 wide, moved; fma.rn.f32 $2, wide, wide, $2;")
-            lines.append(f"fma.rn.bf16x2 {x}, {x}, {gain}, {x};" if offset else f"mul.bf16x2 {x}, {x}, {gain};")
-        lines.append(_power_ptx(_RAISED_BY) + f"mul.bf16x2 {raised}, {x}, power; abs.bf16x2 moved, {x};")
-        lines.append(_power_ptx(_LEAST) + "set.lt.u32.bf16x2 small, moved, power; mov.b32 power, 0;")
-        lines.append(f"set.ne.u32.bf16x2 moved, {x}, power; lop3.b32 {raised}, {raised}, small, moved, 0xF8;")  # NaN
-    return "{" + "\n".join([*lines, _mma_ptx(threads, raises_codes), _accumulate_ptx(format)]) + "}"
+            lines.append(f"fma.rn.bf16x2 {x}, {x}, {gain}, {x};" if offset else multiply_ptx(x, x, gain, capability))
+        lines.append(_raise_ptx(raised, x, capability))
+    return (
+        "{"
+        + "\n".join([*lines, _mma_ptx(threads, raises_codes, capability), _accumulate_ptx(format, capability)])
+        + "}"
+    )

@@ -1,0 +1,101 @@
+"""Which calls the `mma.sync` kernels take, and what runs around them."""
+
+import torch
+from torch import Tensor
+
+from nibtile.fp4.common.combine import combine
+from nibtile.fp4.common.dense_rows import copy_passes, dense_rows, of_rows, term_count
+from nibtile.fp4.common.gemv_experts import declines_experts, moe_by_gemvs
+from nibtile.fp4.common.global_scale import row_scales
+from nibtile.fp4.common.routing import route
+from nibtile.fp4.experts import token_passes
+from nibtile.fp4.formats import RULES
+from nibtile.fp4.fragments import MAX_K
+from nibtile.fp4.params import FP4Operand, LinearParams, MatmulParams, MoeParams
+from nibtile.fp4.tiers.ampere.cublas import linear_by_cublas, suits_cublas
+from nibtile.fp4.tiers.ampere.gemm import gemm
+from nibtile.fp4.tiers.ampere.heuristics import expert_block_m, expert_schedule, gemm_schedule, suits_gemvs
+from nibtile.layers.ampere.fp4_gemv import is_in_pairs
+from nibtile.runtime.device import gpu_of
+from nibtile.runtime.kernels.gluon import tma_can_describe
+from nibtile.runtime.tiers import Declined
+
+__all__ = ["linear", "matmul", "moe"]
+
+_FP8 = Declined("the activations are FP8")
+
+
+def _declines(weight: FP4Operand, m: int, n: int, k: int) -> Declined | None:
+    if 0 in (m, n, k) or k > MAX_K:
+        return Declined(f"it needs M, N and K above 0, and K of at most {MAX_K}")
+    return None if weight.layout == "fragments" else Declined("the weight is not packed")
+
+
+def _multiply(
+    a: Tensor, a_scale: Tensor | None, weight: FP4Operand, bias: Tensor | None, out: Tensor, terms: int = 1
+) -> None:
+    schedule = gemm_schedule(gpu_of(a.device), len(a), out.shape[1], a.shape[1])
+    gemm(a, a_scale, weight, bias, out, schedule=schedule, terms=terms)
+
+
+def linear(params: LinearParams) -> Declined | None:
+    x, activations, input_scale, weight, bias, out = params
+    (m, n), k, terms = out.shape, x.shape[1], term_count(x.dtype, weight.format) if activations is None else 1
+    if declined := _FP8 if activations == "fp8" else _declines(weight, m, n, k):
+        return declined
+    if terms > 2:
+        return Declined("x is float32")
+
+    if activations is None and terms == 1 and tma_can_describe(x):
+        if suits_cublas(x, weight, bias, out):
+            linear_by_cublas(x, weight, bias, out)
+        else:
+            _multiply(x, None, weight, bias, out)
+        return None
+    if activations == "nvfp4" and input_scale is None:
+        input_scale = x.new_empty((m,), dtype=torch.float32)
+        row_scales(x, RULES[activations][0], input_scale)
+    for _, part in copy_passes(1, m, k * terms):
+        scale = of_rows(input_scale, part)
+        _multiply(dense_rows(x[part], activations, scale, terms=terms), scale, weight, bias, out[part], terms)
+    return None
+
+
+def matmul(params: MatmulParams) -> Declined | None:
+    a, b, out = params
+    (batch, m, n), k = out.shape, 2 * a.codes.shape[2]
+    if declined := _declines(b, batch * m, n, k):
+        return declined
+    for matrix in range(batch):
+        for _, part in copy_passes(1, m, k, a.layout):
+            rows = a.part(slice(matrix, matrix + 1), part)
+            _multiply(dense_rows(rows), of_rows(a.global_scale, part), b.at(matrix), None, out[matrix, part])
+    return None
+
+
+def moe(params: MoeParams) -> Declined | None:
+    layer, down_bias, activations, out = params
+    x, ids, weights, activation, width, up, up_bias, down = layer
+    gpu, experts, hidden = gpu_of(x.device), layer.experts, x.shape[1]
+    if declined := _FP8 if activations else declines_experts(layer):
+        return declined
+    if suits_gemvs(gpu, *ids.shape, experts, hidden * (layer.up_features + width)) and is_in_pairs(x):
+        moe_by_gemvs(params)
+        return None
+
+    terms = max(term_count(x.dtype, each.format) for each in (up, down))
+    for part in token_passes(ids, hidden, width, x.itemsize):
+        routing = *ids[part].shape, experts
+        block_m, rows = expert_block_m(*routing, terms), x[part]
+        routes = route(ids[part], experts, block_m // terms)
+        for weight, bias, n, order, function in (
+            (up, up_bias, width, routes.tokens, activation),
+            (down, down_bias, hidden, None, None),
+        ):
+            a = rows if terms == 1 and tma_can_describe(rows) else dense_rows(rows, terms=terms)
+            rows, features = x.new_empty((ids[part].numel(), n)), n * (function.parts if function else 1)
+            schedule = expert_schedule(gpu, block_m, *routing, terms, features, a.shape[1])
+            gemm(a, None, weight, bias, rows, routes.table, order, schedule=schedule, terms=terms, activation=function)
+        combine(rows, routes.rows, weights[part], out[part])
+        del a, rows
+    return None

@@ -1,0 +1,1 @@
+"""Gluon kernels on `mma.sync` and `cp.async`, for sm_80 to sm_89 and sm_120."""

@@ -1,0 +1,1 @@
+"""Gluon kernels on `mma.sync` and `cp.async`. The hopper tier takes them too."""

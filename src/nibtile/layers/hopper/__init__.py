@@ -1,1 +1,0 @@
-"""For sm_90, on weights as `fp4.pack` lays them out there."""

@@ -1,0 +1,59 @@
+"""Which calls the `mma.sync` kernel takes."""
+
+from nibtile.mla.common import forms
+from nibtile.mla.common.features import is_vectorizable, lanes_of
+from nibtile.mla.common.splits import attend_in_splits
+from nibtile.mla.heuristics import AttentionConfig
+from nibtile.mla.params import AttentionParams, PrefillParams
+from nibtile.mla.tiers.ampere.attention import ampere_attention_kernel
+from nibtile.mla.tiers.ampere.keys import KEYS, stage_bytes
+from nibtile.runtime.device import Gpu, gpu_of
+from nibtile.runtime.integers import tile_for
+from nibtile.runtime.tiers import Declined
+
+__all__ = ["attention", "prefill"]
+
+_UNALIGNED = Declined("it needs queries and a cache whose features lie in aligned vectors of 16 bytes")
+
+
+def attention_config(gpu: Gpu, rows: int, latent: int) -> AttentionConfig:
+    block_m = tile_for(rows, 16, 64)
+    stages = min(3, (gpu.shared_bytes - 200 * block_m) // stage_bytes(latent, 64))
+    return AttentionConfig(block_m, KEYS.value, latent, 64, block_m // 8, stages, 255)
+
+
+def _declines(params: AttentionParams) -> Declined | None:
+    """With `q_latent` in a new tensor."""
+    (latent, rope), out = params.widths, params.out
+    if latent not in (128, 256, 512) or rope not in (0, 32, 64):
+        return Declined("it needs L of 128, 256 or 512, and R of 0, 32 or 64")
+    if out.element_size() != 2 or params.latent_scales is not None:
+        return Declined("it needs 16-bit queries and a 16-bit cache")
+    if out.numel() == 0:
+        return Declined("there are no queries")
+    if lanes_of(out, 3) not in (0, 8):
+        return Declined("it needs lanes of 8")
+    read = (params.latent_cache, params.rope_cache, params.q_rope)[: 3 if rope else 1]
+    return None if all(map(is_vectorizable, read)) else _UNALIGNED
+
+
+def _attend(params: AttentionParams) -> None:
+    config = attention_config(gpu_of(params.out.device), params.out.shape[2] * params.busy_queries, params.widths[0])
+    attend_in_splits(ampere_attention_kernel, params, config)
+
+
+def attention(params: AttentionParams) -> Declined | None:
+    if declined := _declines(params) or (None if is_vectorizable(params.q_latent) else _UNALIGNED):
+        return declined
+    _attend(params)
+    return None
+
+
+def prefill(prefill_params: PrefillParams) -> Declined | None:
+    weight, most_queries, longest, params = prefill_params
+    if declined := _declines(params):
+        return declined
+    if forms.should_expand("triton over ampere", params, weight, most_queries, longest):
+        return Declined("the expanded form is cheaper")
+    forms.absorbed(weight, params, _attend)
+    return None

@@ -1,0 +1,70 @@
+"""The two products of `attention.py`, and the queries that stay in registers for the first."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from nibtile.mla.common.features import feature_offsets
+from nibtile.mla.tiers.ampere.keys import BLOCK_BYTES, in_block
+from nibtile.runtime.kernels.arguments import at
+from nibtile.runtime.kernels.gluon import thread_numbers
+from nibtile.runtime.kernels.warps import ldmatrix, load_16_bytes, load_shared, mma, upto, zero_accumulators
+
+
+@gluon.jit
+def own_row(OTHER: gl.constexpr = 0) -> gl.tensor:
+    """Of the tile: the one whose softmax the thread takes part in, or the one that it leaves to the pair's other warp."""
+    return (thread_numbers() // 32 ^ OTHER) * 8 + thread_numbers() % 32 // 4
+
+
+@gluon.jit
+def _fragments(q: gl.tuple, tile: gl.tuple, features: gl.tensor, WIDTH: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
+    """Two A fragments. The order of features is free if the keys share it, so a thread takes eight neighbours."""
+    batch, first_row, end_row = tile
+    rows: gl.tuple = ()
+    for other in gl.static_range(2):
+        row = first_row + own_row(other)
+        source = at(q, (batch, row // CFG.heads, row % CFG.heads)) + feature_offsets(features, q.strides, CFG.lanes)
+        rows += (load_16_bytes(source, (row < end_row) & (features < WIDTH)),)
+    return [(rows[0][2 * each], rows[1][2 * each], rows[0][2 * each + 1], rows[1][2 * each + 1]) for each in upto(2)]
+
+
+@gluon.jit
+def load_queries(q_latent: gl.tuple, q_rope: gl.tuple, tile: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
+    """For 16 rows, each of a pair of warps has half of every block's features."""
+    features = (thread_numbers() & 32) + thread_numbers() % 4 * 8
+    queries = [_fragments(q_latent, tile, features + 64 * each, CFG.latent, CFG) for each in upto(CFG.latent // 64)]
+    if CFG.rope:
+        queries += (_fragments(q_rope, tile, features, CFG.rope, CFG),)
+    return queries
+
+
+@gluon.jit
+def partial_scores(queries: gl.tuple, stage: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
+    """An accumulator for each 8 keys."""
+    threads = thread_numbers()
+    first, scores = stage + in_block(threads % 32 // 4, threads // 32 % 2 * 4 + threads % 4), zero_accumulators(4)
+    for block in gl.static_range(len(queries)):
+        keys = [load_shared(first + block * BLOCK_BYTES + each * 1024, 4) for each in upto(4)]
+        for half in gl.static_range(2):
+            scores = [
+                mma(scores[each], queries[block][half], keys[each][2 * half : 2 * half + 2], DTYPE) for each in upto(4)
+            ]
+    return scores
+
+
+@gluon.jit
+def add_values(acc: gl.tuple, stage: gl.tensor, weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
+    """Onto the transposed result. A warp has all rows of its values, and accumulators go by 8 rows and then by 16 values."""
+    GROUPS: gl.constexpr = gl.num_warps()
+    TILES: gl.constexpr = len(acc) // GROUPS
+    lane, first = thread_numbers() % 32, thread_numbers() // 32 * TILES
+    for half in gl.static_range(2):
+        values: gl.tuple = ()
+        for tile in gl.static_range(TILES):
+            place = in_block(lane // 16 * 8 + lane % 8, (first + tile) % 4 * 2 + lane // 8 % 2)
+            values += (ldmatrix(stage + ((first + tile) // 4 * BLOCK_BYTES + place) + half * 2048, True),)
+        before, acc = acc, ()
+        for group in gl.static_range(GROUPS):
+            own = load_shared(weights + 8 * lane + (2 * group + half) * 256, 2)
+            acc += [mma(before[group * TILES + each], values[each], own, DTYPE) for each in upto(TILES)]
+    return acc

@@ -1,0 +1,1 @@
+"""Runs compiled PTX on CPU tensors, for the kernels that Triton's interpreter cannot run."""
