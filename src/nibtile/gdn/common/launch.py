@@ -105,3 +105,28 @@ def launch_scans(
         chain_maps(batch, split)
     walk(batch.sequences + entries * split.windows, value_width, trace.states)
     return trace
+
+
+def launch_gradients(
+    kernel: Any,
+    rule: Rule,
+    batch: Batch,
+    grads: Gradients,
+    wy: WyTerms,
+    trace: Trace,
+    sizes: dict[str, int],
+    **options: Any,
+) -> None:
+    """A program for each chunk of each key head. Of the rows in no sequence it writes q's and k's."""
+    (entries, tokens, key_heads, _), (slots, varlen) = (
+        rule.k.shape,
+        chunk_slots(batch.out, batch.cu_seqlens, sizes["chunk"]),
+    )
+    launch(
+        kernel,
+        (slots * key_heads,),
+        *(*map(by_token, rule[:3]), grads.out, wy.scalars, *trace, *grads[2:7], *varlen, entries * tokens),
+        *(*gate_arguments(rule), rule.scale),
+        rule_config(rule, l2norm=rule.l2norm, beta_range=rule.beta_range, **sizes),
+        **options,
+    )

@@ -18,11 +18,11 @@ from nibtile.fp4.formats import BLOCK_SIZES
 from nibtile.fp4.fragments import UNIT
 from nibtile.layers.ampere.copies import COMMIT, Inputs, copy_weights, copy_x, features_of, locate_thread, places_of
 from nibtile.layers.ampere.heuristics import parts_and_splits, warps_and_depth
-from nibtile.layers.ampere.mainloop import IN_ORDER, mainloop, unknown_zero
+from nibtile.layers.ampere.mainloop import mainloop, unknown_zero
 from nibtile.layers.triton.gemv import Gemv, Place, launch_gemv, load_addends, load_constants, store_result, wait
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.gluon import barrier, barrier_all, from_lane, run_ptx
+from nibtile.runtime.kernels.gluon import IN_ORDER, barrier, barrier_all, from_lane, run_ptx
 
 _REGISTERS = 64
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -77,7 +77,7 @@ def _run(
         copy_x(inputs, place, threads, turn, CFG)
         run_ptx(COMMIT)
     weights, addend = load_addends(inputs.routing_weights, inputs.residual, place, features, inside, CFG)
-    run_ptx(IN_ORDER)
+    run_ptx(IN_ORDER)  # ptxas would load the residual last, and spill
     acc, squares = mainloop(inputs, place, threads, constants[0], weights, RAISES_CODES, CFG)
 
     # Lanes 0 and 1 pass on their features' sums, and the others the squares. Gluon's own sums take up to six barriers.

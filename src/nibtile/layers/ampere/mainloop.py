@@ -6,10 +6,8 @@ from triton.experimental.gluon import language as gl
 from nibtile.layers.ampere.copies import COMMIT, copy_weights, copy_x, features_of, in_round, places_of
 from nibtile.layers.ampere.ptx import HEADROOM, step_ptx
 from nibtile.layers.triton.gemv import load_constants, weigh
-from nibtile.runtime.kernels.gluon import from_lane, run_ptx
+from nibtile.runtime.kernels.gluon import IN_ORDER, from_lane, run_ptx
 
-# This only signals to a profiler, but ptxas moves nothing past it. It would load the residual last, and spill.
-IN_ORDER = gl.constexpr("pmevent 0;")
 _MOST_UNROLLED = gl.constexpr(6)
 _RESTORE = gl.constexpr(2.0**HEADROOM)
 

@@ -17,6 +17,8 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+# This only signals to a profiler, but ptxas moves nothing past it. So it keeps loads early, or registers free.
+IN_ORDER = gl.constexpr("pmevent 0;")
 
 
 def element_type(dtype: torch.dtype) -> gl.dtype:

@@ -93,25 +93,28 @@ def ldmatrix(address: gl.tensor, TRANSPOSED: gl.constexpr = False, COUNT: gl.con
 
 @gluon.constexpr_function
 def _shared_ptx(count: int, stores: bool) -> tuple[str, str]:
+    kind = f"shared.v{count}.b32" if count > 1 else "shared.b32"
     if stores:
-        return f"st.shared.v{count}.b32 [$1], {_listed(2, count)};", "=r" + ",r" * (count + 1)
-    return _load_ptx(f"ld.shared.v{count}.b32", count)
+        store = f"@wanted st.{kind} [$1], {_listed(3, count)};"
+        return "{.reg .pred wanted; setp.ne.u32 wanted, $2, 0;" + store + "}", "=r" + ",r" * (count + 2)
+    return _load_ptx(f"ld.{kind}", count)
 
 
 @gluon.jit
 def load_shared(address: gl.tensor, COUNT: gl.constexpr, DTYPE: gl.constexpr = gl.int32) -> gl.tuple:
-    """Two or four words."""
+    """One, two or four words."""
     ptx: gl.constexpr = _shared_ptx(COUNT, False)
     words = gl.inline_asm_elementwise(ptx[0], ptx[1], [address], (gl.int32,) * COUNT, False, 1)
     return [each.to(DTYPE, bitcast=True) for each in words]
 
 
 @gluon.jit
-def store_shared(address: gl.tensor, values: gl.tuple) -> None:
-    """Two or four words."""
+def store_shared(address: gl.tensor, values: gl.tuple, wanted: gl.tensor = True) -> None:
+    """One, two or four words."""
     ptx: gl.constexpr = _shared_ptx(len(values), True)
-    words = [each.to(gl.int32, bitcast=True) for each in values]
-    gl.inline_asm_elementwise(ptx[0], ptx[1], (address,) + words, gl.int32, False, 1)  # noqa: RUF005
+    operands = address, gl.to_tensor(wanted).to(gl.int32)
+    operands += [each.to(gl.int32, bitcast=True) for each in values]
+    gl.inline_asm_elementwise(ptx[0], ptx[1], operands, gl.int32, False, 1)
 
 
 @gluon.jit
@@ -184,6 +187,42 @@ def unpack(pair: gl.tensor, DTYPE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     else:
         low, high = pair.to(gl.int16).to(DTYPE, bitcast=True), (pair >> 16).to(gl.int16).to(DTYPE, bitcast=True)
         return low.to(gl.float32), high.to(gl.float32)
+
+
+@gluon.jit
+def pinned(register: gl.tensor) -> gl.tensor:
+    """The same value, which LLVM must have computed by now."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [register], register.dtype, False, 1)
+
+
+@gluon.jit
+def fresh_threads() -> gl.tensor:
+    """`thread_numbers`, read anew. What is made from the plain ones is shared, and holds registers in between."""
+    return (
+        gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r,r", [thread_numbers()], gl.int32, False, 1)
+        & 32 * gl.num_warps() - 1
+    )
+
+
+@gluon.jit
+def from_partner(own: gl.tensor, BIT: gl.constexpr) -> gl.tensor:
+    """From the lane whose number differs in that bit."""
+    ptx: gl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
+    return gl.inline_asm_elementwise(ptx, "=r,r,r", [own, BIT], own.dtype, False, 1)
+
+
+@gluon.jit
+def lanes_sum(own: gl.tensor, FIRST: gl.constexpr, END: gl.constexpr) -> gl.tensor:
+    """Over the lanes whose numbers differ only in those bits."""
+    for bit in gl.static_range(FIRST, END):
+        own += from_partner(own, 1 << bit)
+    return own
+
+
+@gluon.jit
+def quad_sum(own: gl.tensor) -> gl.tensor:
+    """Over the four lanes that hold a fragment's row."""
+    return lanes_sum(own, 0, 2)
 
 
 @gluon.jit

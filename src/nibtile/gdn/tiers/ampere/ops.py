@@ -1,14 +1,13 @@
-"""The chunked rule with `mma.sync` scans, between the triton tier's kernels for single chunks."""
+"""The chunked rule on `mma.sync`, from the triton tier's WY terms."""
 
 from nibtile.gdn.common.eligible import declines
 from nibtile.gdn.common.heuristics import ScanConfig, backward_segment_length
-from nibtile.gdn.common.launch import launch_scans, scan_in_segments
+from nibtile.gdn.common.launch import launch_gradients, launch_scans, scan_in_segments
 from nibtile.gdn.params import Rule, RuleBackwardParams, RuleParams, kind_of
+from nibtile.gdn.tiers.ampere.backward.gradients import ampere_gradients_kernel
+from nibtile.gdn.tiers.ampere.backward.scans import ampere_scans_kernel
 from nibtile.gdn.tiers.ampere.scan import ampere_scan_kernel
-from nibtile.gdn.tiers.ampere.scans import ampere_scans_kernel
 from nibtile.gdn.tiers.ampere.stages import CHUNK
-from nibtile.gdn.tiers.triton.backward.gradients import chunk_gradients
-from nibtile.gdn.tiers.triton.heuristics import BackwardConfig
 from nibtile.gdn.tiers.triton.wy import wy_terms
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import tile_for
@@ -16,7 +15,6 @@ from nibtile.runtime.kernels.compiling import precompiled
 from nibtile.runtime.tiers import Declined
 
 __all__ = ["chunked_rule", "rule_backward"]
-GRADIENTS = 32, 4, 2
 
 
 def _config(rule: Rule) -> ScanConfig:
@@ -29,7 +27,14 @@ def chunked_rule(params: RuleParams) -> Declined | None:
     if declined := declines(rule, batch):
         return declined
     scan_in_segments(
-        ampere_scan_kernel, rule, batch, wy_terms(rule, batch, CHUNK.value), _config(rule), True, num_warps=4, maxnreg=255
+        ampere_scan_kernel,
+        rule,
+        batch,
+        wy_terms(rule, batch, CHUNK.value),
+        _config(rule),
+        True,
+        num_warps=4,
+        maxnreg=255,
     )
     return None
 
@@ -45,5 +50,6 @@ def rule_backward(params: RuleBackwardParams) -> Declined | None:
     wy = wy_terms(rule, batch, scan.chunk, backward=True)
     length = backward_segment_length(gpu_of(rule.k.device), scan, entries * tokens, heads, key_width, value_width)
     trace = launch_scans(ampere_scans_kernel, rule, batch, grads, wy, scan, length, num_warps=4, maxnreg=255)
-    chunk_gradients(rule, batch, grads, wy, trace, BackwardConfig(scan, *GRADIENTS))
+    sizes = {"chunk": scan.chunk, "block_k": scan.block_k}
+    launch_gradients(ampere_gradients_kernel, rule, batch, grads, wy, trace, sizes, num_warps=8, maxnreg=255)
     return None

@@ -7,19 +7,21 @@ operand with no trip through memory, and warps never need each other.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.gdn.tiers.ampere.stages import CHUNK, in_square
-from nibtile.runtime.kernels.gluon import from_lane, thread_numbers
+from nibtile.gdn.tiers.ampere.stages import CHUNK, copy_quarter, in_block, in_square, stage_of
+from nibtile.runtime.kernels.gluon import thread_numbers
 from nibtile.runtime.kernels.warps import (
     as_registers,
     as_tensor,
     barrier_among,
     flattened,
+    from_partner,
     ldmatrix,
     load_shared,
     mma,
     pack,
     unpack,
     upto,
+    zero_accumulators,
 )
 
 RECALL, REACH, DECAY, LASTING = map(gl.constexpr, range(4))
@@ -55,12 +57,12 @@ def residual_of(values: gl.tuple, recalled: gl.tuple, stage: gl.tuple) -> gl.tup
 @gluon.jit
 def decayed(state: gl.tuple, stage: gl.tuple, count: gl.tensor) -> gl.tuple:
     last = stage.scalars + DECAY * 256 + 4 * (gl.minimum(count, CHUNK) - 1)
-    decay = gl.inline_asm_elementwise("ld.shared.f32 $0, [$1];", "=f,r", [last], gl.float32, False, 1)
+    decay = load_shared(last, 1, gl.float32)[0]
     return [[each * decay for each in tile] for tile in state]
 
 
 @gluon.jit
-def _lane_place(DOWN_FIRST: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def lane_place(DOWN_FIRST: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """The row and the half of a square of 16 whose address a lane gives to `ldmatrix`."""
     lane = thread_numbers() % 32
     return (lane % 16, lane // 16) if DOWN_FIRST else (lane // 16 * 8 + lane % 8, lane // 8 % 2)
@@ -69,51 +71,74 @@ def _lane_place(DOWN_FIRST: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
 @gluon.jit
 def read_values(stage: gl.tuple) -> gl.tuple:
     """After this, the warp may copy over them."""
-    values = [ldmatrix(stage.given + in_square(*_lane_place(False)) + 512 * each, True) for each in upto(4)]
+    values = [ldmatrix(stage.given + in_square(*lane_place(False)) + 512 * each, True) for each in upto(4)]
     barrier_among(1)
     return values
 
 
 @gluon.jit
-def _add_square(acc: gl.tuple, left: gl.tuple, address: gl.tensor, TRANSPOSED: gl.constexpr) -> gl.tuple:
+def add_square(acc: gl.tuple, left: gl.tuple, address: gl.tensor, TRANSPOSED: gl.constexpr) -> gl.tuple:
     right = ldmatrix(address, TRANSPOSED)
     return mma(acc[0], left, right[:2], gl.bfloat16), mma(acc[1], left, right[2:], gl.bfloat16)
 
 
 @gluon.jit
-def add_rows(acc: gl.tuple, left: gl.tuple, rows: gl.tensor, OVER_TOKENS: gl.constexpr) -> gl.tuple:
-    """`left` times the keys or queries at `rows`, summed over their tokens or else over their features."""
-    row, half = _lane_place(OVER_TOKENS)
-    for inner in gl.static_range(len(left)):
+def add_rows(
+    acc: gl.tuple, left: gl.tuple, rows: gl.tensor, OVER_TOKENS: gl.constexpr, FIRST: gl.constexpr = 0
+) -> gl.tuple:
+    """`left` times the keys or queries at `rows`, summed over their tokens or else over their features, from the FIRST 16 on."""
+    row, half = lane_place(OVER_TOKENS)
+    for inner in gl.static_range(FIRST, FIRST + len(left)):
         before, acc = acc, ()
         for outer in gl.static_range(len(before) // 2):
-            place = rows + (row * 128 + ((outer if OVER_TOKENS else inner) % 4 * 2 + half ^ row % 8) * 16)
+            place = rows + in_block(row, (outer if OVER_TOKENS else inner) % 4 * 2 + half)
             place += inner * 2048 + outer // 4 * 8192 if OVER_TOKENS else outer * 2048 + inner // 4 * 8192
-            acc += _add_square(before[2 * outer : 2 * outer + 2], left[inner], place, OVER_TOKENS)
+            acc += add_square(before[2 * outer : 2 * outer + 2], left[inner - FIRST], place, OVER_TOKENS)
     return acc
+
+
+@gluon.jit
+def read_state(
+    before: gl.tuple,
+    sources: gl.tuple,
+    following: gl.tuple,
+    ANSWERS: gl.constexpr,
+    QUERIES: gl.constexpr,
+    CFG: gl.constexpr,
+) -> tuple[gl.tuple, gl.tuple]:
+    """The state times the keys, and if it ANSWERS times the queries. Meanwhile the `following` chunk is copied."""
+    EACH: gl.constexpr = len(before) // 4
+    stage, recalled, answer = stage_of(following.step - 1, CFG), zero_accumulators(8), zero_accumulators(8)
+    for quarter in gl.static_range(4):
+        left = before[quarter * EACH : (quarter + 1) * EACH]
+        recalled = add_rows(recalled, left, stage.keys, False, quarter * EACH)
+        copy_quarter(sources, following, quarter, QUERIES, CFG)
+        if ANSWERS:
+            answer = add_rows(answer, left, stage.queries, False, quarter * EACH)
+    return recalled, answer
 
 
 @gluon.jit
 def add_triangle(acc: gl.tuple, left: gl.tuple, matrix: gl.tensor, OVER_ROWS: gl.constexpr) -> gl.tuple:
     """`left` times a lower triangular matrix, summed over its rows or else over its columns."""
-    first = matrix + in_square(*_lane_place(OVER_ROWS))
+    first = matrix + in_square(*lane_place(OVER_ROWS))
     for inner in gl.static_range(4):
         before, acc = acc, ()
         for outer in gl.static_range(4):
             if inner >= outer if OVER_ROWS else outer >= inner:
                 place = first + (max(inner, outer) * (max(inner, outer) + 1) // 2 + min(inner, outer)) * 512
-                acc += _add_square(before[2 * outer : 2 * outer + 2], left[inner], place, OVER_ROWS)
+                acc += add_square(before[2 * outer : 2 * outer + 2], left[inner], place, OVER_ROWS)
             else:
                 acc += before[2 * outer : 2 * outer + 2]
     return acc
 
 
 @gluon.jit
-def _store_16(row: gl.tensor, first: gl.tensor, second: gl.tensor, wanted: gl.tensor) -> None:
+def store_16(row: gl.tensor, first: gl.tensor, second: gl.tensor, wanted: gl.tensor) -> None:
     """Four lanes have a pair in each half of 16 elements. They swap, so that they store a whole sector at once."""
     threads = thread_numbers()
     is_odd = threads % 2 == 1
-    taken = from_lane(gl.where(is_odd, first, second), threads ^ 1)
+    taken = from_partner(gl.where(is_odd, first, second), 1)
     words = gl.where(is_odd, taken, first), gl.where(is_odd, second, taken)
     ptx: gl.constexpr = "{.reg .pred yes; setp.ne.u32 yes, $4, 0; @yes st.global.v2.b32 [$1], {$2, $3};}"
     operands = row + (threads % 2 * 8 + threads % 4 // 2 * 4), words[0], words[1], wanted.to(gl.int32)
@@ -137,7 +162,7 @@ def store_tokens(
     squares = [_transposed(each) for each in flattened(fragments)]
     for each in gl.static_range(8):
         wanted = (token < count - 8 * each) & (value < CFG.V)
-        _store_16(out + 8 * each * CFG.heads * CFG.V, squares[2 * each], squares[2 * each + 1], wanted)
+        store_16(out + 8 * each * CFG.heads * CFG.V, squares[2 * each], squares[2 * each + 1], wanted)
 
 
 @gluon.jit
@@ -147,7 +172,7 @@ def store_state(out: gl.tensor, fragments: gl.tuple, first_value: gl.tensor, CFG
     for each in gl.static_range(CFG.K // 16):
         for half in gl.static_range(2):
             row = out + value * CFG.K + (8 * half * CFG.K + 16 * each)
-            _store_16(row, fragments[each][half], fragments[each][2 + half], value < CFG.V)
+            store_16(row, fragments[each][half], fragments[each][2 + half], value < CFG.V)
 
 
 @gluon.jit

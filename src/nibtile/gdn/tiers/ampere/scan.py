@@ -14,6 +14,7 @@ from nibtile.gdn.tiers.ampere.products import (
     add_rows,
     add_triangle,
     decayed,
+    read_state,
     read_values,
     residual_of,
     rounded,
@@ -22,7 +23,7 @@ from nibtile.gdn.tiers.ampere.products import (
     state_tile,
     store_tokens,
 )
-from nibtile.gdn.tiers.ampere.stages import CHUNK, Sources, copy_chunk, shared_bytes, stage_of
+from nibtile.gdn.tiers.ampere.stages import CHUNK, Chunk, Sources, copy_chunk, shared_bytes, stage_of
 from nibtile.runtime.kernels.arguments import moved
 from nibtile.runtime.kernels.gluon import barrier
 from nibtile.runtime.kernels.pdl import pdl_wait
@@ -53,39 +54,26 @@ def ampere_scan_kernel(
     segment = find_segment((cu_seqlens, sequences, tokens, length, windows), maps is not None, out is None, CFG)
     if segment.is_idle:
         return
-    batch, head, first_value, start, stop = (
-        segment.batch,
-        segment.head,
-        segment.first_value,
-        segment.start,
-        segment.stop,
-    )
-    q, k, row = (
-        moved(q, (batch, 0, head // CFG.group)),
-        moved(k, (batch, 0, head // CFG.group)),
-        head * all_tokens + batch * tokens,
-    )
+    batch, head, first_value = segment.batch, segment.head, segment.first_value
+    start, stop, row = segment.start, segment.stop, head * all_tokens + batch * tokens
+    q, k = moved(q, (batch, 0, head // CFG.group)), moved(k, (batch, 0, head // CFG.group))
     sources = Sources(q, k, moved(v, (batch, 0, head)), matrices + row * (2 * CHUNK), scalars + row * SCALARS)
 
     memory = reserve_shared(shared_bytes(CFG.block_k))
-    copy_chunk(stage_of(0, CFG), sources, start, stop - start, first_value, out is not None, CFG)
+    copy_chunk(sources, Chunk(0, start, stop - start, first_value), out is not None, CFG)
     tile, values, keys = state_tile(zero_accumulators(CFG.block_k // 8), first_value)
     state = state_of(first_segment_state(tile, segment, initial, maps, values, keys, out is None, CFG))
     for step in range(gl.cdiv(stop - start, CHUNK)):
         wait_for_copies(0)
         barrier()
         stage, token = stage_of(step, CFG), start + step * CHUNK
-        given, before = read_values(stage), rounded(state)
-        copy_chunk(
-            stage_of(step + 1, CFG), sources, token + CHUNK, stop - token - CHUNK, first_value, out is not None, CFG
-        )
-
-        residual = residual_of(given, add_rows(zero_accumulators(8), before, stage.keys, False), stage)
+        given, following = read_values(stage), Chunk(step + 1, token + CHUNK, stop - token - CHUNK, first_value)
+        recalled, answer = read_state(rounded(state), sources, following, out is not None, out is not None, CFG)
+        residual = residual_of(given, recalled, stage)
         if out is not None:
-            answer = scaled(add_rows(zero_accumulators(8), before, stage.queries, False), stage, REACH)
             target = out + ((batch * tokens + token) * CFG.heads + head) * CFG.V
-            answer = rounded(add_triangle(answer, residual, stage.mixing, False))
-            store_tokens(target, answer, stop - token, first_value, CFG)
+            answer = add_triangle(scaled(answer, stage, REACH), residual, stage.mixing, False)
+            store_tokens(target, rounded(answer), stop - token, first_value, CFG)
         update = rounded(add_triangle(zero_accumulators(8), residual, stage.writing, False))
         state = add_rows(decayed(state, stage, stop - token), update, stage.keys, True)
     wait_for_copies(0)

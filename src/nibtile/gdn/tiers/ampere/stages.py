@@ -29,6 +29,13 @@ class Sources(NamedTuple):
     scalars: gl.tensor
 
 
+class Chunk(NamedTuple):
+    step: gl.tensor  # which sets its stage
+    token: gl.tensor
+    count: gl.tensor  # of the tokens from there on. The others become zeros.
+    first_value: gl.tensor
+
+
 class Stage(NamedTuple):
     keys: gl.tensor
     queries: gl.tensor
@@ -57,62 +64,66 @@ def stage_of(step: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def in_block(row: gl.tensor, vector: gl.tensor) -> gl.tensor:
+    """Of 16 bytes, among rows of 64 features."""
+    return row * 128 + (vector ^ row % 8) * 16
+
+
+@gluon.jit
 def in_square(row: gl.tensor, half: gl.tensor) -> gl.tensor:
     """Of 16 bytes, in a square of 16."""
     return (row // 8 * 2 + half) * 128 + (row % 8 ^ 4 * half) * 16
 
 
 @gluon.jit
-def _copy_rows(target: gl.tensor, x: gl.tuple, token: gl.tensor, count: gl.tensor, CFG: gl.constexpr) -> None:
+def _copy_rows(target: gl.tensor, x: gl.tuple, chunk: gl.tuple, QUARTER: gl.constexpr, CFG: gl.constexpr) -> None:
     row, vector = thread_numbers() // 8, thread_numbers() % 8
-    target += row * 128 + (vector ^ row % 8) * 16
-    source = at(x, (0, token)) + (row.to(gl.int64) * x.strides[1] + 8 * vector)
-    for each in gl.static_range(4):
-        for block in gl.static_range(CFG.block_k // 64):
-            exists = (row < count - 16 * each) & (64 * block + 8 * vector < CFG.K)
-            copy_async(target + block * 8192 + each * 2048, source + (16 * each * x.strides[1] + 64 * block), exists)
+    target += in_block(row, vector)
+    source = at(x, (0, chunk.token)) + (row.to(gl.int64) * x.strides[1] + 8 * vector)
+    for block in gl.static_range(CFG.block_k // 64):
+        exists = (row < chunk.count - 16 * QUARTER) & (64 * block + 8 * vector < CFG.K)
+        copy_async(target + block * 8192 + QUARTER * 2048, source + (16 * QUARTER * x.strides[1] + 64 * block), exists)
 
 
 @gluon.jit
-def _copy_matrices(stage: gl.tuple, matrices: gl.tensor, count: gl.tensor, BOTH: gl.constexpr) -> None:
-    """Two warps copy each, and take the squares in turn."""
+def _copy_square(stage: gl.tuple, matrices: gl.tensor, chunk: gl.tuple, TURN: gl.constexpr, BOTH: gl.constexpr) -> None:
+    """Two warps copy each matrix, in five turns."""
     threads = thread_numbers()
-    row, half, matrix, turn = threads % 32 // 2, threads % 2, threads // 64, threads // 32 % 2
-    target = stage.writing + matrix * _SQUARES_BYTES + turn * 512 + in_square(row, half)
-    for each in gl.static_range(5):
-        number = 2 * each + turn
-        down = (number >= 1).to(gl.int32) + (number >= 3).to(gl.int32) + (number >= 6).to(gl.int32)
-        column = matrix * CHUNK + (number - down * (down + 1) // 2) * 16 + 8 * half
-        source = matrices + ((16 * down + row) * 2 * CHUNK + column)
-        copy_async(target + each * 1024, source, 16 * down + row < count, True if BOTH else matrix == 0)
+    row, half, matrix, number = threads % 32 // 2, threads % 2, threads // 64, 2 * TURN + threads // 32 % 2
+    down = (number >= 1).to(gl.int32) + (number >= 3).to(gl.int32) + (number >= 6).to(gl.int32)
+    column = matrix * CHUNK + (number - down * (down + 1) // 2) * 16 + 8 * half
+    source = matrices + chunk.token.to(gl.int64) * (2 * CHUNK) + ((16 * down + row) * 2 * CHUNK + column)
+    target = stage.writing + (matrix * _SQUARES_BYTES + number * 512 + in_square(row, half))
+    copy_async(target, source, 16 * down + row < chunk.count, True if BOTH else matrix == 0)
 
 
 @gluon.jit
-def copy_chunk(
-    stage: gl.tuple,
-    sources: gl.tuple,
-    token: gl.tensor,
-    count: gl.tensor,
-    first_value: gl.tensor,
-    QUERIES: gl.constexpr,
-    CFG: gl.constexpr,
+def copy_quarter(
+    sources: gl.tuple, chunk: gl.tuple, QUARTER: gl.constexpr, QUERIES: gl.constexpr, CFG: gl.constexpr
 ) -> None:
-    """Of `count` tokens, and zeros for the rest. `mixing` goes with the QUERIES."""
-    threads, token = thread_numbers(), token.to(gl.int64)
-    _copy_rows(stage.keys, sources.k, token, count, CFG)
+    """Issued at once, a chunk's copies would stall the only warp of each tensor core. `mixing` goes with the QUERIES."""
+    threads, stage = thread_numbers(), stage_of(chunk.step, CFG)
+    _copy_rows(stage.keys, sources.k, chunk, QUARTER, CFG)
     if QUERIES:
-        _copy_rows(stage.queries, sources.q, token, count, CFG)
-    _copy_matrices(stage, sources.matrices + token * (2 * CHUNK), count, QUERIES)
-    for each in gl.static_range(2):
-        row = 32 * each + threads // SCALARS
-        target = stage.scalars + threads % SCALARS * 256 + 4 * row
-        copy_async(target, sources.scalars + token * SCALARS + (128 * each + threads), row < count, True, 4)
+        _copy_rows(stage.queries, sources.q, chunk, QUARTER, CFG)
+    row, value = threads % 32 // 2, chunk.first_value + threads // 32 * 16 + threads % 2 * 8
+    source = at(sources.v, (0, chunk.token)) + (row.to(gl.int64) * sources.v.strides[1] + value)
+    exists = (row < chunk.count - 16 * QUARTER) & (value < CFG.V)
+    copy_async(
+        stage.given + in_square(row, threads % 2) + 512 * QUARTER, source + 16 * QUARTER * sources.v.strides[1], exists
+    )
 
-    row, value = threads % 32 // 2, first_value + threads // 32 * 16 + threads % 2 * 8
-    source = at(sources.v, (0, token)) + (row.to(gl.int64) * sources.v.strides[1] + value)
-    for each in gl.static_range(4):
-        exists = (row < count - 16 * each) & (value < CFG.V)
-        copy_async(
-            stage.given + in_square(row, threads % 2) + 512 * each, source + 16 * each * sources.v.strides[1], exists
-        )
-    commit_copies()
+    _copy_square(stage, sources.matrices, chunk, QUARTER, QUERIES)
+    if QUARTER < 2:
+        token = 32 * QUARTER + threads // SCALARS
+        scalars = sources.scalars + chunk.token.to(gl.int64) * SCALARS + (128 * QUARTER + threads)
+        copy_async(stage.scalars + threads % SCALARS * 256 + 4 * token, scalars, token < chunk.count, True, 4)
+    if QUARTER == 3:
+        _copy_square(stage, sources.matrices, chunk, 4, QUERIES)
+        commit_copies()
+
+
+@gluon.jit
+def copy_chunk(sources: gl.tuple, chunk: gl.tuple, QUERIES: gl.constexpr, CFG: gl.constexpr) -> None:
+    for quarter in gl.static_range(4):
+        copy_quarter(sources, chunk, quarter, QUERIES, CFG)

@@ -6,20 +6,13 @@ from nibtile.mla.common.splits import attend_in_splits
 from nibtile.mla.heuristics import AttentionConfig
 from nibtile.mla.params import AttentionParams, PrefillParams
 from nibtile.mla.tiers.ampere.attention import ampere_attention_kernel
-from nibtile.mla.tiers.ampere.keys import KEYS, stage_bytes
-from nibtile.runtime.device import Gpu, gpu_of
+from nibtile.mla.tiers.ampere.keys import KEYS
 from nibtile.runtime.integers import tile_for
 from nibtile.runtime.tiers import Declined
 
 __all__ = ["attention", "prefill"]
 
 _UNALIGNED = Declined("it needs queries and a cache whose features lie in aligned vectors of 16 bytes")
-
-
-def attention_config(gpu: Gpu, rows: int, latent: int) -> AttentionConfig:
-    block_m = tile_for(rows, 16, 64)
-    stages = min(3, (gpu.shared_bytes - 200 * block_m) // stage_bytes(latent, 64))
-    return AttentionConfig(block_m, KEYS.value, latent, 64, block_m // 8, stages, 255)
 
 
 def _declines(params: AttentionParams) -> Declined | None:
@@ -31,6 +24,8 @@ def _declines(params: AttentionParams) -> Declined | None:
         return Declined("it needs 16-bit queries and a 16-bit cache")
     if out.numel() == 0:
         return Declined("there are no queries")
+    if out.shape[2] * params.busy_queries <= 16:
+        return Declined("a request has at most 16 rows, so memory bounds the triton tier too")
     if lanes_of(out, 3) not in (0, 8):
         return Declined("it needs lanes of 8")
     read = (params.latent_cache, params.rope_cache, params.q_rope)[: 3 if rope else 1]
@@ -38,7 +33,8 @@ def _declines(params: AttentionParams) -> Declined | None:
 
 
 def _attend(params: AttentionParams) -> None:
-    config = attention_config(gpu_of(params.out.device), params.out.shape[2] * params.busy_queries, params.widths[0])
+    block_m = tile_for(params.out.shape[2] * params.busy_queries, 32, 64)
+    config = AttentionConfig(block_m, KEYS.value, params.widths[0], 64, warps=block_m // 8, stages=4, registers=255)
     attend_in_splits(ampere_attention_kernel, params, config)
 
 

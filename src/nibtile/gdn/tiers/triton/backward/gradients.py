@@ -14,23 +14,21 @@ sum of just those terms. The shorter dO.O - dV.V cancels, and leaves only roundi
 import triton
 import triton.language as tl
 
-from nibtile.gdn.common.chunks import chunk_slots, locate_chunk
+from nibtile.gdn.common.chunks import locate_chunk
 from nibtile.gdn.common.gates import (
     EPSILON,
     GATE_STRIDES,
-    gate_arguments,
     load_gates,
     log_gate,
     never_zero,
     running_sums,
     write_strength,
 )
-from nibtile.gdn.common.launch import SCALARS, Trace, WyTerms, rule_config
+from nibtile.gdn.common.launch import SCALARS, Trace, WyTerms, launch_gradients
 from nibtile.gdn.params import Batch, Gradients, Rule
 from nibtile.gdn.tiers.triton.heuristics import BackwardConfig
 from nibtile.gdn.tiers.triton.scan import chunk_tile, dense
-from nibtile.runtime.kernels.arguments import by_token, moved
-from nibtile.runtime.kernels.launch import launch
+from nibtile.runtime.kernels.arguments import moved
 from nibtile.runtime.kernels.pdl import pdl_wait
 
 
@@ -209,16 +207,10 @@ def _gradients_kernel(
 def chunk_gradients(
     rule: Rule, batch: Batch, grads: Gradients, wy: WyTerms, trace: Trace, config: BackwardConfig
 ) -> None:
-    """Of the rows in no sequence it writes q's and k's."""
-    (entries, tokens, key_heads, _), scan = rule.k.shape, config.scan
-    slots, varlen = chunk_slots(batch.out, batch.cu_seqlens, scan.chunk)
-    sizes = {"chunk": scan.chunk, "block_k": scan.block_k, "step": config.block_v, "stages": config.stages}
-    launch(
-        _gradients_kernel,
-        (slots * key_heads,),
-        *(*map(by_token, rule[:3]), grads.out, wy.scalars, *trace, *grads[2:7], *varlen, entries * tokens),
-        *(*gate_arguments(rule), rule.scale),
-        rule_config(rule, l2norm=rule.l2norm, beta_range=rule.beta_range, **sizes),
-        num_warps=config.warps,
-        num_stages=1,
-    )
+    sizes = {
+        "chunk": config.scan.chunk,
+        "block_k": config.scan.block_k,
+        "step": config.block_v,
+        "stages": config.stages,
+    }
+    launch_gradients(_gradients_kernel, rule, batch, grads, wy, trace, sizes, num_warps=config.warps, num_stages=1)

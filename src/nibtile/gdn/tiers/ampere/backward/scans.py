@@ -12,6 +12,7 @@ from nibtile.gdn.tiers.ampere.products import (
     add_rows,
     add_triangle,
     decayed,
+    read_state,
     read_values,
     residual_of,
     rounded,
@@ -22,7 +23,7 @@ from nibtile.gdn.tiers.ampere.products import (
     store_tokens,
     widened,
 )
-from nibtile.gdn.tiers.ampere.stages import CHUNK, Sources, copy_chunk, shared_bytes, stage_of
+from nibtile.gdn.tiers.ampere.stages import CHUNK, Chunk, Sources, copy_chunk, shared_bytes, stage_of
 from nibtile.gdn.tiers.triton.scan import dense
 from nibtile.runtime.kernels.arguments import moved
 from nibtile.runtime.kernels.gluon import barrier
@@ -31,7 +32,9 @@ from nibtile.runtime.kernels.warps import release_shared, reserve_shared, wait_f
 
 
 @gluon.jit
-def _chunk(state: gl.tuple, given: gl.tuple, recalled: gl.tuple, stage: gl.tuple, BACKWARDS: gl.constexpr) -> gl.tuple:
+def _advance(
+    state: gl.tuple, given: gl.tuple, recalled: gl.tuple, stage: gl.tuple, BACKWARDS: gl.constexpr
+) -> gl.tuple:
     """From the decayed state to the next, with U or else dV."""
     if BACKWARDS:
         found = add_triangle(zero_accumulators(8), given, stage.mixing, True)
@@ -45,16 +48,10 @@ def _chunk(state: gl.tuple, given: gl.tuple, recalled: gl.tuple, stage: gl.tuple
 
 
 @gluon.jit
-def _copy_step(
-    walk: gl.tuple, sources: gl.tuple, step: gl.tensor, BACKWARDS: gl.constexpr, CFG: gl.constexpr
-) -> gl.tensor:
-    """Returns the chunk's number."""
+def _chunk_at(walk: gl.tuple, step: gl.tensor, BACKWARDS: gl.constexpr) -> gl.tuple:
     chunks = gl.cdiv(walk.stop - walk.start, CHUNK)
-    index = chunks - 1 - step if BACKWARDS else step
-    token = walk.start + index * CHUNK
-    count = gl.where(step < chunks, walk.stop - token, 0)
-    copy_chunk(stage_of(step, CFG), sources, token, count, walk.first_value, BACKWARDS, CFG)
-    return index
+    token = walk.start + (chunks - 1 - step if BACKWARDS else step) * CHUNK
+    return Chunk(step, token, gl.where(step < chunks, walk.stop - token, 0), walk.first_value)
 
 
 @gluon.jit
@@ -69,24 +66,23 @@ def _walk(
 ) -> None:
     """Backwards, the values are dO."""
     FOR_MAPS: gl.constexpr = states is None
-    index = _copy_step(walk, sources, gl.to_tensor(0), BACKWARDS, CFG)
+    copy_chunk(sources, _chunk_at(walk, gl.to_tensor(0), BACKWARDS), BACKWARDS, CFG)
     tile, values, keys = state_tile(zero_accumulators(CFG.block_k // 8), walk.first_value)
     state = state_of(first_state(tile, walk, ends, values, keys, CFG, BACKWARDS, FOR_MAPS))
     for step in range(gl.cdiv(walk.stop - walk.start, CHUNK)):
         wait_for_copies(0)
         barrier()
-        stage, token = stage_of(step, CFG), walk.start + index * CHUNK
+        stage, chunk = stage_of(step, CFG), _chunk_at(walk, step, BACKWARDS)
         given, before = read_values(stage), rounded(state)
-        slot, index = walk.slot + index, _copy_step(walk, sources, step + 1, BACKWARDS, CFG)
+        recalled, _ = read_state(before, sources, _chunk_at(walk, step + 1, BACKWARDS), False, BACKWARDS, CFG)
         if not FOR_MAPS:
+            slot = walk.slot + (chunk.token - walk.start) // CHUNK
             kept = states + ((slot * CFG.heads + walk.head) * 2 + (1 if BACKWARDS else 0)) * (CFG.V * CFG.K)
             store_state(kept, before, walk.first_value, CFG)
-        recalled = add_rows(zero_accumulators(8), before, stage.keys, False)
-        state, found = _chunk(decayed(state, stage, walk.stop - token), given, recalled, stage, BACKWARDS)
+        state, found = _advance(decayed(state, stage, chunk.count), given, recalled, stage, BACKWARDS)
         if not FOR_MAPS:
-            store_tokens(
-                out + token.to(gl.int64) * (CFG.heads * CFG.V), found, walk.stop - token, walk.first_value, CFG
-            )
+            target = out + chunk.token.to(gl.int64) * (CFG.heads * CFG.V)
+            store_tokens(target, found, chunk.count, walk.first_value, CFG)
     wait_for_copies(0)
     tile, values, keys = state_tile(state, walk.first_value)
     store_last_state(tile, walk, ends, values, keys, CFG, BACKWARDS, FOR_MAPS, True)
