@@ -8,43 +8,47 @@ from unittest import mock
 
 import torch
 
-import nibtile
-from benchmarks import gdn, harness, mla
-from benchmarks.experts import LAYERS, moe_case
-from benchmarks.fp4 import WEIGHTS, linear_case
-from benchmarks.harness import Call, Case
-from benchmarks.peers import fp4 as torch_peers
-from benchmarks.peers import gdn as gdn_peers
-from benchmarks.peers import marlin, released
+from benchmarks import harness
+from benchmarks.experts import LAYERS
+from benchmarks.fp4 import WEIGHTS
+from benchmarks.gdn import RULE_SHAPES
+from benchmarks.mla import CACHES
+from benchmarks.peers import released
+from nibtile.bench.cases import gdn, mla
+from nibtile.bench.cases.experts import moe_case
+from nibtile.bench.cases.fp4 import linear_case
+from nibtile.bench.peers import fp4 as torch_peers
+from nibtile.bench.peers import gdn as gdn_peers
+from nibtile.bench.peers import marlin
+from nibtile.bench.timing import Call, Case, Prepare, on_tier
 
 
 def fla(inputs: dict[str, Any]) -> Call:
     """At its import it leaves out some of its configurations on an H100."""
     with mock.patch.multiple(torch.cuda, get_device_name=lambda *_: "A100", get_device_capability=lambda *_: (8, 0)):
-        call = gdn_peers.fla(inputs)
-    return call
+        return gdn_peers.fla(inputs)
 
 
-def against(case: Case, **peers: harness.Prepare) -> Case:
+def against(case: Case, **peers: Prepare) -> Case:
     """And against the triton tier, which these GPUs would otherwise take."""
-
-    def on_the_triton_tier(*inputs: Any) -> Call:
-        with nibtile.use_tier("triton"):
-            return nibtile.use_tier("triton")(case.ours(*inputs))
-
-    return replace(case, peers=peers | ({} if case.group == "moe" else {"nibtile_triton": on_the_triton_tier}))
+    return replace(case, peers=peers | {"nibtile_triton": on_tier("triton", case.ours)})
 
 
 def cases() -> list[Case]:
     linears = [linear_case("linear", "nvfp4", m, *weight) for m in (1, 16, 64, 256, 1024, 4096) for weight in WEIGHTS]
-    earlier = {"nibtile_0.1.0": partial(mla.bind, released.attention)}
+    layers = [moe_case("moe", tokens, *layer) for layer in LAYERS for tokens in (1, 8, 64, 2048)]
+    earlier = {f"nibtile_0.1.0:{kib} KiB": partial(mla.bind, partial(released.attention, kib)) for kib in (99, 163)}
+    prompts = [
+        mla.prefill_case("prefill", *each) for each in ((16, 4096, 1, 4096), (128, 512, 4, 8192), (128, 64, 8, 8192))
+    ]
     return [
         *(against(each, marlin=marlin.linear, cublas_bf16=torch_peers.cublas_bf16) for each in linears),
-        *(against(moe_case("moe", m, *layer), marlin=marlin.moe) for layer in LAYERS for m in (1, 8, 64, 2048)),
-        *(against(gdn.rule_case("forward", shape), fla=fla) for shape in gdn.RULE_SHAPES),
-        *(against(gdn.training_case("training", shape)) for shape in gdn.RULE_SHAPES),
-        *(replace(mla.paged_case("few_heads", 16, 1, *each), peers=earlier) for each in mla.CACHES),
-        *(replace(mla.paged_case("many_heads", 128, 1, *each), peers=earlier) for each in mla.CACHES),
+        *(replace(each, peers={"marlin": marlin.moe}) for each in layers),
+        *(against(gdn.rule_case("forward", shape), fla=fla) for shape in RULE_SHAPES),
+        *(against(gdn.training_case("training", shape)) for shape in RULE_SHAPES),
+        *(replace(mla.paged_case("few_heads", 16, 1, *each), peers=earlier) for each in CACHES),
+        *(replace(mla.paged_case("many_heads", 128, 1, *each), peers=earlier) for each in CACHES),
+        *(against(each) for each in prompts),
     ]
 
 

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import RESULTS, Call, among_recorded, write_results
+from benchmarks.harness import RESULTS, among_recorded, write_results
 from nibtile import fp4, gdn, mla
+from nibtile.bench.timing import Call
 from nibtile.runtime import dry_run
 from nibtile.runtime.cpu import host
 

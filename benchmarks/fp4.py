@@ -8,40 +8,19 @@ import torch
 from torch import Tensor
 
 from benchmarks import harness
-from benchmarks.experts import FP8_ERRORS, LAYERS, expert_cases, last_token, moe_case
-from benchmarks.harness import Call, Case, normal
-from benchmarks.peers import fp4 as peers
-from benchmarks.peers import humming
+from benchmarks.experts import FP8_ERRORS, LAYERS, expert_cases
 from nibtile import compat, fp4
+from nibtile.bench import timing
+from nibtile.bench.cases.experts import last_token, moe_case
+from nibtile.bench.cases.fp4 import BYTES_A_WEIGHT, linear_case, product_error, quantize_case, quantized
+from nibtile.bench.peers import fp4 as peers
+from nibtile.bench.peers import humming
+from nibtile.bench.timing import Call, Case, normal
 from nibtile.fp4 import FP4Tensor, layouts, reference
 
 WEIGHTS = [(4096, 4096), (14336, 4096), (7168, 16384)]
 NVFP4_GEMM = [(128, 7168, 16384), (128, 4096, 7168), (128, 7168, 2048)]
 MXFP4_MM = [(4, 2880, 512), (16, 2112, 7168), (32, 4096, 512), (32, 2880, 512), (64, 7168, 2048), (256, 3072, 1536)]
-BYTES_A_WEIGHT = {"nvfp4": 9 / 16, "mxfp4": 17 / 32}
-
-
-def quantized(rows: int, k: int, format: str) -> FP4Tensor:
-    return fp4.quantize(normal(rows, k), format, global_scale=1.0 if format == "nvfp4" else None)
-
-
-def product_error(name: str, result: Tensor, left: Tensor | FP4Tensor, weight: FP4Tensor) -> float:
-    """Over the last 256 features."""
-    values = left.double() if isinstance(left, Tensor) else reference.dequantize(left)
-    last = FP4Tensor(weight.codes[-256:], weight.scales[-256:], weight.format, weight.global_scale)
-    return harness.relative_error(result[:, -256:], reference.linear(values, last))
-
-
-def linear_case(group: str, format: str, m: int, n: int, k: int) -> Case:
-    return Case(
-        group,
-        (m, n, k),
-        int(n * k * BYTES_A_WEIGHT[format]) + 2 * m * k,
-        lambda: (normal(m, k), quantized(n, k, format)),
-        product_error,
-        lambda x, weight: partial(fp4.linear, x, fp4.pack(weight)),
-        {"cublas_bf16": peers.cublas_bf16, "humming": humming.linear},
-    )
 
 
 def linear_fp8_case(group: str, format: str, m: int, n: int, k: int) -> Case:
@@ -92,7 +71,7 @@ def mxfp4_mm_case(m: int, n: int, k: int) -> Case:
 def training_case(group: str, forward: Case, peer: str) -> Case:
     """Forward and backward over frozen weights. The loss is half the result's square."""
 
-    def trained(prepare: harness.Prepare) -> harness.Prepare:
+    def trained(prepare: timing.Prepare) -> timing.Prepare:
         def prepared(x: Tensor, *others: Any) -> Call:
             call = prepare(leaf := x.detach().requires_grad_(), *others)
             return lambda: torch.autograd.grad(out := call(), leaf, out.detach())[0]
@@ -102,31 +81,10 @@ def training_case(group: str, forward: Case, peer: str) -> Case:
     def error(name: str, result: Tensor, x: Tensor, *others: Any) -> float:
         leaf = x[-1].double().requires_grad_()
         out = reference.linear(leaf, *others) if len(others) == 1 else last_token(leaf, *others)
-        return harness.relative_error(result[-1], torch.autograd.grad(out, leaf, out.detach())[0])
+        return timing.relative_error(result[-1], torch.autograd.grad(out, leaf, out.detach())[0])
 
     rivals = {peer: trained(forward.peers[peer])}
     return replace(forward, group=group, error=error, ours=trained(forward.ours), peers=rivals)
-
-
-def quantize_case(rows: int, columns: int) -> Case:
-    copied = int(rows * columns * (2 + BYTES_A_WEIGHT["mxfp4"]) / 4)  # bf16 values, each read once and written once
-
-    def error(name: str, result: Any, x: Tensor) -> float:
-        if name == "copy":
-            return harness.relative_error(result, x.flatten()[:copied].double())
-        return harness.relative_error(
-            result.dequantize()[-16:], reference.dequantize(reference.quantize(x[-16:], "mxfp4"))
-        )
-
-    return Case(
-        "quantize",
-        (rows, columns),
-        2 * copied,  # what the copy reads, which is less than the quantiser does
-        lambda: (normal(rows, columns),),
-        error,
-        lambda x: partial(fp4.quantize, x, "mxfp4"),
-        {"copy": lambda x: x.flatten()[:copied].clone},
-    )
 
 
 if __name__ == "__main__":

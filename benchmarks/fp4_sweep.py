@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from benchmarks import harness
-from benchmarks.fp4 import BYTES_A_WEIGHT, product_error, quantized
-from benchmarks.harness import Call, normal, workspace_mib
-from benchmarks.peers import humming
 from nibtile import fp4
+from nibtile.bench import timing
+from nibtile.bench.cases.fp4 import BYTES_A_WEIGHT, product_error, quantized
+from nibtile.bench.peers import humming
+from nibtile.bench.timing import Call, normal, workspace_mib
 
 # (N, K) of the fused query, key and value projection, the output, the fused gate and up, and the down projection.
 MODELS = {
@@ -40,7 +41,7 @@ def cublas_bf16(weight: fp4.FP4Tensor) -> Layer:
 
 def sweep(model: str, n: int, k: int, contenders: dict[str, Callable[..., Layer]]) -> Iterator[dict[str, Any]]:
     def copies(m: int) -> int:
-        return max(2, math.ceil(harness.COLD_BYTES / (n * k * BYTES_A_WEIGHT["nvfp4"] + 2 * m * k)))
+        return max(2, math.ceil(timing.COLD_BYTES / (n * k * BYTES_A_WEIGHT["nvfp4"] + 2 * m * k)))
 
     torch.manual_seed(0)
     weights = [quantized(n, k, "nvfp4") for _ in range(copies(0))]
@@ -51,9 +52,9 @@ def sweep(model: str, n: int, k: int, contenders: dict[str, Callable[..., Layer]
         for name, each in layers.items():
             calls = [layer(x) for layer, x in zip(each, inputs, strict=False)]
             errors[name] = product_error(name, calls[0]()[-64:], inputs[0][-64:], weights[0])
-            harness.check_error(name, errors[name], model, (m, n, k))
+            timing.check_error(name, errors[name], model, (m, n, k))
             # A graph's own start would count for much among few short calls.
-            times[name] = round(harness.device_micros(calls * math.ceil(8 / len(calls)) if m <= 256 else calls), 2)
+            times[name] = round(timing.device_micros(calls * math.ceil(8 / len(calls)) if m <= 256 else calls), 2)
         row = {"group": model, "case": [m, n, k], "us": times.pop("nibtile"), "error": round(errors["nibtile"], 4)}
         yield row | {"workspace_mib": workspace_mib(layers["nibtile"][0](inputs[0])), "peers": times}
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from benchmarks import harness
-from benchmarks.harness import Call, Case, normal
+from nibtile.bench import timing
+from nibtile.bench.timing import Call, Case, normal
 from nibtile.fp4.experts import SILU
 from nibtile.fp4.reference import activated
 from nibtile.fp8 import api as fp8
@@ -31,7 +32,7 @@ def values_of(weight: FP8Tensor) -> Tensor:
 def linear_case(group: str, m: int, n: int, k: int, columns: int, blocks: int = 1) -> Case:
     def error(name: str, result: Tensor, x: Tensor, weight: FP8Tensor) -> float:
         expected = x[:, -k:].double() @ values_of(weight.at(slice(-256, None))).T
-        return harness.relative_error(result[:, -256:], expected)
+        return timing.relative_error(result[:, -256:], expected)
 
     def in_bf16(x: Tensor, weight: FP8Tensor) -> Call:
         dense = fp8.dequantize(weight, x.dtype)
@@ -68,7 +69,7 @@ def moe_case(tokens: int, experts: int, top_k: int, hidden: int, width: int) -> 
     def error(name: str, result: Tensor, x: Tensor, ids: Tensor, factors: Tensor) -> float:
         up, down = (values_of(each.at(ids[-1])) for each in weights()[0])
         results = (down @ activated(up @ x[-1].double(), "silu")[..., None])[..., 0]
-        return harness.relative_error(result[-1], factors[-1].double() @ results)
+        return timing.relative_error(result[-1], factors[-1].double() @ results)
 
     def in_bf16(x: Tensor, ids: Tensor, factors: Tensor) -> Call:
         (up, down), out = map(Matrix.of, weights()[1]), torch.empty_like(x)
@@ -77,7 +78,7 @@ def moe_case(tokens: int, experts: int, top_k: int, hidden: int, width: int) -> 
     return Case(
         "moe",
         (tokens, experts, top_k, hidden, width),
-        harness.COLD_BYTES // 16,
+        timing.COLD_BYTES // 16,
         make_inputs,
         error,
         lambda x, ids, factors: partial(fp8.moe, x, *weights()[0], ids, factors, SILU),

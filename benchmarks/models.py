@@ -20,9 +20,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.harness import RESULTS, among_recorded, check_error, relative_error, write_results
-from benchmarks.peers import gdn as gdn_peers
+from benchmarks.harness import RESULTS, among_recorded, write_results
 from benchmarks.turns import Turns
+from nibtile.bench.peers import gdn as gdn_peers
+from nibtile.bench.timing import check_error, relative_error
 
 MODEL, PROMPT, NEW_TOKENS = "Qwen3.5-9B", 8192, 256
 WORST_LOGIT_ERROR = 0.1  # between two bf16 runs through 32 random layers

@@ -6,7 +6,6 @@ from itertools import groupby
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
-from benchmarks.mla import paged_case
 from benchmarks.report import (
     PEER_NAMES,
     REAL_MODELS,
@@ -18,6 +17,7 @@ from benchmarks.report import (
     results,
     rows_of,
 )
+from nibtile.bench.cases.mla import paged_case
 
 # An H100 SXM's data sheet, in a microsecond: bytes from memory, and dense 16-bit operations.
 BYTES, OPERATIONS = 3.35e6, 989e6

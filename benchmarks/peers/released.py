@@ -1,6 +1,7 @@
 """nibtile 0.1.0, beside today's. `python -m benchmarks.peers.released FOLDER` copies it there, for PYTHONPATH."""
 
 import dataclasses
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -8,22 +9,24 @@ from typing import Any
 
 import torch
 
-from nibtile.runtime.device import gpu_of
-
 _COMMIT, _NAME = "f51dca2", "nibtile_0_1_0"
 
 
-def attention(*arguments: Any, **options: Any) -> Any:
-    """It does not follow TRITON_OVERRIDE_ARCH, so it is told today's facts."""
-    from nibtile_0_1_0.runtime import device
+@functools.cache
+def _as_sm_80(shared_kib: int) -> Any:
+    from nibtile_0_1_0.runtime.device import gpu_of
 
-    facts = gpu_of(torch.device("cuda", 0))
-    device.Gpu = lambda *given, kind=type(device._INTERPRETER): dataclasses.replace(
-        kind(*given), arch=facts.arch, shared_bytes=facts.shared_bytes
-    )
-    from nibtile_0_1_0 import mla
+    return dataclasses.replace(gpu_of(torch.device("cuda", 0)), arch="sm_80", shared_bytes=1024 * shared_kib)
 
-    return mla.attention(*arguments, **options)
+
+def attention(shared_kib: int, *arguments: Any, **options: Any) -> Any:
+    """As on an sm_80 GPU with so much shared memory. It does not follow TRITON_OVERRIDE_ARCH itself."""
+    from nibtile_0_1_0 import mla, use_tier
+    from nibtile_0_1_0.mla.kernels import split_attention
+
+    split_attention.gpu_of = lambda device: _as_sm_80(shared_kib)
+    with use_tier("triton"):
+        return mla.attention(*arguments, **options)
 
 
 def copy_to(folder: Path) -> None:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks.peers import mla as peers
+from nibtile.bench.peers import mla as peers
 from nibtile.audit.comparing import relative_error
 from nibtile.audit.inputs.caches import FULL, in_fp8, problem, with_indices
 from nibtile.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata

@@ -63,7 +63,7 @@ def pretend(gpu):
     """From now on, CPU tensors count as being on `gpu`."""
     triton.runtime.driver.set_active(AbsentDriver(gpu))
     device._INTERPRETER = gpu
-    tiers._obstacles = lambda device, forced: {}
+    tiers._obstacles = lambda device, forced: {} if forced == "ampere" else {"ampere": "it is not forced"}
 
 
 def empty(*shape, dtype=BF16):

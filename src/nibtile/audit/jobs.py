@@ -34,7 +34,7 @@ def _graphs(names: Sequence[str], device: torch.device) -> int:
 def jobs_of(device: torch.device, seed: int) -> Iterator[Job]:
     """Those that need the most memory come first, and then the longest, whose kernels the first have compiled."""
     gpu, names = gpu_of(device), list(AUDITED)
-    tiers = ("hopper", "triton") if gpu.capability == 90 else ("triton",)
+    tiers = (gpu.gluon_tier, "triton") if gpu.gluon_tier else ("triton",)
     by_trial: list[tuple[str, Callable[..., Any], Sequence[str], int]] = [
         ("large", large.large_results, list(SMALL), 20),
         ("large", large.far_arguments, list(TABLE), 10),

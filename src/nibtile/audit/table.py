@@ -69,6 +69,10 @@ _LONG = partial(gdn.chunked, tokens=1500, heads=(1, 2), widths=(64, 128), packed
 FULL_SIZE: dict[str, Maker] = {
     "mla.attention, 16 heads": partial(mla.attention, length=5000, heads=16, widths=FULL),
     "mla.attention, 128 heads": partial(mla.attention, length=3000, heads=128, widths=FULL),
+    "mla.attention, 24 heads, sparse": partial(mla.attention, heads=24, widths=FULL, topk=500),
+    "mla.attention, 40 heads, packed": partial(
+        mla.attention, queries=3, heads=40, page_size=16, packed=True, left_padded=True, return_lse=True
+    ),
     "mla.attention, 32 heads on FP8": partial(mla.attention, length=3000, heads=32, widths=FULL, fp8=True),
     "mla.attention, 128 heads, sparse on FP8": partial(mla.attention, heads=128, widths=FULL, fp8=True, topk=2048),
     "mla.prefill, packed": partial(
@@ -109,4 +113,6 @@ FP8: dict[str, Maker] = {
     "FP8 experts": fp8.moe,
 }
 CALIBRATION: dict[str, Maker] = {"calibration, a block of GPTQ": fp4.gptq_block}
-AUDITED = TABLE | STEP | FP8 | CALIBRATION
+# It has no plan, so it is no row of the table.
+CUBLAS: dict[str, Maker] = {"fp4.linear, by cuBLAS": fp4.linear_by_cublas}
+AUDITED = TABLE | STEP | FP8 | CALIBRATION | CUBLAS

@@ -80,6 +80,11 @@ def token_passes(ids: Tensor, hidden: int, width: int, itemsize: int) -> Iterato
     return row_passes(tokens, choices * max(3 * (hidden + width), 256) * itemsize, _WORKSPACE_BYTES)
 
 
+def has_few_pairs(tokens: int, choices: int, experts: int) -> bool:
+    """Whether GEMVs may take the layer."""
+    return choices <= MOST_GEMV_CHOICES and (tokens <= 16 or tokens * choices <= 2 * experts)
+
+
 def likely_rows(tokens: int, choices: int, experts: int) -> int:
     """As many as nearly every expert stays within, under even routing."""
     mean = tokens * choices / experts

@@ -9,14 +9,12 @@ from torch import Tensor
 from nibtile.fp4.fragments import from_fragments, to_fragments
 from nibtile.fp4.params import FP4Operand
 from nibtile.fp4.tensor import FP4Tensor
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.plans import CONTAINERS
 from nibtile.runtime.tiers import GLUON_TIERS, best_tier
 
 
 def takes_fragments(device: torch.device) -> bool:
-    """FP4 units read only the plain layout."""
-    return best_tier(device, "fp4") in GLUON_TIERS and gpu_of(device).capability < 100
+    return best_tier(device, "fp4") in GLUON_TIERS
 
 
 class PackedFP4Tensor:

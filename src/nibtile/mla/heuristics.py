@@ -20,7 +20,6 @@ class AttentionConfig:
     rope_tile: int
     warps: int
     stages: int
-    registers: int | None = None
 
 
 @functools.lru_cache(maxsize=4096)

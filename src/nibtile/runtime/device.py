@@ -37,6 +37,11 @@ class Gpu:
         return self.capability // 10 in (8, 12)
 
     @property
+    def gluon_tier(self) -> str | None:
+        """The tier that its calls try before "triton"."""
+        return "hopper" if self.capability == 90 else "ampere" if self.has_only_mma_sync else None
+
+    @property
     def mma_sync_rate(self) -> int:
         """An SM's 16-bit multiply-adds a clock. GeForce cards sum in float32 at half of this, which no fact shows."""
         return 1024 if self.capability in (80, 90) else 512
@@ -45,10 +50,6 @@ class Gpu:
     def bytes_a_clock(self) -> float:
         """An SM's share of the bandwidth."""
         return self.bandwidth / (self.clock * self.num_sms)
-
-    def resident_ctas(self, shared_bytes: int) -> int:
-        """How many fit an SM's shared memory, of which the driver takes 1 KiB for each."""
-        return (self.shared_bytes + 1024) // (shared_bytes + 1024)
 
     @property
     def float32_dot(self) -> str:

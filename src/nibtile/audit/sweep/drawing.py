@@ -28,8 +28,8 @@ def draws(device: torch.device, seed: int, number: int) -> Iterator[tuple[str, T
     """The calls of one layer, each with words that describe it. They share their kind of strides."""
     layers, random = layers_of(gpu_of(device), seed), Random(f"{seed} {number}")
     layer = layers[number]
-    # The hopper tier leaves other views, and FP4 data with gaps, to the triton tier.
-    view = random.choice((None, None, padded, padded if layer.tier == "hopper" else scattered))
+    # The Gluon tiers leave other views, and FP4 data with gaps, to the triton tier.
+    view = random.choice((None, None, padded, scattered if layer.tier == "triton" else padded))
     for _ in range(ceil_div(CALLS, len(layers))):
         torch.manual_seed(random.getrandbits(32))
         sizes = layer.fixed | layer.sizes(random)

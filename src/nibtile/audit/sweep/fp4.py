@@ -11,6 +11,7 @@ from nibtile.audit.sweep.layers import HALVES, Layer, Sizes, among, by_config, c
 from nibtile.audit.trials import fp4
 from nibtile.fp4.experts import ACTIVATIONS, MOST_GEMV_CHOICES
 from nibtile.fp4.formats import RULES
+from nibtile.fp4.tiers.ampere import heuristics as ampere_heuristics
 from nibtile.fp4.tiers.hopper import heuristics as hopper_heuristics
 from nibtile.fp4.tiers.triton import heuristics as triton_heuristics
 from nibtile.runtime.checks import FLOATS
@@ -153,15 +154,47 @@ def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
     for sizes, points in by_config(small, m=_ROWS[:14], n=(64, 2112, 4096), k=(256, 512, 1536)).items():
         reached = [{"BLOCK_M": sizes.block_m, "BLOCK_N": sizes.block_n, "num_warps": sizes.warps}]
         yield Layer("hopper", fp4.mxfp4_mm, {}, among(points), reached)
+
+
+def _ampere(gpu: Gpu, random: Random) -> Iterator[Layer]:
+    def rule(m: int, n: int, k: int) -> ampere_heuristics.Tiling | None:
+        return ampere_heuristics.gemm_schedule(gpu, m, n, k).tiling if _is_small(n, k) else None
+
+    for tiling, points in by_config(rule, **_GRID).items():
+        for format in _FORMATS:
+            fixed = _kind(random, 1) if format == "nvfp4" else {"format": format}
+            yield Layer("ampere", fp4.linear, fixed | coins(random, "bias"), among(points), [tiling._asdict()])
+    for terms in 1, 2:
+
+        def routed(tokens: int, terms: int = terms) -> ampere_heuristics.Tiling:
+            return ampere_heuristics.expert_tiling(tokens, 2, 12, terms)
+
+        for tiling, points in by_config(routed, tokens=range(17, 700, 9)).items():
+            fixed = {"experts": 12, "width": 128, **_kind(random, terms), **coins(random, "bias")}
+            yield Layer("ampere", fp4.moe, fixed, among(points), [tiling._asdict() | {"grouped": True}])
+    for format in _FORMATS:
+        fixed = {
+            "format": format,
+            "n": 8 * random.randint(1, 40),
+            "k": 32 * random.randint(1, 20),
+            **coins(random, "bias"),
+        }
+        yield Layer("ampere", fp4.linear_by_cublas, fixed, within(), [{"kernel": "_dequantize_fragments_kernel"}])
+        yield Layer(
+            "ampere", fp4.linear, {"format": format, "activations": random.choice(_FORMATS)}, within(m=(1, 200))
+        )
+
+
+def _either_gluon_tier(tier: str, random: Random) -> Iterator[Layer]:
     for dtype in HALVES:
         fixed = {"dtype": dtype, "format": "mxfp4", "n": random.randint(64, 999), "k": 32 * random.randint(1, 99)}
-        yield Layer("hopper", fp4.linear, fixed, within(m=(1, 300)))
-        yield Layer("hopper", fp4.matmul, fixed | {"packed": True}, within(m=(1, 300)))
+        yield Layer(tier, fp4.linear, fixed, within(m=(1, 300)))
+        yield Layer(tier, fp4.matmul, fixed | {"packed": True}, within(m=(1, 300)))
     for choices in random.sample(range(1, MOST_GEMV_CHOICES + 1), 6):
         fixed = {"experts": random.randint(20, 40), "choices": choices, "format": random.choice(_FORMATS)}
         fixed |= {"hidden": 32 * random.randint(1, 20), "width": 32 * random.randint(1, 24), **coins(random, "bias")}
-        yield Layer("hopper", fp4.moe, fixed, within(tokens=(1, 4)), [{"kernel": "_fp4_gemv_kernel"}])
-    yield from _experts("hopper", random)
+        yield Layer(tier, fp4.moe, fixed, within(tokens=(1, 4)), [{"kernel": "_fp4_gemv_kernel"}])
+    yield from _experts(tier, random)
 
 
 def layers(gpu: Gpu, random: Random) -> Iterator[Layer]:
@@ -171,3 +204,7 @@ def layers(gpu: Gpu, random: Random) -> Iterator[Layer]:
     yield from _experts("triton", random)
     if gpu.capability == 90:
         yield from _hopper(gpu, random)
+    if gpu.has_only_mma_sync:
+        yield from _ampere(gpu, random)
+    if gpu.gluon_tier:
+        yield from _either_gluon_tier(gpu.gluon_tier, random)

@@ -60,7 +60,8 @@ def _solves(gpu: Gpu, random: Random) -> Iterator[Layer]:
 
     grid = by_config(rule, chunk=(16, 32, 64), width=_KEYS, dtype=FLOATS, output_dtype=(torch.bfloat16, torch.float32))
     for config, points in grid.items():
-        reached = [{"BLOCK_K": config.block_k, "num_warps": config.warps, "maxnreg": config.max_registers}]
+        reached = [{"BLOCK_K": config.block_k, "num_warps": config.warps}]
+        reached[0] |= {"maxnreg": config.max_registers} if config.max_registers else {}
         yield Layer("triton", gdn.kkt_solve, random.choice(points) | coins(random, "packed"), _SHORT, reached)
     for chunk in 16, 32, 64:
         yield Layer(
@@ -119,9 +120,24 @@ def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
             yield Layer("hopper", gdn.chunked, fixed, _SHORT)
 
 
+def _ampere(random: Random) -> Iterator[Layer]:
+    for key in 32, 64, 112, 128:
+        for trained in False, True:
+            fixed = _options(random) | {"widths": (key, random.choice((80, 128, 208))), "backward": trained}
+            reached = [{"kernel": "ampere_gradients_kernel" if trained else "ampere_scan_kernel"}]
+            yield Layer("ampere", gdn.chunked, fixed, _SHORT, reached)
+            if key % 64 == 0:
+                fixed = fixed | {"heads": (1, 2), "batch": 1, "widths": (key, 208)}
+                yield Layer(
+                    "ampere", gdn.chunked, fixed, within(tokens=(3000, 3500)), [*reached, {"kernel": "_chain_kernel"}]
+                )
+
+
 def layers(gpu: Gpu, random: Random) -> Iterator[Layer]:
     yield from _rules(gpu, random)
     yield from _solves(gpu, random)
     yield from _surroundings(random)
     if gpu.capability == 90:
         yield from _hopper(gpu, random)
+    if gpu.has_only_mma_sync:
+        yield from _ampere(random)

@@ -106,8 +106,23 @@ def _hopper(random: Random) -> Iterator[Layer]:
         )
 
 
+def _ampere(random: Random) -> Iterator[Layer]:
+    for rows, latent, rope in itertools.product((32, 64), (128, 256, 512), (0, 32, 64)):
+        heads = random.choice((rows, rows // 2 + 3, 128 if rows == 64 else rows))
+        fixed: Sizes = {"heads": heads, "widths": (latent, rope), "dtype": random.choice(HALVES)}
+        fixed |= {"page_size": random.choice(_PAGE_SIZES), **coins(random, "left_padded", "return_lse", "into_out")}
+        reached = {"kernel": "ampere_attention_kernel", "block_m": rows, "latent": latent, "rope": rope}
+        yield Layer("ampere", mla.attention, fixed, within(batch=(1, 200), length=(1, 1000)), [reached])
+    for _ in range(10):
+        sizes = within(batch=(2, 9), queries=(17, 40), length=(40, 2000))
+        yield Layer("ampere", mla.attention, _addressing(random, (256, 64)), sizes)
+    yield Layer("ampere", mla.prefill, {"heads": 20}, within(queries=(1, 9)), [{"kernel": "ampere_attention_kernel"}])
+
+
 def layers(gpu: Gpu, random: Random) -> Iterator[Layer]:
     for some in _attention, _merges, _prefill:
         yield from some(gpu, random)
     if gpu.capability == 90:
         yield from _hopper(random)
+    if gpu.has_only_mma_sync:
+        yield from _ampere(random)

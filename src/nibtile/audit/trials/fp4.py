@@ -1,5 +1,6 @@
 """The FP4 operators, their modules and their adapters."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,8 @@ from nibtile.audit.inputs.weights import random_experts, random_weight
 from nibtile.audit.trial import Arguments, Trial
 from nibtile.fp4 import FP4Tensor, layouts, reference
 from nibtile.fp4.params import GptqBlockParams, gptq_block_op
+from nibtile.fp4.tiers.ampere.heuristics import cublas_rows
+from nibtile.runtime.device import gpu_of
 
 LIMITS = {torch.bfloat16: 3e-3, torch.float16: 5e-4, torch.float32: 1e-5}
 # An expert's rows are rounded between its steps.
@@ -84,6 +87,11 @@ def linear(
     limit = max(LIMITS[dtype], FP8_SUM_LIMIT) if activations == "fp8" else LIMITS[dtype]
     trial = Trial(fp4.linear, reference.linear, arguments, limit, {"x": 0}, prepare=_packed if packed else dict)
     return trial.backward(["x"], trial.limit, d_out=_normal(device, dtype, m, n)) if backward else trial
+
+
+def linear_by_cublas(device: torch.device, n: int = 72, k: int = 288, **options: Any) -> Trial:
+    """With as many rows as the ampere tier leaves to it."""
+    return linear(device, math.ceil(cublas_rows(gpu_of(device))) + 3, n, k, **{"bias": True} | options)
 
 
 def matmul(

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from nibtile.gdn.common.heuristics import scan_config
 from nibtile.gdn.params import Batch, Rule
-from nibtile.runtime.device import gpu_of
 from nibtile.runtime.tiers import Declined
 
 
@@ -22,7 +20,6 @@ def declines(rule: Rule, batch: Batch) -> Declined | None:
         return Declined("there are no values")
     if not all(map(_is_vectorizable, rule[:3])):
         return Declined("it needs contiguous features in q, k and v, with widths and strides that are multiples of 16")
-    general = scan_config(gpu_of(rule.q.device), rule.k.shape[3], rule.v.shape[3], 2)
-    if general is None or general.chunk != 64 or general.block_k > 128:
+    if rule.k.shape[3] > 128 or rule.v.shape[3] < 80:  # below that, chunks of 64 would take too much workspace
         return Declined("it needs K of at most 128, and V of at least 80")
     return None

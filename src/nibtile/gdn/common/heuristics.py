@@ -25,6 +25,11 @@ class ScanConfig:
         return self.sm_warps // self.warps * gpu.num_sms
 
 
+def dot_precision(gpu: Gpu, in_float32: bool) -> str:
+    """For a kernel whose work is mostly `in_float32`, or only in part. On `mma.sync`, tf32x3's halves would spill."""
+    return "ieee" if in_float32 and gpu.has_only_mma_sync else gpu.float32_dot
+
+
 @functools.cache
 def scan_config(gpu: Gpu, key_width: int, value_width: int, element_bytes: int) -> ScanConfig | None:
     """The largest chunk whose WY terms take at most twice the result's memory. None if there is none."""
@@ -33,13 +38,16 @@ def scan_config(gpu: Gpu, key_width: int, value_width: int, element_bytes: int) 
         return None
     # A wider state would spill.
     block_v = tile_for(value_width, 16, 16 if element_bytes == 4 else 64 if block_k <= 128 else 32)
-    for chunk in (64, 32, 16):
+    warps, longest = 4 if block_k * element_bytes <= 256 else 8, 64
+    if gpu.has_only_mma_sync:  # its operands take registers too
+        block_v, warps, longest = min(block_v, 32), 4 if block_k <= 32 else 8, 32 if element_bytes == 2 else 16
+    for chunk in (longest, 32, 16):
         stage_bytes = chunk * (2 * block_k + 2 * chunk + block_v) * element_bytes
         # float32 products keep two halves of each operand.
         stages = min(2, gpu.shared_bytes * 7 // 8 // stage_bytes if element_bytes == 2 else 1)
         fits = stages > 0 and (element_bytes == 2 or chunk * block_k <= 4096)
         if fits and _wy_bytes(chunk, element_bytes) <= 2 * value_width * element_bytes:
-            return ScanConfig(chunk, block_k, block_v, 4 if block_k * element_bytes <= 256 else 8, stages)
+            return ScanConfig(chunk, block_k, block_v, warps, stages)
     return None
 
 

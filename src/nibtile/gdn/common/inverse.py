@@ -37,6 +37,19 @@ def _merge(inverse: tl.tensor, negated: tl.tensor, LEVEL: tl.constexpr, PRECISIO
 
 
 @triton.jit
+def _merge_in_quarters(inverse: tl.tensor, negated: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """From four blocks of 16 to the whole, by dots of 32. Those of 64 would spill without tensor cores."""
+    down, across = tl.arange(0, 2)[:, None, None, None], tl.arange(0, 2)[None, None, :, None]
+    inverse = tl.reshape(tl.where((down == across)[None], tl.reshape(inverse, (2, 2, 16, 1, 16)), 0.0), (2, 32, 32))
+    quarters, half = tl.reshape(negated, (2, 32, 2, 32)), tl.arange(0, 2)[:, None, None]
+    inverse = _merge(inverse, tl.sum(tl.where(down == across, quarters, 0.0), 2), 4, PRECISION)
+    first, second = tl.sum(tl.where(half == 0, inverse, 0.0), 0), tl.sum(tl.where(half == 1, inverse, 0.0), 0)
+    corner = tl.dot(second, tl.sum(tl.sum(tl.where(down > across, quarters, 0.0), 2), 0), input_precision=PRECISION)
+    corner = tl.dot(corner, first, input_precision=PRECISION)[None, :, None, :]
+    return tl.reshape(tl.where(down == across, inverse[:, :, None, :], tl.where(down > across, corner, 0.0)), (64, 64))
+
+
+@triton.jit
 def invert_by_merges(lower: tl.tensor, OPERANDS: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
     """The inverse in the type `OPERANDS`. Each dot sums in float32."""
     SIZE: tl.constexpr = lower.shape[0]
@@ -51,10 +64,13 @@ def invert_by_merges(lower: tl.tensor, OPERANDS: tl.constexpr, PRECISION: tl.con
     for level in tl.static_range(1, 4):
         inverse = _merge(inverse, blocks, level, PRECISION)
 
-    inverse = tl.reshape(inverse[:, :, None, :] * diagonal, (SIZE, SIZE))
-    for level in tl.static_range(4, 6):
-        if (1 << level) < SIZE:
-            inverse = _merge(inverse, negated, level, PRECISION)
+    if SIZE == 64 and PRECISION == "ieee" and tl.float32 == OPERANDS:
+        inverse = _merge_in_quarters(inverse, negated, PRECISION)
+    else:
+        inverse = tl.reshape(inverse[:, :, None, :] * diagonal, (SIZE, SIZE))
+        for level in tl.static_range(4, 6):
+            if (1 << level) < SIZE:
+                inverse = _merge(inverse, negated, level, PRECISION)
     return inverse
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from nibtile.gdn.common.chain_maps import chain_maps
 from nibtile.gdn.common.chunks import chunk_slots
 from nibtile.gdn.common.gates import gate_arguments
-from nibtile.gdn.common.heuristics import FLOATS_A_TOKEN, ScanConfig, segment_length
+from nibtile.gdn.common.heuristics import FLOATS_A_TOKEN, ScanConfig, dot_precision, segment_length
 from nibtile.gdn.common.segments import split_for
 from nibtile.gdn.common.sequences import index_vectors
 from nibtile.gdn.params import Batch, Gradients, Rule
@@ -29,17 +29,26 @@ class WyTerms(NamedTuple):
 
 
 def rule_config(rule: Rule, **others: Any) -> KernelConfig:
-    (heads, V), (key_heads, K), precision = rule.v.shape[2:], rule.k.shape[2:], gpu_of(rule.k.device).float32_dot
+    (heads, V), (key_heads, K), precision = (
+        rule.v.shape[2:],
+        rule.k.shape[2:],
+        dot_precision(gpu_of(rule.k.device), rule.k.element_size() == 4),
+    )
     return kernel_config(heads=heads, group=heads // key_heads, K=K, V=V, precision=precision, **others)
 
 
+def empty_wy(rule: Rule, chunk: int, floats: int = FLOATS_A_TOKEN) -> WyTerms:
+    entries, tokens, heads, _ = rule.v.shape
+    rows = heads, entries * tokens
+    return WyTerms(rule.q.new_empty(*rows, 2 * chunk), rule.q.new_empty(*rows, floats, dtype=torch.float32))
+
+
 def launch_wy(
-    kernel: Any, rule: Rule, batch: Batch, programs: int, floats: int, sizes: dict[str, Any], **options: Any
+    kernel: Any, rule: Rule, batch: Batch, programs: int, wy: WyTerms, sizes: dict[str, Any], **options: Any
 ) -> WyTerms:
     """It also writes the rows in no sequence."""
-    q, k, (entries, tokens, heads, _), chunk = rule.q, rule.k, batch.out.shape, sizes["chunk"]
-    rows, (_, varlen) = (heads, entries * tokens), chunk_slots(batch.out, batch.cu_seqlens, chunk)
-    wy = WyTerms(q.new_empty(*rows, 2 * chunk), q.new_empty(*rows, floats, dtype=torch.float32))
+    q, k, (entries, tokens, _, _) = rule.q, rule.k, batch.out.shape
+    _, varlen = chunk_slots(batch.out, batch.cu_seqlens, sizes["chunk"])
     arguments = by_token(q), by_token(k), *wy, batch.out, *varlen, entries * tokens, *gate_arguments(rule), rule.scale
     config = rule_config(rule, l2norm=rule.l2norm, beta_range=rule.beta_range, **sizes)
     launch(kernel, (programs,), *arguments, CFG=config, **options)

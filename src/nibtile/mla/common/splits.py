@@ -122,7 +122,6 @@ def attend_in_splits(kernel: Any, params: AttentionParams, config: AttentionConf
         *(params.scale / math.log(2), constants),
         num_warps=config.warps,
         num_stages=config.stages,
-        maxnreg=config.registers,
     )
     if splits > 1:
         merge_splits(gpu, parts, part_lses, out, lse)

@@ -43,6 +43,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         options["launch_pdl"] = True
     if gpu.is_amd:
         options.pop("maxnreg", None)
+    elif gpu.has_only_mma_sync and options.get("maxnreg") is None:  # or ptxas may spill to fit one more CTA
+        options["maxnreg"] = min(255, 2048 // options.get("num_warps", 4))
     call = Launch(kernel, grid, gpu.index, args, options)
 
     if (listener := dry_run.state.listener) is not None:

@@ -29,6 +29,13 @@ def upto(count: gl.constexpr, _semantic: Any = None) -> gl.tuple:
     return gl.tuple([gl.constexpr(each) for each in range(count)])
 
 
+@builtin
+def flattened(nested: gl.tuple, _semantic: Any = None) -> gl.tuple:
+    """To any depth. Triton 3.6 names a compiled function by its arguments' leaves, so one could not tell depths apart."""
+    parts = (flattened(each, _semantic=_semantic) if isinstance(each, gl.tuple) else [each] for each in nested)
+    return gl.tuple([leaf for part in parts for leaf in part])
+
+
 @gluon.jit
 def reserve_shared(SIZE: gl.constexpr) -> gl.shared_memory_descriptor:
     """The first SIZE bytes, until `release_shared`. Nothing in between may take shared memory from Triton.
@@ -89,6 +96,14 @@ def ldmatrix(address: gl.tensor, TRANSPOSED: gl.constexpr = False, COUNT: gl.con
     """Squares of 8. Lane `8 * i + r` gives the address of square i's row r."""
     ptx: gl.constexpr = _ldmatrix_ptx(COUNT, TRANSPOSED)
     return gl.inline_asm_elementwise(ptx[0], ptx[1], [address], (gl.int32,) * COUNT, False, 1)
+
+
+@gluon.jit
+def transposed(square: gl.tensor) -> gl.tensor:
+    """One register of a fragment, which is a square of 8."""
+    return gl.inline_asm_elementwise(
+        "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "=r,r", [square], gl.int32, False, 1
+    )
 
 
 @gluon.constexpr_function
@@ -223,14 +238,6 @@ def lanes_sum(own: gl.tensor, FIRST: gl.constexpr, END: gl.constexpr) -> gl.tens
 def quad_sum(own: gl.tensor) -> gl.tensor:
     """Over the four lanes that hold a fragment's row."""
     return lanes_sum(own, 0, 2)
-
-
-@gluon.jit
-def flattened(nested: gl.tuple) -> gl.tuple:
-    flat: gl.tuple = ()
-    for each in gl.static_range(len(nested)):
-        flat += nested[each]
-    return flat
 
 
 @gluon.jit

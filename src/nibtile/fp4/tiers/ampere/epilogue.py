@@ -26,7 +26,7 @@ def _as_rows(acc: gl.tuple, CFG: gl.constexpr) -> gl.tensor:
     ROWS: gl.constexpr = CFG.part_rows // CFG.terms
     # Axes: slice, warp, the halves of g, l, 8 rows, 16 features, the feature of a pair, the row of a pair.
     tile = as_tensor(flattened(acc))
-    tile = tile.reshape([CFG.slices, CFG.warps_n, 2, 4, 4, CFG.part_rows // 8, CFG.tiles_n, 2, 2 // CFG.terms])
+    tile = tile.reshape([CFG.slices, CFG.warps_n, 2, 4, 4, CFG.part_rows // 8, 2, 2, 2 // CFG.terms])
     tile = tile.permute(0, 5, 4, 8, 1, 6, 3, 7, 2) if CFG.gated else tile.permute(0, 5, 4, 8, 1, 6, 2, 3, 7)
     tile = tile.reshape([CFG.slices, ROWS, CFG.block_n])
     return gl.sum(gl.convert_layout(tile, _layout(CFG.slices, ROWS, CFG.block_n, gl.num_warps())), 0)
@@ -35,7 +35,7 @@ def _as_rows(acc: gl.tuple, CFG: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def as_parts(acc: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
     """Matrices `[rows, features]`, with terms and slices added up. Under a gate, its features alternate with up's."""
-    EACH: gl.constexpr = CFG.part_rows // 8 * CFG.tiles_n
+    EACH: gl.constexpr = CFG.part_rows // 8 * 2
     return [_as_rows(acc[part * EACH : (part + 1) * EACH], CFG) for part in upto(len(acc) // EACH)]
 
 

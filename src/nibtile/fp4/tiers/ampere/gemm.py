@@ -112,5 +112,4 @@ def gemm(
         *(a.stride(0) // 8, codes.shape[-3], m * terms, n * (activation.parts if activation else 1), a.shape[1]),
         *(splits, new_nonce(), config),
         num_warps=tiling.warps,
-        maxnreg=tiling.registers,
     )

@@ -1,7 +1,7 @@
 """A run of one tile's steps: copying rows and weights through a ring in shared memory, and multiplying them.
 
 Each slice of K has its own warps, its own part of a stage and its own barrier, so slices drift apart and fill each
-other's gaps. Per unit, that part holds the rows, in lines of 128 bytes with the usual swizzle. Then come the codes,
+other's gaps. That part holds the rows, in lines of 128 bytes with the usual swizzle. Then come the codes,
 which each thread copies for itself, and the scales, which each warp does.
 """
 
@@ -78,14 +78,14 @@ def _copies(
         rows += (sources.a + (row.to(gl.int64) * sources.a_stride + own % 8) * 8,)
         row_units += (gl.where(exists, (problem.k - own % 8 * 8 + 63) >> 6, 0),)
 
-    first = (segment.panel + own // 32 * CFG.tiles_n) * 16
+    first = segment.panel * 16 + own // 32 * 32
     codes: gl.tuple = ()
-    for tile in gl.static_range(CFG.tiles_n):
+    for tile in gl.static_range(2):
         panel, pair = _place(problem, sources, segment, first + 16 * tile + lane // 4 * 2, CFG)
         codes += (sources.codes + panel * units * 2048 + (pair * 4 + lane % 4) * 16,)
     # A warp's scales are a few copies, of four or eight features each.
     FEATURES: gl.constexpr = 16 // CFG.blocks
-    panel, pair = _place(problem, sources, segment, first + lane * FEATURES % (16 * CFG.tiles_n), CFG)
+    panel, pair = _place(problem, sources, segment, first + lane * FEATURES % 32, CFG)
     scales = sources.scales + panel * (units + 1) * (64 * CFG.blocks) + (pair * 2 * CFG.blocks & -16)
     return Copies(rows, row_units, codes, scales, units)
 
@@ -95,9 +95,8 @@ def _parts(stage: gl.tensor, CFG: gl.constexpr) -> tuple[gl.tensor, gl.tensor, g
     """Where the slice's rows are, and the thread's codes and the warp's scales."""
     slice, own, _ = _thread(CFG)
     rows = shared_start() + slice * (CFG.stage_bytes // CFG.slices) + stage * CFG.stage_bytes
-    codes = rows + CFG.units * CFG.block_m * 128
-    scales = codes + CFG.units * CFG.block_n * 32 + own // 32 * (CFG.units * CFG.tiles_n * 64)
-    return rows, codes + 16 * own, scales
+    codes = rows + CFG.block_m * 128
+    return rows, codes + 16 * own, codes + CFG.block_n * 32 + own // 32 * 128
 
 
 @gluon.jit
@@ -105,47 +104,39 @@ def _copy_step(copies: gl.tuple, step: gl.tensor, end: gl.tensor, stage: gl.tens
     """From the `end` on, and past K, it writes zeros."""
     slice, own, lane = _thread(CFG)
     rows, codes, scales = _parts(stage, CFG)
-    first = gl.where(step < end, (step * CFG.slices + slice) * CFG.units, copies.units)
-    wide = first.to(gl.uint32).to(gl.int64)
-    for unit in gl.static_range(CFG.units):
-        for tile in gl.static_range(CFG.tiles_n):
-            target = codes + (unit * CFG.tiles_n + tile) * 512 * CFG.warps_n
-            copy_async(target, copies.codes[tile] + wide * 2048 + unit * 2048, first + unit < copies.units)
-    own_unit = lane // (CFG.tiles_n * CFG.blocks)
-    source = copies.scales + (wide + own_unit) * (64 * CFG.blocks)
-    copy_async(scales + 16 * lane, source, first + own_unit < copies.units, own_unit < CFG.units)
-
+    unit = gl.where(step < end, step * CFG.slices + slice, copies.units)
+    wide, exists = unit.to(gl.uint32).to(gl.int64), unit < copies.units
+    for tile in gl.static_range(2):
+        copy_async(codes + tile * 512 * CFG.warps_n, copies.codes[tile] + wide * 2048, exists)
+    copy_async(scales + 16 * lane, copies.scales + wide * (64 * CFG.blocks), exists, lane < 2 * CFG.blocks)
     for each in gl.static_range(len(copies.rows)):
         row = each * 4 * CFG.warps_n + own // 8
         target = rows + (own // 8 * 128 + (own ^ row) % 8 * 16) + each * 512 * CFG.warps_n
-        for unit in gl.static_range(CFG.units):
-            source, exists = copies.rows[each] + wide * 64 + unit * 64, first + unit < copies.row_units[each]
-            copy_async(target + unit * CFG.block_m * 128, source, exists, row < CFG.block_m)
+        copy_async(target, copies.rows[each] + wide * 64, unit < copies.row_units[each], row < CFG.block_m)
     commit_copies()
 
 
 @gluon.jit
-def _read_weights(stage: gl.tensor, UNIT: gl.constexpr, CFG: gl.constexpr) -> tuple[gl.tuple, gl.tuple]:
+def _read_weights(stage: gl.tensor, CFG: gl.constexpr) -> tuple[gl.tuple, gl.tuple]:
     """For each 16 features, a thread's words and one block's factors. A pair's four lanes share out the blocks."""
     _, _, lane = _thread(CFG)
     _, codes, scales = _parts(stage, CFG)
     scales += 2 * (lane // 4 * CFG.blocks + lane % CFG.blocks)
-    words: gl.tuple = ()
-    factors: gl.tuple = ()
-    for tile in gl.static_range(UNIT * CFG.tiles_n, (UNIT + 1) * CFG.tiles_n):
-        address = scales + tile * 16 * CFG.blocks
-        own = gl.inline_asm_elementwise("ld.shared.b16 $0, [$1];", "=h,r", [address], gl.int16, False, 1)
-        factors += (factors_of(own, CFG),)
-        words += (load_shared(codes + tile * 512 * CFG.warps_n, 4),)
-    return words, factors
+    ptx: gl.constexpr = "ld.shared.b16 $0, [$1];"
+    own = [
+        gl.inline_asm_elementwise(ptx, "=h,r", [scales + tile * 16 * CFG.blocks], gl.int16, False, 1)
+        for tile in upto(2)
+    ]
+    return [load_shared(codes + tile * 512 * CFG.warps_n, 4) for tile in upto(2)], [
+        factors_of(each, CFG) for each in own
+    ]
 
 
 @gluon.jit
-def _read_rows(stage: gl.tensor, UNIT: gl.constexpr, BLOCK: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
+def _read_rows(stage: gl.tensor, BLOCK: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
     """The B fragments of 16 of K, one after the other."""
     _, _, lane = _thread(CFG)
-    own = (lane % 8 + lane // 16 * 8) * 128 + (2 * BLOCK + lane // 8 % 2 ^ lane % 8) * 16
-    first = _parts(stage, CFG)[0] + own + UNIT * CFG.block_m * 128
+    first = _parts(stage, CFG)[0] + ((lane % 8 + lane // 16 * 8) * 128 + (2 * BLOCK + lane // 8 % 2 ^ lane % 8) * 16)
     if CFG.block_m == 8:
         return ldmatrix(first, False, 2)
     else:
@@ -158,8 +149,8 @@ def _multiply(acc: gl.tuple, operands: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
     weights, rows = operands
     summed: gl.tuple = ()
     for group in gl.static_range(CFG.block_m // 8):
-        for tile in gl.static_range(CFG.tiles_n):
-            summed += (mma(acc[group * CFG.tiles_n + tile], weights[tile], rows[2 * group : 2 * group + 2], CFG.dtype),)
+        for tile in gl.static_range(2):
+            summed += (mma(acc[group * 2 + tile], weights[tile], rows[2 * group : 2 * group + 2], CFG.dtype),)
     return summed
 
 
@@ -176,24 +167,24 @@ def _step(
     """The `operands` of its last 16 of K are left to the next step, whose first loads they hide."""
     wait_for_copies(CFG.stages - 2)
     barrier_among(CFG.warps_n)
-    quad = thread_numbers() & 28
-    for unit in gl.static_range(CFG.units):
-        words, own = _read_weights(stage, unit, CFG)
-        for block in gl.static_range(4):
-            if block * CFG.blocks % 4 == 0:
-                factors = [from_lane(each, quad + block * CFG.blocks // 4) for each in own]
-            acc = _multiply(acc, operands, CFG)
-            weights = [fragment_of(words[tile][block], factors[tile], CFG) for tile in upto(CFG.tiles_n)]
-            operands = weights, _read_rows(stage, unit, block, CFG)
-            if unit == 0 and block == 0:
-                _copy_step(copies, step + CFG.stages - 1, end, gl.where(stage == 0, CFG.stages, stage) - 1, CFG)
+    words, own = _read_weights(stage, CFG)
+    for block in gl.static_range(4):
+        if block * CFG.blocks % 4 == 0:
+            factors = [from_lane(each, (thread_numbers() & 28) + block * CFG.blocks // 4) for each in own]
+        acc = _multiply(acc, operands, CFG)
+        operands = (
+            [fragment_of(words[tile][block], factors[tile], CFG) for tile in upto(2)],
+            _read_rows(stage, block, CFG),
+        )
+        if block == 0:
+            _copy_step(copies, step + CFG.stages - 1, end, gl.where(stage == 0, CFG.stages, stage) - 1, CFG)
     return acc, operands
 
 
 @gluon.jit
 def _no_operands(CFG: gl.constexpr) -> gl.tuple:
     zero = gl.zeros_like(thread_numbers())
-    return [(zero, zero, zero, zero) for _ in upto(CFG.tiles_n)], [zero for _ in upto(CFG.block_m // 4)]
+    return [(zero, zero, zero, zero) for _ in upto(2)], [zero for _ in upto(CFG.block_m // 4)]
 
 
 @gluon.jit
@@ -206,7 +197,7 @@ def mainloop(
     barrier()
     for ahead in gl.static_range(CFG.stages - 1):
         _copy_step(copies, segment.first + ahead, segment.end, gl.to_tensor(ahead), CFG)
-    acc, operands, stage = zero_accumulators(CFG.block_m // 8 * CFG.tiles_n), _no_operands(CFG), 0
+    acc, operands, stage = zero_accumulators(CFG.block_m // 8 * 2), _no_operands(CFG), 0
     for step in range(segment.first, segment.end):
         acc, operands = _step(acc, operands, copies, step, segment.end, stage, CFG)
         stage = gl.where(stage == CFG.stages - 1, 0, stage + 1)

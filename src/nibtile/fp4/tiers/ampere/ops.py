@@ -14,7 +14,14 @@ from nibtile.fp4.fragments import MAX_K
 from nibtile.fp4.params import FP4Operand, LinearParams, MatmulParams, MoeParams
 from nibtile.fp4.tiers.ampere.cublas import linear_by_cublas, suits_cublas
 from nibtile.fp4.tiers.ampere.gemm import gemm
-from nibtile.fp4.tiers.ampere.heuristics import expert_block_m, expert_schedule, gemm_schedule, suits_gemvs
+from nibtile.fp4.tiers.ampere.heuristics import (
+    expert_schedule,
+    expert_tiling,
+    gemm_schedule,
+    suits_gemvs,
+    unpacking_rows,
+)
+from nibtile.fp4.tiers.triton.heuristics import has_fp4_units
 from nibtile.layers.ampere.fp4_gemv import is_in_pairs
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.gluon import tma_can_describe
@@ -25,7 +32,10 @@ __all__ = ["linear", "matmul", "moe"]
 _FP8 = Declined("the activations are FP8")
 
 
-def _declines(weight: FP4Operand, m: int, n: int, k: int) -> Declined | None:
+def _declines(rows_format: str | None, weight: FP4Operand, m: int, n: int, k: int) -> Declined | None:
+    gpu = gpu_of(weight.codes.device)
+    if rows_format == weight.format and has_fp4_units(gpu, weight.format) and m >= unpacking_rows(gpu):
+        return Declined("the FP4 units are faster")
     if 0 in (m, n, k) or k > MAX_K:
         return Declined(f"it needs M, N and K above 0, and K of at most {MAX_K}")
     return None if weight.layout == "fragments" else Declined("the weight is not packed")
@@ -41,7 +51,7 @@ def _multiply(
 def linear(params: LinearParams) -> Declined | None:
     x, activations, input_scale, weight, bias, out = params
     (m, n), k, terms = out.shape, x.shape[1], term_count(x.dtype, weight.format) if activations is None else 1
-    if declined := _FP8 if activations == "fp8" else _declines(weight, m, n, k):
+    if declined := _FP8 if activations == "fp8" else _declines(activations, weight, m, n, k):
         return declined
     if terms > 2:
         return Declined("x is float32")
@@ -64,7 +74,7 @@ def linear(params: LinearParams) -> Declined | None:
 def matmul(params: MatmulParams) -> Declined | None:
     a, b, out = params
     (batch, m, n), k = out.shape, 2 * a.codes.shape[2]
-    if declined := _declines(b, batch * m, n, k):
+    if declined := _declines(a.format, b, batch * m, n, k):
         return declined
     for matrix in range(batch):
         for _, part in copy_passes(1, m, k, a.layout):
@@ -86,7 +96,7 @@ def moe(params: MoeParams) -> Declined | None:
     terms = max(term_count(x.dtype, each.format) for each in (up, down))
     for part in token_passes(ids, hidden, width, x.itemsize):
         routing = *ids[part].shape, experts
-        block_m, rows = expert_block_m(*routing, terms), x[part]
+        block_m, rows = expert_tiling(*routing, terms).block_m, x[part]
         routes = route(ids[part], experts, block_m // terms)
         for weight, bias, n, order, function in (
             (up, up_bias, width, routes.tokens, activation),
@@ -94,7 +104,7 @@ def moe(params: MoeParams) -> Declined | None:
         ):
             a = rows if terms == 1 and tma_can_describe(rows) else dense_rows(rows, terms=terms)
             rows, features = x.new_empty((ids[part].numel(), n)), n * (function.parts if function else 1)
-            schedule = expert_schedule(gpu, block_m, *routing, terms, features, a.shape[1])
+            schedule = expert_schedule(gpu, *routing, terms, features, a.shape[1])
             gemm(a, None, weight, bias, rows, routes.table, order, schedule=schedule, terms=terms, activation=function)
         combine(rows, routes.rows, weights[part], out[part])
         del a, rows

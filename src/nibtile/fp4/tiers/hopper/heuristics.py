@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nibtile.fp4.experts import MOST_GEMV_CHOICES, likely_rows, used_experts
+from nibtile.fp4.experts import has_few_pairs, likely_rows, used_experts
 from nibtile.runtime.device import Gpu
 from nibtile.runtime.integers import ceil_div, round_up
 
@@ -195,8 +195,7 @@ def suits_gemvs(tokens: int, choices: int, experts: int, hidden: int, up_feature
     """GEMVs dequantise an expert once for each of its tokens. A grouped GEMM's tile costs as much as a K of 384."""
     by_pair = tokens * choices * hidden * (up_features + width) / _GEMV_WEIGHTS
     by_expert = used_experts(tokens, choices, experts) * hidden * (up_features + max(width, 384)) / _GROUPED_WEIGHTS
-    are_few = choices <= MOST_GEMV_CHOICES and (tokens <= 16 or tokens * choices <= 2 * experts)
-    return are_few and by_pair <= by_expert + _GROUPED_MICROS
+    return has_few_pairs(tokens, choices, experts) and by_pair <= by_expert + _GROUPED_MICROS
 
 
 @functools.lru_cache(maxsize=4096)

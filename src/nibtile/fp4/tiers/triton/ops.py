@@ -29,6 +29,7 @@ from nibtile.fp4.tiers.triton.heuristics import (
 )
 from nibtile.fp4.tiers.triton.quantize_blocks import quantize_blocks
 from nibtile.fp4.tiers.triton.scaled_gemm import scaled_gemm
+from nibtile.fp4.tiers.triton.unpack import unpacked
 from nibtile.runtime.device import gpu_of
 
 __all__ = ["dequantize", "gptq_block", "linear", "linear_backward", "matmul", "moe", "moe_backward", "quantize"]
@@ -85,11 +86,11 @@ def linear(params: LinearParams) -> None:
         for _, part in copy_passes(1, m, k):
             _gemm_in_fp8(x[part], weight, bias, out[part], gemm_config(gpu, 1, part.stop - part.start, n, k, 1))
         return
-    if activations == format and weight.layout != "fragments" and has_fp4_units(gpu, format):
+    if activations == format and has_fp4_units(gpu, format):
         a_codes, a_scales = (weight.codes.new_empty((1, m, k // size)) for size in (2, BLOCK_SIZES[format]))
         quantize_blocks(x, format, RULES[format][0], input_scale, a_codes, a_scales)
         a = FP4Operand(a_codes, a_scales, format, "plain", input_scale)
-        return scaled_gemm(a, weight, bias, out[None], scaled_config(gpu, 1, m, n, k))
+        return scaled_gemm(a, unpacked(weight, n, k), bias, out[None], scaled_config(gpu, 1, m, n, k))
 
     if activations is None or fuses_quantizing(m, n * k, activations):
         terms = term_count(x.dtype, format) if activations is None else 1
@@ -106,7 +107,8 @@ def matmul(params: MatmulParams) -> None:
     if out.numel() == 0:
         return
     gpu, (batch, m, n), k = gpu_of(out.device), out.shape, 2 * a.codes.shape[2]
-    if a.format == b.format and b.layout != "fragments" and has_fp4_units(gpu, a.format):
+    if a.format == b.format and has_fp4_units(gpu, a.format):
+        b = unpacked(b, n, k)
         if suits_cublas(a, b, out):
             return cublas_gemm(a, b, out)
         return scaled_gemm(a, b, None, out, scaled_config(gpu, batch, m, n, k))

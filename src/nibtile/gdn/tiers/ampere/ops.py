@@ -1,4 +1,4 @@
-"""The chunked rule on `mma.sync`, from the triton tier's WY terms."""
+"""The chunked rule on `mma.sync`."""
 
 from nibtile.gdn.common.eligible import declines
 from nibtile.gdn.common.heuristics import ScanConfig, backward_segment_length
@@ -8,7 +8,7 @@ from nibtile.gdn.tiers.ampere.backward.gradients import ampere_gradients_kernel
 from nibtile.gdn.tiers.ampere.backward.scans import ampere_scans_kernel
 from nibtile.gdn.tiers.ampere.scan import ampere_scan_kernel
 from nibtile.gdn.tiers.ampere.stages import CHUNK
-from nibtile.gdn.tiers.triton.wy import wy_terms
+from nibtile.gdn.tiers.ampere.wy import wy_terms
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import tile_for
 from nibtile.runtime.kernels.compiling import precompiled
@@ -27,14 +27,7 @@ def chunked_rule(params: RuleParams) -> Declined | None:
     if declined := declines(rule, batch):
         return declined
     scan_in_segments(
-        ampere_scan_kernel,
-        rule,
-        batch,
-        wy_terms(rule, batch, CHUNK.value),
-        _config(rule),
-        True,
-        num_warps=4,
-        maxnreg=255,
+        ampere_scan_kernel, rule, batch, wy_terms(rule, batch), _config(rule), True, num_warps=4, maxnreg=255
     )
     return None
 
@@ -47,9 +40,9 @@ def rule_backward(params: RuleBackwardParams) -> Declined | None:
     if grads.out.data_ptr() % 16:
         grads = grads._replace(out=grads.out.clone())
     (entries, tokens, heads, value_width), key_width, scan = rule.v.shape, rule.k.shape[3], _config(rule)
-    wy = wy_terms(rule, batch, scan.chunk, backward=True)
+    wy = wy_terms(rule, batch, backward=True)
     length = backward_segment_length(gpu_of(rule.k.device), scan, entries * tokens, heads, key_width, value_width)
-    trace = launch_scans(ampere_scans_kernel, rule, batch, grads, wy, scan, length, num_warps=4, maxnreg=255)
+    trace = launch_scans(ampere_scans_kernel, rule, batch, grads, wy, scan, length, num_warps=4)
     sizes = {"chunk": scan.chunk, "block_k": scan.block_k}
-    launch_gradients(ampere_gradients_kernel, rule, batch, grads, wy, trace, sizes, num_warps=8, maxnreg=255)
+    launch_gradients(ampere_gradients_kernel, rule, batch, grads, wy, trace, sizes, num_warps=8)
     return None

@@ -19,6 +19,7 @@ from nibtile.runtime.kernels.warps import (
     load_shared,
     mma,
     pack,
+    transposed,
     unpack,
     upto,
     zero_accumulators,
@@ -28,16 +29,25 @@ RECALL, REACH, DECAY, LASTING = map(gl.constexpr, range(4))
 
 
 @gluon.jit
-def rounded(acc: gl.tuple) -> gl.tuple:
+def rounded(acc: gl.tuple, DTYPE: gl.constexpr = gl.bfloat16) -> gl.tuple:
     flat = flattened(acc)
-    pairs = [pack(flat[2 * each], flat[2 * each + 1], gl.bfloat16) for each in upto(len(flat) // 2)]
+    pairs = [pack(flat[2 * each], flat[2 * each + 1], DTYPE) for each in upto(len(flat) // 2)]
     return [pairs[4 * each : 4 * each + 4] for each in upto(len(acc) // 2)]
 
 
 @gluon.jit
-def widened(fragments: gl.tuple) -> gl.tuple:
-    flat = flattened([unpack(each, gl.bfloat16) for each in flattened(fragments)])
+def widened(fragments: gl.tuple, DTYPE: gl.constexpr = gl.bfloat16) -> gl.tuple:
+    flat = flattened([unpack(each, DTYPE) for each in flattened(fragments)])
     return [flat[4 * each : 4 * each + 4] for each in upto(2 * len(fragments))]
+
+
+@gluon.jit
+def add_dots(sums: gl.tuple, left: gl.tuple, right: gl.tuple) -> gl.tuple:
+    """Onto the thread's shares of its two tokens' dot products."""
+    for tile in gl.static_range(len(left)):
+        a, b = left[tile], right[tile]
+        sums = [sums[row] + a[2 * row] * b[2 * row] + a[2 * row + 1] * b[2 * row + 1] for row in upto(2)]
+    return sums
 
 
 @gluon.jit
@@ -146,20 +156,13 @@ def store_16(row: gl.tensor, first: gl.tensor, second: gl.tensor, wanted: gl.ten
 
 
 @gluon.jit
-def _transposed(square: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise(
-        "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "=r,r", [square], gl.int32, False, 1
-    )
-
-
-@gluon.jit
 def store_tokens(
     out: gl.tensor, fragments: gl.tuple, count: gl.tensor, first_value: gl.tensor, CFG: gl.constexpr
 ) -> None:
     """To a contiguous `[tokens, HV, V]`, from the chunk's first token and its head on."""
     token, value = thread_numbers() % 32 // 4, first_value + thread_numbers() // 32 * 16
     out += token.to(gl.int64) * (CFG.heads * CFG.V) + value
-    squares = [_transposed(each) for each in flattened(fragments)]
+    squares = [transposed(each) for each in flattened(fragments)]
     for each in gl.static_range(8):
         wanted = (token < count - 8 * each) & (value < CFG.V)
         store_16(out + 8 * each * CFG.heads * CFG.V, squares[2 * each], squares[2 * each + 1], wanted)

@@ -5,7 +5,7 @@ from torch import Tensor
 from nibtile.gdn.common.chunks import chunk_slots
 from nibtile.gdn.common.eligible import declines
 from nibtile.gdn.common.heuristics import FLOATS_A_TOKEN
-from nibtile.gdn.common.launch import WyTerms, launch_scans, launch_wy, scan_in_segments
+from nibtile.gdn.common.launch import WyTerms, empty_wy, launch_scans, launch_wy, scan_in_segments
 from nibtile.gdn.common.sequences import index_vectors
 from nibtile.gdn.params import Batch, Rule, RuleBackwardParams, RuleParams, kind_of
 from nibtile.gdn.tiers.hopper.backward.gradients import chunk_gradients
@@ -31,7 +31,7 @@ def _wy_terms(
     return launch_wy(
         hopper_wy_kernel,
         *(rule, batch, jobs if counters is None else RESIDENT_WY_CTAS * gpu_of(rule.q.device).num_sms),
-        ALL_FIELDS.value if backward else FLOATS_A_TOKEN,
+        empty_wy(rule, CHUNK, ALL_FIELDS.value if backward else FLOATS_A_TOKEN),
         {"chunk": CHUNK, "block_k": block_k, "sharing": sharing, "backward": backward},
         counters=counters,
         jobs=jobs,

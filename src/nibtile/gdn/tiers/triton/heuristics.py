@@ -22,6 +22,8 @@ def chunk_config(gpu: Gpu, chunk_size: int, key_width: int, key_bytes: int, floa
     The inverse is a chain of dependent dots, so throughput comes from the number of programs that share an SM.
     The register cap keeps the rarely taken float32 branch from lowering that number: it spills instead.
     """
+    if gpu.has_only_mma_sync:  # its operands take registers too
+        return ChunkConfig(tile_for(key_width, 16, 64 if key_bytes == 2 else 16), chunk_size // 16, None)
     capped = gpu.capability == 90 and chunk_size == 64 and key_bytes == 2 and not float32_inverse
     return ChunkConfig(
         tile_for(key_width, 16, 128 if key_bytes == 2 else 32), chunk_size // 16, 128 if capped else None
@@ -43,8 +45,12 @@ def backward_config(gpu: Gpu, key_width: int, value_width: int, element_bytes: i
     chunk = max(16, min(64, (2**14 if is_roomy else 2**13) // (block_k * element_bytes)))
     if element_bytes == 4:
         warps = 4 if block_k <= 64 else 8
-        return BackwardConfig(ScanConfig(min(chunk, 32), block_k, 16, warps, 1), 16, warps, 1)
+        return BackwardConfig(
+            ScanConfig(min(chunk, 16 if gpu.has_only_mma_sync else 32), block_k, 16, warps, 1), 16, warps, 1
+        )
     block_v = tile_for(value_width, 16, 64 if block_k <= 128 else 32)
+    if gpu.has_only_mma_sync:
+        return BackwardConfig(ScanConfig(min(chunk, 32), block_k, block_v, 8, 2), 16, 8, 1)
     scan = ScanConfig(chunk, block_k, block_v, 4 if block_k <= 128 else 8, 2)
     return BackwardConfig(scan, min(block_v, 32), 4, 2)
 

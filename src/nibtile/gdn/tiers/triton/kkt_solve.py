@@ -11,6 +11,7 @@ import triton.language as tl
 
 from nibtile.gdn.common.chunks import chunk_slots, locate_chunk
 from nibtile.gdn.common.gates import LOG2_E
+from nibtile.gdn.common.heuristics import dot_precision
 from nibtile.gdn.common.inverse import invert_by_merges, invert_by_substitution, is_trusted, positions, store_block
 from nibtile.gdn.params import KktParams
 from nibtile.gdn.tiers.triton.heuristics import chunk_config
@@ -139,7 +140,7 @@ def kkt(params: KktParams) -> None:
         CHUNK=chunk_size,
         BLOCK_K=config.block_k,
         SOLVE=solve,
-        PRECISION=gpu.float32_dot,
+        PRECISION=dot_precision(gpu, float32_inverse),
         num_warps=config.warps,
         num_stages=1,
         maxnreg=config.max_registers,

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from nibtile.gdn.common.chunks import chunk_slots, locate_chunk
+from nibtile.gdn.common.heuristics import dot_precision
 from nibtile.gdn.common.inverse import invert_by_merges, invert_by_substitution, is_trusted, store_block
 from nibtile.gdn.params import SolveTrilParams
 from nibtile.gdn.tiers.triton.heuristics import chunk_config
@@ -62,7 +63,7 @@ def solve_tril(params: SolveTrilParams) -> None:
         *(strided(A), out, *varlen),
         HEADS=heads,
         CHUNK=chunk_size,
-        PRECISION=gpu.float32_dot,
+        PRECISION=dot_precision(gpu, out.dtype == torch.float32),
         num_warps=config.warps,
         maxnreg=config.max_registers,
     )

@@ -15,6 +15,7 @@ diag(lasting) `solving`, and its two parts are stored apart: U = solving R.
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from nibtile.gdn.common.chunks import chunk_slots, locate_chunk
 from nibtile.gdn.common.gates import (
@@ -27,14 +28,16 @@ from nibtile.gdn.common.gates import (
     running_sums,
     write_strength,
 )
-from nibtile.gdn.common.heuristics import FLOATS_A_TOKEN
 from nibtile.gdn.common.inverse import invert_by_merges, invert_by_substitution, is_trusted, positions, refine
-from nibtile.gdn.common.launch import SCALARS, WyTerms, launch_wy
+from nibtile.gdn.common.launch import SCALARS, WyTerms, empty_wy, launch_wy
 from nibtile.gdn.params import Batch, Rule
 from nibtile.gdn.tiers.triton.heuristics import chunk_config
 from nibtile.runtime.device import gpu_of
+from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.arguments import at
 from nibtile.runtime.kernels.pdl import pdl_wait
+
+_JOBS_EACH = tl.constexpr(16)  # of a program that looks for what another kernel has left
 
 
 @triton.jit
@@ -114,7 +117,48 @@ def _prepare(
     return inverse
 
 
-@triton.jit(do_not_specialize=["sequences", "tokens", "all_tokens", *GATE_STRIDES])
+@triton.jit
+def _chunk(
+    job: tl.tensor,
+    tensors: tl.tuple,
+    sizes: tl.tuple,
+    gates: tl.tuple,
+    gate_strides: tl.tuple,
+    scale: tl.tensor,
+    cu_seqlens: "tl.tensor | None",
+    CFG: tl.constexpr,
+    TRIES_MERGES: tl.constexpr,
+) -> None:
+    q, k, matrices, scalars, out = tensors
+    sequences, tokens, all_tokens = sizes
+    OPERANDS: tl.constexpr = tl.float32 if q.ptr.dtype.element_ty == tl.float32 else tl.float16
+    RAW_GATE: tl.constexpr = gates.A_log is not None
+    head, rows = (job % CFG.heads).to(tl.int64), tl.arange(0, CFG.chunk)
+    batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, job // CFG.heads, CFG.chunk)
+    if count <= 0:  # no scan comes by these rows
+        for start in range(0, CFG.V, 32):
+            features = start + tl.arange(0, 32)[None, :]
+            idle = out + ((first + rows[:, None]) * CFG.heads + head) * CFG.V + features
+            tl.store(idle, 0.0, mask=(rows[:, None] < owned) & (features < CFG.V))
+        return
+
+    token, live, strides = first + rows, rows < count, (q.strides[3], k.strides[3])
+    queries, keys = at(q, (batch, token, head // CFG.group)), at(k, (batch, token, head // CFG.group))
+    row = head * all_tokens + batch * tokens + first
+    targets = matrices + row * (2 * CFG.chunk), scalars + row * SCALARS
+    is_done = False
+    if TRIES_MERGES:
+        given = load_gates(gates, gate_strides, batch, token, head, live)
+        cosines = _cosines(queries, keys, strides, live, CFG, CFG.block_k)
+        is_done = is_trusted(_prepare(cosines, given, targets, scale, live, CFG, RAW_GATE, OPERANDS))
+    if not is_done:
+        # Forming everything again spares the common path the registers to keep it.
+        exact = _cosines(queries, keys, strides, live, CFG, 16)
+        again = load_gates(gates, gate_strides, batch, token, head, live)
+        _prepare(exact, again, targets, scale, live, CFG, RAW_GATE, None)
+
+
+@triton.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "jobs", *GATE_STRIDES])
 def _wy_kernel(
     q: tl.tuple,
     k: tl.tuple,
@@ -133,34 +177,22 @@ def _wy_kernel(
     beta_token: tl.tensor,
     beta_head: tl.tensor,
     scale: tl.tensor,
+    left: "tl.tensor | None",
+    jobs: tl.tensor,
     CFG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    OPERANDS: tl.constexpr = tl.float32 if q.ptr.dtype.element_ty == tl.float32 else tl.float16
-    RAW_GATE: tl.constexpr = gates.A_log is not None
-    head, rows = (tl.program_id(0) % CFG.heads).to(tl.int64), tl.arange(0, CFG.chunk)
-    batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, tl.program_id(0) // CFG.heads, CFG.chunk)
-    if count <= 0:  # no scan comes by these rows
-        for start in range(0, CFG.V, 32):
-            features = start + tl.arange(0, 32)[None, :]
-            idle = out + ((first + rows[:, None]) * CFG.heads + head) * CFG.V + features
-            tl.store(idle, 0.0, mask=(rows[:, None] < owned) & (features < CFG.V))
-        return
-
-    token, live, strides = first + rows, rows < count, (q.strides[3], k.strides[3])
-    queries, keys = at(q, (batch, token, head // CFG.group)), at(k, (batch, token, head // CFG.group))
-    row = head * all_tokens + batch * tokens + first
-    targets = matrices + row * (2 * CFG.chunk), scalars + row * SCALARS
+    tensors, sizes = (q, k, matrices, scalars, out), (sequences, tokens, all_tokens)
     gate_strides = g_batch, g_token, g_head, beta_batch, beta_token, beta_head
-    given = load_gates(gates, gate_strides, batch, token, head, live)
-    cosines = _cosines(queries, keys, strides, live, CFG, CFG.block_k)
-    inverse = _prepare(cosines, given, targets, scale, live, CFG, RAW_GATE, OPERANDS)
-    if not is_trusted(inverse):
-        # Forming everything again spares the common path the registers to keep it.
-        exact = _cosines(queries, keys, strides, live, CFG, 16)
-        again = load_gates(gates, gate_strides, batch, token, head, live)
-        _prepare(exact, again, targets, scale, live, CFG, RAW_GATE, None)
+    if left is None:
+        _chunk(tl.program_id(0), tensors, sizes, gates, gate_strides, scale, cu_seqlens, CFG, True)
+    else:
+        own = tl.program_id(0) + tl.num_programs(0) * tl.arange(0, _JOBS_EACH)
+        if tl.max(tl.load(left + own, own < jobs, 0)) != 0:
+            for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), disable_licm=True):
+                if tl.load(left + job) != 0:
+                    _chunk(job, tensors, sizes, gates, gate_strides, scale, cu_seqlens, CFG, False)
 
 
 def wy_terms(rule: Rule, batch: Batch, chunk: int, backward: bool = False) -> WyTerms:
@@ -170,4 +202,15 @@ def wy_terms(rule: Rule, batch: Batch, chunk: int, backward: bool = False) -> Wy
     # The cap is for three programs per SM: this kernel keeps more than the solve, and would spill at its cap.
     options = {"num_warps": config.warps, "num_stages": 1, "maxnreg": config.max_registers and 168}
     programs = chunk_slots(batch.out, batch.cu_seqlens, chunk)[0] * batch.out.shape[2]
-    return launch_wy(_wy_kernel, rule, batch, programs, FLOATS_A_TOKEN, sizes, **options)
+    return launch_wy(
+        _wy_kernel, rule, batch, programs, empty_wy(rule, chunk), sizes, left=None, jobs=programs, **options
+    )
+
+
+def finish_wy_terms(rule: Rule, batch: Batch, wy: WyTerms, left: Tensor, backward: bool) -> None:
+    """By substitution, for the chunks of 64 that are marked as `left`. Those in no sequence get their zeros."""
+    sizes, options = (
+        {"chunk": 64, "backward": backward},
+        {"num_warps": 4, "num_stages": 1, "left": left, "jobs": len(left)},
+    )
+    launch_wy(_wy_kernel, rule, batch, ceil_div(len(left), _JOBS_EACH.value), wy, sizes, **options)

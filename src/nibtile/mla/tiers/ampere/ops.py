@@ -34,7 +34,7 @@ def _declines(params: AttentionParams) -> Declined | None:
 
 def _attend(params: AttentionParams) -> None:
     block_m = tile_for(params.out.shape[2] * params.busy_queries, 32, 64)
-    config = AttentionConfig(block_m, KEYS.value, params.widths[0], 64, warps=block_m // 8, stages=4, registers=255)
+    config = AttentionConfig(block_m, KEYS.value, params.widths[0], 64, warps=block_m // 8, stages=4)
     attend_in_splits(ampere_attention_kernel, params, config)
 
 

@@ -32,6 +32,8 @@ def attention_config(
     # Two tiles of keys either way: wgmma reads a stage in place, where the other dots move one to registers.
     stages = 2 if fp8 or gpu.is_amd or (block_m == 64 and gpu.capability == 90) else 3
     warps = 8 if block_m * latent_tile > 16 * 512 else 4
+    if gpu.has_only_mma_sync:  # its operands take registers too
+        block_n, warps = min(block_n, 32), 8 if block_m > 16 or fp8 else warps
     return AttentionConfig(block_m, block_n, latent_tile, rope_tile, warps, stages)
 
 
@@ -52,6 +54,8 @@ class ExpandedConfig:
 
 
 def expansion_config(gpu: Gpu) -> ExpansionConfig:
+    if gpu.has_only_mma_sync:  # its operands take registers too
+        return ExpansionConfig(128, 32, 8, 4)
     return ExpansionConfig(128, 64, 4, 2 if gpu.is_amd else 3)
 
 

@@ -11,14 +11,7 @@ from triton.experimental.gluon import language as gl
 from nibtile.gdn.common.chunks import locate_chunk
 from nibtile.gdn.common.gates import EPSILON, GATE_STRIDES
 from nibtile.gdn.common.launch import SCALARS
-from nibtile.gdn.tiers.ampere.backward.products import (
-    add_between,
-    add_dots,
-    add_step,
-    own_features,
-    weigh_between,
-    zero_sums,
-)
+from nibtile.gdn.tiers.ampere.backward.products import add_between, add_step, own_features, weigh_between, zero_sums
 from nibtile.gdn.tiers.ampere.backward.storage import (
     BY_KEY,
     CARRIED,
@@ -42,8 +35,8 @@ from nibtile.gdn.tiers.ampere.backward.storage import (
     store_own,
     token_row,
 )
-from nibtile.gdn.tiers.ampere.backward.tokens import load_gates, store_gates, store_gradients
-from nibtile.gdn.tiers.ampere.products import LASTING, REACH, RECALL, rounded, store_16, widened
+from nibtile.gdn.tiers.ampere.backward.tokens import load_head, store_gates, store_gradients
+from nibtile.gdn.tiers.ampere.products import LASTING, REACH, RECALL, add_dots, rounded, store_16, widened
 from nibtile.runtime.kernels.arguments import moved
 from nibtile.runtime.kernels.gluon import IN_ORDER, barrier, run_ptx, shared_start, special_register
 from nibtile.runtime.kernels.pdl import pdl_wait
@@ -175,7 +168,7 @@ def ampere_gradients_kernel(
     barrier()
     gate_strides = g_batch, g_token, g_head, beta_batch, beta_token, beta_head
     if special_register("tid.x") < 32:
-        store_gates(load_gates(gates, gate_strides, 0, count, CFG), count, gates.A_log is not None, CFG)
+        store_gates(load_head(gates, gate_strides, 0, count, CFG), count, gates.A_log is not None, CFG)
     wait_for_copies(2)
     barrier()
     _store_normalisers(CFG)
@@ -198,7 +191,7 @@ def ampere_gradients_kernel(
         store_own(OWN, sums.own, threads < 128)
         store_shared(token_row(CARRIED) + threads // 32 * 4, (lanes_sum(sums.carried, 0, 5),), threads % 32 == 0)
         barrier()
-        given = load_gates(gates, gate_strides, member + 1, count, CFG)
+        given = load_head(gates, gate_strides, member + 1, count, CFG)
         weigh_between(sums.between, stage_of(member * STEPS + STEPS - 1), scale, CFG)
         barrier()
         if special_register("tid.x") < 32:

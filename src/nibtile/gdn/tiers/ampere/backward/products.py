@@ -23,7 +23,7 @@ from nibtile.gdn.tiers.ampere.backward.storage import (
     store_own,
     token_row,
 )
-from nibtile.gdn.tiers.ampere.products import add_square, lane_place, rounded, widened
+from nibtile.gdn.tiers.ampere.products import add_dots, add_square, lane_place, rounded, widened
 from nibtile.gdn.tiers.ampere.stages import in_block, in_square
 from nibtile.runtime.kernels.gluon import shared_start
 from nibtile.runtime.kernels.warps import (
@@ -54,15 +54,6 @@ class Sums(NamedTuple):
 def zero_sums(CFG: gl.constexpr) -> gl.tuple:
     zeros = zero_accumulators(CFG.block_k // 16)
     return Sums(zeros, zeros, zeros, zero_accumulators(8), zeros[0][:2], zeros[0][0])
-
-
-@gluon.jit
-def add_dots(sums: gl.tuple, left: gl.tuple, right: gl.tuple) -> gl.tuple:
-    """Onto the thread's shares of its two tokens' dot products."""
-    for tile in gl.static_range(len(left)):
-        a, b = left[tile], right[tile]
-        sums = [sums[row] + a[2 * row] * b[2 * row] + a[2 * row + 1] * b[2 * row + 1] for row in upto(2)]
-    return sums
 
 
 @gluon.jit

@@ -68,6 +68,20 @@ def _times_state(
 
 
 @triton.jit
+def _times_keys(rows: tl.tuple, k: tl.tuple, live: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+    """Without tensor cores, a thread holds a dot's operands whole, so those are short."""
+    STEP: tl.constexpr = min(CFG.block_k, 32) if CFG.precision == "ieee" else CFG.block_k
+    acc = tl.zeros((CFG.chunk, CFG.chunk), tl.float32)
+    for start in range(0, CFG.block_k, STEP):
+        keys = start + tl.arange(0, STEP)[None, :]
+        mask = live[:, None] & (keys < CFG.K)
+        acc = tl.dot(
+            chunk_tile(rows, 0, keys, mask), tl.trans(chunk_tile(k, 0, keys, mask)), acc, input_precision=CFG.precision
+        )
+    return acc
+
+
+@triton.jit
 def _add_to(addresses: tl.tensor, values: tl.tensor, live: tl.tensor) -> None:
     """Several threads may hold one token's value, and an earlier one may have come from another."""
     tl.debug_barrier()
@@ -151,10 +165,9 @@ def _gradients_kernel(
         pairs = tl.where(rows[:, None] >= rows[None, :], pairs * decays * (scale * of_queries)[:, None], 0.0)
         pulls = tl.where(later, pulls * decays * -of_keys[:, None], 0.0)
         all_pairs, all_pulls = all_pairs + pairs, all_pulls + pulls
-        query, key = chunk_tile(q, 0, keys, has_keys), chunk_tile(k, 0, keys, has_keys)
-        passing = pulls * tl.dot(key, tl.trans(key), input_precision=CFG.precision)
+        passing = pulls * _times_keys(k, k, live, CFG)
         tl.store(d_beta + own + member, by_value + tl.sum(passing, 1), mask=live)
-        passing += tl.where(later, pairs * tl.dot(query, tl.trans(key), input_precision=CFG.precision), 0.0)
+        passing += tl.where(later, pairs * _times_keys(q, k, live, CFG), 0.0)
         tl.store(d_gate + own + member, tl.cumsum(tl.sum(passing, 1) - tl.sum(passing, 0), 0, reverse=True), mask=live)
     rounded_pairs, rounded_pulls = all_pairs.to(OPERANDS), all_pulls.to(OPERANDS)
     targets = ((row + rows[:, None]) * KEY_HEADS + key_head) * CFG.K + keys

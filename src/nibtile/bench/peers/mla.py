@@ -5,16 +5,14 @@ FlashMLA and FlashAttention-3 are the builds inside vLLM's wheel, which have no 
 
 import functools
 import importlib.util
-import os
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Call
-
-os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", "9.0a")
+from nibtile.bench.timing import Call
+from nibtile.runtime.device import gpu_of
 
 
 @functools.cache
@@ -65,7 +63,8 @@ def flashinfer(q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, scale: 
     page_counts = (lengths + page_size - 1) // page_size
     page_boundaries = torch.cat([page_counts.new_zeros(1), page_counts.cumsum(0)]).int()
     pages = table[torch.arange(table.shape[1], device=q.device) < page_counts[:, None]]
-    wrapper = BatchMLAPagedAttentionWrapper(q.new_zeros(128 << 20, dtype=torch.uint8), backend="fa3")
+    backend = "fa3" if gpu_of(q.device).capability == 90 else "fa2"
+    wrapper = BatchMLAPagedAttentionWrapper(q.new_zeros(128 << 20, dtype=torch.uint8), backend=backend)
     wrapper.plan(
         _query_boundaries(q),
         page_boundaries,

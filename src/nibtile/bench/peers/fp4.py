@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Call
+from nibtile.bench.timing import Call
 from nibtile.fp4 import FP4Tensor
 
 

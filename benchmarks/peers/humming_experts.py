@@ -1,73 +1,23 @@
-"""Humming's GEMMs, and an expert layer made of them.
+"""An expert layer made of Humming's GEMMs.
 
 Humming leaves the sorting by expert and the weighted sum to its caller. The first is one kernel here, and the second is
 nibtile's own.
 """
 
-import json
-from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from benchmarks.harness import Call, Prepare
+from nibtile.bench.peers.humming import layer_of, tuned
+from nibtile.bench.timing import Call, Prepare
 from nibtile.fp4 import FP4Tensor
 from nibtile.fp4.common.combine import combine
 
 _SWIGLU = {"activation_type": "binary_split", "activation_impl": "__fdividef(a, 1.f + __expf(-a)) * b"}
-
-
-def _layer(weight: FP4Tensor, fp8_group: int | None) -> Any:
-    """FP8 activations have a scale for each `fp8_group` columns, or with 0 for each row."""
-    from humming.layer import HummingLayer
-
-    if weight.format == "nvfp4":
-        scheme = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
-        scales = {
-            "weight_scale": weight.scales.view(torch.float8_e4m3fn),
-            "weight_scale_2": weight.global_scale.view(1),
-        }
-    else:
-        scheme, scales = {"quant_method": "mxfp4"}, {"weight_scale": weight.scales}
-    layer = HummingLayer(
-        shape_n=weight.shape[-2],
-        shape_k=weight.shape[-1],
-        num_experts=sum(weight.shape[:-2]),
-        torch_dtype=torch.bfloat16,
-        weight_config=scheme,
-        input_config=None if fp8_group is None else {"dtype": "float8e4m3", "group_size": fp8_group},
-        pad_n_to_multiple=256,
-        pad_k_to_multiple=128,
-    ).to(weight.device)
-    layer.load_from_tensors({"weight": weight.codes, **scales})
-    layer.transform()
-    return layer
-
-
-_shared_layer = lru_cache(2)(_layer)
-
-
-def _tuned(layer: Any, rows: int, kind: str) -> tuple[Callable[..., Tensor], int]:
-    """The GEMM as Humming tunes it, and its tile's rows."""
-    from humming.tune import get_heuristics_config
-
-    tuning = get_heuristics_config(layer.humming_config, shape_m=rows, gemm_type=kind)
-    options = {"compute_config": json.dumps({"gemm_type": kind}), "tuning_config": json.dumps(tuning)}
-    return partial(layer.forward, **options), tuning["block_shape"][0]
-
-
-def packed(weight: FP4Tensor, fp8_group: int | None = None) -> Callable[[Tensor], Call]:
-    """Packs the weight once, for any number of rows."""
-    layer = _layer(weight, fp8_group)
-    return lambda x: partial(_tuned(layer, len(x), "dense")[0], x)
-
-
-def linear(x: Tensor, weight: FP4Tensor, fp8_group: int | None = None) -> Call:
-    return packed(weight, fp8_group)(x)
+_shared_layer = lru_cache(2)(layer_of)
 
 
 @triton.jit
@@ -113,7 +63,7 @@ def _moe(
     from humming.forward import may_process_input
 
     experts, pairs, layers = gate_up.shape[0], ids.numel(), [_shared_layer(each, fp8_group) for each in (gate_up, down)]
-    gemms, tiles = zip(*(_tuned(layer, pairs, kind) for layer in layers), strict=True)
+    gemms, tiles = zip(*(tuned(layer, pairs, kind) for layer in layers), strict=True)
     sortings = {each: _Sorting(ids, experts, each) for each in (tiles if kind == "indexed" else [1])}
     if kind == "indexed":  # it gathers the tokens, and leaves the results in the pairs' order
         routes = [sortings[tile].indexed | {"top_k": each} for tile, each in zip(tiles, (ids.shape[1], 1), strict=True)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from benchmarks.harness import Call
+from nibtile.bench.timing import Call
 
 os.environ.setdefault("FLA_FLASH_QLA", "0")  # or flash-linear-attention hands its work to FlashQLA
 os.environ.setdefault("FLA_CACHE_RESULTS", "0")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from benchmarks.harness import Call
+from nibtile.bench.timing import Call
 from nibtile.fp4 import FP4Tensor
 from nibtile.runtime.integers import round_up
 

@@ -1,0 +1,1 @@
+"""Timing operators and their peers, for `nibtile bench` and the project's benchmarks."""
