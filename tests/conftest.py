@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import nibtile
 from nibtile.runtime import plans
-from tests.support.helpers import has_hopper, needs_the_cpu_tier
+from tests.support.helpers import gluon_tier, needs_the_cpu_tier
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -28,7 +28,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 TRITON = pytest.param(("triton", "cuda" if HAS_GPU else "cpu"), id="triton", marks=[] if HAS_GPU else pytest.mark.slow)
-HOPPER = pytest.param(("hopper", "cuda"), id="hopper", marks=pytest.mark.gpu(hopper=True))
+GLUON = pytest.param((gluon_tier(), "cuda"), id=gluon_tier() or "gluon", marks=pytest.mark.gpu(tier="any"))
 TIERS = [pytest.param(("torch", "cpu"), id="torch"), pytest.param(("cpu", "cpu"), id="cpu"), TRITON]
 if HAS_GPU:
     TIERS.append(pytest.param(("torch", "cuda"), id="torch_on_gpu"))
@@ -36,7 +36,7 @@ if HAS_GPU:
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        also = [HOPPER] if metafunc.definition.get_closest_marker("hopper_too") else []
+        also = [GLUON] if metafunc.definition.get_closest_marker("gluon_too") else []
         metafunc.parametrize("device", TIERS + also, indirect=True)
 
 
@@ -115,8 +115,8 @@ def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("gpu"):
         if not HAS_GPU:
             pytest.skip("needs a CUDA device")
-        if marker.kwargs.get("hopper") and not has_hopper():
-            pytest.skip("needs an sm_90 GPU")
+        if (tier := marker.kwargs.get("tier")) and (not gluon_tier() or tier not in ("any", gluon_tier())):
+            pytest.skip(f"needs a GPU with {'a Gluon' if tier == 'any' else f'the {tier}'} tier")
         if torch.cuda.mem_get_info()[0] < marker.kwargs.get("gib", 0) * 2**30:
             pytest.skip(f"needs {marker.kwargs['gib']} GiB of free GPU memory")
 

@@ -13,6 +13,7 @@ from tests.support.offline import GPUS
 pytestmark = pytest.mark.slow
 TENSOR_CORES = {
     "sm_80": {"mma.sync"},
+    "sm_86": {"mma.sync"},
     "sm_90": {"wgmma"},
     "sm_100": {"tcgen05.mma", "mma.sync"},
     "sm_120": {"mma.sync"},
@@ -38,6 +39,8 @@ def compiled(task, arch):
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > gpu.shared_bytes] == []
     assert [kernel for kernel in kernels if kernel["tensor_memory_columns"] > 512] == []
     assert all(("griddepcontrol.wait" in kernel["instructions"]) == gpu.has_pdl for kernel in kernels)
+    if gpu.shared_bytes <= 99 * 1024:  # The stack of that one is the cosine's own.
+        assert [kernel for kernel in kernels if kernel["spilled_bytes"] and kernel["name"] != "_advance_kernel"] == []
     for kernel in kernels:
         assert all(each.startswith(EARLY.get(kernel["name"], ())) for each in kernel["early_accesses"]), kernel
         # ptxas moves such loads past the wait. That one's are of the cosine's own table.
@@ -87,6 +90,17 @@ def test_the_hopper_gemv_compiles_and_asks_for_its_weights_before_its_wait():
     assert all("mma.sync" in kernel["instructions"] for kernel in kernels)
 
 
+@pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "layers"])
+@pytest.mark.parametrize("arch", ["sm_86", "sm_120"])
+def test_the_ampere_tier_compiles_and_keeps_to_its_registers(arch, family):
+    kernels = compiled(f"{family}_ampere", arch)
+    own = [kernel for kernel in kernels if "ampere" in kernel["name"] or kernel["name"] == "_fp4_gemv_kernel"]
+    assert own
+    assert all("mma.sync" in kernel["instructions"] for kernel in own)
+    if family == "fp4":  # On sm_120, many rows in FP4 still take the FP4 units, though the weight is packed.
+        assert any(FP4_UNITS["sm_120"] in kernel["instructions"] for kernel in kernels) == (arch == "sm_120")
+
+
 def test_new_lengths_and_batch_sizes_compile_nothing():
     found = json.loads(run_python("-m", "tests.support.offline", "sweep", "sm_90").splitlines()[-1])
     operators = {"_kkt_kernel", "scan_kernel", "scans_kernel", "recurrent_kernel", "_conv_kernel", "_gated_norm_kernel"}
@@ -95,8 +109,10 @@ def test_new_lengths_and_batch_sizes_compile_nothing():
 
 
 @pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "gdn_rule", "backward", "layers"])
-@pytest.mark.parametrize("arch", GPUS)
+@pytest.mark.parametrize("arch", TENSOR_CORES)
 def test_kernels_compile_and_fit(arch, family):
+    if arch == "sm_80" and family not in ("mla", "gdn_rule", "backward"):
+        pytest.skip("sm_86 has the same kernels")
     assert any(TENSOR_CORES[arch] & set(kernel["instructions"]) for kernel in compiled(family, arch))
 
 

@@ -24,12 +24,13 @@ def test_the_table_launches_every_kernel():
     sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
     kernels = set(re.findall(r"\.jit.*\n(?:(?!def ).*\n)*def (\w+_kernel)\(", sources))
     launched = json.loads(run_python("-m", "tests.support.dry_runs", "kernels").splitlines()[-1])
-    assert kernels ^ set(launched) == {"_scaled_gemm_kernel"}  # which is for FP4 units
+    assert kernels ^ set(launched) == {"_scaled_gemm_kernel", "_unpack_kernel"}  # which are for FP4 units
 
 
 @pytest.mark.slow
-def test_each_layer_of_the_sweep_launches_its_configuration():
-    assert int(run_python("-m", "tests.support.dry_runs", "sweep").splitlines()[-1]) > 300
+@pytest.mark.parametrize("arch", ["sm_90", "sm_86"])
+def test_each_layer_of_the_sweep_launches_its_configuration(arch):
+    assert int(run_python("-m", "tests.support.dry_runs", "sweep", arch).splitlines()[-1]) > 300
 
 
 def test_finer_grids_find_no_configuration_that_the_sweep_lacks():

@@ -5,7 +5,7 @@ import nibtile
 from nibtile.audit.table import PLAIN
 from nibtile.cli import main
 from nibtile.cli.tables import print_table
-from tests.support.helpers import best_on_the_cpu, has_hopper
+from tests.support.helpers import best_on_the_cpu, gluon_tier
 
 
 def test_every_operator_is_right(capsys):
@@ -14,7 +14,7 @@ def test_every_operator_is_right(capsys):
     rows = [line for line in printed.splitlines() if line.rstrip().endswith(" ok")]
     on_a_cpu = {tier for tier in ("torch", "cpu") if any(f" {tier} " in row for row in rows)}
     assert on_a_cpu == (set() if torch.cuda.is_available() else {"torch", best_on_the_cpu()})
-    assert any(" hopper " in row for row in rows) == has_hopper()
+    assert {tier for tier in ("hopper", "ampere") if any(f" {tier} " in row for row in rows)} == {gluon_tier()} - {None}
     assert ("No GPU was found" in printed) == (not torch.accelerator.is_available())
     assert len(rows) == len(PLAIN)
 

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from nibtile.bench.peers import mla as peers
 from nibtile.audit.comparing import relative_error
 from nibtile.audit.inputs.caches import FULL, in_fp8, problem, with_indices
+from nibtile.bench.peers import mla as peers
 from nibtile.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from nibtile.mla import reference
 
-pytestmark = pytest.mark.hopper_too
+pytestmark = pytest.mark.gluon_too
 
 
 def flash_arguments(arguments):
@@ -97,7 +97,7 @@ def check_alike(ours, theirs):
     assert (ours[1] == torch.inf).any()
 
 
-@pytest.mark.gpu(hopper=True)
+@pytest.mark.gpu(tier="hopper")
 @pytest.mark.parametrize(("queries", "heads", "key_heads"), [(1, 16, 1), (1, 128, 1), (3, 128, 1), (2, 32, 2)])
 @pytest.mark.parametrize("causal", [False, True])
 def test_dense_decode_beside_flashmla(flashmla, queries, heads, key_heads, causal):
@@ -108,7 +108,7 @@ def test_dense_decode_beside_flashmla(flashmla, queries, heads, key_heads, causa
     check_alike(flash_mla_with_kvcache(q, cache, table, lengths, width, None, None, 0.1, causal), theirs)
 
 
-@pytest.mark.gpu(hopper=True)
+@pytest.mark.gpu(tier="hopper")
 @pytest.mark.parametrize("heads", [64, 128])
 def test_sparse_fp8_decode_beside_flashmla(flashmla, heads):
     arguments = in_fp8(with_indices(problem("cuda", [5000, 777], 2, heads, FULL, 64), 2048))

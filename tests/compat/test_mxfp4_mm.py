@@ -7,7 +7,7 @@ from nibtile.audit.inputs.views import scattered
 from nibtile.compat.mxfp4_mm import custom_kernel
 from nibtile.fp4 import layouts, reference
 
-pytestmark = pytest.mark.hopper_too
+pytestmark = pytest.mark.gluon_too
 
 
 def check(device, m, n, k, arrange=lambda *inputs: inputs):

@@ -6,7 +6,7 @@ from nibtile.audit.inputs.views import scattered
 from nibtile.compat.nvfp4_gemm import custom_kernel
 from nibtile.fp4 import layouts, reference
 
-pytestmark = pytest.mark.hopper_too
+pytestmark = pytest.mark.gluon_too
 
 
 def operand(device, rows, depth, batch, real_scales):

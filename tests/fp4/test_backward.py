@@ -17,7 +17,7 @@ from nibtile.fp4.tiers.torch import experts as torch_tier
 from tests.support.helpers import FLOATS, check_gradients, gradients
 from tests.support.weights import EXPERT_KINDS, in_fragments
 
-pytestmark = pytest.mark.hopper_too
+pytestmark = pytest.mark.gluon_too
 LIMITS = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 5e-6}
 packings = pytest.mark.parametrize("packing", [lambda plain: plain, in_fragments], ids=["plain", "fragments"])
 formats = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
@@ -159,7 +159,7 @@ def test_a_layers_real_sizes(device, format):
         check_moe(*expert_problem(device, tokens, 8, 4, (2880, 1440), format))
 
 
-@pytest.mark.hopper_too
+@pytest.mark.gluon_too
 @pytest.mark.parametrize("activations", [None, "mxfp4"])
 def test_the_linear_layers_tangent(device, activations):
     weight = fp4.quantize(torch.randn(48, 64, device=device), "nvfp4")

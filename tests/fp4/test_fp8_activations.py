@@ -13,7 +13,7 @@ from nibtile.fp4 import reference
 from tests.support.helpers import FLOATS
 from tests.support.weights import EXPERT_KINDS, in_fragments
 
-pytestmark = pytest.mark.hopper_too
+pytestmark = pytest.mark.gluon_too
 formats = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 
 
@@ -162,7 +162,7 @@ def test_options_that_do_not_apply():
         nn.FP4Experts.from_weights(*weights, activations="mxfp4")
 
 
-@pytest.mark.gpu(hopper=True)
+@pytest.mark.gpu(tier="hopper")
 def test_packed_weights_take_the_hopper_tier():
     x, weight = torch.randn(3, 64, device="cuda").half(), random_weight(32, 64, "nvfp4", "cuda")
     assert nibtile.tier_of(fp4.linear, x, fp4.pack(weight), activations="fp8") == "hopper"

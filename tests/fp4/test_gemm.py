@@ -8,12 +8,12 @@ from nibtile.audit.comparing import relative_error, same_bits
 from nibtile.audit.inputs.views import scattered
 from nibtile.audit.inputs.weights import random_weight
 from nibtile.fp4 import reference
+from nibtile.fp4.packed import takes_fragments
 from nibtile.fp4.tiers.torch import gemm as torch_tier
-from nibtile.runtime.tiers import best_tier
 from tests.support.helpers import FLOATS
 from tests.support.weights import every_code_and_scale, in_fragments
 
-pytestmark = pytest.mark.hopper_too
+pytestmark = pytest.mark.gluon_too
 # One rounding of the result, and no other error to speak of.
 LIMITS = {torch.bfloat16: 2**-8, torch.float16: 2**-11, torch.float32: 5e-6}
 both_formats = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
@@ -22,7 +22,7 @@ both_formats = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 def check(x, weight, bias=None, **options):
     """Where packing changes the layout, both are checked."""
     expected = reference.linear(x, weight, bias, **options)
-    for each in (weight, fp4.pack(weight)) if best_tier(x.device, "fp4") == "hopper" else (weight,):
+    for each in (weight, fp4.pack(weight)) if takes_fragments(x.device) else (weight,):
         result = fp4.linear(x, each, bias, **options)
         assert result.dtype == x.dtype
         assert relative_error(result, expected) <= LIMITS[x.dtype]
@@ -187,7 +187,7 @@ def test_matmul_results(device):
         assert same_bits(out, expected.half())
 
 
-@pytest.mark.hopper_too
+@pytest.mark.gluon_too
 def test_copies_of_the_rows_go_in_passes(device, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr("nibtile.fp4.common.dense_rows._COPY_ELEMENTS", 128 * 256)

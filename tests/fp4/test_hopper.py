@@ -27,7 +27,7 @@ from nibtile.fp4.tiers.hopper.heuristics import (
 from nibtile.runtime.device import Gpu
 from tests.support.weights import in_fragments
 
-on_hopper = pytest.mark.gpu(hopper=True)
+on_hopper = pytest.mark.gpu(tier="hopper")
 H100 = Gpu("sm_90", 132, 232_448)
 
 

@@ -17,7 +17,7 @@ from nibtile.fp4.tiers.hopper import heuristics
 from nibtile.fp4.tiers.hopper.heuristics import BLOCK_MS, EXPERT_BLOCK_MS, FP8, PACKED, Schedule, tilings
 from tests.support.weights import EXPERT_KINDS
 
-pytestmark = pytest.mark.gpu(hopper=True)
+pytestmark = pytest.mark.gpu(tier="hopper")
 BF16, FP16 = torch.bfloat16, torch.float16
 
 

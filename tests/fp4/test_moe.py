@@ -11,10 +11,10 @@ from nibtile.audit.inputs.weights import random_experts
 from nibtile.fp4 import experts as limits
 from nibtile.fp4 import reference
 from nibtile.fp4.tiers.torch import experts as torch_tier
-from tests.support.helpers import FLOATS
+from tests.support.helpers import FLOATS, gluon_tier
 from tests.support.weights import EXPERT_KINDS, in_fragments
 
-pytestmark = pytest.mark.hopper_too
+pytestmark = pytest.mark.gluon_too
 # Kernels round to x's type after each of the layer's four steps, as a dense layer does.
 LIMITS = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 5e-6}
 
@@ -180,11 +180,11 @@ def test_a_graph_follows_new_routing(device):
         assert relative_error(result, reference.moe(x, *weights, ids, factors)) <= LIMITS[x.dtype]
 
 
-@pytest.mark.gpu(hopper=True)
+@pytest.mark.gpu(tier="any")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_packed_experts_take_the_hopper_tier(dtype):
+def test_packed_experts_take_the_gluon_tier(dtype):
     x, weights = layer("cuda", 3, 3, dtype=dtype)
-    assert nibtile.tier_of(fp4.moe, x, *map(fp4.pack, weights), *routing("cuda", 3, 3, 2)) == "hopper"
+    assert nibtile.tier_of(fp4.moe, x, *map(fp4.pack, weights), *routing("cuda", 3, 3, 2)) == gluon_tier()
 
 
 X, (UP, DOWN) = layer("cpu", 2, 3)

@@ -14,7 +14,7 @@ from nibtile.audit.trials.gdn import GRADIENTS, rule_definition
 from tests.support.helpers import FLOATS, check_gradients, gradients
 from tests.support.rule import check_backward, chunked, recurrent
 
-pytestmark = pytest.mark.hopper_too
+pytestmark = pytest.mark.gluon_too
 with_state = partial(chunked, output_final_state=True)
 WIDE = (64, 80)  # the narrowest that the Hopper kernels take
 

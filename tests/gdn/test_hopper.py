@@ -206,7 +206,7 @@ def long_problem(batch, tokens, heads):
     return {"q": q, "k": k, "v": v, "g": -0.01 * g, "beta": beta, "use_qk_l2norm_in_kernel": True}
 
 
-@pytest.mark.gpu(hopper=True, gib=8)
+@pytest.mark.gpu(tier="hopper", gib=8)
 @pytest.mark.unpoisoned  # a fill between two calls would hold the second back
 @pytest.mark.parametrize("sizes", [(1, 8500, (16, 32)), (5, 1000, (16, 32)), (4, 2049, (16, 16)), (70, 130, (16, 32))])
 def test_overlapped_chains_on_two_streams_give_the_serial_bits(dispatch, force, sizes):

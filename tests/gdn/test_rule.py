@@ -14,7 +14,7 @@ from nibtile.gdn.tiers.torch import rule as torch_tier
 from tests.support.helpers import FLOATS
 from tests.support.rule import LIMITS, check, chunked, recurrent
 
-pytestmark = pytest.mark.hopper_too
+pytestmark = pytest.mark.gluon_too
 both = pytest.mark.parametrize("operator", [chunked, recurrent], ids=["chunked", "recurrent"])
 
 

@@ -14,10 +14,10 @@ from nibtile.gdn.common import heuristics
 from nibtile.gdn.tiers.hopper import heuristics as hopper_heuristics
 from nibtile.runtime import tiers
 from nibtile.runtime.device import Gpu
-from tests.support.helpers import gradients
+from tests.support.helpers import gluon_tier, gradients
 from tests.support.rule import check, check_backward, chunked
 
-pytestmark = pytest.mark.hopper_too
+pytestmark = pytest.mark.gluon_too
 H100 = Gpu("sm_90", 132, 232_448)
 
 
@@ -38,7 +38,7 @@ def chained_both_ways(monkeypatch, request):
     """The same for the backward."""
     launcher, calls = pytest.importorskip("nibtile.gdn.common.launch"), []
     chain_maps = launcher.chain_maps
-    for module in "tiers.triton.backward.rule", "tiers.hopper.heuristics":
+    for module in "tiers.triton.backward.rule", "tiers.ampere.ops", "tiers.hopper.heuristics":
         monkeypatch.setattr(f"nibtile.gdn.{module}.backward_segment_length", lambda gpu, config, *sizes: config.chunk)
     monkeypatch.setattr(hopper_heuristics, "NARROW_WHOLE_SEGMENTS", 0)
     monkeypatch.setattr(launcher, "chain_maps", lambda *args: calls.append(chain_maps(*args)))
@@ -142,7 +142,7 @@ def test_hostile_boundaries_keep_the_backwards_maps_inside_their_tensor(monkeypa
 
 
 @pytest.mark.gpu(gib=12)
-@pytest.mark.parametrize("tier", ["triton", pytest.param("hopper", marks=pytest.mark.gpu(gib=12, hopper=True))])
+@pytest.mark.parametrize("tier", ["triton", pytest.param(gluon_tier(), marks=pytest.mark.gpu(gib=12, tier="any"))])
 @pytest.mark.parametrize(("lengths", "rate"), [((1, 4200), 1e-5), ([70, 2300, 0, 1800], 0.01)])
 def test_gradients_of_a_long_sequence_with_few_heads(tier, lengths, rate):
     with nibtile.use_tier(tier):

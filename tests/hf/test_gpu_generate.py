@@ -567,7 +567,7 @@ def test_graphs_are_kept_and_never_stale(captures, rows, activation):
     assert len(captures) == 6
 
 
-@pytest.mark.gpu(hopper=True)
+@pytest.mark.gpu(tier="any")
 def test_layers_that_share_an_input_are_one_gemm_and_stay_the_models_own(monkeypatch):
     sizes = {"dtype": torch.bfloat16, "dense": ("lm_head",), "intermediate_size": 128, "head_dim": 32}
     model, widths, linear = made(**sizes), [], nibtile.fp4.linear

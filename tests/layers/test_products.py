@@ -15,7 +15,7 @@ from nibtile.layers.triton.dense_gemv import dense_gemv
 from nibtile.layers.triton.gemv import Gemv
 from tests.support.weights import every_code_and_scale
 
-FORMATS = [None, *(pytest.param(each, marks=pytest.mark.gpu(hopper=True)) for each in ("nvfp4", "mxfp4"))]
+FORMATS = [None, *(pytest.param(each, marks=pytest.mark.gpu(tier="any")) for each in ("nvfp4", "mxfp4"))]
 SUMS, ROUNDED = 2e-6, 3e-3  # The FP4 GEMV rounds a normalised x to bf16, as a layer in front of it would.
 
 
@@ -116,7 +116,7 @@ def test_a_sum_over_more_experts_than_warps(format, tokens, choices, k):
     assert max(map(relative_error, out, terms.sum(1))) <= SUMS
 
 
-@pytest.mark.gpu(hopper=True)
+@pytest.mark.gpu(tier="any")
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 def test_every_code_and_scale_is_exact(format):
     weight = every_code_and_scale(format, "cuda")
@@ -127,7 +127,7 @@ def test_every_code_and_scale_is_exact(format):
     assert out[:, 255].isnan().all()
 
 
-@pytest.mark.gpu(hopper=True)
+@pytest.mark.gpu(tier="any")
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 @pytest.mark.parametrize("beside", [0.0, 1.0, -(2.0**127), 2.0**-133])
 def test_x_of_every_size_is_exact(format, beside):

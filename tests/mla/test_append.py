@@ -54,7 +54,7 @@ def test_fp8_bytes(device, dtype):
     torch.testing.assert_close(caches["latent_scales"].cpu(), wanted["latent_scales"], rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.hopper_too
+@pytest.mark.gluon_too
 @pytest.mark.parametrize("latent", [384, 512])
 def test_attention_reads_what_append_wrote(device, latent):
     tokens, q = (
@@ -108,7 +108,7 @@ def step(tokens, slots, caches):
     return mla.attention(*tokens[:, None].split([512, 64], -1), lengths=slots[:, 2] + 1, scale=0.01, **caches)
 
 
-@pytest.mark.hopper_too
+@pytest.mark.gluon_too
 def test_an_fp8_cache_as_bytes(device):
     tokens, slots = torch.randn(1, 3, 576, device=device).bfloat16(), torch.tensor([[0, 1, 2]], device=device)
     pools = torch.randint(256, (1, 1, 8, 656), dtype=torch.uint8, device=device).repeat(2, 1, 1, 1)

@@ -13,7 +13,7 @@ from nibtile.runtime.tiers import best_tier
 from tests.support.caches import check
 from tests.support.helpers import FLOATS
 
-pytestmark = pytest.mark.hopper_too
+pytestmark = pytest.mark.gluon_too
 
 
 def test_the_definition_agrees_with_pytorchs_attention():

@@ -14,7 +14,7 @@ from nibtile.mla.params import AttentionParams
 from nibtile.mla.tiers.hopper import heuristics as hopper_heuristics
 from tests.support.caches import check
 
-on_hopper = pytest.mark.gpu(hopper=True)
+on_hopper = pytest.mark.gpu(tier="hopper")
 
 
 @given(num_sms=st.integers(16, 256), row_tiles=st.integers(1, 5000))

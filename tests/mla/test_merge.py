@@ -11,7 +11,7 @@ from nibtile.mla import reference
 from tests.support.helpers import FLOATS
 
 
-@pytest.mark.hopper_too
+@pytest.mark.gluon_too
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_a_prefix_and_a_suffix_equal_one_pass(device, dtype):
     arguments = problem(device, [3136], page_size=64, dtype=dtype)

@@ -9,7 +9,7 @@ from nibtile.audit.inputs.caches import FULL, LIMITS, in_fp8, problem
 from nibtile.mla import reference
 from tests.support.caches import check
 
-pytestmark = pytest.mark.hopper_too
+pytestmark = pytest.mark.gluon_too
 # With a scale on top, fp16 reaches the same scores. 2^26 lies between the second and the third.
 GAINS = [1e4, 2e6, 3e7, 1e12, 1e25]
 

@@ -17,7 +17,7 @@ from nibtile.mla import heuristics, reference
 from nibtile.mla.params import AttentionParams
 from nibtile.mla.tiers.torch import attend
 
-pytestmark = pytest.mark.hopper_too
+pytestmark = pytest.mark.gluon_too
 
 
 @pytest.fixture(params=["absorbed", "expanded"])
@@ -172,7 +172,7 @@ def test_the_choice_of_form(requests, tokens, most_queries, longest, expands):
     assert heuristics.expanding_is_cheaper("hopper", params, most_queries, longest) == expands
 
 
-@pytest.mark.gpu(hopper=True)
+@pytest.mark.gpu(tier="hopper")
 @pytest.mark.parametrize("form", ["expanded"], indirect=True)
 @pytest.mark.parametrize("queries", [300, [700, 0, 1, 129, 40, 520]], ids=["dense", "packed"])
 @pytest.mark.parametrize(("causal", "page_size", "fp8"), [(True, 64, False), (False, 16, False), (True, 1, True)])

@@ -34,7 +34,7 @@ def hopper_raises(monkeypatch):
                 return load("torch")
             return real(fail, tier) if at_import else SimpleNamespace(linear=fail, __all__=["linear"])
 
-        monkeypatch.setattr(tiers, "_obstacles", lambda device, forced: {})
+        monkeypatch.setattr(tiers, "_obstacles", lambda device, forced: {"ampere": "an H100 has better"})
         monkeypatch.setattr(dispatch, "_loaded", loaded)
 
     real = dispatch._loaded.__wrapped__
@@ -56,7 +56,7 @@ def test_a_tier_that_cannot_be_imported(family, hopper_raises):
     warns_once_and_takes_triton(family, "cpu", "no name 'warpgroup_mma'")
 
 
-@pytest.mark.gpu(hopper=True)
+@pytest.mark.gpu(tier="hopper")
 @every_family
 def test_a_kernel_that_cannot_be_compiled(family, monkeypatch):
     from triton.experimental.gluon._runtime import GluonASTSource, GluonJITFunction

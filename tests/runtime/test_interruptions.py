@@ -125,7 +125,7 @@ def test_in_a_first_call_with_a_dry_run():
         assert dry_run.state.listener is None
 
 
-@pytest.mark.gpu(hopper=True)
+@pytest.mark.gpu(tier="hopper")
 @pytest.mark.unpoisoned
 def test_a_merge_that_fails_to_launch(monkeypatch):
     """The attention kernel's flags stay raised, in the workspace that the next call gets."""
@@ -176,7 +176,7 @@ def test_a_signal_handlers_exception_during_a_build():
         signal.signal(signal.SIGUSR1, before)
 
 
-@pytest.mark.gpu(hopper=True)
+@pytest.mark.gpu(tier="hopper")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["fp4.linear, deep", "gdn.chunk_gated_delta_rule"])
 def test_a_deadline_while_a_kernel_compiles(name, tmp_path):

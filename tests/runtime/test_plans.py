@@ -19,7 +19,7 @@ from nibtile.audit.trial import seeded
 from nibtile.fp4 import reference as fp4_reference
 from nibtile.gdn import reference as gdn_reference
 from nibtile.runtime import dispatch, plans, torch_internals
-from tests.support.helpers import has_hopper, run_python
+from tests.support.helpers import gluon_tier, run_python
 
 pytest.importorskip("triton")
 
@@ -31,7 +31,7 @@ def in_full(monkeypatch):
     """Gains an entry for each op that asks its tiers."""
     calls, ask = [], dispatch.tiers.ruled_out
     monkeypatch.setattr(dispatch.tiers, "ruled_out", lambda *args: calls.append(args) or ask(*args))
-    with nibtile.use_tier("hopper" if has_hopper() else "triton"):
+    with nibtile.use_tier(gluon_tier() or "triton"):
         yield calls
 
 

@@ -12,7 +12,7 @@ from nibtile.audit.table import TABLE
 from nibtile.audit.trial import seeded
 from tests.support.helpers import run_python
 
-pytestmark = [pytest.mark.gpu(hopper=True), pytest.mark.slow]
+pytestmark = [pytest.mark.gpu(tier="hopper"), pytest.mark.slow]
 # All but the last encode TMA descriptors.
 NAMES = ["fp4.linear, 300 rows", "mla.prefill, packed", "mla.attention, 128 heads", "gdn.chunk_gated_delta_rule"]
 

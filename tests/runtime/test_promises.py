@@ -21,9 +21,9 @@ from nibtile.audit.table import CALIBRATION, FP8, SMALL
 from nibtile.audit.trial import seeded, tensors_of
 from nibtile.runtime import tiers
 from nibtile.runtime.checks import INDICES
-from tests.support.helpers import FLOATS, has_hopper, run_python
+from tests.support.helpers import FLOATS, gluon_tier, run_python
 
-pytestmark = pytest.mark.hopper_too
+pytestmark = pytest.mark.gluon_too
 CPU = torch.device("cpu")
 FORWARDS = [name for name in SMALL if "backward" not in name]
 TRAINED = {name.partition(",")[0] for name in SMALL if "backward" in name}
@@ -35,7 +35,7 @@ WITHOUT_BACKWARD = [name for name in FORWARDS if name not in WITH_BACKWARD and n
 
 every_row = pytest.mark.parametrize("name", SMALL)
 every_forward = pytest.mark.parametrize("name", FORWARDS)
-on_a_gpu = pytest.mark.parametrize("tier", ["hopper", "triton", "torch"] if has_hopper() else ["triton", "torch"])
+on_a_gpu = pytest.mark.parametrize("tier", [*filter(None, [gluon_tier()]), "triton", "torch"])
 traced = pytest.mark.unpoisoned
 
 
@@ -301,7 +301,7 @@ def test_a_backward_on_another_thread_takes_the_forwards_tier(device, name):
     next(iter(tensors.values())).register_hook(lambda _: taken.append(tiers.state.taken))
     with ThreadPoolExecutor(1) as pool:
         pool.submit(result.sum().backward).result()
-    assert taken[0] in {"hopper": ["hopper", "triton"], "cpu": ["torch"]}.get(forward, [forward])
+    assert taken[0] in {"cpu": ["torch"], gluon_tier(): [forward, "triton"]}.get(forward, [forward])
 
 
 @pytest.mark.parametrize("name", [name for name in FORWARDS if not name.startswith(ON_BYTES)])

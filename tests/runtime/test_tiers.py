@@ -17,7 +17,7 @@ def taken(device):
 def test_a_cpu_takes_its_own_tier_where_that_has_a_kernel():
     assert nibtile.tier_of(nibtile.fp4.quantize, torch.ones(32), "mxfp4") == best_on_the_cpu()
     assert taken("cpu") == "torch"
-    assert list(taken("cpu").declined) == ["hopper", "triton", "cpu"]
+    assert list(taken("cpu").declined) == ["hopper", "ampere", "triton", "cpu"]
     assert taken("cpu").declined["hopper"] == "it needs an sm_90 GPU"
     with nibtile.use_tier("torch"):
         assert json.dumps(taken("cpu")) == '"torch"'
@@ -75,7 +75,15 @@ def test_the_hopper_tier_needs_its_gpu():
 
 
 @pytest.mark.parametrize(
-    ("arch", "tier"), [("sm_80", "triton"), ("sm_90", "hopper"), ("sm_100", "triton"), ("gfx90a", "triton")]
+    ("arch", "tier"),
+    [
+        ("sm_80", "ampere"),
+        ("sm_89", "ampere"),
+        ("sm_120", "ampere"),
+        ("sm_90", "hopper"),
+        ("sm_100", "triton"),
+        ("gfx90a", "triton"),
+    ],
 )
 def test_each_gpus_fastest_tier(monkeypatch, arch, tier):
     pytest.importorskip("triton")
@@ -92,7 +100,7 @@ def test_a_gpu_never_falls_back_in_silence(monkeypatch):
 
 def test_bad_arguments():
     with (
-        pytest.raises(ValueError, match="name is 'cuda', but must be 'hopper', 'triton', 'cpu' or 'torch'"),
+        pytest.raises(ValueError, match="name is 'cuda', but must be 'hopper', 'ampere', 'triton', 'cpu' or 'torch'"),
         nibtile.use_tier("cuda"),
     ):
         pass

@@ -1,4 +1,4 @@
-"""The audit's trials on an H100 that is not there. Run as `python -m tests.support.dry_runs TASK`; prints JSON."""
+"""The audit's trials on an absent GPU. Run as `python -m tests.support.dry_runs TASK [ARCH]`; prints JSON."""
 
 import builtins
 import gc
@@ -17,6 +17,7 @@ from nibtile.audit.sweep.drawing import draws, hold_configs, layers_of
 from nibtile.audit.table import AUDITED, SMALL, TABLE
 from nibtile.audit.trial import seeded
 from nibtile.runtime import plans
+from nibtile.runtime.device import gpu_of
 from nibtile.runtime.dry_run import instead_of_launching
 from nibtile.runtime.kernels import launch, triton_internals
 from tests.support import offline
@@ -26,7 +27,7 @@ CPU, H100 = torch.device("cpu"), GPUS["sm_90"]
 
 
 def each_row(table):
-    for tier in "hopper", "triton":
+    for tier in "hopper", "ampere", "triton":
         with nibtile.use_tier(tier):
             for name, make in table.items():
                 yield f"{name}, {tier}", seeded(make, CPU)
@@ -53,7 +54,7 @@ def kernels():
 
 def sweep():
     """Raises if a layer's first call misses its configuration."""
-    layers = layers_of(H100, 0)
+    layers = layers_of(gpu_of(CPU), 0)
     for number, layer in enumerate(layers):
         with nibtile.use_tier(layer.tier):
             hold_configs(layer, next(draws(CPU, 0, number))[1])
@@ -72,7 +73,11 @@ def reasons():
         "forced": nibtile.use_tier("triton")(lambda: offline.attend(1, 16)),
     }
     with instead_of_launching(lambda call: None):
-        return {name: [taken := nibtile.tier_of(call), taken.declined] for name, call in calls.items()}
+        taken = {name: nibtile.tier_of(call) for name, call in calls.items()}
+    return {
+        name: [tier, {each: why for each, why in tier.declined.items() if each != "ampere"}]
+        for name, tier in taken.items()
+    }
 
 
 def replays():
@@ -126,5 +131,5 @@ def copy_of(tensor):
 
 
 if __name__ == "__main__":
-    pretend(H100)
+    pretend(GPUS[sys.argv[2]] if sys.argv[2:] else H100)
     print(json.dumps(globals()[sys.argv[1]]()))

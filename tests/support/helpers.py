@@ -12,13 +12,15 @@ import torch
 
 from nibtile.audit.comparing import relative_error
 from nibtile.runtime.cpu import host
+from nibtile.runtime.device import gpu_of
 
 ROOT = Path(__file__).parents[2]
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 
 
-def has_hopper():
-    return torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+def gluon_tier():
+    """The GPU's own, which follows TRITON_OVERRIDE_ARCH."""
+    return gpu_of(torch.device("cuda", 0)).gluon_tier if torch.cuda.is_available() else None
 
 
 def best_on_the_cpu():

@@ -21,6 +21,8 @@ from nibtile import compat, fp4, gdn, mla
 from nibtile.audit.inputs.caches import fp8_views
 from nibtile.fp4.formats import BLOCK_SIZES
 from nibtile.fp4.params import GptqBlockParams, gptq_block_op
+from nibtile.fp4.tiers.ampere import cublas
+from nibtile.fp4.tiers.ampere import heuristics as ampere_heuristics
 from nibtile.fp4.tiers.hopper import heuristics as hopper_heuristics
 from nibtile.fp4.tiers.triton.heuristics import gemm_config, has_fp4_units, scaled_config
 from nibtile.mla.tiers.triton.heuristics import attention_config
@@ -63,6 +65,7 @@ def pretend(gpu):
     """From now on, CPU tensors count as being on `gpu`."""
     triton.runtime.driver.set_active(AbsentDriver(gpu))
     device._INTERPRETER = gpu
+    cublas._library = lambda: "that no dry run calls"
     tiers._obstacles = lambda device, forced: {} if forced == "ampere" else {"ampere": "it is not forced"}
 
 
@@ -273,6 +276,31 @@ def compile_fp4_hopper(gpu):
         adapt(300)
 
 
+def compile_fp4_ampere(gpu):
+    from nibtile.fp4.tiers.ampere import ops
+
+    biases = {"gate_up_bias": empty(8, 512), "down_bias": empty(8, 256)}
+    for tokens in 1, 20, 40, 80, 200, 1000:
+        route(tokens, "mxfp4" if tokens % 80 else "nvfp4", activation="clamped_swiglu", **biases)
+    fp4.linear(empty(30_000, 64), fp4.pack(weight(64, 64, "nvfp4")))
+    fp4.linear(empty(999, 1024), fp4.pack(weight(64, 1024, "nvfp4")), activations="nvfp4")
+    kinds = itertools.cycle([(FP16, "mxfp4"), (BF16, "nvfp4"), (FP16, "nvfp4"), (BF16, "mxfp4")])
+    for tiling, (dtype, format) in zip(ampere_heuristics.TILINGS, kinds, strict=False):
+        ops.gemm_schedule = lambda *args, tiling=tiling: ampere_heuristics.Schedule(tiling, gpu.num_sms, 2)
+        fp4.linear(empty(300, 1024, dtype=dtype), fp4.pack(weight(64, 1024, format)), empty(64, dtype=dtype))
+
+
+def compile_mla_ampere(gpu):
+    attend(2, 128)
+    attend(1024, 32, dtype=FP16, page_size=1, queries=2, return_lse=True)
+    attend(2, 32, (256, 32), indices=empty(2, 1, 2048, dtype=torch.int32))
+    attend_packed(20)
+
+
+def compile_gdn_ampere(gpu):
+    long_packed_rule((1, 2), trained(gdn.chunk_gated_delta_rule))
+
+
 def compile_gdn(gpu):
     for chunk, dtype in itertools.product([16, 32, 64], [BF16, FP32]):
         solve(chunk=chunk, dtype=dtype)
@@ -327,6 +355,9 @@ def compile_layers_hopper(gpu):
     offline_steps.compile_fp4()
 
 
+compile_layers_ampere = compile_layers_hopper
+
+
 def sweep(batches, lengths):
     layer = weight(256, 1024, "nvfp4")
     for batch, length in itertools.product(batches, lengths):
@@ -359,12 +390,21 @@ def machine_code(kernel):
         return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, *quickly, file.name], text=True)
 
 
+def spilled_bytes(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def describe(kernel):
     assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
     code = machine_code(kernel) if "hopper" in kernel.name or kernel.name == "_fp4_gemv_kernel" else ""
     return {
         "name": kernel.name,
         "shared_bytes": kernel.metadata.shared,
+        "spilled_bytes": spilled_bytes(kernel) if "cubin" in kernel.asm else None,
         "tensor_memory_columns": getattr(kernel.metadata, "tmem_size", None) or 0,
         "instructions": [name for name, pattern in INSTRUCTIONS.items() if re.search(pattern, assembly)],
         "early_accesses": early_accesses(assembly) if "griddepcontrol.wait" in assembly else [],
@@ -399,7 +439,10 @@ def main(task, arch):
         built = launch.kernel.warmup(*launch.arguments, grid=launch.grid, sanitize_overflow=False, **launch.options)
         kernels[built.hash] = built
 
-    with nibtile.use_tier("hopper" if task.endswith("hopper") else "triton"), instead_of_launching(build):
+    with (
+        nibtile.use_tier(next((each for each in tiers.GLUON_TIERS if task.endswith(each)), "triton")),
+        instead_of_launching(build),
+    ):
         if task == "sweep":
             known = variants_in_sweep([1, 2, 5, 20, 200], [1, 3, 12, 50, 256, 5000])
             later = variants_in_sweep([1, 3, 7, 16, 33, 64, 130, 1000], [1, 2, 16, 17, 64, 65, 195, 256])

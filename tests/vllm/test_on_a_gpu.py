@@ -22,7 +22,7 @@ from tests.support.models import transformers
 from tests.vllm import checkpoints
 
 pytestmark = [
-    pytest.mark.gpu(hopper=True, gib=8),
+    pytest.mark.gpu(tier="hopper", gib=8),
     pytest.mark.unpoisoned,
     pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed"),
 ]

@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -103,37 +103,50 @@ def check_error(name: str, error: float, group: str, shape: tuple[int, ...], wor
         raise ArithmeticError(f"{name} errs by {error:.1e} on {group} {shape}")
 
 
-def measure(case: Case, with_peers: bool) -> dict[str, Any]:
+def describe(failure: Exception) -> str:
+    return f"{type(failure).__name__}: {failure}"[:200]
+
+
+def _inputs(case: Case) -> list[tuple[Any, ...]]:
     torch.manual_seed(0)
-    inputs = [case.make_inputs() for _ in range(max(2, math.ceil(COLD_BYTES / case.read_bytes)))]
+    return [case.make_inputs() for _ in range(max(2, math.ceil(COLD_BYTES / case.read_bytes)))]
 
-    def contender(name: str, prepare: Prepare) -> tuple[float, float, float]:
-        calls = [prepare(*each) for each in inputs]
-        error = case.error(name, calls[0](), *inputs[0])
-        check_error(
-            name, error, case.group, case.shape, case.worst_error if name == "nibtile" else case.worst_peer_error
-        )
-        if case.group.startswith("training"):
-            row.setdefault("peak_mib", {})[name] = peak_mib(calls[0])
-        return round(device_micros(calls), 2), float(f"{error:.2e}"), round(host_micros(calls[0]), 1)
 
-    row: dict[str, Any] = {"group": case.group, "case": list(case.shape)}
-    row["us"], row["error"], row["host_us"] = contender("nibtile", case.ours)
+def _contender(
+    case: Case, inputs: Sequence[tuple[Any, ...]], name: str, prepare: Prepare, row: dict[str, Any]
+) -> tuple[float, float, float]:
+    calls = [prepare(*each) for each in inputs]
+    error = case.error(name, calls[0](), *inputs[0])
+    check_error(name, error, case.group, case.shape, case.worst_error if name == "nibtile" else case.worst_peer_error)
+    if case.group.startswith("training"):
+        row.setdefault("peak_mib", {})[name] = peak_mib(calls[0])
+    return round(device_micros(calls), 2), float(f"{error:.2e}"), round(host_micros(calls[0]), 1)
+
+
+def measure(case: Case, with_peers: bool) -> dict[str, Any]:
+    inputs, row = _inputs(case), dict[str, Any](group=case.group, case=list(case.shape))
+    row["us"], row["error"], row["host_us"] = _contender(case, inputs, "nibtile", case.ours, row)
     row["workspace_mib"] = workspace_mib(case.ours(*inputs[0]))
-    row |= {"peers": {}, "peer_errors": {}, "peer_host_us": {}}
+    measure_peers(case if with_peers else replace(case, peers={}), row, inputs)
+    return row
+
+
+def measure_peers(case: Case, row: dict[str, Any], inputs: Sequence[tuple[Any, ...]] = ()) -> None:
+    """Into the `row`."""
+    times, errors, host_times = (row.setdefault(each, {}) for each in ("peers", "peer_errors", "peer_host_us"))
     case.before_peers()
-    for key, prepare in case.peers.items() if with_peers else ():
+    for key, prepare in case.peers.items():
         name, _, setting = key.partition(":")
         try:
-            measured = contender(name, prepare)
+            inputs = inputs or _inputs(case)
+            measured = _contender(case, inputs, name, prepare, row)
         except Exception as failure:  # a peer that is absent or broken leaves a visible gap
-            row.setdefault("peer_failures", {})[key] = f"{type(failure).__name__}: {failure}"[:200]
+            row.setdefault("peer_failures", {})[key] = describe(failure)
             continue
         if setting:
             row.setdefault("peer_settings", {})[key] = measured[0]
-        if measured[0] < row["peers"].get(name, math.inf):
-            row["peers"][name], row["peer_errors"][name], row["peer_host_us"][name] = measured
-    return row
+        if measured[0] < times.get(name, math.inf):
+            times[name], errors[name], host_times[name] = measured
 
 
 def peer_versions() -> dict[str, str]:

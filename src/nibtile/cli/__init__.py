@@ -8,6 +8,7 @@ import typer
 
 import nibtile
 from nibtile.cli.audit import audit
+from nibtile.cli.bench import bench
 from nibtile.cli.check import check
 from nibtile.cli.generate import generate
 from nibtile.cli.quantize import quantize, with_calibrate_valued
@@ -15,6 +16,7 @@ from nibtile.cli.quantize import quantize, with_calibrate_valued
 app = typer.Typer(help=nibtile.__doc__, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command()(check)
 app.command()(audit)
+app.command()(bench)
 app.command()(quantize)
 app.command(context_settings={"ignore_unknown_options": True})(generate)  # a prompt may start with a dash
 

@@ -10,7 +10,7 @@ _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le
 
 
 def bits_of(kind):
-    return 1 if kind == "pred" else 32 if kind.endswith("x2") else int(kind.lstrip("bfsut"))
+    return 1 if kind == "pred" else 32 if kind.endswith("x2") else int(kind.lstrip("bfsu"))
 
 
 def read(bits, kind):
@@ -90,6 +90,8 @@ def _convert(parts):
     if target.endswith("x2"):
         assert source == "f32", parts
         return lambda high, low: write(read(np.stack([low, high]), source), target)
+    if target == "tf32":
+        return lambda a: a + U64(0x1000) & U64(0xFFFF_E000)
     rounding = {"rzi": np.trunc, "rmi": np.floor, "rni": np.rint}.get(parts[1], lambda a: a)
     return lambda a: write(rounding(read(a, source)), target)
 
@@ -120,7 +122,8 @@ def function_of(parts):
 
 
 def mma(a, b, acc, kind):
-    """m16n8k16, from registers stacked along a first axis."""
-    a = read(a, kind + "x2").reshape(2, 2, 2, 8, 4).transpose(2, 3, 1, 4, 0).reshape(16, 16)
-    b = read(b, kind + "x2").reshape(2, 2, 8, 4).transpose(1, 3, 0, 2).reshape(16, 8)
+    """m16n8k16, or m16n8k8 in tf32, from registers stacked along a first axis."""
+    a, b = (read(each & U64(0xFFFF_E000), "f32") if kind == "tf32" else read(each, kind + "x2") for each in (a, b))
+    a = a.reshape(-1, 2, 2, 8, 4).transpose(2, 3, 1, 4, 0).reshape(16, -1)
+    b = b.reshape(-1, 2, 8, 4).transpose(1, 3, 0, 2).reshape(-1, 8)
     return write(read(acc, "f32") + (a @ b).reshape(2, 8, 4, 2).transpose(0, 3, 1, 2).reshape(4, 32), "f32")

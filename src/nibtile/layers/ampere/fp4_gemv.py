@@ -24,7 +24,7 @@ from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.kernels.gluon import IN_ORDER, barrier, barrier_all, from_lane, run_ptx
 
-_REGISTERS = 64
+_REGISTERS = 64  # on Hopper. Other GPUs' code would spill without 16 more.
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
@@ -145,7 +145,7 @@ def fp4_gemv(call: Gemv) -> None:
         call,
         16,
         parts * splits,
-        registers=_REGISTERS,
+        registers=_REGISTERS + 16 * gpu.has_only_mma_sync,
         format=matrix.format,
         capability=gpu.capability,
         units=units,

@@ -38,10 +38,11 @@ class Sources(NamedTuple):
 
 
 class Copies(NamedTuple):
-    """A thread's sources at the first unit of K, and how much of K exists for each, in units."""
+    """A thread's sources at the first unit of K, and how much of them exists."""
 
     rows: gl.tuple
-    row_units: gl.tuple
+    rows_left: gl.tensor  # from its first on
+    row_units: gl.tensor
     codes: gl.tuple
     scales: gl.tensor
     units: gl.tensor
@@ -69,14 +70,11 @@ def _copies(
     units = (problem.k + 63) >> 6
     first_row, end_row = rows_of(segment, CFG)
     rows: gl.tuple = ()
-    row_units: gl.tuple = ()
     for start in gl.static_range(0, CFG.block_m, 4 * CFG.warps_n):
         row = first_row + start + own // 8
-        exists = row < end_row
         if order is not None:
-            row = gl.load(order + row // CFG.terms, exists, 0) * CFG.terms + row % CFG.terms
+            row = gl.load(order + row // CFG.terms, row < end_row, 0) * CFG.terms + row % CFG.terms
         rows += (sources.a + (row.to(gl.int64) * sources.a_stride + own % 8) * 8,)
-        row_units += (gl.where(exists, (problem.k - own % 8 * 8 + 63) >> 6, 0),)
 
     first = segment.panel * 16 + own // 32 * 32
     codes: gl.tuple = ()
@@ -87,7 +85,7 @@ def _copies(
     FEATURES: gl.constexpr = 16 // CFG.blocks
     panel, pair = _place(problem, sources, segment, first + lane * FEATURES % 32, CFG)
     scales = sources.scales + panel * (units + 1) * (64 * CFG.blocks) + (pair * 2 * CFG.blocks & -16)
-    return Copies(rows, row_units, codes, scales, units)
+    return Copies(rows, end_row - first_row - own // 8, (problem.k - own % 8 * 8 + 63) >> 6, codes, scales, units)
 
 
 @gluon.jit
@@ -109,10 +107,11 @@ def _copy_step(copies: gl.tuple, step: gl.tensor, end: gl.tensor, stage: gl.tens
     for tile in gl.static_range(2):
         copy_async(codes + tile * 512 * CFG.warps_n, copies.codes[tile] + wide * 2048, exists)
     copy_async(scales + 16 * lane, copies.scales + wide * (64 * CFG.blocks), exists, lane < 2 * CFG.blocks)
+    rows_left = gl.where(unit < copies.row_units, copies.rows_left, 0)
     for each in gl.static_range(len(copies.rows)):
         row = each * 4 * CFG.warps_n + own // 8
         target = rows + (own // 8 * 128 + (own ^ row) % 8 * 16) + each * 512 * CFG.warps_n
-        copy_async(target, copies.rows[each] + wide * 64, unit < copies.row_units[each], row < CFG.block_m)
+        copy_async(target, copies.rows[each] + wide * 64, each * 4 * CFG.warps_n < rows_left, row < CFG.block_m)
     commit_copies()
 
 

@@ -61,7 +61,7 @@ def gemm_config(gpu: Gpu, batch: int, m: int, n: int, k: int, terms: int) -> Gem
             tiles = (64, 128, 128) if m <= 64 else (128, 128, 64)
         transposed, warps, resident = False, 4, 2.0
     if gpu.has_only_mma_sync and tiles[0] * terms > 32:  # its operands take registers too
-        warps, resident = 2 * warps, resident / 2
+        warps, resident, tiles = 2 * warps, resident / 2, (min(tiles[0], 32 if terms > 2 else 128), tiles[1], 64)
 
     splits = _splits(int(resident * gpu.num_sms), batch, m, n, k, tiles)
     return GemmConfig(*tiles, transposed, warps, 2 if gpu.is_amd else 3, splits)
@@ -118,7 +118,7 @@ def dgrad_config(gpu: Gpu, m: int, matrices: int, values: int, is_bf16: bool) ->
     """The `m` are shared among `matrices`, each of that many `values`."""
     dequantizes_first = is_bf16 and values <= DEQUANTIZED_VALUES and (matrices == 1 or m > 64 * matrices)
     if gpu.has_only_mma_sync:
-        return DgradConfig(dequantizes_first, 32 if not is_bf16 else 64 if m <= 64 * matrices else 128, 8, 2)
+        return DgradConfig(dequantizes_first, 16 if not is_bf16 else 64 if m <= 64 * matrices else 128, 8, 2)
     if not is_bf16 or m <= 64 * matrices:
         return DgradConfig(dequantizes_first, 64, 4, 2)
     return DgradConfig(dequantizes_first, 128, 4 if dequantizes_first else 8, 3 if gpu.shared_bytes > 160_000 else 2)

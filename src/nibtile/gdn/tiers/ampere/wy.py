@@ -39,7 +39,7 @@ _LOGS, _OF_KEYS, _OF_QUERIES, _STRENGTHS, _BY_ROW, _WRITTEN = map(gl.constexpr, 
 
 
 @gluon.jit
-def _load_rows(x: gl.tuple, first: gl.constexpr, count: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
+def _load_rows(x: gl.tuple, first: gl.tensor, count: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
     """32 features of each 8 tokens. Their order is free, so a thread takes eight neighbours."""
     token, feature = thread_numbers() // 4, thread_numbers() % 4 * 8
     source = at(x, (0, token)) + feature
@@ -56,7 +56,8 @@ def _times_keys(x: gl.tuple, k: gl.tuple, count: gl.tensor, NORMS: gl.constexpr,
     """Each row of squares as accumulators. The reciprocal lengths of x's rows go to the row NORMS."""
     acc = [zero_accumulators(2 * down + 2) for down in upto(4)]
     squares = [acc[0][0][:2] for _ in upto(4)]
-    for first in gl.static_range(0, CFG.K, 32):
+    for first in range(0, CFG.K, 32):
+        run_ptx('.pragma "nounroll";')  # ptxas would load far ahead, and spill
         keys = _load_rows(k, first, count, CFG)
         rows = keys if NORMS == _OF_KEYS else _load_rows(x, first, count, CFG)
         for half in gl.static_range(2):
@@ -186,8 +187,9 @@ def ampere_wy_kernel(
     given = load_gates(
         gates, (g_batch, g_token, g_head, beta_batch, beta_token, beta_head), (batch, first, head), count
     )
-    for each in gl.static_range(4):
-        prefetch(at(q, (0, gl.minimum(16 * each + lane // 2, count - 1))) + lane % 2 * (CFG.K // 2))
+    for each in gl.static_range(8):
+        token = gl.minimum(each % 4 * 16 + lane // 2, count - 1)
+        prefetch(at(k if each < 4 else q, (0, token)) + lane % 2 * (CFG.K // 2))
 
     memory = reserve_shared(6 * 256)
     overlaps = _times_keys(k, k, count, _OF_KEYS, CFG)

@@ -65,6 +65,6 @@ def expanded_config(gpu: Gpu, nope_tile: int, rope_tile: int, value_tile: int) -
     for block_m, block_n in ((128, 64), (64, 64), (64, 32), (32, 16)):
         queries, stage = block_m * (nope_tile + rope_tile), block_n * (nope_tile + rope_tile + value_tile + 2)
         stages = ((gpu.shared_bytes - 4096) // 2 - queries) // stage
-        if stages >= 2:
+        if stages >= 2 and (block_n < 64 or value_tile <= 128 or not gpu.has_only_mma_sync):  # or it would spill
             break
     return ExpandedConfig(block_m, block_n, 8 if block_m == 128 else 4, 2 if gpu.is_amd else min(stages, 4))
