@@ -17,9 +17,9 @@ from benchmarks.peers import released
 from nibtile.bench.cases import gdn, mla
 from nibtile.bench.cases.experts import moe_case
 from nibtile.bench.cases.fp4 import linear_case
-from nibtile.bench.peers import fp4 as torch_peers
 from nibtile.bench.peers import gdn as gdn_peers
 from nibtile.bench.peers import marlin
+from nibtile.bench.peers import pytorch as torch_peers
 from nibtile.bench.timing import Call, Case, Prepare, on_tier
 
 

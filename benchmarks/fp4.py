@@ -13,8 +13,8 @@ from nibtile import compat, fp4
 from nibtile.bench import timing
 from nibtile.bench.cases.experts import last_token, moe_case
 from nibtile.bench.cases.fp4 import BYTES_A_WEIGHT, linear_case, product_error, quantize_case, quantized
-from nibtile.bench.peers import fp4 as peers
 from nibtile.bench.peers import humming
+from nibtile.bench.peers import pytorch as peers
 from nibtile.bench.timing import Call, Case, normal
 from nibtile.fp4 import FP4Tensor, layouts, reference
 

@@ -11,12 +11,29 @@ from torch import Tensor
 from benchmarks import harness
 from nibtile import compat, mla
 from nibtile.bench import timing
-from nibtile.bench.cases.mla import SCALE, TOP_K, WIDTHS, append_case, error, paged_case, prefill_case
+from nibtile.bench.cases.mla import SCALE, TOP_K, WIDTHS, error, paged_case, prefill_case
 from nibtile.bench.peers import mla as peers
 from nibtile.bench.timing import Call, Case
 from nibtile.mla import reference
 
 CACHES = [(1, 32768), (8, 8192), (32, 4096), (128, 4096)]
+
+
+def append_case(batch: int, queries: int) -> Case:
+    """Its shape is (B, S)."""
+
+    def make() -> tuple[Tensor, ...]:
+        slots = torch.randperm(1024 * 64, device="cuda")[: batch * queries].view(batch, queries)
+        return timing.normal(batch, queries, 576), timing.normal(1024, 64, 576), slots
+
+    def ours(tokens: Tensor, cache: Tensor, slots: Tensor) -> Call:
+        return partial(mla.append, *tokens.split(WIDTHS, -1), *cache.split(WIDTHS, -1), slots)
+
+    def written_error(name: str, result: None, tokens: Tensor, cache: Tensor, slots: Tensor) -> float:
+        return timing.relative_error(cache.flatten(0, 1)[slots], tokens.double())
+
+    # The pool is not read, but its size keeps the number of pools within memory.
+    return Case("append", (batch, queries), 1024 * 64 * 576 * 2, make, written_error, ours)
 
 
 def lane_case(heads: int, batch: int, length: int) -> Case:

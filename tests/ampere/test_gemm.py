@@ -34,7 +34,7 @@ def on_the_ampere_tier():
 @pytest.mark.parametrize("tiling", TILINGS + EXPERT_TILINGS, ids=str)
 def test_an_sm_of_100_kib_holds_its_ctas(tiling):
     assert tiling.resident * (tiling.stages * tiling.stage_bytes + 128 + 1024) <= 100 * 1024
-    assert tiling.resident * tiling.warps == 8
+    assert tiling.resident * tiling.warps * 32 * tiling.registers <= 2**16
 
 
 @given(st.sampled_from(["sm_80", "sm_89"]), st.integers(1, 9000), st.integers(1, 200_000), st.integers(1, 4000))

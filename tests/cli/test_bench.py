@@ -43,7 +43,8 @@ def test_a_wrong_operator_and_a_broken_peer_leave_the_other_rows(monkeypatch, tm
     wrong = right._replace(operator="wrong", case=replace(right.case, ours=lambda x, *others: x.clone))
     entries = [wrong, right._replace(peers={"broken": lambda *inputs: 1 / 0, "same": right.case.ours})]
     monkeypatch.setattr(suite, "entries_for", lambda gpu, with_peers: entries)
-    assert main(["bench", "--json", str(path := tmp_path / "report.json")]) == 1
+    path = tmp_path / "report.json"
+    assert main(["bench", "--json", str(path)]) == 1
     first, second = json.loads(path.read_text(encoding="utf-8"))["rows"]
     assert "us" not in first
     assert (set(second["peers"]), set(second["peer_failures"])) == ({"pytorch", "same"}, {"broken"})

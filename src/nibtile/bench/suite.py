@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nibtile.bench.cases import experts, fp4, gdn, mla
-from nibtile.bench.peers import humming, marlin
+from nibtile.bench.peers import humming, marlin, pytorch
 from nibtile.bench.timing import Case, Prepare, on_tier
 from nibtile.fp4.experts import used_experts
 from nibtile.runtime.device import Gpu
@@ -25,11 +25,13 @@ class Entry(NamedTuple):
     moved_bytes: float  # each input read once, and each result written once
 
 
-def _entry(operator: str, sizes: str, case: Case, written: float, pytorch: str | None = None, **more: Prepare) -> Entry:
-    """PyTorch is the case's peer of that name, or else the torch tier."""
-    baseline = case.peers[pytorch] if pytorch else on_tier("torch", case.ours)
+def _entry(
+    operator: str, sizes: str, case: Case, written: float, baseline: Prepare | None = None, **more: Prepare
+) -> Entry:
+    """Where PyTorch has no short way, the torch tier is the `baseline`."""
+    baseline = baseline or on_tier("torch", case.ours)
     return Entry(
-        operator, sizes, replace(case, peers={"pytorch": baseline}), case.peers | more, case.read_bytes + written
+        operator, sizes, replace(case, peers={"pytorch": baseline}), {**case.peers, **more}, case.read_bytes + written
     )
 
 
@@ -40,7 +42,7 @@ def _fp4() -> list[Entry]:
             fp4.linear_case("linear", "nvfp4", m, 8192, 4096),
             {"marlin": marlin.linear, "humming": humming.linear},
         )
-        entries.append(_entry("fp4.linear", f"M={m} N=8192 K=4096", case, 2 * m * 8192, "cublas_bf16", **rivals))
+        entries.append(_entry("fp4.linear", f"M={m} N=8192 K=4096", case, 2 * m * 8192, pytorch.cublas_bf16, **rivals))
     for tokens in 1, 64:
         case, sizes = (
             experts.moe_case("moe", tokens, 64, 8, 2048, 768),
@@ -48,7 +50,7 @@ def _fp4() -> list[Entry]:
         )
         moved = used_experts(tokens, 8, 64) * 3 * 2048 * 768 * fp4.BYTES_A_WEIGHT["mxfp4"] + 4 * tokens * 2048
         entries.append(
-            _entry("fp4.moe", sizes, case, 0, "grouped_mm_bf16", marlin=marlin.moe)._replace(moved_bytes=moved)
+            _entry("fp4.moe", sizes, case, 0, pytorch.grouped_mm_bf16, marlin=marlin.moe)._replace(moved_bytes=moved)
         )
     return [*entries, _entry("fp4.quantize", "4096 x 4096", case := fp4.quantize_case(4096, 4096), case.read_bytes)]
 
@@ -57,9 +59,11 @@ def _mla() -> list[Entry]:
     entries = []
     for heads in 16, 128:
         case, rows = mla.paged_case("decode", heads, 1, 8, 4096), 8 * heads
-        entries.append(_entry("mla.attention", f"heads={heads} B=8 length=4096", case, 2 * rows * (576 + 512)))
+        entries.append(
+            _entry("mla.attention", f"heads={heads} B=8 length=4096", case, 2 * rows * (576 + 512), pytorch.attention)
+        )
     case = mla.prefill_case("prefill", 16, 2048, 1, 2048)
-    return [*entries, _entry("mla.prefill", "heads=16 S=2048", case, 2 * 2048 * 16 * 128)]
+    return [*entries, _entry("mla.prefill", "heads=16 S=2048", case, 2 * 2048 * 16 * 128, pytorch.prefill)]
 
 
 def _gdn() -> list[Entry]:
@@ -70,8 +74,8 @@ def _gdn() -> list[Entry]:
         _entry("gdn.chunk_gated_delta_rule", sizes, gdn.rule_case("forward", prompt), result),
         _entry("its forward and backward", sizes, training, 2 * result + training.read_bytes),
         _entry("gdn.fused_recurrent_gated_delta_rule", "B=32 H=16 HV=32", decode, decode.read_bytes),
-        _entry("gdn.causal_conv1d", "T=2048 channels=8192", conv, conv.read_bytes),
-        _entry("gdn.gated_rms_norm", "T=2048 HV=32", norm, result),
+        _entry("gdn.causal_conv1d", "T=2048 channels=8192", conv, conv.read_bytes, pytorch.conv),
+        _entry("gdn.gated_rms_norm", "T=2048 HV=32", norm, result, pytorch.norm),
     ]
 
 

@@ -4,7 +4,7 @@ import importlib.metadata
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,7 +32,7 @@ class Case:
     make_inputs: Callable[[], tuple[Any, ...]]
     error: Callable[..., float]  # of (contender's name, its output, *inputs)
     ours: Prepare
-    peers: dict[str, Prepare] = field(default_factory=dict)  # of several `name:setting`, the fastest counts
+    peers: Mapping[str, Prepare] = field(default_factory=dict)  # of several `name:setting`, the fastest counts
     before_peers: Callable[[], None] = lambda: None
     worst_peer_error: float = WORST_ERROR
     worst_error: float = WORST_ERROR
@@ -73,7 +73,7 @@ def device_micros(calls: Sequence[Call]) -> float:
 
 def host_micros(call: Call) -> float:
     """The median time that an eager call keeps the host, without waiting for the GPU."""
-    times, end = [], time.perf_counter() + _HOST_SECONDS
+    times, end = list[float](), time.perf_counter() + _HOST_SECONDS
     while not times or time.perf_counter() < end:
         for _ in range(31):
             start = time.perf_counter()

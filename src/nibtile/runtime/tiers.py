@@ -79,7 +79,7 @@ def use_tier(name: str) -> Iterator[None]:
     """Run this thread's operators on the tier `name`: "hopper", "ampere", "triton", "cpu" or "torch".
 
     A call on a device that cannot run the tier raises, and so does one whose kernel cannot be built. Under "hopper"
-    and "ampere", one that has no kernel there takes "triton", and under "cpu", one that has no CPU kernel takes "torch".
+    and "ampere", one that has no kernel there takes "triton", and under "cpu", one with no CPU kernel takes "torch".
     """
     check_choice("name", name, tuple(TIERS))
     before, state.forced = state.forced, name

@@ -112,7 +112,7 @@ def function_of(parts):
         return lambda a, by: write(shift(a := read(a, kind), read(by, "u32").astype(a.dtype)), kind)
     if "wide" in parts:
         wide = f"{kind[0]}{2 * bits_of(kind)}"
-        return lambda a, b, c=U64(0): write((read(a, kind) * read(b, kind)).astype(U64) + c, wide)
+        return lambda a, b, c=0: write((read(a, kind) * read(b, kind)).astype(U64) + c, wide)
     if "hi" in parts:
         assert bits_of(kind) < 64, parts
         return lambda a, b: write(read(a, kind) * read(b, kind) >> bits_of(kind), kind)

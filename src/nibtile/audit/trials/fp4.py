@@ -89,9 +89,11 @@ def linear(
     return trial.backward(["x"], trial.limit, d_out=_normal(device, dtype, m, n)) if backward else trial
 
 
-def linear_by_cublas(device: torch.device, n: int = 72, k: int = 288, **options: Any) -> Trial:
+def linear_by_cublas(
+    device: torch.device, n: int = 72, k: int = 288, format: str = "nvfp4", bias: bool = True
+) -> Trial:
     """With as many rows as the ampere tier leaves to it."""
-    return linear(device, math.ceil(cublas_rows(gpu_of(device))) + 3, n, k, **{"bias": True} | options)
+    return linear(device, math.ceil(cublas_rows(gpu_of(device))) + 3, n, k, format, bias=bias)
 
 
 def matmul(

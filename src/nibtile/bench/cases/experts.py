@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nibtile import fp4
 from nibtile.bench import timing
-from nibtile.bench.peers.fp4 import grouped_mm_bf16
+from nibtile.bench.peers.pytorch import grouped_mm_bf16
 from nibtile.bench.timing import Call, Case, normal
 from nibtile.fp4 import FP4Tensor, reference
 
@@ -27,8 +27,8 @@ def uniform(tokens: int, experts: int, top_k: int) -> Tensor:
 
 
 def last_token(x: Tensor, gate_up: FP4Tensor, down: FP4Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    chosen = (FP4Tensor(each.codes[ids[-1]], each.scales[ids[-1]], "mxfp4") for each in (gate_up, down))
-    return reference.moe(x, *chosen, torch.arange(ids.shape[1]).cuda(), weights[-1])
+    first, second = (FP4Tensor(each.codes[ids[-1]], each.scales[ids[-1]], "mxfp4") for each in (gate_up, down))
+    return reference.moe(x, first, second, torch.arange(ids.shape[1]).cuda(), weights[-1])
 
 
 def packed_moe(x: Tensor, gate_up: FP4Tensor, down: FP4Tensor, *routing: Tensor, **options: Any) -> Call:

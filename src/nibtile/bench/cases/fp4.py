@@ -7,8 +7,8 @@ from torch import Tensor
 
 from nibtile import fp4
 from nibtile.bench import timing
-from nibtile.bench.peers import fp4 as peers
 from nibtile.bench.peers import humming
+from nibtile.bench.peers import pytorch as peers
 from nibtile.bench.timing import Case, normal
 from nibtile.fp4 import FP4Tensor, reference
 

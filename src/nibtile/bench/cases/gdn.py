@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -69,15 +69,16 @@ def rule_error(name: str, result: Tensor, inputs: dict[str, Any]) -> float:
     first = int(inputs["cu_seqlens"][-2]) if "cu_seqlens" in inputs else 0
     sample = slice(-1, None), slice(first, None), [0, -1]
     if not hasattr(inputs["v"], "expected"):  # a token at a time takes seconds
-        tensors = [inputs[each][sample].cpu() for each in ("q", "k", "v", "g", "beta")]
+        q, k, v, g, beta = (inputs[each][sample].cpu() for each in _LEAVES)
         state = inputs["initial_state"][-1:, [0, -1]].cpu() if "initial_state" in inputs else None
-        inputs["v"].expected = reference.rule(*tensors, None, state, inputs["use_qk_l2norm_in_kernel"])[0]
+        inputs["v"].expected = reference.rule(q, k, v, g, beta, None, state, inputs["use_qk_l2norm_in_kernel"])[0]
     return timing.relative_error(result[sample].cpu(), inputs["v"].expected)
 
 
 def rule_case(group: str, shape: tuple[int, int, int, int]) -> Case:
     batch, tokens, key_heads, heads = shape
     read_bytes = batch * tokens * (2 * key_heads + heads) * 256 // (2 if group == "packed" else 1)
+    operator: Callable[..., Any]
     if group == "decode":
         operator, read_bytes = gdn.fused_recurrent_gated_delta_rule, read_bytes + batch * heads * 128 * 128 * 4
         rivals = {"fla": peers.fla_decode, "copy": lambda inputs: inputs["initial_state"].clone}
@@ -113,13 +114,17 @@ def training_error(name: str, results: tuple[Tensor, ...], inputs: dict[str, Any
     def sample(tensor: Tensor) -> Tensor:
         return tensor[-1:].unflatten(2, (inputs["k"].shape[2], -1))[:, :, [0, -1]].flatten(2, 3).cpu().double()
 
-    if not hasattr(d_out, "expected"):
+    def rule(tensors: list[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
+        q, k, v, g, beta = tensors
+        return reference.rule(q, k, v, g, beta, None, state, True)
+
+    if "expected" not in vars(d_out):
         tensors = [sample(inputs[each]) for each in _LEAVES]
-        state = reference.rule(*(each[:, :-256] for each in tensors), None, None, True)[1]
+        state = rule([each[:, :-256] for each in tensors], None)[1]
         leaves = [each[:, -256:].requires_grad_() for each in tensors]
-        out = reference.rule(*leaves, None, state, True)[0]
-        d_out.expected = torch.autograd.grad(out, leaves, sample(d_out)[:, -256:])
-    pairs = zip(results, d_out.expected, strict=True)
+        out = rule(leaves, state)[0]
+        vars(d_out)["expected"] = torch.autograd.grad(out, leaves, sample(d_out)[:, -256:])
+    pairs = zip(results, vars(d_out)["expected"], strict=True)
     return torch.tensor([timing.relative_error(sample(each[:, -256:]), right) for each, right in pairs]).max().item()
 
 
@@ -131,8 +136,10 @@ def training_case(group: str, shape: tuple[int, int, int, int]) -> Case:
         return inputs, torch.randn_like(inputs["v"])
 
     rivals = {name: trained(prepare) for name, prepare in forward.peers.items()}
-    changes = {"make_inputs": make_inputs, "error": training_error, "ours": trained(forward.ours), "peers": rivals}
-    return dataclasses.replace(forward, group=group, **changes)
+    ours = trained(forward.ours)
+    return dataclasses.replace(
+        forward, group=group, make_inputs=make_inputs, error=training_error, ours=ours, peers=rivals
+    )
 
 
 def layer_cases(batch: int, tokens: int) -> Iterator[Case]:
@@ -153,8 +160,8 @@ def layer_cases(batch: int, tokens: int) -> Iterator[Case]:
     def norm_inputs() -> tuple[Tensor, ...]:
         return *timing.normal(2, batch, tokens, 32, 128), timing.normal(128)
 
-    def norm_error(name: str, result: Tensor, *inputs: Tensor) -> float:
-        expected = inputs[0].double() if name == "copy" else reference.norm(*inputs)
+    def norm_error(name: str, result: Tensor, x: Tensor, gate: Tensor, weight: Tensor) -> float:
+        expected = x.double() if name == "copy" else reference.norm(x, gate, weight)
         return timing.relative_error(result[..., :128], expected)
 
     def norm(*inputs: Tensor) -> Call:

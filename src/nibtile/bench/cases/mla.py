@@ -44,23 +44,6 @@ def paged_case(group: str, heads: int, queries: int, batch: int, length: int, pa
     return Case(group, shape, read_bytes, make_inputs, error, partial(bind, mla.attention), rivals)
 
 
-def append_case(batch: int, queries: int) -> Case:
-    """Its shape is (B, S)."""
-
-    def make() -> tuple[Tensor, ...]:
-        slots = torch.randperm(1024 * 64, device="cuda")[: batch * queries].view(batch, queries)
-        return timing.normal(batch, queries, 576), timing.normal(1024, 64, 576), slots
-
-    def ours(tokens: Tensor, cache: Tensor, slots: Tensor) -> Call:
-        return partial(mla.append, *tokens.split(WIDTHS, -1), *cache.split(WIDTHS, -1), slots)
-
-    def written_error(name: str, result: None, tokens: Tensor, cache: Tensor, slots: Tensor) -> float:
-        return timing.relative_error(cache.flatten(0, 1)[slots], tokens.double())
-
-    # The pool is not read, but its size keeps the number of pools within memory.
-    return Case("append", (batch, queries), 1024 * 64 * 576 * 2, make, written_error, ours)
-
-
 def prefill_case(group: str, heads: int, queries: int, batch: int, length: int) -> Case:
     """From unabsorbed queries of 128 + 64 features to values of 128, so that everyone pays for the projections."""
     paged = paged_case(group, heads, 0, batch, length)

@@ -17,6 +17,7 @@ def layer_of(weight: FP4Tensor, fp8_group: int | None) -> Any:
     from humming.layer import HummingLayer
 
     if weight.format == "nvfp4":
+        assert weight.global_scale is not None
         scheme = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
         scales = {
             "weight_scale": weight.scales.view(torch.float8_e4m3fn),

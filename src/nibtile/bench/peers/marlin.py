@@ -29,10 +29,11 @@ def linear(x: Tensor, weight: FP4Tensor) -> Call:
     from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4 as marlin
 
     layer, (n, k) = torch.nn.Module(), weight.shape
+    assert weight.global_scale is not None
     tensors = weight.codes, weight.scales.view(torch.float8_e4m3fn), weight.global_scale
     names = "weight", "weight_scale", "weight_global_scale"
     for name, tensor in zip(names, tensors, strict=True):
-        layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+        layer.register_parameter(name, torch.nn.Parameter(tensor.clone(), requires_grad=False))  # it repacks in place
     vars(layer).update(output_size_per_partition=n, input_size_per_partition=k, params_dtype=x.dtype)
     marlin.prepare_fp4_layer_for_marlin(layer)
     return partial(marlin.apply_fp4_marlin_linear, x, *(getattr(layer, each) for each in names), _locks(), n, k)

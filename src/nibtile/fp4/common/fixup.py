@@ -1,8 +1,8 @@
 """Stream-K's fixup: the partial accumulators of the CTAs that share a tile are added up in a fixed order.
 
-A CTA has `groups` of warps, each with an accumulator of `tile_floats`, which is a tuple of matrices. Every group has two
-slots of workspace, each for its accumulator and then a flag of `runtime.kernels.semaphores`.
- The CTA with a tile's last step is its *owner*. The others publish their accumulators in
+A CTA has `groups` of warps, each with an accumulator of `tile_floats`, which is a tuple of matrices. Every group has
+two slots of workspace, each for its accumulator and then a flag of `runtime.kernels.semaphores`.
+The CTA with a tile's last step is its *owner*. The others publish their accumulators in
 their first slot and raise its flag, and the owner adds them to its own.
 
 CUDA promises no order of CTAs, so a peer may not even start until the owner has ended. The owner therefore looks

@@ -1,7 +1,7 @@
 """The PTX that dequantises a word of `fp4.fragments`, for wgmma and `mma.sync` alike.
 
-The arithmetic is that of `dequantize.py`, with the same `residual_scale`. A `capability` says which instructions to take.
-Snippets may use the registers `moved` and `other`.
+The arithmetic is that of `dequantize.py`, with the same `residual_scale`. A `capability` says which instructions to
+take. Snippets may use the registers `moved` and `other`.
 """
 
 from triton.experimental import gluon

@@ -40,7 +40,11 @@ def scan_config(gpu: Gpu, key_width: int, value_width: int, element_bytes: int) 
     block_v = tile_for(value_width, 16, 16 if element_bytes == 4 else 64 if block_k <= 128 else 32)
     warps, longest = 4 if block_k * element_bytes <= 256 else 8, 64
     if gpu.has_only_mma_sync:  # its operands take registers too
-        block_v, warps, longest = min(block_v, 32), 4 if block_k <= 32 else 8, 32 if element_bytes == 2 else 16
+        block_v, warps, longest = (
+            min(block_v, 32 if block_k <= 128 else 16),
+            4 if block_k <= 32 else 8,
+            32 if element_bytes == 2 else 16,
+        )
     for chunk in (longest, 32, 16):
         stage_bytes = chunk * (2 * block_k + 2 * chunk + block_v) * element_bytes
         # float32 products keep two halves of each operand.

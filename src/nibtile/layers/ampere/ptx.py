@@ -107,7 +107,8 @@ def step_ptx(threads: int, depth: int, format: str, offset: int, raises_codes: b
     $6 is the thread's lane in its warp. An `offset` of -1 means no norm.
     """
     lines = [
-        ".reg .b32 word<8>, a<4>, b<2>, x<2>, raised<2>, gain<2>, factor<4>, scales, moved, other, block, power, small;",
+        ".reg .b32 word<8>, a<4>, b<2>, x<2>, raised<2>, gain<2>, factor<4>;",
+        ".reg .b32 scales, moved, other, block, power, small;",
         ".reg .b16 low, high, half<4>; .reg .f32 sum<8>, wide, restore; .reg .pred own;",
         f"cp.async.wait_group {depth - 1};",
         "ld.shared.v2.b32 {x0, x1}, [$4]; ld.shared.b32 scales, [$5]; mov.f32 $2, $9;",

@@ -31,7 +31,7 @@ def upto(count: gl.constexpr, _semantic: Any = None) -> gl.tuple:
 
 @builtin
 def flattened(nested: gl.tuple, _semantic: Any = None) -> gl.tuple:
-    """To any depth. Triton 3.6 names a compiled function by its arguments' leaves, so one could not tell depths apart."""
+    """To any depth. Triton 3.6 names a compiled function by its arguments' leaves, so that would mix up depths."""
     parts = (flattened(each, _semantic=_semantic) if isinstance(each, gl.tuple) else [each] for each in nested)
     return gl.tuple([leaf for part in parts for leaf in part])
 
@@ -127,7 +127,7 @@ def load_shared(address: gl.tensor, COUNT: gl.constexpr, DTYPE: gl.constexpr = g
 def store_shared(address: gl.tensor, values: gl.tuple, wanted: gl.tensor = True) -> None:
     """One, two or four words."""
     ptx: gl.constexpr = _shared_ptx(len(values), True)
-    operands = address, gl.to_tensor(wanted).to(gl.int32)
+    operands: gl.tuple = address, gl.to_tensor(wanted).to(gl.int32)
     operands += [each.to(gl.int32, bitcast=True) for each in values]
     gl.inline_asm_elementwise(ptx[0], ptx[1], operands, gl.int32, False, 1)
 

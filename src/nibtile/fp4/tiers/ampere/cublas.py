@@ -34,7 +34,7 @@ def _library() -> ctypes.CDLL | None:
 
 
 def suits_cublas(x: Tensor, weight: FP4Operand, bias: Tensor | None, out: Tensor) -> bool:
-    """Not fp16, whose range the weight could pass. cuBLAS has 32-bit sizes, and is slow on rows that are not aligned."""
+    """Not fp16, whose range the weight could pass. cuBLAS has 32-bit sizes, and needs aligned rows for speed."""
     (m, n), k = out.shape, x.shape[1]
     return (
         m >= cublas_rows(gpu_of(x.device))

@@ -83,8 +83,8 @@ def gemm(
 ) -> None:
     """Fill `out [M, N]` from `a [M * terms, K]` in aligned rows.
 
-    With a `table` that says which rows belong to which matrix, `weight` leads with an axis of them. Then `order` may say
-    where in `a` those rows are. With a gated `activation` the weight has 2N rows.
+    With a `table` that says which rows belong to which matrix, `weight` leads with an axis of them. Then `order` may
+    say where in `a` those rows are. With a gated `activation` the weight has 2N rows.
     """
     (codes, scales, format, _, weight_scale), (tiling, ctas, splits, polls), (m, n) = weight, schedule, out.shape
     tile_floats = tiling.block_m // terms * tiling.block_n
@@ -112,4 +112,5 @@ def gemm(
         *(a.stride(0) // 8, codes.shape[-3], m * terms, n * (activation.parts if activation else 1), a.shape[1]),
         *(splits, new_nonce(), config),
         num_warps=tiling.warps,
+        maxnreg=tiling.registers,
     )

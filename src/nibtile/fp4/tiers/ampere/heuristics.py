@@ -5,6 +5,7 @@ errs by 4% on average. docs/design/ampere.md says why they should carry over.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -25,6 +26,10 @@ class Tiling(NamedTuple):
     @property
     def warps(self) -> int:
         return self.warps_n * self.slices
+
+    @property
+    def registers(self) -> int:
+        return min(255, 2048 // (self.warps * self.resident) // 8 * 8)
 
     @property
     def block_n(self) -> int:
@@ -60,13 +65,13 @@ TILINGS = [
     Tiling(96, 8, 1, 4, 1),
     *(Tiling(128, 4, 2, 2, 1), Tiling(128, 8, 1, 3, 1)),
 ]
-# Experts have many short tiles, so a second CTA covers the wait for each one's first copies.
+# With few rows, experts have many short tiles, so other CTAs cover the wait for each one's first copies.
 EXPERT_TILINGS = [
-    Tiling(8, 4, 1, 6, 2),
-    Tiling(16, 4, 1, 6, 2),
+    Tiling(8, 4, 1, 4, 3),
+    Tiling(16, 4, 1, 4, 3),
     Tiling(32, 4, 1, 5, 2),
     Tiling(64, 4, 1, 3, 2),
-    Tiling(128, 4, 1, 2, 2),
+    *TILINGS[-3::2],
 ]
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 _USED_BANDWIDTH, _L2_BYTES_A_CLOCK, _MEMORY_LATENCY = 0.91, 53, 1040
@@ -121,9 +126,11 @@ def gemm_schedule(gpu: Gpu, m: int, n: int, k: int) -> Schedule:
 
 
 def expert_tiling(tokens: int, choices: int, experts: int, terms: int) -> Tiling:
-    """The one that gives a likely expert the fewest rows to multiply, with some more for each tile."""
-    rows = terms * likely_rows(tokens, choices, experts)
-    return min(EXPERT_TILINGS, key=lambda each: ceil_div(rows, each.block_m) * (each.block_m + 32))
+    """The cheapest for an expert with the mean rows and one with nearly the most. A tile costs 32 rows more."""
+    sizes = terms * tokens * choices / experts + 1, terms * likely_rows(tokens, choices, experts)
+    return min(
+        EXPERT_TILINGS, key=lambda each: sum(math.ceil(rows / each.block_m) for rows in sizes) * (each.block_m + 32)
+    )
 
 
 @functools.lru_cache(maxsize=4096)

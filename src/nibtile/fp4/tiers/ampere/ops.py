@@ -89,13 +89,13 @@ def moe(params: MoeParams) -> Declined | None:
     gpu, experts, hidden = gpu_of(x.device), layer.experts, x.shape[1]
     if declined := _FP8 if activations else declines_experts(layer):
         return declined
-    if suits_gemvs(gpu, *ids.shape, experts, hidden * (layer.up_features + width)) and is_in_pairs(x):
+    if suits_gemvs(gpu, len(ids), ids.shape[1], experts, hidden * (layer.up_features + width)) and is_in_pairs(x):
         moe_by_gemvs(params)
         return None
 
     terms = max(term_count(x.dtype, each.format) for each in (up, down))
     for part in token_passes(ids, hidden, width, x.itemsize):
-        routing = *ids[part].shape, experts
+        routing = len(ids[part]), ids.shape[1], experts
         block_m, rows = expert_tiling(*routing, terms).block_m, x[part]
         routes = route(ids[part], experts, block_m // terms)
         for weight, bias, n, order, function in (

@@ -61,7 +61,11 @@ def gemm_config(gpu: Gpu, batch: int, m: int, n: int, k: int, terms: int) -> Gem
             tiles = (64, 128, 128) if m <= 64 else (128, 128, 64)
         transposed, warps, resident = False, 4, 2.0
     if gpu.has_only_mma_sync and tiles[0] * terms > 32:  # its operands take registers too
-        warps, resident, tiles = 2 * warps, resident / 2, (min(tiles[0], 32 if terms > 2 else 128), tiles[1], 64)
+        warps, resident, tiles = (
+            2 * warps,
+            resident / 2,
+            (min(tiles[0], 32 if terms > 2 else 128), 64 if tiles[0] > 64 else tiles[1], 64),
+        )
 
     splits = _splits(int(resident * gpu.num_sms), batch, m, n, k, tiles)
     return GemmConfig(*tiles, transposed, warps, 2 if gpu.is_amd else 3, splits)

@@ -1,4 +1,4 @@
-"""A packed weight in the plain layout, which is the one that FP4 units read. A program takes 64 features by 256 of K."""
+"""A packed weight in the plain layout, which FP4 units read. A program takes 64 features by 256 of K."""
 
 import triton
 import triton.language as tl

@@ -17,7 +17,8 @@ def lane_tokens() -> gl.tuple:
 def load_gates(gates: gl.tuple, strides: gl.tuple, place: gl.tuple, count: gl.tensor) -> gl.tuple:
     """g, beta, A_log and dt_bias. The `place` is the chunk's batch entry, first token and head."""
     batch, first, head = place
-    tokens, given = lane_tokens(), ()
+    tokens = lane_tokens()
+    given: gl.tuple = ()
     for which in gl.static_range(2):
         start, stride = batch * strides[3 * which] + head * strides[3 * which + 2], strides[3 * which + 1]
         given += (

@@ -1,8 +1,8 @@
 """A chunk's inverse in one warp's registers, from fp16 operands.
 
-A triangular matrix is a tuple of its four rows of squares of 16, up to the diagonal. A square is an A fragment, or, once
-it is `_as_right`, two B fragments. The diagonal's squares are inverted by `common/inverse.py`'s merges, and the others
-follow by substitution in whole squares.
+A triangular matrix is a tuple of its four rows of squares of 16, up to the diagonal. A square is an A fragment, or,
+once it is `_as_right`, two B fragments. The diagonal's squares are inverted by `common/inverse.py`'s merges, and the
+others follow by substitution in whole squares.
 """
 
 from triton.experimental import gluon

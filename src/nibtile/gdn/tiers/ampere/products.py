@@ -1,4 +1,4 @@
-"""What a warp does with its 16 rows of S^T. Each matrix here is those rows by the keys' features or by a chunk's tokens.
+"""What a warp does with its 16 rows of S^T. A matrix here is those rows by the keys' features or by tokens.
 
 In float32 it is a tuple of accumulators, and in bf16 one of A fragments. So a product's result is the next one's left
 operand with no trip through memory, and warps never need each other.
@@ -96,7 +96,7 @@ def add_square(acc: gl.tuple, left: gl.tuple, address: gl.tensor, TRANSPOSED: gl
 def add_rows(
     acc: gl.tuple, left: gl.tuple, rows: gl.tensor, OVER_TOKENS: gl.constexpr, FIRST: gl.constexpr = 0
 ) -> gl.tuple:
-    """`left` times the keys or queries at `rows`, summed over their tokens or else over their features, from the FIRST 16 on."""
+    """`left` times the keys or queries at `rows`, over their tokens or else their features, from the FIRST 16 on."""
     row, half = lane_place(OVER_TOKENS)
     for inner in gl.static_range(FIRST, FIRST + len(left)):
         before, acc = acc, ()

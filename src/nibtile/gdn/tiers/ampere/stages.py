@@ -101,7 +101,7 @@ def _copy_square(stage: gl.tuple, matrices: gl.tensor, chunk: gl.tuple, TURN: gl
 def copy_quarter(
     sources: gl.tuple, chunk: gl.tuple, QUARTER: gl.constexpr, QUERIES: gl.constexpr, CFG: gl.constexpr
 ) -> None:
-    """Issued at once, a chunk's copies would stall the only warp of each tensor core. `mixing` goes with the QUERIES."""
+    """All at once, a chunk's copies would stall each tensor core's only warp. `mixing` goes with the QUERIES."""
     threads, stage = thread_numbers(), stage_of(chunk.step, CFG)
     _copy_rows(stage.keys, sources.k, chunk, QUARTER, CFG)
     if QUERIES:

@@ -1,8 +1,8 @@
 """`triton/wy.py`'s terms on `mma.sync`, for bf16.
 
 A CTA is one warp, which takes one chunk of one value head in its registers. So the inverse's chain of products has no
-barrier, and an SM's eight warps hide each other's latency. Only the squares of 16 that reach the diagonal are formed and
-stored. A chunk whose inverse cannot be trusted is left to the triton tier's substitution.
+barrier, and an SM's eight warps hide each other's latency. Only the squares of 16 that reach the diagonal are formed
+and stored. A chunk whose inverse cannot be trusted is left to the triton tier's substitution.
 """
 
 import torch
@@ -97,7 +97,8 @@ def _decayed(acc: gl.tuple, FACTORS: gl.constexpr, NEAREST: gl.constexpr) -> gl.
     )
     tiles: gl.tuple = ()
     for tile in gl.static_range(len(acc)):
-        earlier, of_keys, values = _by_column(_LOGS, tile), _by_column(_OF_KEYS, tile), ()
+        earlier, of_keys = _by_column(_LOGS, tile), _by_column(_OF_KEYS, tile)
+        values: gl.tuple = ()
         for each in gl.static_range(4):
             value = (
                 acc[tile][each] * of_keys[each % 2] * factors[each // 2] * gl.exp2(logs[each // 2] - earlier[each % 2])
@@ -133,7 +134,10 @@ def _own(ROW: gl.constexpr) -> gl.tensor:
 def _take_gates(given: gl.tuple, scalars: gl.tensor, count: gl.tensor, RAW: gl.constexpr, CFG: gl.constexpr) -> None:
     """Stores the scalars that need no queries, and fills the rows that the inverse and `writing` need."""
     logs, of_keys, tokens = gate_sums(given, count, RAW), load_shared(_own(_OF_KEYS), 2, gl.float32), lane_tokens()
-    last, strengths, by_row, written = from_lane(logs[1], 31), (), (), ()
+    last = from_lane(logs[1], 31)
+    strengths: gl.tuple = ()
+    by_row: gl.tuple = ()
+    written: gl.tuple = ()
     for each in gl.static_range(2):
         live, decay, lasting = tokens[each] < count, gl.exp(logs[each]), gl.exp(last - logs[each])
         key_factor, key_length = of_keys[each] if CFG.l2norm else 1.0, 1.0 if CFG.l2norm else 1 / of_keys[each]

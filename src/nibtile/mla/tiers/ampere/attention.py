@@ -1,13 +1,14 @@
 """Absorbed MLA attention on `mma.sync`, in 99 KiB of shared memory. docs/design/ampere.md argues the design.
 
-A CTA takes 32 or 64 rows of one of `common/splits.py`'s splits, with a warp for each 8 rows. Four tiles of 16 keys nearly
-fill shared memory, so the queries stay in registers. A tile takes three steps:
+A CTA takes 32 or 64 rows of one of `common/splits.py`'s splits, with a warp for each 8 rows. Four tiles of 16 keys
+nearly fill shared memory, so the queries stay in registers. A tile takes three steps:
 
 1. A pair of warps scores 16 rows, each over half of the features, and they swap halves of their sums.
 2. Each warp has the softmax of 8 rows, and leaves its weights in shared memory.
 3. Each warp multiplies all rows' weights by its own share of the values, so each value is read once.
 
-The third runs a tile late, beside the next one's softmax, whose latency it hides.
+The third runs a tile late, so a tile takes one barrier of the whole CTA. Of the two warps that share a tensor core, one
+does it before the other steps and one after them, so each multiplies while the other waits.
 """
 
 import triton.language as tl
@@ -30,7 +31,7 @@ from nibtile.mla.tiers.ampere.softmax import (
     take_scores,
     weights_of,
 )
-from nibtile.runtime.kernels.gluon import barrier, shared_start, thread_numbers
+from nibtile.runtime.kernels.gluon import barrier, from_lane, shared_start, special_register, thread_numbers
 from nibtile.runtime.kernels.pdl import pdl_wait
 from nibtile.runtime.kernels.warps import (
     as_tensor,
@@ -47,6 +48,15 @@ from nibtile.runtime.kernels.warps import (
 @gluon.jit
 def _stage(tile: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
     return shared_start() + (tile & 3) * stage_bytes(CFG.latent, CFG.rope)
+
+
+@gluon.jit
+def _add_tile(acc: gl.tuple, exchange: gl.tensor, tile: gl.tensor, DTYPE: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
+    """Tile -1 has no weight, and the first one's values stand in for its own."""
+    weights = weights_of(exchange, tile)
+    if not all_shifts_stay(weights):
+        acc = rescaled(acc, weights)
+    return add_values(acc, _stage(gl.maximum(tile, 0), CFG), weights, DTYPE)
 
 
 @gluon.jit
@@ -107,25 +117,24 @@ def ampere_attention_kernel(
     for ahead in gl.static_range(2):
         copy_keys(latent_cache, rope_cache, cache, entries[ahead], start_key + ahead * KEYS, _stage(ahead, CFG), CFG)
 
-    # The first tile follows one with no weight, for whose values its own stand in.
     acc, entry, no_weights = zero_accumulators(CFG.latent // 16), entries[2], gl.zeros_like(thread_numbers())
     row, tiles = Row(acc[0][0] - float("inf"), acc[0][0], acc[0][0]), gl.cdiv(gl.maximum(end_key - start_key, 0), KEYS)
     publish(weights_of(exchange, -1), (no_weights, no_weights), 1.0 + acc[0][0])
+    adds_first = from_lane(special_register("tid.x"), 0) >= 128  # ptxas then knows that a warp stays together
     for tile in tl.range(tiles, disable_licm=True):  # what it hoisted would spill
         wait_for_copies(1)
         barrier()
-        start, stage, before = start_key + tile * KEYS, _stage(tile, CFG), weights_of(exchange, tile - 1)
-        stays = all_shifts_stay(before)
+        start, stage = start_key + tile * KEYS, _stage(tile, CFG)
+        if adds_first:
+            acc = _add_tile(acc, exchange, tile - 1, DTYPE, CFG)
         scores = give_scores(partial_scores(own_queries, stage, DTYPE), exchange)
         copy_keys(latent_cache, rope_cache, cache, entry, start + 2 * KEYS, _stage(tile + 2, CFG), CFG)
         entry = entry_of(table, cache, start + 3 * KEYS, CFG)
-        if not stays:
-            acc = rescaled(acc, before)
-
         visible = first_position - start + (first_row + own_row()) // CFG.heads
         row, pairs, factor = softmax(take_scores(scores, exchange, stage, visible, log2_scale, CFG), row, DTYPE)
-        acc = add_values(acc, _stage(gl.maximum(tile - 1, 0), CFG), before, DTYPE)
         publish(weights_of(exchange, tile), pairs, factor)
+        if not adds_first:
+            acc = _add_tile(acc, exchange, tile - 1, DTYPE, CFG)
 
     place, own, rounded = (batch, queries, end_row), first_row + own_row(), quad_sum(row.rounded)
     if lse is not None:
@@ -134,9 +143,9 @@ def ampere_attention_kernel(
     if CFG.split and tiles == 0:  # the merge reads no part of it
         return
     barrier()
-    last, final = weights_of(exchange, tiles - 1), weights_of(exchange, tiles)
+    final = weights_of(exchange, tiles)
     publish(final, (no_weights, no_weights), gl.where(rounded == 0, 0.0, 1.0 / rounded))
-    acc = add_values(rescaled(acc, last), _stage(gl.maximum(tiles - 1, 0), CFG), last, DTYPE)
+    acc = _add_tile(acc, exchange, tiles - 1, DTYPE, CFG)
     barrier()
     acc = rescaled(acc, final)
     barrier()

@@ -12,7 +12,7 @@ from nibtile.runtime.kernels.warps import flattened, ldmatrix, load_16_bytes, lo
 
 @gluon.jit
 def own_row(OTHER: gl.constexpr = 0) -> gl.tensor:
-    """Of the tile: the one whose softmax the thread takes part in, or the one that it leaves to the pair's other warp."""
+    """Of the tile: the one whose softmax the thread takes part in, or the one that it leaves to the OTHER warp."""
     return (thread_numbers() // 32 ^ OTHER) * 8 + thread_numbers() % 32 // 4
 
 

@@ -62,9 +62,13 @@ def expansion_config(gpu: Gpu) -> ExpansionConfig:
 @functools.cache
 def expanded_config(gpu: Gpu, nope_tile: int, rope_tile: int, value_tile: int) -> ExpandedConfig:
     """The largest tiles that fit shared memory twice, in as many stages as fit."""
-    for block_m, block_n in ((128, 64), (64, 64), (64, 32), (32, 16)):
+    tiles = [(128, 64), (64, 64), (64, 32), (32, 16)]
+    if gpu.has_only_mma_sync:  # its operands take registers too
+        tiles = [(128, 32), (64, 32), (64, 16), (32, 16)]
+        tiles = tiles[2 * (value_tile > 128) + (nope_tile + value_tile > 384) :]
+    for block_m, block_n in tiles:
         queries, stage = block_m * (nope_tile + rope_tile), block_n * (nope_tile + rope_tile + value_tile + 2)
         stages = ((gpu.shared_bytes - 4096) // 2 - queries) // stage
-        if stages >= 2 and (block_n < 64 or value_tile <= 128 or not gpu.has_only_mma_sync):  # or it would spill
+        if stages >= 2:
             break
     return ExpandedConfig(block_m, block_n, 8 if block_m == 128 else 4, 2 if gpu.is_amd else min(stages, 4))

@@ -114,14 +114,15 @@ def weigh_between(between: gl.tuple, stage: gl.tensor, scale: gl.tensor, CFG: gl
     """Leaves D and M in the stage, and the sums of what passes from token to token in the tokens' rows."""
     threads, half, overlaps = fresh_threads(), band_and_half()[1], _overlaps(CFG)
     logs, factors = load_own(LOGS), [each * gl.where(half == 0, scale, -1.0) for each in load_own(FACTORS + half)]
-    rows, ahead = (-0.0, -0.0), own_token() - threads % 4 * 2
+    rows, ahead = [-0.0, -0.0], own_token() - threads % 4 * 2
     for tile in gl.static_range(8):
         columns = threads % 4 * 8 + 32 * tile
         earlier, of_keys = (
             load_shared(token_row(LOGS) + columns, 2, gl.float32),
             load_shared(token_row(FACTORS + 1) + columns, 2, gl.float32),
         )
-        weighed, passing = (), ()
+        weighed: gl.tuple = ()
+        passing: gl.tuple = ()
         for each in gl.static_range(4):
             distance = ahead + (each // 2 * 8 - 8 * tile - each % 2)
             weight = gl.exp2(logs[each // 2] - earlier[each % 2]) * of_keys[each % 2] * factors[each // 2]

@@ -1,7 +1,7 @@
 """The shared memory of `gradients.py`, and how a warp reads it.
 
-The chunk's queries and keys come first. Then a ring has three stages, each with 16 values of dO, dV, U and V and of both
-states. After a head's last step, that stage holds its D and M. Last come rows of 64 floats, one for each token.
+The chunk's queries and keys come first. Then a ring has three stages, each with 16 values of dO, dV, U and V and of
+both states. After a head's last step, that stage holds its D and M. Last come rows of 64 floats, one for each token.
 Warp `4 * half + band` has 16 tokens, and half of the features.
 """
 
@@ -61,7 +61,7 @@ def token_row(number: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def park(numbers: gl.tuple) -> None:
-    """Four scalars, behind the warps' sums in CARRIED. Held in registers, they and what follows from them would spill."""
+    """Four scalars, behind the warps' sums in CARRIED. In registers, they and their offsets would spill."""
     store_shared(token_row(CARRIED) + 32, [each.to(gl.int32) for each in numbers], fresh_threads() == 0)
 
 
