@@ -19,17 +19,18 @@ from nibtile.gdn.tiers.hopper.heuristics import Overlap
 from nibtile.runtime import tiers
 from nibtile.runtime.device import gpu_of
 from tests.support import rule
-from tests.support.helpers import has_hopper
+from tests.support.helpers import gluon_tier
 from tests.support.rule import chunked
 
 pytest.importorskip("triton")
-DEVICE = "cuda" if has_hopper() else "cpu"
-pytestmark = [] if has_hopper() else pytest.mark.slow
+HAS_HOPPER = gluon_tier() == "hopper"
+DEVICE = "cuda" if HAS_HOPPER else "cpu"
+pytestmark = [] if HAS_HOPPER else pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
 def dispatch(monkeypatch):
-    if not has_hopper():
+    if not HAS_HOPPER:
         if torch.cuda.is_available():
             pytest.skip("needs an sm_90 GPU, or none")
         importlib.import_module("tests.support.gluon_model").import_modelled("nibtile.gdn.tiers.hopper.ops")
@@ -186,7 +187,7 @@ def test_bad_boundaries_beside_the_factors_stay_inside_the_tensors(force, edges)
     assert out.isfinite().all()
 
 
-@pytest.mark.skipif(has_hopper(), reason="needs kernels that run one at a time")
+@pytest.mark.skipif(HAS_HOPPER, reason="needs kernels that run one at a time")
 @pytest.mark.parametrize(("slot", "is_needed"), [(1, False), (2, True), (3, True), (4, False)])
 def test_the_scan_waits_for_its_own_chunks(monkeypatch, dispatch, force, slot, is_needed):
     def with_a_slot_unready(*args, counters, scan=dispatch.scan_in_segments, **options):

@@ -68,7 +68,7 @@ def test_new_tensors_replay_a_plan(name, in_full):
 def test_a_replay_hands_the_c_launcher_what_a_full_call_would():
     """On an H100 that is not there, for both of its tiers."""
     replayed = json.loads(run_python("-m", "tests.support.dry_runs", "replays").splitlines()[-1])
-    assert len(replayed) == 2 * len(TABLE)
+    assert len(replayed) == 3 * len(TABLE)
     assert min(replayed.values()) >= 1
 
 

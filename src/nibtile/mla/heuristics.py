@@ -9,7 +9,7 @@ from nibtile.runtime.integers import ceil_div, round_up, tile_for
 MAX_SPLITS = 256
 EXPANDED_KEYS = 128  # are expanded together
 # The time of an operation in prefill's expanded form, over that in the absorbed form, by the tiers that run them.
-_EXPANDED_SLOWDOWN = {"hopper": 1.0, "triton over hopper": 1.4, "triton over ampere": 1.4, "triton": 0.8, "torch": 1.0}
+_EXPANDED_SLOWDOWN = {"hopper": 1.0, "triton over hopper": 1.4, "triton over ampere": 1.2, "triton": 0.8, "torch": 1.0}
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ def chain_config(gpu: Gpu, key_width: int) -> ChainConfig:
     block_k = tile_for(key_width, 16, 256)
     if 3 * 4 * block_k**2 <= gpu.shared_bytes:
         return ChainConfig(block_k, 4 if block_k <= 64 else 8, 3)
-    return ChainConfig(64, 4, 1)
+    return ChainConfig(64, 8 if gpu.has_only_mma_sync and block_k > 128 else 4, 1)
 
 
 def backward_segment_length(

@@ -57,13 +57,13 @@ def _ampere_gemm_kernel(
         if CFG.block_m <= 32:  # now, so that the end need not wait for them
             features = load_features(args, problem, segment, CFG)
         acc = mainloop(problem, sources, order, segment, CFG)
-        if CFG.block_m > 32:
-            features = load_features(args, problem, segment, CFG)
         parts, finishes = as_parts(acc, CFG), segment.is_whole
         if not finishes:
             fixup, owns = Fixup(workspace, nonce), segment.end == work.steps
             parts, finishes = fixup_tile(parts, fixup, gl.program_id(0), segment.first_cta, owns, 0, CFG)
         if finishes:
+            if CFG.block_m > 32:
+                features = load_features(args, problem, segment, CFG)
             for part in gl.static_range(len(parts)):
                 store(parts[part], features, args, problem, segment, part, CFG)
 

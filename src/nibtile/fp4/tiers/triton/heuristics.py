@@ -48,7 +48,7 @@ def gemm_config(gpu: Gpu, batch: int, m: int, n: int, k: int, terms: int) -> Gem
     if m <= 32 and not gpu.is_amd:
         # Two warps get the register-only dot even on Hopper, so dequantised weights never pass through shared memory.
         if m <= 16 or n * k <= 2**22:
-            tiles = tile_for(m, 1, 16), 32, 256 if terms == 1 else 128
+            tiles = tile_for(m, 1, 16), 32, 256 if terms == 1 and not gpu.has_only_mma_sync else 128
         else:
             tiles = 32, 64, 128
         transposed, warps, resident = True, 2, 4.5
@@ -85,7 +85,7 @@ def has_fp4_units(gpu: Gpu, format: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def scaled_config(gpu: Gpu, batch: int, m: int, n: int, k: int) -> GemmConfig:
+def scaled_config(gpu: Gpu, format: str, batch: int, m: int, n: int, k: int) -> GemmConfig:
     """For the block-scaled units. These sizes follow from each GPU's instructions and memory, and were not timed."""
     if gpu.is_amd:  # 16 x 16 x 128 instructions, and eight dies
         tiles = (16, 32, 512) if m <= 32 else (64, 64, 256) if m <= 256 else (128, 128, 256)
@@ -94,7 +94,8 @@ def scaled_config(gpu: Gpu, batch: int, m: int, n: int, k: int) -> GemmConfig:
         tiles = (tile_for(m, 16, 64), 128, 256) if m <= 64 else (128, 128 if m <= 512 else 256, 256)
         transposed, warps, stages, resident = m <= 64, 4 if m <= 64 else 8, 4, 1
     else:  # 16 x 8 x 64 instructions from registers, and 99 KiB of shared memory
-        tiles = (tile_for(m, 16, 64), 64, 256) if m <= 64 else (128, 128, 128)
+        spills = format == "nvfp4"  # with 128 features
+        tiles = (tile_for(m, 16, 128), 64, 256) if m <= 64 or spills else (128, 128, 128)
         transposed, warps, stages, resident = m <= 64, 4 if m <= 64 else 8, 3, 2
     splits = _splits(resident * gpu.num_sms, batch, m, n, k, tiles)
     return GemmConfig(*tiles, transposed, warps, stages, splits, dies=8 if gpu.is_amd else 1)

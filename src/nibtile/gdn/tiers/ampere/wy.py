@@ -182,7 +182,7 @@ def ampere_wy_kernel(
     job, lane = gl.program_id(0), thread_numbers()
     batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, job // CFG.heads, CHUNK)
     if count <= 0:
-        gl.store(left + job, (owned > 0).to(gl.int8))
+        gl.store(left + job, (owned > 0).to(gl.uint8))
         return
     head = (job % CFG.heads).to(gl.int64)
     q, k = moved(q, (batch, first, head // CFG.group)), moved(k, (batch, first, head // CFG.group))
@@ -199,7 +199,7 @@ def ampere_wy_kernel(
     overlaps = _times_keys(k, k, count, _OF_KEYS, CFG)
     _take_gates(given, scalars, count, gates.A_log is not None, CFG)
     inverse, rights = invert([_decayed(each, _BY_ROW, 1) for each in overlaps])
-    gl.store(left + job + 0 * lane, (~is_trusted(inverse)).to(gl.int8), lane == 0)
+    gl.store(left + job + 0 * lane, (~is_trusted(inverse)).to(gl.uint8), lane == 0)
     for down in gl.static_range(4):
         for across in gl.static_range(down + 1):
             _store_square(
@@ -213,6 +213,7 @@ def ampere_wy_kernel(
         reach = gl.exp2(logs[each]) * scale * (of_queries[each] if CFG.l2norm else 1.0)
         gl.store(scalars + lane_tokens()[each] * SCALARS + 1, reach, lane_tokens()[each] < count)
     for down in gl.static_range(4):
+        run_ptx(IN_ORDER)
         weighed = _decayed(scores[down], _OF_QUERIES, 0)
         lengths = (scale, scale) if CFG.l2norm else [scale / factor for factor in _by_row(_OF_QUERIES, down)]
         for across in gl.static_range(down + 1):
@@ -225,7 +226,7 @@ def ampere_wy_kernel(
 
 def wy_terms(rule: Rule, batch: Batch, backward: bool = False) -> WyTerms:
     jobs = chunk_slots(batch.out, batch.cu_seqlens, CHUNK.value)[0] * batch.out.shape[2]
-    wy, left = empty_wy(rule, CHUNK.value), batch.out.new_empty((jobs,), dtype=torch.int8)
+    wy, left = empty_wy(rule, CHUNK.value), batch.out.new_empty((jobs,), dtype=torch.uint8)
     launch_wy(
         ampere_wy_kernel, rule, batch, jobs, wy, {"chunk": CHUNK.value, "backward": backward}, left=left, num_warps=1
     )

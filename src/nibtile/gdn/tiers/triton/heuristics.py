@@ -44,7 +44,7 @@ def backward_config(gpu: Gpu, key_width: int, value_width: int, element_bytes: i
     block_k, is_roomy = tile_for(key_width, 16, 256), gpu.shared_bytes > 160_000
     chunk = max(16, min(64, (2**14 if is_roomy else 2**13) // (block_k * element_bytes)))
     if element_bytes == 4:
-        warps = 4 if block_k <= (32 if gpu.has_only_mma_sync else 64) else 8
+        warps = 4 if block_k <= 64 and not gpu.has_only_mma_sync else 8
         return BackwardConfig(
             ScanConfig(min(chunk, 16 if gpu.has_only_mma_sync else 32), block_k, 16, warps, 1), 16, warps, 1
         )

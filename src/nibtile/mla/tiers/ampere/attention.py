@@ -7,8 +7,7 @@ nearly fill shared memory, so the queries stay in registers. A tile takes three 
 2. Each warp has the softmax of 8 rows, and leaves its weights in shared memory.
 3. Each warp multiplies all rows' weights by its own share of the values, so each value is read once.
 
-The third runs a tile late, so a tile takes one barrier of the whole CTA. Of the two warps that share a tensor core, one
-does it before the other steps and one after them, so each multiplies while the other waits.
+The third runs a tile late, beside the next tile's softmax, so a tile takes one barrier of the whole CTA.
 """
 
 import triton.language as tl
@@ -18,7 +17,7 @@ from triton.experimental.gluon import language as gl
 from nibtile.mla.common.paging import key_range
 from nibtile.mla.common.softmax import LN_2
 from nibtile.mla.common.splits import SIZES, find_rows, find_split, flat_rows, store_split
-from nibtile.mla.tiers.ampere.keys import KEYS, Cache, copy_keys, entry_of, stage_bytes
+from nibtile.mla.tiers.ampere.keys import KEYS, Cache, copy_keys, entry_of, places_of, stage_bytes
 from nibtile.mla.tiers.ampere.products import add_values, load_queries, own_row, partial_scores
 from nibtile.mla.tiers.ampere.softmax import (
     EXCHANGE_BYTES,
@@ -47,16 +46,15 @@ from nibtile.runtime.kernels.warps import (
 
 @gluon.jit
 def _stage(tile: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
-    return shared_start() + (tile & 3) * stage_bytes(CFG.latent, CFG.rope)
+    return (tile & 3) * stage_bytes(CFG.latent, CFG.rope)
 
 
 @gluon.jit
-def _add_tile(acc: gl.tuple, exchange: gl.tensor, tile: gl.tensor, DTYPE: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
+def _add_tile(
+    acc: gl.tuple, places: gl.tuple, exchange: gl.tensor, tile: gl.tensor, DTYPE: gl.constexpr, CFG: gl.constexpr
+) -> gl.tuple:
     """Tile -1 has no weight, and the first one's values stand in for its own."""
-    weights = weights_of(exchange, tile)
-    if not all_shifts_stay(weights):
-        acc = rescaled(acc, weights)
-    return add_values(acc, _stage(gl.maximum(tile, 0), CFG), weights, DTYPE)
+    return add_values(acc, places.for_values + _stage(gl.maximum(tile, 0), CFG), weights_of(exchange, tile), DTYPE)
 
 
 @gluon.jit
@@ -112,29 +110,31 @@ def ampere_attention_kernel(
     cache = Cache(request, pool_size, page_tokens, entry_stride, first_key, end_key)
 
     memory, exchange = reserve_shared(4 * STAGE + EXCHANGE_BYTES * gl.num_warps()), shared_start() + 4 * STAGE
-    entries = [entry_of(table, cache, start_key + each * KEYS, CFG) for each in upto(3)]
+    places, caches = places_of(CFG), (latent_cache, rope_cache)
+    entries = [entry_of(table, cache, places, start_key + each * KEYS, CFG) for each in upto(3)]
     own_queries = load_queries(q_latent, q_rope, (batch, first_row, gl.where(start_key < end_key, end_row, 0)), CFG)
-    for ahead in gl.static_range(2):
-        copy_keys(latent_cache, rope_cache, cache, entries[ahead], start_key + ahead * KEYS, _stage(ahead, CFG), CFG)
+    copies = from_lane(special_register("tid.x"), 0) < 128  # ptxas then knows that a warp stays together
+    if copies:
+        for ahead in gl.static_range(2):
+            copy_keys(caches, cache, places, entries[ahead], start_key + ahead * KEYS, _stage(ahead, CFG), CFG)
 
     acc, entry, no_weights = zero_accumulators(CFG.latent // 16), entries[2], gl.zeros_like(thread_numbers())
     row, tiles = Row(acc[0][0] - float("inf"), acc[0][0], acc[0][0]), gl.cdiv(gl.maximum(end_key - start_key, 0), KEYS)
     publish(weights_of(exchange, -1), (no_weights, no_weights), 1.0 + acc[0][0])
-    adds_first = from_lane(special_register("tid.x"), 0) >= 128  # ptxas then knows that a warp stays together
     for tile in tl.range(tiles, disable_licm=True):  # what it hoisted would spill
         wait_for_copies(1)
         barrier()
         start, stage = start_key + tile * KEYS, _stage(tile, CFG)
-        if adds_first:
-            acc = _add_tile(acc, exchange, tile - 1, DTYPE, CFG)
-        scores = give_scores(partial_scores(own_queries, stage, DTYPE), exchange)
-        copy_keys(latent_cache, rope_cache, cache, entry, start + 2 * KEYS, _stage(tile + 2, CFG), CFG)
-        entry = entry_of(table, cache, start + 3 * KEYS, CFG)
+        scores = give_scores(partial_scores(own_queries, places.for_scores + stage, DTYPE), exchange)
+        if copies:
+            copy_keys(caches, cache, places, entry, start + 2 * KEYS, _stage(tile + 2, CFG), CFG)
+            entry = entry_of(table, cache, places, start + 3 * KEYS, CFG)
         visible = first_position - start + (first_row + own_row()) // CFG.heads
+        if not all_shifts_stay(weights_of(exchange, tile - 1)):
+            acc = rescaled(acc, weights_of(exchange, tile - 1))
         row, pairs, factor = softmax(take_scores(scores, exchange, stage, visible, log2_scale, CFG), row, DTYPE)
+        acc = _add_tile(acc, places, exchange, tile - 1, DTYPE, CFG)
         publish(weights_of(exchange, tile), pairs, factor)
-        if not adds_first:
-            acc = _add_tile(acc, exchange, tile - 1, DTYPE, CFG)
 
     place, own, rounded = (batch, queries, end_row), first_row + own_row(), quad_sum(row.rounded)
     if lse is not None:
@@ -145,7 +145,7 @@ def ampere_attention_kernel(
     barrier()
     final = weights_of(exchange, tiles)
     publish(final, (no_weights, no_weights), gl.where(rounded == 0, 0.0, 1.0 / rounded))
-    acc = _add_tile(acc, exchange, tiles - 1, DTYPE, CFG)
+    acc = _add_tile(rescaled(acc, weights_of(exchange, tiles - 1)), places, exchange, tiles - 1, DTYPE, CFG)
     barrier()
     acc = rescaled(acc, final)
     barrier()

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibtile.mla.common.features import feature_offsets
-from nibtile.mla.tiers.ampere.keys import BLOCK_BYTES, in_block
+from nibtile.mla.tiers.ampere.keys import BLOCK_BYTES
 from nibtile.runtime.kernels.arguments import at
 from nibtile.runtime.kernels.gluon import thread_numbers
 from nibtile.runtime.kernels.warps import flattened, ldmatrix, load_16_bytes, load_shared, mma, upto, zero_accumulators
@@ -39,10 +39,9 @@ def load_queries(q_latent: gl.tuple, q_rope: gl.tuple, tile: gl.tuple, CFG: gl.c
 
 
 @gluon.jit
-def partial_scores(queries: gl.tuple, stage: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
-    """An accumulator for each 8 keys. Two more keep the chains of dependent instructions short."""
-    threads = thread_numbers()
-    first, sums = stage + in_block(threads % 32 // 4, threads // 32 % 2 * 4 + threads % 4), zero_accumulators(4)
+def partial_scores(queries: gl.tuple, first: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
+    """An accumulator for each 8 keys. A load's two products go to two of them, or the second would wait for the first."""
+    sums = zero_accumulators(4)
     for block in gl.static_range(len(queries)):
         keys = flattened([load_shared(first + block * BLOCK_BYTES + each * 1024, 4) for each in upto(2)])
         sums = [mma(sums[each], queries[block][each % 2], keys[2 * each : 2 * each + 2], DTYPE) for each in upto(4)]
@@ -50,16 +49,12 @@ def partial_scores(queries: gl.tuple, stage: gl.tensor, DTYPE: gl.constexpr) -> 
 
 
 @gluon.jit
-def add_values(acc: gl.tuple, stage: gl.tensor, weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
+def add_values(acc: gl.tuple, first: gl.tensor, weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
     """Onto the transposed result. A warp has all rows of its values. Accumulators go by 8 rows, then by 16 values."""
     TILES: gl.constexpr = len(acc) // gl.num_warps()
-    lane, first = thread_numbers() % 32, thread_numbers() // 32 * TILES
-    values: gl.tuple = ()
-    for tile in gl.static_range(TILES):
-        place = in_block(lane // 16 * 8 + lane % 8, (first + tile) % 4 * 2 + lane // 8 % 2)
-        values += (ldmatrix(stage + ((first + tile) // 4 * BLOCK_BYTES + place), True),)
+    values = [ldmatrix((first ^ tile % 4 * 32) + tile // 4 * BLOCK_BYTES, True) for tile in upto(TILES)]
     summed: gl.tuple = ()
     for group in gl.static_range(gl.num_warps()):
-        own = load_shared(weights + 8 * lane + 256 * group, 2)
+        own = load_shared(weights + thread_numbers() % 32 * 8 + 256 * group, 2)
         summed += [mma(acc[group * TILES + each], values[each], own, DTYPE) for each in upto(TILES)]
     return summed

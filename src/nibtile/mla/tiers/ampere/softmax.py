@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from nibtile.mla.tiers.ampere.keys import presence_offset
 from nibtile.mla.tiers.ampere.products import own_row
-from nibtile.runtime.kernels.gluon import special_register, thread_numbers, warp_all
+from nibtile.runtime.kernels.gluon import shared_start, special_register, thread_numbers, warp_all
 from nibtile.runtime.kernels.warps import barrier_among, from_partner, load_shared, pack, store_shared, unpack, upto
 
 # A row keeps its shift until a score passes that by this many powers of two. So the accumulator is seldom rescaled.
@@ -67,15 +67,15 @@ def give_scores(partial: gl.tuple, exchange: gl.tensor) -> gl.tuple:
 def take_scores(
     own: gl.tuple, exchange: gl.tensor, stage: gl.tensor, visible: gl.tensor, log2_scale: gl.tensor, CFG: gl.constexpr
 ) -> gl.tuple:
-    """With the keys 2l and 2l + 1 of each 8, in log2 units. A causal row sees the tile's keys up to `visible`."""
+    """With the keys from 4l on, in log2 units. A causal row sees the tile's keys up to `visible`."""
     barrier_among(2)
     lane, taken = thread_numbers() % 4, load_shared(exchange + 16 * thread_numbers(), 4, gl.float32)
-    presence = load_shared(stage + presence_offset(CFG.latent, CFG.rope) + 4 * lane, 1)[0]
+    presence = load_shared(shared_start() + stage + presence_offset(CFG.latent, CFG.rope) + 4 * lane, 1)[0]
     scores: gl.tuple = ()
     for each in gl.static_range(4):
         counts = presence & 1 << 8 * each != 0
         if CFG.causal:
-            counts &= each // 2 * 8 + each % 2 <= visible - 2 * lane
+            counts &= each <= visible - 4 * lane
         scores += (gl.where(counts, (own[each] + taken[each]) * log2_scale, -float("inf")),)
     return scores
 

@@ -33,7 +33,7 @@ def attention_config(
     stages = 2 if fp8 or gpu.is_amd or (block_m == 64 and gpu.capability == 90) else 3
     warps = 8 if block_m * latent_tile > 16 * 512 else 4
     if gpu.has_only_mma_sync:  # its operands take registers too
-        block_n, warps = min(block_n, 32), 8 if block_m > 16 or fp8 else warps
+        block_n, warps = min(block_n, 32 if rope_tile <= 64 else 16), 8 if block_m > 16 or fp8 else warps
     return AttentionConfig(block_m, block_n, latent_tile, rope_tile, warps, stages)
 
 
@@ -55,7 +55,7 @@ class ExpandedConfig:
 
 def expansion_config(gpu: Gpu) -> ExpansionConfig:
     if gpu.has_only_mma_sync:  # its operands take registers too
-        return ExpansionConfig(128, 32, 8, 4)
+        return ExpansionConfig(128, 32, 4, 3)
     return ExpansionConfig(128, 64, 4, 2 if gpu.is_amd else 3)
 
 
@@ -64,11 +64,17 @@ def expanded_config(gpu: Gpu, nope_tile: int, rope_tile: int, value_tile: int) -
     """The largest tiles that fit shared memory twice, in as many stages as fit."""
     tiles = [(128, 64), (64, 64), (64, 32), (32, 16)]
     if gpu.has_only_mma_sync:  # its operands take registers too
-        tiles = [(128, 32), (64, 32), (64, 16), (32, 16)]
+        tiles = [(128, 64 if gpu.shared_bytes > 2**17 else 32), (64, 32), (64, 16), (32, 16)]
         tiles = tiles[2 * (value_tile > 128) + (nope_tile + value_tile > 384) :]
     for block_m, block_n in tiles:
         queries, stage = block_m * (nope_tile + rope_tile), block_n * (nope_tile + rope_tile + value_tile + 2)
         stages = ((gpu.shared_bytes - 4096) // 2 - queries) // stage
         if stages >= 2:
             break
-    return ExpandedConfig(block_m, block_n, 8 if block_m == 128 else 4, 2 if gpu.is_amd else min(stages, 4))
+    stages += gpu.has_only_mma_sync  # the tile in use is in registers
+    return ExpandedConfig(
+        block_m,
+        block_n,
+        8 if block_m == 128 or (value_tile > 128 and gpu.has_only_mma_sync) else 4,
+        2 if gpu.is_amd else min(stages, 4),
+    )
