@@ -235,11 +235,8 @@ def compile_fp4(gpu):
 
 
 def compile_fp4_units(gpu):
-    kinds = itertools.product(range(1, 600), ["nvfp4", "mxfp4"])
-    sizes = {
-        (replace(scaled_config(gpu, format, 1, rows, 8192, 1024), splits=0), format): rows for rows, format in kinds
-    }
-    for (_, format), rows in sizes.items():
+    sizes = {replace(scaled_config(gpu, 1, rows, 8192, 1024), splits=0): rows for rows in range(1, 600)}.values()
+    for rows, format in itertools.product(sizes, ["nvfp4", "mxfp4"]):
         if has_fp4_units(gpu, format):
             fp4.linear(empty(rows, 1024), weight(8192, 1024, format), empty(8192), activations=format)
             (adapt_nvfp4 if format == "nvfp4" else adapt_mxfp4)(rows)

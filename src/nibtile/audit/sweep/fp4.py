@@ -55,8 +55,8 @@ def _products(gpu: Gpu, random: Random) -> Iterator[Layer]:
     for format in _FORMATS:
         yield Layer("triton", fp4.linear, {"format": format, "activations": "fp8"}, within(m=(1, 200)))
 
-        def scaled(m: int, n: int, k: int, format: str = format) -> triton_heuristics.GemmConfig | None:
-            config = triton_heuristics.scaled_config(gpu, format, 1, m, n, k)
+        def scaled(m: int, n: int, k: int) -> triton_heuristics.GemmConfig | None:
+            config = triton_heuristics.scaled_config(gpu, 1, m, n, k)
             return replace(config, splits=0) if _is_small(n, k) else None
 
         for config, points in (

@@ -89,19 +89,15 @@ def _hand_over(
     """To the first peer from `first` on that has not published. Returns whether there was one."""
     cta, is_missing = first, gl.to_tensor(False)
     while (cta < owner) & ~is_missing:
-        flag = _flag(_slot(fixup.workspace, 2 * cta, GROUP, CFG), CFG)
+        flag = _peer_flags(fixup, cta, GROUP, CFG)
         is_missing = gl.atomic_xchg(flag, fixup.nonce + 1 + owner, sem="acq_rel") != fixup.nonce
         cta += 1
     return is_missing
 
 
 @gluon.jit
-def _flags(
-    fixup: gl.tuple, first: gl.tensor, owner: gl.tensor, GROUP: gl.constexpr, CFG: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor]:
-    """One for each thread, and whether it is a peer's."""
-    ctas = first + thread_numbers()
-    return _flag(_slot(fixup.workspace, 2 * ctas, GROUP, CFG), CFG), ctas < owner
+def _peer_flags(fixup: gl.tuple, ctas: gl.tensor, GROUP: gl.constexpr, CFG: gl.constexpr) -> gl.tensor:
+    return _flag(_slot(fixup.workspace, 2 * ctas, GROUP, CFG), CFG)
 
 
 @gluon.jit
@@ -128,8 +124,8 @@ def fixup_tile(
     """
     owner, finishes, leaves = cta, gl.to_tensor(True), gl.to_tensor(True)
     if owns:
-        flags, awaited = _flags(fixup, first, owner, GROUP, CFG)
-        leaves = _least(poll_flags(flags, fixup.nonce, awaited, CFG.polls)) <= 0
+        peers = first + thread_numbers()
+        leaves = _least(poll_flags(_peer_flags(fixup, peers, GROUP, CFG), fixup.nonce, peers < owner, CFG.polls)) <= 0
     if leaves:
         slot = _slot(fixup.workspace, 2 * cta + owns.to(gl.int32), GROUP, CFG)
         _leave(acc, slot)
@@ -141,8 +137,8 @@ def fixup_tile(
         if finishes:
             acc = _load(acc, _slot(fixup.workspace, 2 * owner + 1, GROUP, CFG), None)
     if finishes:
-        flags, awaited = _flags(fixup, first, owner, GROUP, CFG)
-        lower_flags(flags, awaited)
+        peers = owner - 1 - thread_numbers()  # in the poll's order, its addresses would be kept, and spill
+        lower_flags(_peer_flags(fixup, peers, GROUP, CFG), peers >= first)
         EACH: gl.constexpr = CFG.tile_floats // (32 * gl.num_warps())
         AT_ONCE: gl.constexpr = 4 if EACH <= 8 else 2 if EACH == 16 else 1
         for peer in range(first, owner, AT_ONCE):

@@ -61,11 +61,8 @@ def gemm_config(gpu: Gpu, batch: int, m: int, n: int, k: int, terms: int) -> Gem
             tiles = (64, 128, 128) if m <= 64 else (128, 128, 64)
         transposed, warps, resident = False, 4, 2.0
     if gpu.has_only_mma_sync and tiles[0] * terms > 32:  # its operands take registers too
-        warps, resident, tiles = (
-            2 * warps,
-            resident / 2,
-            (min(tiles[0], 32 if terms > 2 else 128), 64 if tiles[0] > 64 else tiles[1], 64),
-        )
+        warps, resident = 2 * warps, resident / 2
+        tiles = (16, 64, 64) if terms > 2 else (tiles[0], 64 if tiles[0] > 64 else tiles[1], 64)
 
     splits = _splits(int(resident * gpu.num_sms), batch, m, n, k, tiles)
     return GemmConfig(*tiles, transposed, warps, 2 if gpu.is_amd else 3, splits)
@@ -85,7 +82,7 @@ def has_fp4_units(gpu: Gpu, format: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def scaled_config(gpu: Gpu, format: str, batch: int, m: int, n: int, k: int) -> GemmConfig:
+def scaled_config(gpu: Gpu, batch: int, m: int, n: int, k: int) -> GemmConfig:
     """For the block-scaled units. These sizes follow from each GPU's instructions and memory, and were not timed."""
     if gpu.is_amd:  # 16 x 16 x 128 instructions, and eight dies
         tiles = (16, 32, 512) if m <= 32 else (64, 64, 256) if m <= 256 else (128, 128, 256)
@@ -94,8 +91,7 @@ def scaled_config(gpu: Gpu, format: str, batch: int, m: int, n: int, k: int) -> 
         tiles = (tile_for(m, 16, 64), 128, 256) if m <= 64 else (128, 128 if m <= 512 else 256, 256)
         transposed, warps, stages, resident = m <= 64, 4 if m <= 64 else 8, 4, 1
     else:  # 16 x 8 x 64 instructions from registers, and 99 KiB of shared memory
-        spills = format == "nvfp4"  # with 128 features
-        tiles = (tile_for(m, 16, 128), 64, 256) if m <= 64 or spills else (128, 128, 128)
+        tiles = tile_for(m, 16, 128), 64, 256  # 128 x 128 would spill
         transposed, warps, stages, resident = m <= 64, 4 if m <= 64 else 8, 3, 2
     splits = _splits(resident * gpu.num_sms, batch, m, n, k, tiles)
     return GemmConfig(*tiles, transposed, warps, stages, splits, dies=8 if gpu.is_amd else 1)

@@ -90,7 +90,7 @@ def linear(params: LinearParams) -> None:
         a_codes, a_scales = (weight.codes.new_empty((1, m, k // size)) for size in (2, BLOCK_SIZES[format]))
         quantize_blocks(x, format, RULES[format][0], input_scale, a_codes, a_scales)
         a = FP4Operand(a_codes, a_scales, format, "plain", input_scale)
-        return scaled_gemm(a, unpacked(weight, n, k), bias, out[None], scaled_config(gpu, format, 1, m, n, k))
+        return scaled_gemm(a, unpacked(weight, n, k), bias, out[None], scaled_config(gpu, 1, m, n, k))
 
     if activations is None or fuses_quantizing(m, n * k, activations):
         terms = term_count(x.dtype, format) if activations is None else 1
@@ -111,7 +111,7 @@ def matmul(params: MatmulParams) -> None:
         b = unpacked(b, n, k)
         if suits_cublas(a, b, out):
             return cublas_gemm(a, b, out)
-        return scaled_gemm(a, b, None, out, scaled_config(gpu, a.format, batch, m, n, k))
+        return scaled_gemm(a, b, None, out, scaled_config(gpu, batch, m, n, k))
 
     if fuses_dequantizing(m, n * k):
         return gemm(a, None, a.global_scale, b, None, out, gemm_config(gpu, batch, m, n, k, 1))

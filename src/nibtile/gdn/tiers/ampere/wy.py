@@ -58,6 +58,8 @@ def _times_keys(x: gl.tuple, k: gl.tuple, count: gl.tensor, NORMS: gl.constexpr,
     squares = [acc[0][0][:2] for _ in upto(4)]
     for first in range(0, CFG.K, 32):
         run_ptx('.pragma "nounroll";')  # ptxas would load far ahead, and spill
+        if NORMS == _OF_KEYS and first == 96:  # LLVM unrolls this shorter loop all the same
+            run_ptx(IN_ORDER)
         keys = _load_rows(k, first, count, CFG)
         rows = keys if NORMS == _OF_KEYS else _load_rows(x, first, count, CFG)
         for half in gl.static_range(2):

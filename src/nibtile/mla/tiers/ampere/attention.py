@@ -18,7 +18,7 @@ from nibtile.mla.common.paging import key_range
 from nibtile.mla.common.softmax import LN_2
 from nibtile.mla.common.splits import SIZES, find_rows, find_split, flat_rows, store_split
 from nibtile.mla.tiers.ampere.keys import KEYS, Cache, copy_keys, entry_of, places_of, stage_bytes
-from nibtile.mla.tiers.ampere.products import add_values, load_queries, own_row, partial_scores
+from nibtile.mla.tiers.ampere.products import add_values, load_queries, own_row, park, partial_scores, with_parked
 from nibtile.mla.tiers.ampere.softmax import (
     EXCHANGE_BYTES,
     Row,
@@ -109,7 +109,8 @@ def ampere_attention_kernel(
         table += request.to(gl.int64) * table_stride
     cache = Cache(request, pool_size, page_tokens, entry_stride, first_key, end_key)
 
-    memory, exchange = reserve_shared(4 * STAGE + EXCHANGE_BYTES * gl.num_warps()), shared_start() + 4 * STAGE
+    memory = reserve_shared(4 * STAGE + (EXCHANGE_BYTES + 1024 * CFG.parked) * gl.num_warps())
+    exchange, parking = shared_start() + 4 * STAGE, shared_start() + 4 * STAGE + EXCHANGE_BYTES * gl.num_warps()
     places, caches = places_of(CFG), (latent_cache, rope_cache)
     entries = [entry_of(table, cache, places, start_key + each * KEYS, CFG) for each in upto(3)]
     own_queries = load_queries(q_latent, q_rope, (batch, first_row, gl.where(start_key < end_key, end_row, 0)), CFG)
@@ -117,6 +118,7 @@ def ampere_attention_kernel(
     if copies:
         for ahead in gl.static_range(2):
             copy_keys(caches, cache, places, entries[ahead], start_key + ahead * KEYS, _stage(ahead, CFG), CFG)
+    own_queries = park(own_queries, parking, CFG)
 
     acc, entry, no_weights = zero_accumulators(CFG.latent // 16), entries[2], gl.zeros_like(thread_numbers())
     row, tiles = Row(acc[0][0] - float("inf"), acc[0][0], acc[0][0]), gl.cdiv(gl.maximum(end_key - start_key, 0), KEYS)
@@ -125,7 +127,8 @@ def ampere_attention_kernel(
         wait_for_copies(1)
         barrier()
         start, stage = start_key + tile * KEYS, _stage(tile, CFG)
-        scores = give_scores(partial_scores(own_queries, places.for_scores + stage, DTYPE), exchange)
+        all_queries = with_parked(own_queries, parking, CFG)
+        scores = give_scores(partial_scores(all_queries, places.for_scores + stage, DTYPE), exchange)
         if copies:
             copy_keys(caches, cache, places, entry, start + 2 * KEYS, _stage(tile + 2, CFG), CFG)
             entry = entry_of(table, cache, places, start + 3 * KEYS, CFG)

@@ -1,5 +1,7 @@
 """Which calls the `mma.sync` kernel takes."""
 
+from dataclasses import dataclass
+
 from nibtile.mla.common import forms
 from nibtile.mla.common.features import is_vectorizable, lanes_of
 from nibtile.mla.common.splits import attend_in_splits
@@ -7,12 +9,20 @@ from nibtile.mla.heuristics import AttentionConfig
 from nibtile.mla.params import AttentionParams, PrefillParams
 from nibtile.mla.tiers.ampere.attention import ampere_attention_kernel
 from nibtile.mla.tiers.ampere.keys import KEYS
+from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import tile_for
 from nibtile.runtime.tiers import Declined
 
 __all__ = ["attention", "prefill"]
 
 _UNALIGNED = Declined("it needs queries and a cache whose features lie in aligned vectors of 16 bytes")
+
+
+@dataclass(frozen=True)
+class _Config(AttentionConfig):
+    # The queries' blocks of 64 features that wait in shared memory. sm_120 needs their registers, and slow tensor
+    # cores leave time for the loads. As many as fit.
+    parked: int
 
 
 def _declines(params: AttentionParams) -> Declined | None:
@@ -34,7 +44,10 @@ def _declines(params: AttentionParams) -> Declined | None:
 
 def _attend(params: AttentionParams) -> None:
     block_m = tile_for(params.out.shape[2] * params.busy_queries, 32, 64)
-    config = AttentionConfig(block_m, KEYS.value, params.widths[0], 64, warps=block_m // 8, stages=4)
+    parked = (
+        {32: 5, 64: 2}[block_m] if params.widths[0] == 512 and gpu_of(params.out.device).mma_sync_rate < 1024 else 0
+    )
+    config = _Config(block_m, KEYS.value, params.widths[0], 64, warps=block_m // 8, stages=4, parked=parked)
     attend_in_splits(ampere_attention_kernel, params, config)
 
 

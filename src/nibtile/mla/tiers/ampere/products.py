@@ -7,7 +7,16 @@ from nibtile.mla.common.features import feature_offsets
 from nibtile.mla.tiers.ampere.keys import BLOCK_BYTES
 from nibtile.runtime.kernels.arguments import at
 from nibtile.runtime.kernels.gluon import thread_numbers
-from nibtile.runtime.kernels.warps import flattened, ldmatrix, load_16_bytes, load_shared, mma, upto, zero_accumulators
+from nibtile.runtime.kernels.warps import (
+    flattened,
+    ldmatrix,
+    load_16_bytes,
+    load_shared,
+    mma,
+    store_shared,
+    upto,
+    zero_accumulators,
+)
 
 
 @gluon.jit
@@ -39,8 +48,29 @@ def load_queries(q_latent: gl.tuple, q_rope: gl.tuple, tile: gl.tuple, CFG: gl.c
 
 
 @gluon.jit
+def _own_slot(parking: gl.tensor, block: gl.constexpr, fragment: gl.constexpr) -> gl.tensor:
+    return parking + 16 * thread_numbers() + 512 * gl.num_warps() * (2 * block + fragment)
+
+
+@gluon.jit
+def park(queries: gl.tuple, parking: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
+    """Moves the first blocks to shared memory, and returns the others."""
+    for block in gl.static_range(CFG.parked):
+        for each in gl.static_range(2):
+            store_shared(_own_slot(parking, block, each), queries[block][each])
+    return queries[CFG.parked :]
+
+
+@gluon.jit
+def with_parked(queries: gl.tuple, parking: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
+    for block in gl.static_range(CFG.parked):
+        queries = ([load_shared(_own_slot(parking, CFG.parked - 1 - block, each), 4) for each in upto(2)],) + queries
+    return queries
+
+
+@gluon.jit
 def partial_scores(queries: gl.tuple, first: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
-    """An accumulator for each 8 keys. A load's two products go to two of them, or the second would wait for the first."""
+    """An accumulator for each 8 keys. A load's two products sum apart, or the second would wait for the first."""
     sums = zero_accumulators(4)
     for block in gl.static_range(len(queries)):
         keys = flattened([load_shared(first + block * BLOCK_BYTES + each * 1024, 4) for each in upto(2)])

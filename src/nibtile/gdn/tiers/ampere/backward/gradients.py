@@ -38,7 +38,7 @@ from nibtile.gdn.tiers.ampere.backward.storage import (
 from nibtile.gdn.tiers.ampere.backward.tokens import load_head, store_gates, store_gradients
 from nibtile.gdn.tiers.ampere.products import LASTING, REACH, RECALL, add_dots, rounded, store_16, widened
 from nibtile.runtime.kernels.arguments import moved
-from nibtile.runtime.kernels.gluon import IN_ORDER, barrier, run_ptx, shared_start, special_register
+from nibtile.runtime.kernels.gluon import IN_ORDER, barrier, from_lane, run_ptx, shared_start, special_register
 from nibtile.runtime.kernels.pdl import pdl_wait
 from nibtile.runtime.kernels.warps import (
     commit_copies,
@@ -204,7 +204,8 @@ def ampere_gradients_kernel(
     wait_for_copies(0)
     if CFG.l2norm:
         barrier()
-        store_own(READ + band_and_half()[1], add_dots((-0.0, -0.0), d_query, own_features(QUERIES, CFG)))
+        queries = from_lane(gl.to_tensor(QUERIES), 0)  # or ptxas would keep an address from before the loop, and spill
+        store_own(READ + band_and_half()[1], add_dots((-0.0, -0.0), d_query, own_features(queries, CFG)))
         store_own(BY_KEY + band_and_half()[1], add_dots((-0.0, -0.0), d_key, own_features(KEYS, CFG)))
         barrier()
     batch, first, key_head, rows = parked()
