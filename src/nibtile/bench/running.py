@@ -14,9 +14,9 @@ from nibtile.runtime.kernels.compiling import compiling_together
 
 
 def copy_bandwidth() -> float:
-    """In bytes a second, read and written."""
-    source, target = torch.empty(2, COLD_BYTES, dtype=torch.uint8, device="cuda").random_()
-    return 2e6 * COLD_BYTES / device_micros([lambda: target.copy_(source)] * 4)
+    """In bytes a second, read and written. In a graph `copy_` is a memcpy node, which is slower than a kernel."""
+    source, target = torch.randn(2, COLD_BYTES // 4, device="cuda")
+    return 2e6 * COLD_BYTES / device_micros([lambda: torch.neg(source, out=target)] * 4)
 
 
 def compile_all(entries: Sequence[Entry]) -> None:
