@@ -209,8 +209,6 @@ def wy_terms(rule: Rule, batch: Batch, chunk: int, backward: bool = False) -> Wy
 
 def finish_wy_terms(rule: Rule, batch: Batch, wy: WyTerms, left: Tensor, backward: bool) -> None:
     """By substitution, for the chunks of 64 that are marked as `left`. Those in no sequence get their zeros."""
-    sizes, options = (
-        {"chunk": 64, "backward": backward},
-        {"num_warps": 4, "num_stages": 1, "left": left, "jobs": len(left)},
-    )
+    sizes = {"chunk": 64, "backward": backward}
+    options = {"num_warps": 4, "num_stages": 1, "left": left, "jobs": len(left)}
     launch_wy(_wy_kernel, rule, batch, ceil_div(len(left), _JOBS_EACH.value), wy, sizes, **options)
