@@ -31,6 +31,8 @@ PEER_NAMES = {
     "grouped_mm_bf16": "grouped bf16 GEMM",
     "humming": "Humming",
     "humming_fp8": "Humming, FP8",
+    "marlin": "Marlin",
+    "nibtile_0.1.0": "nibtile 0.1.0",
     "nibtile_16_bit": "nibtile, bf16 activations",
     "nibtile_bf16": "nibtile, bf16 cache",
     "nibtile_dense": "nibtile, bf16 experts",
@@ -150,7 +152,7 @@ def host_table() -> str:
 
 
 def machine_table() -> str:
-    on_gpu = "gdn", "mla", "fp4", "fp4_sweep", "generate", "vllm", "models", "first_call"
+    on_gpu = "gdn", "mla", "fp4", "fp4_sweep", "ampere", "generate", "vllm", "models", "first_call"
     lines = [(f"`{name}`", *map(results(name).get, ["gpu", "torch", "triton"])) for name in on_gpu]
     return markdown(["results", "device", "torch", "Triton"], lines)
 

@@ -171,7 +171,9 @@ def _ampere(gpu: Gpu, random: Random) -> Iterator[Layer]:
 
         for tiling, points in by_config(routed, tokens=range(17, 700, 9)).items():
             fixed = {"experts": 12, "width": 128, **_kind(random, terms), **coins(random, "bias")}
-            yield Layer("ampere", fp4.moe, fixed, among(points), [tiling._asdict() | {"grouped": True}])
+            for backward in False, True:
+                reached = [tiling._asdict() | {"grouped": True}]
+                yield Layer("ampere", fp4.moe, fixed | {"backward": backward}, among(points), reached)
     for format in _FORMATS:
         fixed = {
             "format": format,

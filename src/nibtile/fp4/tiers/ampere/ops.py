@@ -7,11 +7,11 @@ from nibtile.fp4.common.combine import combine
 from nibtile.fp4.common.dense_rows import copy_passes, dense_rows, of_rows, term_count
 from nibtile.fp4.common.gemv_experts import declines_experts, moe_by_gemvs
 from nibtile.fp4.common.global_scale import row_scales
-from nibtile.fp4.common.routing import route
-from nibtile.fp4.experts import token_passes
+from nibtile.fp4.common.routing import Routes, route
+from nibtile.fp4.experts import Activation, token_passes
 from nibtile.fp4.formats import RULES
 from nibtile.fp4.fragments import MAX_K
-from nibtile.fp4.params import FP4Operand, LinearParams, MatmulParams, MoeParams
+from nibtile.fp4.params import FP4Operand, Layer, LinearParams, MatmulParams, MoeBackwardParams, MoeParams
 from nibtile.fp4.tiers.ampere.cublas import linear_by_cublas, suits_cublas
 from nibtile.fp4.tiers.ampere.gemm import gemm
 from nibtile.fp4.tiers.ampere.heuristics import (
@@ -21,13 +21,14 @@ from nibtile.fp4.tiers.ampere.heuristics import (
     suits_gemvs,
     unpacking_rows,
 )
+from nibtile.fp4.tiers.triton.backward.ops import Dgrad, dequantized_dgrad, experts_backward
 from nibtile.fp4.tiers.triton.heuristics import has_fp4_units
 from nibtile.layers.ampere.fp4_gemv import is_in_pairs
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.gluon import tma_can_describe
 from nibtile.runtime.tiers import Declined
 
-__all__ = ["linear", "matmul", "moe"]
+__all__ = ["linear", "matmul", "moe", "moe_backward"]
 
 _FP8 = Declined("the activations are FP8")
 
@@ -83,6 +84,30 @@ def matmul(params: MatmulParams) -> Declined | None:
     return None
 
 
+class _Grouped:
+    """The GEMMs of an expert layer, on the tokens that have these `ids`."""
+
+    def __init__(self, layer: Layer, ids: Tensor) -> None:
+        terms = max(term_count(layer.x.dtype, each.format) for each in (layer.up, layer.down))
+        self.sizes, self.terms = (len(ids), ids.shape[1], layer.experts, terms), terms
+        self.routes = route(ids, layer.experts, expert_tiling(*self.sizes).block_m // terms)
+
+    def multiply(
+        self,
+        rows: Tensor,
+        weight: FP4Operand,
+        bias: Tensor | None,
+        out: Tensor,
+        gathers: bool = False,
+        activation: Activation | None = None,
+    ) -> None:
+        a = rows if self.terms == 1 and tma_can_describe(rows) else dense_rows(rows, terms=self.terms)
+        features = out.shape[1] * (activation.parts if activation else 1)
+        schedule = expert_schedule(gpu_of(a.device), *self.sizes, features, a.shape[1])
+        routes = self.routes.table, self.routes.tokens if gathers else None
+        gemm(a, None, weight, bias, out, *routes, schedule=schedule, terms=self.terms, activation=activation)
+
+
 def moe(params: MoeParams) -> Declined | None:
     layer, down_bias, activations, out = params
     x, ids, weights, activation, width, up, up_bias, down = layer
@@ -93,19 +118,25 @@ def moe(params: MoeParams) -> Declined | None:
         moe_by_gemvs(params)
         return None
 
-    terms = max(term_count(x.dtype, each.format) for each in (up, down))
     for part in token_passes(ids, hidden, width, x.itemsize):
-        routing = len(ids[part]), ids.shape[1], experts
-        block_m, rows = expert_tiling(*routing, terms).block_m, x[part]
-        routes = route(ids[part], experts, block_m // terms)
-        for weight, bias, n, order, function in (
-            (up, up_bias, width, routes.tokens, activation),
-            (down, down_bias, hidden, None, None),
-        ):
-            a = rows if terms == 1 and tma_can_describe(rows) else dense_rows(rows, terms=terms)
-            rows, features = x.new_empty((ids[part].numel(), n)), n * (function.parts if function else 1)
-            schedule = expert_schedule(gpu, *routing, terms, features, a.shape[1])
-            gemm(a, None, weight, bias, rows, routes.table, order, schedule=schedule, terms=terms, activation=function)
-        combine(rows, routes.rows, weights[part], out[part])
-        del a, rows
+        grouped = _Grouped(layer, ids[part])
+        activated, results = (x.new_empty((ids[part].numel(), n)) for n in (width, hidden))
+        grouped.multiply(x[part], up, up_bias, activated, True, activation)
+        grouped.multiply(activated, down, down_bias, results)
+        combine(results, grouped.routes.rows, weights[part], out[part])
+        del activated, results
+    return None
+
+
+def moe_backward(params: MoeBackwardParams) -> Declined | None:
+    """It repeats the first GEMM. The rest is the triton tier's."""
+    layer = params.layer
+    if declined := declines_experts(layer):
+        return declined
+
+    def start(x: Tensor, ids: Tensor, gate_up: Tensor) -> tuple[Routes, Dgrad]:
+        _Grouped(layer, ids).multiply(x, layer.up, layer.up_bias, gate_up, gathers=True)
+        return dequantized_dgrad(layer, ids)
+
+    experts_backward(start, params)
     return None
