@@ -6,6 +6,7 @@ The public operators run as usual on uninitialised CPU tensors, but each launch 
 import gc
 import itertools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -63,6 +64,7 @@ class AbsentDriver:
 
 def pretend(gpu):
     """From now on, CPU tensors count as being on `gpu`."""
+    os.environ.pop("TRITON_OVERRIDE_ARCH", None)  # that is for the real GPU
     triton.runtime.driver.set_active(AbsentDriver(gpu))
     device._INTERPRETER = gpu
     cublas._library = lambda: "that no dry run calls"

@@ -15,7 +15,7 @@ os.environ.setdefault("FLA_CACHE_RESULTS", "0")
 
 def forget_tuning() -> None:
     """flash-linear-attention's autotuners ignore T, and a choice made for another T can be three times slower."""
-    from triton.runtime import Autotuner
+    from nibtile.runtime.kernels.triton_internals import Autotuner
 
     for tuner in [each for each in gc.get_objects() if issubclass(type(each), Autotuner)]:
         tuner.cache.clear()

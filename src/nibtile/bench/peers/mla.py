@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nibtile.bench.timing import Call
 from nibtile.runtime.device import gpu_of
+from nibtile.runtime.torch_internals import cudnn_attention
 
 
 @functools.cache
@@ -121,9 +122,7 @@ def expand_sdpa(q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, weight
         k_nope, values = (torch.nn.functional.linear(latent, each).unflatten(2, (heads, 128)) for each in projections)
         keys = torch.cat([k_nope, rope[:, :, None].expand(-1, -1, heads, -1)], -1)
         by_head = (each.transpose(1, 2) for each in (q, keys, values))
-        out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-            *by_head, None, True, 0.0, causal, scale=scale
-        )
+        out, lse, *_ = cudnn_attention(*by_head, None, True, 0.0, causal, scale=scale)
         return out, lse.view(*out.shape[:3], 1)
 
     def call() -> Tensor:

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from nibtile.bench.timing import Call
 from nibtile.fp4 import FP4Tensor
+from nibtile.runtime.device import gpu_of
 
 
 def cublas_bf16(x: Tensor | FP4Tensor, weight: FP4Tensor) -> Call:
@@ -27,10 +28,17 @@ def grouped_mm_bf16(x: Tensor, gate_up: FP4Tensor, down: FP4Tensor, ids: Tensor,
     experts, pairs = ids.flatten().sort()
     ends = torch.searchsorted(experts, torch.arange(len(first), device=x.device), right=True).int()
     tokens, rows = pairs // ids.shape[1], pairs.argsort().view(ids.shape)
+    has_kernel, splits = gpu_of(x.device).capability in (90, 100), ends[:-1].tolist()
+
+    def multiply(inputs: Tensor, matrices: Tensor) -> Tensor:
+        if has_kernel:
+            return functional.grouped_mm(inputs, matrices, offs=ends)
+        # torch's own loop reads `offs` on the host, which no graph can capture.
+        return torch.cat([own @ matrix for own, matrix in zip(inputs.tensor_split(splits), matrices, strict=True)])
 
     def call() -> Tensor:
-        gate, up = torch._grouped_mm(x[tokens], first, offs=ends).chunk(2, -1)
-        results = torch._grouped_mm(functional.silu(gate) * up, second, offs=ends)
+        gate, up = multiply(x[tokens], first).chunk(2, -1)
+        results = multiply(functional.silu(gate) * up, second)
         return torch.bmm(weights[:, None], results[rows]).squeeze(1)
 
     return call

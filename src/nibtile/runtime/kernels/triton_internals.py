@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import triton
 
+Autotuner = triton.runtime.Autotuner
+
 
 def wrap_compilation(kernel: Any, wrapper: Callable[[Callable[[], Any], int], Any]) -> None:
     """From now on the kernel compiles by `wrapper(compile, device index)`."""
