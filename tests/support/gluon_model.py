@@ -197,6 +197,7 @@ def import_modelled(package):
     helpers = _module(barrier=_nothing, cp_async=_cp_async, opaque_zero=lambda: 0, load_acquiring=_load_acquiring)
     helpers.prefetch = lambda addresses, mask, vector: tl.load(addresses, mask)
     helpers.in_pairs = lambda values: values
+    helpers.thread_numbers = _nothing
     helpers.sm_id = lambda: tl.program_id(0) % 2
     stand_ins = {
         "triton.experimental": _module(gluon=gluon),

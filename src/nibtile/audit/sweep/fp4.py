@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from random import Random
 from typing import Any
 
@@ -164,16 +165,14 @@ def _ampere(gpu: Gpu, random: Random) -> Iterator[Layer]:
         for format in _FORMATS:
             fixed = _kind(random, 1) if format == "nvfp4" else {"format": format}
             yield Layer("ampere", fp4.linear, fixed | coins(random, "bias"), among(points), [tiling._asdict()])
-    for terms in 1, 2:
+    for terms, backward in product((1, 2), (False, True)):
 
-        def routed(tokens: int, terms: int = terms) -> ampere_heuristics.Tiling:
-            return ampere_heuristics.expert_tiling(tokens, 2, 12, terms)
+        def routed(tokens: int, terms: int = terms, backward: bool = backward) -> ampere_heuristics.Tiling:
+            return ampere_heuristics.expert_tiling(tokens, 2, 12, terms, backward)
 
         for tiling, points in by_config(routed, tokens=range(17, 700, 9)).items():
-            fixed = {"experts": 12, "width": 128, **_kind(random, terms), **coins(random, "bias")}
-            for backward in False, True:
-                reached = [tiling._asdict() | {"grouped": True}]
-                yield Layer("ampere", fp4.moe, fixed | {"backward": backward}, among(points), reached)
+            fixed = {"experts": 12, "width": 128, "backward": backward, **_kind(random, terms), **coins(random, "bias")}
+            yield Layer("ampere", fp4.moe, fixed, among(points), [tiling._asdict() | {"grouped": True}])
     for format in _FORMATS:
         fixed = {
             "format": format,

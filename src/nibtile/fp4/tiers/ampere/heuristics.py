@@ -125,18 +125,23 @@ def gemm_schedule(gpu: Gpu, m: int, n: int, k: int) -> Schedule:
     )[1]
 
 
-def expert_tiling(tokens: int, choices: int, experts: int, terms: int) -> Tiling:
-    """The cheapest for an expert with the mean rows and one with nearly the most. A tile costs 32 rows more."""
+def expert_tiling(tokens: int, choices: int, experts: int, terms: int, backward: bool = False) -> Tiling:
+    """The cheapest for an expert with the mean rows and one with nearly the most. A tile costs 32 rows more.
+
+    A backward has one more GEMM to compile and seldom few rows, so it takes only tall tiles.
+    """
+    tilings = (each for each in EXPERT_TILINGS if each.block_m >= 64 or not backward)
     sizes = terms * tokens * choices / experts + 1, terms * likely_rows(tokens, choices, experts)
-    return min(
-        EXPERT_TILINGS, key=lambda each: sum(math.ceil(rows / each.block_m) for rows in sizes) * (each.block_m + 32)
-    )
+    return min(tilings, key=lambda each: sum(math.ceil(rows / each.block_m) for rows in sizes) * (each.block_m + 32))
 
 
 @functools.lru_cache(maxsize=4096)
-def expert_schedule(gpu: Gpu, tokens: int, choices: int, experts: int, terms: int, n: int, k: int) -> Schedule:
+def expert_schedule(
+    gpu: Gpu, tokens: int, choices: int, experts: int, terms: int, backward: bool, n: int, k: int
+) -> Schedule:
     """For one of a layer's GEMMs. It supposes even routing, and serves any."""
-    tiling, used = expert_tiling(tokens, choices, experts, terms), round(used_experts(tokens, choices, experts))
+    tiling = expert_tiling(tokens, choices, experts, terms, backward)
+    used = round(used_experts(tokens, choices, experts))
     m_tiles = max(used, round(tokens * choices * terms / tiling.block_m))
     return min(_schedules(gpu, tiling, m_tiles, tiling.block_m, n, k, used))[1]._replace(
         ctas=tiling.resident * gpu.num_sms

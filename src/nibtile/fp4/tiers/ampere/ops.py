@@ -87,9 +87,9 @@ def matmul(params: MatmulParams) -> Declined | None:
 class _Grouped:
     """The GEMMs of an expert layer, on the tokens that have these `ids`."""
 
-    def __init__(self, layer: Layer, ids: Tensor) -> None:
+    def __init__(self, layer: Layer, ids: Tensor, backward: bool = False) -> None:
         terms = max(term_count(layer.x.dtype, each.format) for each in (layer.up, layer.down))
-        self.sizes, self.terms = (len(ids), ids.shape[1], layer.experts, terms), terms
+        self.sizes, self.terms = (len(ids), ids.shape[1], layer.experts, terms, backward), terms
         self.routes = route(ids, layer.experts, expert_tiling(*self.sizes).block_m // terms)
 
     def multiply(
@@ -135,7 +135,7 @@ def moe_backward(params: MoeBackwardParams) -> Declined | None:
         return declined
 
     def start(x: Tensor, ids: Tensor, gate_up: Tensor) -> tuple[Routes, Dgrad]:
-        _Grouped(layer, ids).multiply(x, layer.up, layer.up_bias, gate_up, gathers=True)
+        _Grouped(layer, ids, backward=True).multiply(x, layer.up, layer.up_bias, gate_up, gathers=True)
         return dequantized_dgrad(layer, ids)
 
     experts_backward(start, params)

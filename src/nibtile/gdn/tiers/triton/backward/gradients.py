@@ -149,7 +149,7 @@ def _gradients_kernel(
 
     # What passes from token to token.
     all_pairs, all_pulls = tl.zeros((CFG.chunk, CFG.chunk), tl.float32), tl.zeros((CFG.chunk, CFG.chunk), tl.float32)
-    for member in range(members):
+    for member in tl.range(members, disable_licm=True):  # what it hoisted would spill
         head, place = first_head + member, entry + member * CFG.V
         given = load_gates(gates, gate_strides, batch, token, head, live)
         own_v = moved(v, (batch, first, head))
