@@ -16,7 +16,7 @@ EXTENSION_PATH = inspect.getfile(_C)
 no_autocast = _C._DisableAutocast  # a context, for every device
 is_autocast_enabled = _C._is_any_autocast_enabled
 scaled_mm = torch._scaled_mm
-cudnn_attention = torch._scaled_dot_product_cudnn_attention  # unlike the public function, it returns the LSE
+cudnn_attention: Any = torch._scaled_dot_product_cudnn_attention  # it also returns the LSE
 
 # What torch.compile's own code calls. The allocators need no dispatcher. A build for the
 # CPU lacks the others.
