@@ -119,7 +119,7 @@ def test_fp8_layers_are_split_and_stay_fp8(kind, write):
     dist.barrier()
     one, split = pair(folder)
     assert set(split.fp4_report.changed.values()) == {"fp8"}
-    assert held_bytes(split) < 0.7 * held_bytes(one)
+    assert held_bytes(split) < 0.7 * held_bytes(one) if RANKS > 1 else held_bytes(split) == held_bytes(one)
     assert relative_error(logits_of(split), logits_of(one)) <= LIMIT
     split.load_state_dict(split.state_dict())
     with pytest.raises(NotImplementedError, match="a share of this layer"):
