@@ -48,6 +48,7 @@ def cases() -> list[Case]:
         *(against(gdn.training_case("training", shape)) for shape in RULE_SHAPES),
         *(replace(mla.paged_case("few_heads", 16, 1, *each), peers=earlier) for each in CACHES),
         *(replace(mla.paged_case("many_heads", 128, 1, *each), peers=earlier) for each in CACHES),
+        *(replace(mla.paged_case("ragged", heads, 1, 64, 8192), peers=earlier) for heads in (16, 32, 128)),
         *(against(each) for each in prompts),
     ]
 
