@@ -1,4 +1,4 @@
-"""The ampere tier's PTX, run by `tests.support.emulator`. Run as `python tests/ampere/emulated.py CHECK`."""
+"""The ampere tier's PTX, run by `tests.support.emulator`. Run as `python tests/ampere/emulated.py CHECK ARCH`."""
 
 import re
 import sys
@@ -117,5 +117,5 @@ if __name__ == "__main__":
     torch.Tensor.new_empty = lambda *given, empty=torch.Tensor.new_empty, **options: (
         made := empty(*given, **options)
     ).fill_(torch.nan if made.is_floating_point() else -1)
-    pretend(replace(GPUS["sm_86"], num_sms=3))
+    pretend(replace(GPUS[sys.argv[2]], num_sms=3))
     globals()[sys.argv[1]]()

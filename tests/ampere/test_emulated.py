@@ -21,4 +21,9 @@ pytestmark = pytest.mark.slow
     ],
 )
 def test_emulated(check):
-    run_python("tests/ampere/emulated.py", check)
+    run_python("tests/ampere/emulated.py", check, "sm_86")
+
+
+def test_the_gemvs_of_sm_89():
+    """They read E4M3 in hardware like Hopper's, but multiply like sm_86's."""
+    run_python("tests/ampere/emulated.py", "experts", "sm_89")

@@ -3,9 +3,11 @@
 import operator
 
 import numpy as np
+import torch
 
 U64 = np.uint64
 _FLOATS = {"f32", "f16", "bf16", "f16x2", "bf16x2"}
+_E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).double().numpy()
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
@@ -87,6 +89,8 @@ def _compare(parts):
 
 def _convert(parts):
     target, source = parts[-2:]
+    if source == "e4m3x2":
+        return lambda a: write(_E4M3[np.stack([a, a >> U64(8)]) & U64(255)], target)
     if target.endswith("x2"):
         assert source == "f32", parts
         return lambda high, low: write(read(np.stack([low, high]), source), target)
