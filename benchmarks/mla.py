@@ -11,6 +11,7 @@ from torch import Tensor
 from benchmarks import harness
 from nibtile import compat, mla
 from nibtile.bench import timing
+from nibtile.bench.cases import indexer
 from nibtile.bench.cases.mla import SCALE, TOP_K, WIDTHS, error, paged_case, prefill_case
 from nibtile.bench.peers import mla as peers
 from nibtile.bench.timing import Call, Case
@@ -89,15 +90,15 @@ def fp8_case(heads: int, batch: int, length: int) -> Case:
     return Case("fp8", paged.shape, read_bytes, make_inputs, lambda *all: error(*all[:-1]), ours, rivals)
 
 
-def sparse_case(heads: int, batch: int, length: int) -> Case:
+def sparse_case(heads: int, queries: int, batch: int, length: int) -> Case:
     """Each query sees 2,048 of its request's tokens, in an FP8 cache."""
 
     def make_inputs() -> tuple[Any, ...]:
         pages = torch.randperm(batch * length // 64, device="cuda").view(batch, -1)
         pool = fp8_pool(timing.normal(64, 64, 576)).repeat(pages.numel() // 64, 1, 1)
-        chosen = torch.rand(batch, length, device="cuda").topk(TOP_K).indices
+        chosen = torch.rand(batch, queries, length, device="cuda").topk(TOP_K).indices.flatten(1)
         slots = pages.gather(1, chosen // 64) * 64 + chosen % 64
-        return timing.normal(batch, 1, heads, 576), pool, slots[:, None].int(), SCALE
+        return timing.normal(batch, queries, heads, 576), pool, slots.view(batch, queries, -1).int(), SCALE
 
     def bind_sparse(attention: Any, q: Tensor, pool: Tensor, slots: Tensor, scale: float) -> Call:
         return partial(attention, *q.split(WIDTHS, -1), lengths=None, scale=scale, indices=slots, **fp8_views(pool))
@@ -106,9 +107,28 @@ def sparse_case(heads: int, batch: int, length: int) -> Case:
         expected, _ = bind_sparse(reference.attention, q[-2:], pool, slots[-2:], scale)()
         return timing.relative_error(result[-2:], expected)
 
-    shape, ours = (heads, 1, batch, length), partial(bind_sparse, mla.attention)
+    shape, ours = (heads, queries, batch, length), partial(bind_sparse, mla.attention)
     rivals = {"flashmla": peers.flashmla_sparse}
-    return Case("sparse", shape, batch * TOP_K * 656, make_inputs, sparse_error, ours, rivals)
+    return Case("sparse", shape, batch * queries * TOP_K * 656, make_inputs, sparse_error, ours, rivals)
+
+
+def sparse_prefill_case(heads: int, queries: int, length: int) -> Case:
+    """Each query sees 2,048 tokens of one bf16 context."""
+
+    def make_inputs() -> tuple[Any, ...]:
+        indices = torch.rand(1, queries, length, device="cuda").topk(TOP_K).indices.int()
+        return timing.normal(1, queries, heads, 576), timing.normal(1, length, 576), indices, SCALE
+
+    def bind_sparse(attention: Any, q: Tensor, keys: Tensor, indices: Tensor, scale: float) -> Call:
+        return partial(attention, *q.split(WIDTHS, -1), *keys.split(WIDTHS, -1), None, scale=scale, indices=indices)
+
+    def sparse_error(name: str, result: Tensor, q: Tensor, keys: Tensor, indices: Tensor, scale: float) -> float:
+        expected, _ = bind_sparse(reference.attention, q[:, -2:], keys, indices[:, -2:], scale)()
+        return timing.relative_error(result[:, -2:], expected)
+
+    shape, ours = (heads, queries, 1, length), partial(bind_sparse, mla.attention)
+    read_bytes, rivals = (queries * heads + length) * 576 * 2, {"flashmla": peers.flashmla_sparse_prefill}
+    return Case("sparse_prefill", shape, read_bytes, make_inputs, sparse_error, ours, rivals)
 
 
 def mixed_case(heads: int, queries: int, batch: int, length: int) -> Case:
@@ -153,7 +173,12 @@ if __name__ == "__main__":
             *(append_case(batch, 1) for batch in (1, 64)),
             *(lane_case(16, *cache) for cache in CACHES),
             *(fp8_case(heads, *cache) for heads in (16, 32, 128) for cache in CACHES[1::2]),
-            *(sparse_case(heads, 32, length) for heads in (16, 128) for length in (4096, 32768, 131072)),
+            *(sparse_case(heads, 1, 32, length) for heads in (16, 128) for length in (4096, 32768, 131072)),
+            *(sparse_case(*sizes, 32768) for sizes in [(64, 1, 32), (64, 2, 128), (128, 2, 128)]),
+            *(sparse_prefill_case(heads, 4096, 32768) for heads in (16, 64, 128)),
+            *(indexer.decode_case("index_decode", 64, *each) for each in [(1, 2**17), (32, 32768), (128, 8192)]),
+            *(indexer.decode_case("index_ragged", heads, 64, 32768) for heads in (32, 64)),
+            *(indexer.prefill_case(*each) for each in [(64, 4096, 8192), (64, 4096, 65536), (32, 4096, 65536)]),
             *(prefill_case("prefill", heads, *prompt) for heads in (16, 128) for prompt in prompts),
             *(mixed_case(heads, 2048, 64, 8192) for heads in (16, 128)),
             *(prefill_case("long_prefill", heads, queries, 1, 2**17) for heads, queries in [(128, 1024), (16, 2**17)]),

@@ -142,6 +142,14 @@ def prefill(batch, queries, length, nope=128, value=128, fp8=False, **options):
     mla.prefill(*q, **caches, lengths=lengths, kv_b_weight=weight, scale=0.1, block_table=table, **options)
 
 
+def index(batch, queries, length, heads=64, width=128, dtype=torch.float8_e4m3fn, page_size=64, **options):
+    q, keys = empty(batch, queries, heads, width, dtype=dtype), empty(8, page_size, width, dtype=dtype)
+    table, lengths = empty(batch, length // page_size, dtype=torch.int32), empty(batch, dtype=torch.int32)
+    scales = empty(8, page_size, dtype=FP32) if dtype.itemsize == 1 else None
+    weights = empty(batch, queries, heads, dtype=FP32)
+    mla.index_topk(q, weights, keys, lengths, 2048, block_table=table, key_scales=scales, **options)
+
+
 def solve(batch=1, tokens=256, chunk=64, dtype=BF16, cu_seqlens=None):
     k, gate = empty(batch, tokens, 2, 128, dtype=dtype), empty(batch, tokens, 2, dtype=FP32)
     gdn.chunk_gated_delta_rule_fwd_kkt_solve(k, gate, gate, cu_seqlens, chunk)

@@ -12,6 +12,7 @@ from nibtile.mla.checks import (
     check_keys,
     check_queries,
     check_scale,
+    check_sinks,
     check_writable,
     typed_cache,
 )
@@ -36,6 +37,8 @@ def _run(
     op: Callable[[AttentionParams], None],
     inputs: tuple[Any, ...],
     indices: Tensor | None,
+    topk_length: Tensor | None,
+    sinks: Tensor | None,
     scale: float,
     causal: bool,
     out: Tensor,
@@ -44,11 +47,15 @@ def _run(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Call `op` on checked `inputs`, the first nine of an `AttentionParams`. Returns the operator's result."""
     lse = out.new_empty(out.shape[:-1], dtype=torch.float32) if return_lse else None
-    params = AttentionParams._make((*inputs, scale, causal, False, "pages", out, lse))
+    params = AttentionParams._make((*inputs, scale, causal, False, "pages", out, lse, sinks))
     if indices is not None:  # each query is a request of its own, with a table of slots
         params = params.with_rows(lambda rows: rows.flatten(0, indices.ndim - 2)[:, None])
         params = params._replace(
-            lengths=None, table=indices.flatten(0, -2), cu_seqlens_q=None, causal=False, addressing="slots"
+            lengths=None if topk_length is None else topk_length.flatten(),
+            table=indices.flatten(0, -2),
+            cu_seqlens_q=None,
+            causal=False,
+            addressing="slots",
         )
     elif params.cu_seqlens_q is not None:
         params = params.with_rows(lambda rows: rows[None])
@@ -58,7 +65,7 @@ def _run(
     if indices is not None and out.ndim == 4 and not has_flat_queries(out):
         out.copy_(params.out.view(out.shape))
 
-    out = without_backward(operator, out, *inputs[:5], *tracked)
+    out = without_backward(operator, out, *inputs[:5], sinks, *tracked)
     return out if lse is None else (out, without_backward(operator, lse, *inputs[:5], *tracked))
 
 
@@ -86,6 +93,8 @@ def attention(
     first_key: Tensor | None = None,
     indices: Tensor | None = None,
     latent_scales: Tensor | None = None,
+    sinks: Tensor | None = None,
+    topk_length: Tensor | None = None,
 ) -> Tensor: ...
 
 
@@ -106,6 +115,8 @@ def attention(
     first_key: Tensor | None = None,
     indices: Tensor | None = None,
     latent_scales: Tensor | None = None,
+    sinks: Tensor | None = None,
+    topk_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -126,6 +137,8 @@ def attention(
     first_key: Tensor | None = None,
     indices: Tensor | None = None,
     latent_scales: Tensor | None = None,
+    sinks: Tensor | None = None,
+    topk_length: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Absorbed MLA attention: `softmax(scale * (q_latent . latent + q_rope . rope)) @ latent`.
 
@@ -146,6 +159,9 @@ def attention(
             `page * page_size + offset` or -1. Then `lengths`, which may be None, `block_table` and `causal` are unused.
         latent_scales: float32 `[pages, page_size, L / 128]`, which makes `latent_cache` an e4m3 one. The three
             tensors may also be the uint8 views of their bytes.
+        sinks: `[H]`, a score for each head that takes its share of the softmax and has no value. So the output is
+            multiplied by `sigmoid(lse - sinks)`. The log-sum-exp leaves them out.
+        topk_length: `indices.shape[:-1]`, how many of each query's indices count.
 
     Returns:
         The output, shaped like `q_latent`, or `(output, lse)`. A row with no keys gives 0 and -inf.
@@ -153,10 +169,12 @@ def attention(
     check_queries("q_latent", q_latent, q_rope, "L", cu_seqlens_q is not None)
     caches = typed_cache(latent_cache, rope_cache, latent_scales, q_rope.dtype)
     inputs = q_latent, q_rope, *caches, lengths, block_table, first_key, cu_seqlens_q
-    check_keys(q_rope, q_latent.shape[-1], *inputs[2:], indices)
+    check_keys(q_rope, q_latent.shape[-1], *inputs[2:], indices, topk_length)
+    check_sinks(sinks, q_rope)
     check_scale("scale", scale)
     out = _output(out, q_latent.shape, q_latent)
-    return _run("mla.attention", attention_op, inputs, indices, scale, causal, out, return_lse)
+    sinks = None if sinks is None else sinks.contiguous()
+    return _run("mla.attention", attention_op, inputs, indices, topk_length, sinks, scale, causal, out, return_lse)
 
 
 @planned
@@ -179,6 +197,8 @@ def prefill(
     first_key: Tensor | None = None,
     indices: Tensor | None = None,
     latent_scales: Tensor | None = None,
+    sinks: Tensor | None = None,
+    topk_length: Tensor | None = None,
 ) -> Any:
     """MLA attention from unabsorbed queries to per-head values, in whichever form costs less.
 
@@ -205,7 +225,8 @@ def prefill(
         raise ValueError(f"kv_b_weight has shape {list(kv_b_weight.shape)}, but must have {needed}")
     caches = typed_cache(latent_cache, rope_cache, latent_scales, q_rope.dtype)
     inputs = q_nope, q_rope, *caches, lengths, block_table, first_key, cu_seqlens_q
-    check_keys(q_rope, weight.shape[2], *inputs[2:], indices)
+    check_keys(q_rope, weight.shape[2], *inputs[2:], indices, topk_length)
+    check_sinks(sinks, q_rope)
     check_scale("scale", scale)
     check_bound("max_seqlen_q", max_seqlen_q)
     check_bound("max_length", max_length)
@@ -215,9 +236,15 @@ def prefill(
     longest = MAX_COUNT if max_length is None else min(max_length, MAX_COUNT)
 
     def op(params: AttentionParams) -> None:
-        prefill_op(PrefillParams(weight, most_queries, longest, params))
+        if sinks is None:
+            return prefill_op(PrefillParams(weight, most_queries, longest, params))
+        # Here the result is narrow, so a pass over it costs little and serves both forms.
+        lse = params.out.new_empty(params.out.shape[:-1], dtype=torch.float32) if params.lse is None else params.lse
+        prefill_op(PrefillParams(weight, most_queries, longest, params._replace(lse=lse, sinks=None)))
+        with torch.no_grad():
+            params.out.mul_((lse - sinks).sigmoid_().masked_fill_(lse == -torch.inf, 0)[..., None])
 
-    return _run("mla.prefill", op, inputs, indices, scale, causal, out, return_lse, kv_b_weight)
+    return _run("mla.prefill", op, inputs, indices, topk_length, sinks, scale, causal, out, return_lse, kv_b_weight)
 
 
 @planned

@@ -80,31 +80,58 @@ def check_keys(
     first_key: Tensor | None,
     cu_seqlens_q: Tensor | None,
     indices: Tensor | None,
+    topk_length: Tensor | None,
 ) -> None:
     """Check the cache, and all that says which of its rows a query sees."""
-    device, batch = q_rope.device, q_rope.shape[0]
-    if cu_seqlens_q is not None:
-        check_boundaries("cu_seqlens_q", cu_seqlens_q, device)
-        batch = cu_seqlens_q.shape[0] - 1
-    if indices is None:
-        check_tensor("lengths", lengths, (batch,), INDICES, device)
-    pool = (batch, "T") if block_table is None and indices is None else ("pages", "page_size")
+    pool = ("B", "T") if block_table is None and indices is None else ("pages", "page_size")
     check_cache(latent_cache, rope_cache, latent_scales, (*pool, latent_width), q_rope.shape[-1], q_rope)
-
-    if indices is not None:
-        check_tensor("indices", indices, (*q_rope.shape[:-2], "topk"), INDICES, device)
-        check_count("topk", indices.shape[-1])
-        check_count("pages * page_size", latent_cache.shape[0] * latent_cache.shape[1])
-        if first_key is not None:
-            raise ValueError("first_key is given, but must be None with indices, which name slots and not positions")
-    elif block_table is None:
-        check_count("the cache's length", latent_cache.shape[1])
-    else:
-        check_tensor("block_table", block_table, (batch, "max_pages"), INDICES, device)
-        check_count("max_pages * page_size", block_table.shape[1] * latent_cache.shape[1])
-        check_count("the number of pages", latent_cache.shape[0], 2**31 - 1)
+    if indices is None:
+        if topk_length is not None:
+            raise ValueError("topk_length is given, but must be None without indices")
+        return check_requests(
+            "latent_cache", latent_cache, q_rope.shape[0], lengths, block_table, first_key, cu_seqlens_q
+        )
+    if cu_seqlens_q is not None:
+        check_boundaries("cu_seqlens_q", cu_seqlens_q, q_rope.device)
+    check_tensor("indices", indices, (*q_rope.shape[:-2], "topk"), INDICES, q_rope.device)
+    check_count("topk", indices.shape[-1])
+    if topk_length is not None:
+        check_tensor("topk_length", topk_length, indices.shape[:-1], INDICES, q_rope.device)
+    check_count("pages * page_size", latent_cache.shape[0] * latent_cache.shape[1])
     if first_key is not None:
-        check_tensor("first_key", first_key, (batch,), INDICES, device)
+        raise ValueError("first_key is given, but must be None with indices, which name slots and not positions")
+
+
+def check_requests(
+    name: str,
+    cache: Tensor,
+    batch: int,
+    lengths: Tensor | None,
+    block_table: Tensor | None,
+    first_key: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+) -> None:
+    """What says which rows of a checked cache each request has. `batch` is the queries' first size."""
+    if cu_seqlens_q is not None:
+        check_boundaries("cu_seqlens_q", cu_seqlens_q, cache.device)
+        batch = cu_seqlens_q.shape[0] - 1
+    check_tensor("lengths", lengths, (batch,), INDICES, cache.device)
+    if block_table is None:
+        check_tensor(name, cache, (batch, "T", cache.shape[2]), (cache.dtype,))
+        check_count("the cache's length", cache.shape[1])
+    else:
+        if cache.shape[1] == 0:
+            raise ValueError(f"{name} has shape {list(cache.shape)}, but a page must hold a token")
+        check_tensor("block_table", block_table, (batch, "max_pages"), INDICES, cache.device)
+        check_count("max_pages * page_size", block_table.shape[1] * cache.shape[1])
+        check_count("the number of pages", cache.shape[0], 2**31 - 1)
+    if first_key is not None:
+        check_tensor("first_key", first_key, (batch,), INDICES, cache.device)
+
+
+def check_sinks(sinks: Tensor | None, q_rope: Tensor) -> None:
+    if sinks is not None:
+        check_tensor("sinks", sinks, (q_rope.shape[-2],), FLOATS, q_rope.device)
 
 
 def check_scale(name: str, scale: float) -> None:

@@ -22,6 +22,32 @@ class Paging(NamedTuple):
     capacity: int  # the most keys that a request can have
 
 
+def _paging(cache: Tensor, table: Tensor | None, addressing: str) -> Paging:
+    outer, tokens = cache.shape[:2]
+    if table is None:
+        return Paging("contiguous", 1, tokens, tokens)
+    entries = table.shape[1] if outer else 0
+    if addressing == "slabs":
+        return Paging("slabs", SLAB_PAGE_SIZE, tokens, min(entries * SLAB_PAGE_SIZE, tokens))
+    if addressing == "slots":
+        return Paging("slots", 1, outer * tokens, entries)
+    return Paging("pages", tokens, outer, entries * tokens)
+
+
+def _requests(params: "AttentionParams | IndexParams") -> int:
+    return params.out.shape[0] if params.cu_seqlens_q is None else params.cu_seqlens_q.shape[0] - 1
+
+
+def _busy_requests(params: "AttentionParams | IndexParams") -> int:
+    """How many requests to plan for. Packed ones are taken to be alike, since their sizes are on the device."""
+    return _requests(params) if params.cu_seqlens_q is None else max(1, min(_requests(params), params.out.shape[1]))
+
+
+def _busy_queries(params: "AttentionParams | IndexParams") -> int:
+    """How many queries each of those has."""
+    return ceil_div(params.out.shape[0] * params.out.shape[1], _busy_requests(params) or 1)
+
+
 class AttentionParams(NamedTuple):
     """It holds more than `mla.attention` offers, to serve sparse attention and the adapters.
 
@@ -49,20 +75,19 @@ class AttentionParams(NamedTuple):
     addressing: str
     out: Out
     lse: OptionalOut
+    sinks: Tensor | None = None  # contiguous, and never with a `PrefillParams`
 
     @property
     def requests(self) -> int:
-        return self.out.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+        return _requests(self)
 
     @property
     def busy_requests(self) -> int:
-        """How many requests to plan for. Packed ones are taken to be alike, since their sizes are on the device."""
-        return self.requests if self.cu_seqlens_q is None else max(1, min(self.requests, self.out.shape[1]))
+        return _busy_requests(self)
 
     @property
     def busy_queries(self) -> int:
-        """How many queries each of those has."""
-        return ceil_div(self.out.shape[0] * self.out.shape[1], self.busy_requests or 1)
+        return _busy_queries(self)
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -70,15 +95,7 @@ class AttentionParams(NamedTuple):
 
     @property
     def paging(self) -> Paging:
-        outer, tokens = self.latent_cache.shape[:2]
-        if self.table is None:
-            return Paging("contiguous", 1, tokens, tokens)
-        entries = self.table.shape[1] if outer else 0
-        if self.addressing == "slabs":
-            return Paging("slabs", SLAB_PAGE_SIZE, tokens, min(entries * SLAB_PAGE_SIZE, tokens))
-        if self.addressing == "slots":
-            return Paging("slots", 1, outer * tokens, entries)
-        return Paging("pages", tokens, outer, entries * tokens)
+        return _paging(self.latent_cache, self.table, self.addressing)
 
     def with_rows(self, view: Callable[[Tensor], Tensor]) -> "AttentionParams":
         """The call on a view of each tensor that goes by query and head."""
@@ -115,6 +132,42 @@ class PrefillParams(NamedTuple):
     attention: AttentionParams  # with the unabsorbed queries for `q_latent`
 
 
+class IndexParams(NamedTuple):
+    """Packed queries come with a batch axis of 1, and FP8 tensors as bytes."""
+
+    q: Tensor
+    weights: Tensor
+    key_cache: Tensor
+    key_scales: Tensor | None
+    lengths: Tensor
+    table: Tensor | None
+    first_key: Tensor | None
+    cu_seqlens_q: Tensor | None
+    key_starts: Tensor | None
+    key_ends: Tensor | None
+    causal: bool
+    longest: int
+    returns_slots: bool
+    out: Out
+
+    @property
+    def requests(self) -> int:
+        return _requests(self)
+
+    @property
+    def busy_queries(self) -> int:
+        return _busy_queries(self)
+
+    @property
+    def paging(self) -> Paging:
+        return _paging(self.key_cache, self.table, "pages")
+
+    @property
+    def width(self) -> int:
+        """The most keys that are scored for a query."""
+        return torch.sym_min(self.longest, self.paging.capacity)
+
+
 class AppendParams(NamedTuple):
     """Here an FP8 cache keeps the types that it came in: Inductor cannot write through a view of another."""
 
@@ -135,5 +188,6 @@ class MergeParams(NamedTuple):
 
 attention_op = Op("mla", "attention", AttentionParams, load)
 prefill_op = Op("mla", "prefill", PrefillParams, load)
+index_topk_op = Op("mla", "index_topk", IndexParams, load)
 append_op = Op("mla", "append", AppendParams, load)
 merge_op = Op("mla", "merge", MergeParams, load)

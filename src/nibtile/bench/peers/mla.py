@@ -16,13 +16,18 @@ from nibtile.runtime.device import gpu_of
 from nibtile.runtime.torch_internals import cudnn_attention
 
 
-@functools.cache
-def vllm_ops(library: str) -> Any:
-    """From vLLM, or from a folder `vllm_binaries` on the path that holds only its compiled libraries."""
+def vllm_package() -> Any:
+    """The spec of vLLM, or of a folder `vllm_binaries` on the path that holds only its compiled libraries."""
     spec = importlib.util.find_spec("vllm_binaries") or importlib.util.find_spec("vllm")
     if spec is None or not spec.submodule_search_locations:
         raise ModuleNotFoundError("No module named 'vllm'")
-    torch.ops.load_library(next(Path(next(iter(spec.submodule_search_locations))).rglob(f"{library}.abi3.so")))
+    return spec
+
+
+@functools.cache
+def vllm_ops(library: str) -> Any:
+    folder = Path(next(iter(vllm_package().submodule_search_locations)))
+    torch.ops.load_library(next(folder.rglob(f"{library}.abi3.so")))
     return getattr(torch.ops, library)
 
 
@@ -133,3 +138,9 @@ def expand_sdpa(q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, weight
         return out.transpose(1, 2)
 
     return call
+
+
+def flashmla_sparse_prefill(q: Tensor, keys: Tensor, indices: Tensor, scale: float) -> Call:
+    """From `q [1, S, H, 576]`, `keys [1, T, 576]` and `indices [1, S, k]`."""
+    arguments = q[0], keys[0, :, None], indices[0, :, None], scale, 512, None, None, None
+    return lambda: vllm_ops("_flashmla_C").sparse_prefill_fwd(*arguments)[0][None]

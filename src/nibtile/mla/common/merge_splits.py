@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.mla.common.features import feature_offsets, lanes_of
+from nibtile.mla.common.softmax import LN_2, with_sinks
 from nibtile.mla.heuristics import merge_tiles
 from nibtile.runtime.device import Gpu
 from nibtile.runtime.integers import ceil_div
@@ -25,6 +26,7 @@ def _merge_kernel(
     part_lses: tl.tensor,
     out: tl.tensor,
     lse: "tl.tensor | None",
+    sinks: "tl.tensor | None",
     out_strides: tl.tuple,
     splits: tl.tensor,
     queries: tl.tensor,
@@ -46,7 +48,8 @@ def _merge_kernel(
     row_max = tl.max(logs)
     weights = tl.exp(logs - tl.where(row_max == -float("inf"), 0.0, row_max))
     row_sum = tl.sum(weights)
-    merged = tl.sum(values * weights[:, None], 0) / tl.where(row_sum == 0, 1.0, row_sum)
+    total = with_sinks(row_sum, sinks, row % HEADS, row_max * (1 / LN_2))
+    merged = tl.sum(values * weights[:, None], 0) / tl.where(total == 0, 1.0, total)
 
     token, head = row // HEADS, (row % HEADS).to(tl.int64)
     out += (token // queries).to(tl.int64) * out_strides[0] + (token % queries).to(tl.int64) * out_strides[1]
@@ -64,14 +67,16 @@ def split_results(out: Tensor, lse: Tensor | None, splits: int) -> tuple[Tensor,
     return parts, parts.new_empty(parts.shape[:2])
 
 
-def merge_splits(gpu: Gpu, parts: Tensor, part_lses: Tensor | None, out: Tensor, lse: Tensor | None) -> None:
+def merge_splits(
+    gpu: Gpu, parts: Tensor, part_lses: Tensor | None, out: Tensor, lse: Tensor | None, sinks: Tensor | None = None
+) -> None:
     """`parts [rows, splits, L]` and `part_lses [rows, splits]` into `out [B, S, H, ...]` and `lse`."""
     rows, splits, width = parts.shape
     split_tile, feature_tile = merge_tiles(splits, width)
     launch(
         _merge_kernel,
         (rows, ceil_div(width, feature_tile)),
-        *(parts, part_lses, out, lse, out.stride(), splits, out.shape[1]),
+        *(parts, part_lses, out, lse, sinks, out.stride(), splits, out.shape[1]),
         HEADS=out.shape[2],
         WIDTH=width,
         LANES=lanes_of(out, 3),

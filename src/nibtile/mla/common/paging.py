@@ -58,6 +58,8 @@ def place_keys(
             within = (start + steps) % PAGE_SIZE
         if MODE == "pages":
             outer, inner = entries, within
+        elif MODE == "rows":  # slots, of a cache that is one matrix
+            outer, inner = entries * 0, entries.to(tl.uint32)
         elif MODE == "slots":
             outer, inner = entries.to(tl.int32) // page_tokens, entries.to(tl.int32) % page_tokens
         else:

@@ -117,11 +117,12 @@ def attend_in_splits(kernel: Any, params: AttentionParams, config: AttentionConf
         kernel,
         (row_tiles, splits, feature_tiles),
         *(strided(q_latent), strided(q_rope), *cache_arguments(params), lengths, table, first_key, cu_seqlens_q),
-        *(Strided(parts, out.stride()), part_lses, *((0, 1) if table is None else table.stride())),
+        *(Strided(parts, out.stride()), part_lses, params.sinks if splits == 1 else None),
+        *((0, 1) if table is None else table.stride()),
         *(params.requests, queries, paging.capacity, paging.pool_size, latent_cache.shape[1] or 1),
         *(params.scale / math.log(2), constants),
         num_warps=config.warps,
         num_stages=config.stages,
     )
     if splits > 1:
-        merge_splits(gpu, parts, part_lses, out, lse)
+        merge_splits(gpu, parts, part_lses, out, lse, params.sinks)

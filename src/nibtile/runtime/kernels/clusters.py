@@ -50,6 +50,25 @@ def cluster_wait() -> None:
 
 
 @gluon.jit
+def cluster_release() -> None:
+    """Arrive, and publish what this thread wrote to its CTA's shared memory. A full release would wait for L2."""
+    run_ptx("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;")
+
+
+@gluon.jit
+def cluster_acquire() -> None:
+    """Wait for the `cluster_release` of every thread that has not ended."""
+    run_ptx("barrier.cluster.wait;")
+
+
+@gluon.jit
+def load_from_cta(address: gl.tensor, cta: gl.tensor) -> gl.tensor:
+    """A word of another CTA's shared memory, which must not end meanwhile."""
+    ptx: gl.constexpr = "{.reg .b32 at; mapa.shared::cluster.u32 at, $1, $2; ld.shared::cluster.b32 $0, [at];}"
+    return gl.inline_asm_elementwise(ptx, "=r,r,r", [address, cta], gl.int32, False, 1)
+
+
+@gluon.jit
 def wait_for_phase(address: gl.tensor, phase: gl.tensor) -> None:
     gl.inline_asm_elementwise(_WAIT, "=r,r,r", [address, phase], gl.int32, False, 1)
 

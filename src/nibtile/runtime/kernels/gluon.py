@@ -66,9 +66,9 @@ def opaque_zero() -> gl.tensor:
 
 
 @gluon.jit
-def in_pairs(values: gl.tensor) -> gl.tensor:
+def in_pairs(values: gl.tensor, MAY_MOVE: gl.constexpr = True) -> gl.tensor:
     """The same 16-bit values, with neighbours in one register. LLVM may pair others, and shuffle them at each use."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, True, 2)
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, MAY_MOVE, 2)
 
 
 @gluon.jit

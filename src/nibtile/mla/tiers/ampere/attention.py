@@ -15,7 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibtile.mla.common.paging import key_range
-from nibtile.mla.common.softmax import LN_2
+from nibtile.mla.common.softmax import LN_2, with_sinks
 from nibtile.mla.common.splits import SIZES, find_rows, find_split, flat_rows, store_split
 from nibtile.mla.tiers.ampere.keys import KEYS, Cache, copy_keys, entry_of, places_of, stage_bytes
 from nibtile.mla.tiers.ampere.products import add_values, load_queries, own_row, park, partial_scores, with_parked
@@ -86,6 +86,7 @@ def ampere_attention_kernel(
     cu_seqlens: "gl.tensor | None",
     out: gl.tuple,
     lse: "gl.tensor | None",
+    sinks: "gl.tensor | None",
     table_stride: gl.tensor,
     entry_stride: gl.tensor,
     requests: gl.tensor,
@@ -139,7 +140,8 @@ def ampere_attention_kernel(
         acc = _add_tile(acc, places, exchange, tile - 1, DTYPE, CFG)
         publish(weights_of(exchange, tile), pairs, factor)
 
-    place, own, rounded = (batch, queries, end_row), first_row + own_row(), quad_sum(row.rounded)
+    place, own = (batch, queries, end_row), first_row + own_row()
+    rounded = with_sinks(quad_sum(row.rounded), sinks, own % CFG.heads, row.shift)
     if lse is not None:
         gl.store(lse + flat_rows(place, own, CFG), (row.shift + gl.log2(quad_sum(row.exact))) * LN_2, own < end_row)
     wait_for_copies(0)

@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass
 
-from nibtile.mla.common import forms
+from nibtile.mla.common import forms, radix_select
 from nibtile.mla.common.features import is_vectorizable, lanes_of
+from nibtile.mla.common.index_passes import in_passes
 from nibtile.mla.common.splits import attend_in_splits
 from nibtile.mla.heuristics import AttentionConfig
-from nibtile.mla.params import AttentionParams, PrefillParams
+from nibtile.mla.params import AttentionParams, IndexParams, PrefillParams
 from nibtile.mla.tiers.ampere.attention import ampere_attention_kernel
 from nibtile.mla.tiers.ampere.keys import KEYS
+from nibtile.mla.tiers.triton import index_scores
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import tile_for
 from nibtile.runtime.tiers import Declined
 
-__all__ = ["attention", "prefill"]
+__all__ = ["attention", "index_topk", "prefill"]
 
 _UNALIGNED = Declined("it needs queries and a cache whose features lie in aligned vectors of 16 bytes")
 
@@ -66,3 +68,7 @@ def prefill(prefill_params: PrefillParams) -> Declined | None:
         return Declined("the expanded form is cheaper")
     forms.absorbed(weight, params, _attend)
     return None
+
+
+def index_topk(params: IndexParams) -> None:
+    in_passes(params, index_scores.tile_queries(params), index_scores.score, radix_select.select)

@@ -123,7 +123,7 @@ def _attend(
     acc[latent + 1].store(0, row_sum)
 
 
-def _merge(task: Value, partials: Array, out: Array, lse: Array | None) -> None:
+def _merge(task: Value, partials: Array, out: Array, lse: Array | None, sinks: Array | None) -> None:
     (_, queries, heads, latent), (panels, splits) = out.shape, partials.shape[1:3]
     row, panel = task // panels, task % panels
     parts, factors, place = partials[row, panel], on_stack(_TASKS, PANEL), (row // queries, row % queries)
@@ -134,11 +134,16 @@ def _merge(task: Value, partials: Array, out: Array, lse: Array | None) -> None:
         factors[split].store(0, factor := exp(parts[split, latent].load(0, PANEL) - row_max))
         row_sum.set(fma(factor, parts[split, latent + 1].load(0, PANEL), row_sum))
     by_head, count = on_stack(PANEL), minimum(heads - panel * PANEL, PANEL)
+    total = Variable(row_sum)
+    if sinks is not None:
+        for head in loop(0, PANEL):
+            by_head.store(head, sinks.load(minimum(panel * PANEL + head, heads - 1)))
+        total.set(row_sum + exp(by_head.load(0, PANEL) - row_max))
     for at in loop(0, latent):
         acc = Variable(zeros(PANEL))
         for split in loop(0, splits):
             acc.set(fma(factors[split].load(0, PANEL), parts[split, at].load(0, PANEL), acc))
-        by_head.store(0, where(row_sum == 0, 0, acc / row_sum))
+        by_head.store(0, where(row_sum == 0, 0, acc / total))
         for head in loop(0, count):
             out[(*place, panel * PANEL + head)].store(at, by_head.load(head))
     if lse is not None:
@@ -154,8 +159,8 @@ def attend(params: AttentionParams) -> None:
     shape = batch * queries, ceil_div(heads, PANEL), splits, latent + 2, PANEL
     partials, call = (
         params.out.new_empty(shape, dtype=torch.float32),
-        params._replace(scale=float(params.scale), addressing=_UNREAD),
+        params._replace(scale=float(params.scale), addressing=_UNREAD, sinks=None),
     )
     constants = {"mode": paging.mode, "lanes": math.gcd(*params.widths, 16), "isa": host.instruction_set()}
     launch(_attend, tiles * splits, call, paging.page_size, paging.capacity, partials, **constants)
-    launch(_merge, tiles, partials, params.out, params.lse)
+    launch(_merge, tiles, partials, params.out, params.lse, params.sinks)

@@ -1,19 +1,16 @@
 """The warpgroup that turns FP8 stages into 16-bit ones, for the wide consumers.
 
-It takes each piece into registers, and so frees its bytes' room for the next copy, before it waits for room of its own.
+Shared memory has room for one tile of codes and three 16-bit halves. A tile's left half is stored while the consumers
+work on the last tile. Its right half waits in registers for the room of that tile's left.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.mla.tiers.hopper.storage import GROUP, take_job
-from nibtile.runtime.kernels.pipeline import (
-    consumer_release,
-    consumer_wait,
-    producer_acquire,
-    producer_commit,
-    stage_of,
-)
+from nibtile.mla.tiers.hopper.storage import GROUP, half_stage, only_tile, take_job
+from nibtile.runtime.kernels.gluon import in_pairs
+from nibtile.runtime.kernels.pipeline import consumer_release, consumer_wait, producer_acquire, producer_commit
+from nibtile.runtime.kernels.warps import upto
 
 # A thread has one key. Eight lanes then meet eight different banks, in the codes and in the values.
 _CODES = gl.constexpr(gl.BlockedLayout([1, 16], [32, 1], [2, 2], [1, 0]))
@@ -26,46 +23,46 @@ def dequantized(codes: gl.tensor, scales: gl.tensor, DTYPE: gl.constexpr) -> gl.
 
 @gluon.jit
 def _read_half(codes: gl.shared_memory_descriptor) -> gl.tuple:
-    groups: gl.tuple = ()
-    for group in gl.static_range(codes.shape[1] // GROUP):
-        groups += (codes.slice(group * GROUP, GROUP, 1).load(_CODES),)
-    return groups
+    return [only_tile(codes).slice(group * GROUP, GROUP, 1).load(_CODES) for group in upto(codes.shape[2] // GROUP)]
 
 
 @gluon.jit
-def _write_half(target: gl.shared_memory_descriptor, groups: gl.tuple, scales: gl.tuple) -> None:
-    for group in gl.static_range(len(groups)):
-        target.slice(group * GROUP, GROUP, 1).store(dequantized(groups[group], scales[group], target.dtype))
+def _write_half(
+    kv_smem: gl.tuple, codes: gl.tuple, scales: gl.tuple, count: gl.tensor, HALF: gl.constexpr, CFG: gl.constexpr
+) -> None:
+    GROUPS: gl.constexpr = len(codes)
+    stage, phase = half_stage(kv_smem, count, HALF, CFG)
+    if not HALF:
+        producer_acquire(kv_smem.front, stage, phase)
+    groups = [dequantized(codes[group], scales[HALF * GROUPS + group], CFG.dtype) for group in upto(GROUPS)]
+    groups = [in_pairs(each, False) for each in groups]
+    values = groups[0]
+    if GROUPS == 2:  # one store, as two would have a barrier between them
+        values = gl.join(values, groups[1]).permute(0, 2, 1).reshape([values.shape[0], CFG.half])
+    if HALF:
+        producer_acquire(kv_smem.front, stage, phase)
+    kv_smem.left.index(stage).store(values)
+    producer_commit(kv_smem.front, stage)
 
 
 @gluon.jit
 def _dequantize_tile(fp8_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, CFG: gl.constexpr) -> None:
-    IN_HALF: gl.constexpr = CFG.half // GROUP
-    source, phase = stage_of(fp8_smem.left, count)
-    consumer_wait(fp8_smem.front, source, phase)
-    scales: gl.tuple = ()
-    for group in gl.static_range(2 * IN_HALF):
-        scales += (fp8_smem.scales.index(source).slice(group, 1, 1).load(_CODES),)
-    positions = fp8_smem.positions.index(source).load(gl.SliceLayout(1, _CODES))
-    if CFG.rope:
-        rope = fp8_smem.rope.index(source).load(_CODES)
-    left = _read_half(fp8_smem.left.index(source))
-    consumer_release(fp8_smem.front, source)
-
-    target, target_phase = stage_of(kv_smem.left, count)
-    producer_acquire(kv_smem.front, target, target_phase)
-    kv_smem.positions.index(target).store(positions)
-    if CFG.rope:
-        kv_smem.rope.index(target).store(rope)
-    _write_half(kv_smem.left.index(target), left, scales[:IN_HALF])
-    producer_commit(kv_smem.front, target)
-
-    consumer_wait(fp8_smem.back, source, phase)
-    right = _read_half(fp8_smem.right.index(source))
-    consumer_release(fp8_smem.back, source)
-    producer_acquire(kv_smem.back, target, target_phase)
-    _write_half(kv_smem.right.index(target), right, scales[IN_HALF:])
-    producer_commit(kv_smem.back, target)
+    consumer_wait(fp8_smem.front, 0, count & 1)
+    scales = [only_tile(fp8_smem.scales).slice(group, 1, 1).load(_CODES) for group in upto(2 * CFG.half // GROUP)]
+    left = _read_half(fp8_smem.left)
+    if CFG.both:
+        consumer_wait(fp8_smem.back, 0, count & 1)
+        right = _read_half(fp8_smem.right)
+        consumer_release(fp8_smem.front, 0)
+        consumer_release(fp8_smem.back, 0, SYNC=False)
+        _write_half(kv_smem, left, scales, count, 0, CFG)
+    else:
+        consumer_release(fp8_smem.front, 0)
+        _write_half(kv_smem, left, scales, count, 0, CFG)
+        consumer_wait(fp8_smem.back, 0, count & 1)
+        right = _read_half(fp8_smem.right)
+        consumer_release(fp8_smem.back, 0)
+    _write_half(kv_smem, right, scales, count, 1, CFG)
 
 
 @gluon.jit

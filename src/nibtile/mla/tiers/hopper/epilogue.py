@@ -5,7 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.mla.common.softmax import LN_2
+from nibtile.mla.common.softmax import LN_2, with_sinks
 from nibtile.mla.tiers.hopper.keys import ROWWISE, feature_addresses
 from nibtile.mla.tiers.hopper.partials import acc_of, pair_of
 
@@ -15,6 +15,7 @@ LEAST = gl.constexpr(-3.0e38)  # where a running maximum starts: -inf would be s
 class EpilogueArgs(NamedTuple):
     out: gl.tensor
     lse: gl.tensor
+    sinks: gl.tensor
     workspace: gl.tensor
     out_strides: gl.tuple
     queries: gl.tensor
@@ -36,6 +37,17 @@ def store_lse(epilogue: gl.tuple, job: gl.tuple, logs: gl.tensor, CFG: gl.conste
             gl.store(pair_of(epilogue.workspace, job.slot, index, half), logs)
     elif CFG.returns_lse:
         gl.store(epilogue.lse + job.batch * epilogue.queries * CFG.heads + rows, logs * LN_2, rows < job.end_row)
+
+
+@gluon.jit
+def denominators(
+    epilogue: gl.tuple, job: gl.tuple, row_sum: gl.tensor, shift: gl.tensor, CFG: gl.constexpr
+) -> gl.tensor:
+    """A partial result leaves the sinks to the merge."""
+    if epilogue.sinks is not None:
+        heads = (job.first_row + gl.arange(0, CFG.rows, row_sum.type.layout)) % CFG.heads
+        row_sum = gl.where(job.slot < 0, with_sinks(row_sum, epilogue.sinks, heads, shift), row_sum)
+    return row_sum
 
 
 @gluon.jit

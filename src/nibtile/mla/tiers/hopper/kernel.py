@@ -18,7 +18,7 @@ from nibtile.mla.tiers.hopper.narrow import consumer
 from nibtile.mla.tiers.hopper.producer import Queries, producer
 from nibtile.mla.tiers.hopper.scheduler import Problem
 from nibtile.mla.tiers.hopper.scorer import score, score_storage
-from nibtile.mla.tiers.hopper.storage import COPIED, kv_storage, query_storage
+from nibtile.mla.tiers.hopper.storage import dequantized_storage, kv_storage, query_storage
 from nibtile.mla.tiers.hopper.wide import follow, lead
 
 
@@ -28,7 +28,7 @@ def starting_registers(fp8: bool) -> int:
 
 
 # Only tensors that are always aligned specialise it, so that new sizes compile nothing.
-@gluon.jit(do_not_specialize=[*range(4, 9), *range(13, 47)])
+@gluon.jit(do_not_specialize=[*range(4, 9), *range(13, 48)])
 def hopper_attention_kernel(
     q_latent: gl.tensor,
     q_rope: gl.tensor,
@@ -44,6 +44,7 @@ def hopper_attention_kernel(
     out: gl.tensor,
     workspace: gl.tensor,
     lse: gl.tensor,
+    sinks: gl.tensor,
     q_latent_batch: gl.int64,
     q_latent_query: gl.int64,
     q_latent_head: gl.int64,
@@ -101,12 +102,13 @@ def hopper_attention_kernel(
         pool_size,
         page_tokens,
     )
-    epilogue = EpilogueArgs(out, lse, workspace, (out_batch, out_query, out_head, out_lane), queries)
+    epilogue = EpilogueArgs(out, lse, sinks, workspace, (out_batch, out_query, out_head, out_lane), queries)
     WIDE: gl.constexpr = CFG.rows == 64
     q_smem = query_storage(3 if CFG.fp8 else 1 + WIDE, CFG)
     if WIDE and CFG.fp8:
-        fp8_smem, kv_smem = kv_storage(1, gl.uint8, COPIED, CFG), kv_storage(1, CFG.dtype, 1, CFG)
-        p_smem = wide.prob_storage(CFG)
+        fp8_smem, p_smem = kv_storage(1, gl.uint8, CFG), wide.prob_storage(CFG)
+        kv_smem = dequantized_storage(fp8_smem, CFG)
+        fence_async_shared()  # TMA is to arrive at the new barriers
         gl.warp_specialize(
             [
                 (producer, (q_smem, fp8_smem, problem, q, cache, workspace, nonce, CFG)),
@@ -118,8 +120,8 @@ def hopper_attention_kernel(
             [200, 160, 96],
         )
     elif WIDE:
-        kv_smem, p_smem = kv_storage(2, CFG.dtype, COPIED, CFG), wide.prob_storage(CFG)
-        fence_async_shared()  # TMA is to arrive at the new barriers
+        kv_smem, p_smem = kv_storage(2, CFG.dtype, CFG), wide.prob_storage(CFG)
+        fence_async_shared()
         gl.warp_specialize(
             [
                 (producer, (q_smem, kv_smem, problem, q, cache, workspace, nonce, CFG)),
@@ -130,7 +132,7 @@ def hopper_attention_kernel(
             [208, 168],
         )
     elif CFG.fp8:
-        fp8_smem, kv_smem, p_smem = (kv_storage(2, gl.uint8, COPIED, CFG), score_storage(CFG), narrow.prob_storage(CFG))
+        fp8_smem, kv_smem, p_smem = (kv_storage(2, gl.uint8, CFG), score_storage(CFG), narrow.prob_storage(CFG))
         fence_async_shared()
         gl.warp_specialize(
             [
@@ -143,7 +145,7 @@ def hopper_attention_kernel(
             [144, 128, 128] if CFG.rows == 16 else [216, 120, 120],
         )
     else:
-        kv_smem, p_smem = kv_storage(2, CFG.dtype, COPIED, CFG), narrow.prob_storage(CFG)
+        kv_smem, p_smem = kv_storage(2, CFG.dtype, CFG), narrow.prob_storage(CFG)
         gl.warp_specialize(
             [
                 (producer, (q_smem, kv_smem, problem, q, cache, workspace, nonce, CFG)),

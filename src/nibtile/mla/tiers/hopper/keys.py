@@ -173,6 +173,20 @@ def _gather_rope(target: gl.shared_memory_descriptor, cache: gl.tuple, place: gl
 
 
 @gluon.jit
+def _gather_beside(
+    kv_smem: gl.tuple,
+    stage: gl.tensor,
+    cache: gl.tuple,
+    place: gl.tuple,
+    keys: gl.tensor,
+    FIRST: gl.constexpr,
+    CFG: gl.constexpr,
+) -> None:
+    _gather_rope(kv_smem.rope.index(stage).slice(FIRST, keys.shape[0]), cache, place, CFG)
+    kv_smem.positions.index(stage).slice(FIRST, keys.shape[0]).store(gl.where(place[2], keys, ABSENT))
+
+
+@gluon.jit
 def _await_front(kv_smem: gl.tuple, stage: gl.tensor, phase: gl.tensor, CFG: gl.constexpr) -> None:
     """With `key_by_key`, a stage is filled as a whole."""
     producer_acquire(kv_smem.front, stage, phase)
@@ -200,10 +214,10 @@ def _gather_tile(
         _gather_latent(kv_smem.left.index(stage).slice(each * SIZE, SIZE), cache, place, 0, CFG)
         if CFG.key_by_key:
             _gather_latent(kv_smem.right.index(stage).slice(each * SIZE, SIZE), cache, place, 1, CFG)
-        _gather_rope(kv_smem.rope.index(stage).slice(each * SIZE, SIZE), cache, place, CFG)
         if CFG.fp8:
             _gather_scales(kv_smem.scales.index(stage).slice(each * SIZE, SIZE), cache, place)
-        kv_smem.positions.index(stage).slice(each * SIZE, SIZE).store(gl.where(place[2], start + pieces[each], ABSENT))
+        if not CFG.converts:
+            _gather_beside(kv_smem, stage, cache, place, start + pieces[each], each * SIZE, CFG)
     commit_gathered(kv_smem.front, stage)
 
     if not CFG.key_by_key:
@@ -211,21 +225,41 @@ def _gather_tile(
         _gather_latent(kv_smem.right.index(stage), cache, place, 1, CFG)
     commit_gathered(kv_smem.back, stage)
 
+    if CFG.converts:
+        stage, phase = stage_of(kv_smem.rope, count)
+        producer_acquire(kv_smem.beside, stage, phase)
+        _gather_beside(kv_smem, stage, cache, place, start + pieces[0], 0, CFG)
+        commit_gathered(kv_smem.beside, stage)
+
+
+@gluon.jit
+def _copy_beside(
+    kv_smem: gl.tuple,
+    stage: gl.tensor,
+    cache: gl.tuple,
+    start: gl.tensor,
+    row: gl.tensor,
+    full: gl.shared_memory_descriptor,
+) -> None:
+    tma_load(cache.rope_desc, [row, 0], full, kv_smem.rope.index(stage))
+    kv_smem.positions.index(stage).store(start + gl.arange(0, KEYS, gl.SliceLayout(1, _LANEWISE)))
+    barrier()
+
 
 @gluon.jit
 def _copy_tile(
     kv_smem: gl.tuple, cache: gl.tuple, start: gl.tensor, place: gl.tuple, count: gl.tensor, CFG: gl.constexpr
 ) -> None:
     HALF_BYTES: gl.constexpr = KEYS * CFG.half * (1 if CFG.fp8 else 2)
+    ROPE_BYTES: gl.constexpr = KEYS * CFG.rope * 2
     row = (place[0] * cache.page_tokens + place[1]).to(gl.int32)
     stage, phase = stage_of(kv_smem.left, count)
     front, back = kv_smem.front.full.index(stage), kv_smem.back.full.index(stage)
     _await_front(kv_smem, stage, phase, CFG)
-    mbarrier.expect(front, HALF_BYTES + KEYS * CFG.rope * 2)
-    tma_load(cache.rope_desc, [row, 0], front, kv_smem.rope.index(stage))
+    mbarrier.expect(front, HALF_BYTES + (0 if CFG.converts else ROPE_BYTES))
     tma_load(cache.latent_desc, [row, 0], front, kv_smem.left.index(stage))
-    kv_smem.positions.index(stage).store(start + gl.arange(0, KEYS, gl.SliceLayout(1, _LANEWISE)))
-    barrier()
+    if not CFG.converts:
+        _copy_beside(kv_smem, stage, cache, start, row, front)
     if CFG.fp8:
         keys = gl.arange(0, KEYS, gl.SliceLayout(1, _SCALES))
         _gather_scales(kv_smem.scales.index(stage), cache, (place[0], place[1] + keys, keys >= 0))
@@ -237,6 +271,13 @@ def _copy_tile(
     mbarrier.expect(back, HALF_BYTES)
     tma_load(cache.latent_desc, [row, CFG.half], back, kv_smem.right.index(stage))
     mbarrier.arrive(back, count=128)
+
+    if CFG.converts:
+        stage, phase = stage_of(kv_smem.rope, count)
+        producer_acquire(kv_smem.beside, stage, phase)
+        mbarrier.expect(kv_smem.beside.full.index(stage), ROPE_BYTES)
+        _copy_beside(kv_smem, stage, cache, start, row, kv_smem.beside.full.index(stage))
+        mbarrier.arrive(kv_smem.beside.full.index(stage), count=128)
 
 
 @gluon.jit

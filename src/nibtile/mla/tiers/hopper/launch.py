@@ -18,6 +18,8 @@ from nibtile.runtime.kernels.gluon import element_type, tma_can_describe, tma_de
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.semaphores import new_nonce
 
+TUNE = {"both": 0}
+
 
 def vector_strides(tensor: Tensor, leading_axes: int) -> tuple[int, ...]:
     """In 16 bytes, for the leading axes and then the lanes."""
@@ -28,6 +30,12 @@ def vector_strides(tensor: Tensor, leading_axes: int) -> tuple[int, ...]:
 def _extent(table: Tensor) -> int:
     """The elements from its first to its last."""
     return table.numel() and (table.shape[0] - 1) * table.stride(0) + (table.shape[1] - 1) * table.stride(1) + 1
+
+
+def _is_flat(params: AttentionParams) -> bool:
+    """Whether a slot needs no dividing into a page and an offset."""
+    caches = (each for each in params[2:5] if each is not None and each.numel())
+    return all(len(each) == 1 or each.stride(0) == each.shape[1] * each.stride(1) for each in caches)
 
 
 def _suits_tma(params: AttentionParams) -> bool:
@@ -46,7 +54,7 @@ def attend(params: AttentionParams) -> None:
     gpu, paging, lanes, rows = gpu_of(out.device), params.paging, lanes_of(out, 3), heads * params.busy_queries
     num_sms, (tile, row_tiles) = min(gpu.num_sms, MAX_CTAS), hopper_tiles(params)
     team, narrow, fp8 = team_size(num_sms, row_tiles), tile < 64, scales is not None
-    ctas, tma = num_sms // team * team, narrow == fp8 and _suits_tma(params)  # where shared memory is busiest
+    ctas, tma = (num_sms // team * team, (fp8 or not narrow) and _suits_tma(params))  # where shared memory is busiest
     latent_strides, rope_strides = vector_strides(latent, 2), vector_strides(rope, 2)
 
     of_both = {"heads": heads, "rows": tile, "half": latent_width // 2, "dtype": element_type(out.dtype)}
@@ -55,7 +63,9 @@ def attend(params: AttentionParams) -> None:
         **of_both,
         rope=rope_width,
         fp8=fp8,
-        mode=paging.mode,
+        converts=fp8 and not narrow,
+        **TUNE,
+        mode="rows" if paging.mode == "slots" and _is_flat(params) else paging.mode,
         page_size=paging.page_size,
         latent_stride=latent_strides[1],
         rope_stride=rope_strides[1] if rope_width else 0,
@@ -69,7 +79,10 @@ def attend(params: AttentionParams) -> None:
         tma_descriptor(each.flatten(0, 1), KEYS.value, width) if tma else None
         for each, width in ((latent, latent_width // 2), (rope, rope_width))
     ]
-    results, nonce = (out, out.new_empty(workspace_size(ctas, tile, latent_width)), params.lse), new_nonce()
+    results, nonce = (
+        (out, out.new_empty(workspace_size(ctas, tile, latent_width)), params.lse, params.sinks),
+        new_nonce(),
+    )
     launch(
         hopper_attention_kernel,
         (ctas,),

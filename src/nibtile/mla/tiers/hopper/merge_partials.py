@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from nibtile.mla.common.softmax import LN_2
+from nibtile.mla.common.softmax import LN_2, with_sinks
 from nibtile.mla.tiers.hopper.epilogue import LEAST, EpilogueArgs, normalized, quick_log2, row_addresses
 from nibtile.mla.tiers.hopper.partials import acc_of, await_records, pair_of, read_record
 
@@ -95,17 +95,19 @@ def _merge_slot(
         row_sum, acc = _pool(row_sum, bits, False), _pool(acc, bits, False)
 
         stored = owned & (own_peer == 0)
-        gl.store(_as_vectors(targets), normalized(acc, row_sum[:, None], CFG), stored[:, None])
+        total = with_sinks(row_sum, epilogue.sinks, (record.first_row + row) % CFG.heads, row_max)
+        gl.store(_as_vectors(targets), normalized(acc, total[:, None], CFG), stored[:, None])
         if CFG.returns_lse:
             at = record.batch * epilogue.queries * CFG.heads + record.first_row + row
             gl.store(epilogue.lse + at, (row_max + quick_log2(row_sum)) * LN_2, stored & (feature == 0))
 
 
-@gluon.jit(do_not_specialize=range(2, 10))
+@gluon.jit(do_not_specialize=range(2, 11))
 def merge_partials_kernel(
     out: gl.tensor,
     workspace: gl.tensor,
     lse: gl.tensor,
+    sinks: gl.tensor,
     out_batch: gl.int64,
     out_query: gl.int64,
     out_head: gl.int64,
@@ -115,7 +117,7 @@ def merge_partials_kernel(
     nonce: gl.int64,
     CFG: gl.constexpr,
 ) -> None:
-    epilogue = EpilogueArgs(out, lse, workspace, (out_batch, out_query, out_head, out_lane), queries)
+    epilogue = EpilogueArgs(out, lse, sinks, workspace, (out_batch, out_query, out_head, out_lane), queries)
     cta, band = gl.program_id(0) // (CFG.rows // BAND), gl.program_id(0) % (CFG.rows // BAND)
     await_records(workspace, cta, nonce, CFG)
     gdc_launch_dependents()

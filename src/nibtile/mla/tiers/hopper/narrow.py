@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from nibtile.mla.tiers.hopper.epilogue import (
     LEAST,
     as_partial,
+    denominators,
     normalized,
     partial_factors,
     quick_log2,
@@ -147,6 +148,7 @@ def consumer(
         if CFG.rows != 16:
             targets = targets_of(epilogue, job, CFG)
             exact_row_sum, row_sum = _row_sums(tallies, CFG)
+        row_sum = denominators(epilogue, job, row_sum, row_max * log2_scale, CFG)
         # Threads trade their accumulators through the last stage, to store whole runs.
         final = stage_of(kv_smem.left, last)[0]
         room = kv_smem.left.index(final)

@@ -1,21 +1,24 @@
-"""Which calls the Hopper kernel takes."""
+"""Which calls the Hopper kernels take."""
 
 import math
 
 from torch import Tensor
 
-from nibtile.mla.common import forms
+from nibtile.mla.common import forms, radix_select
 from nibtile.mla.common.features import is_vectorizable, lanes_of
-from nibtile.mla.params import AttentionParams, PrefillParams
+from nibtile.mla.common.index_passes import in_passes
+from nibtile.mla.params import AttentionParams, IndexParams, PrefillParams
+from nibtile.mla.tiers.hopper import index_scores
 from nibtile.mla.tiers.hopper.expanded.attention import expanded_attention
 from nibtile.mla.tiers.hopper.expanded.expansion import expand_cache
 from nibtile.mla.tiers.hopper.heuristics import hopper_tiles
 from nibtile.mla.tiers.hopper.launch import attend
 from nibtile.mla.tiers.hopper.scheduler import FIXED_COST, KEYS, LONGEST_LINE
+from nibtile.mla.tiers.triton import index_scores as any_index_scores
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.tiers import Declined
 
-__all__ = ["attention", "prefill"]
+__all__ = ["attention", "index_topk", "prefill"]
 
 _UNALIGNED = Declined("it needs queries and a result whose features lie in aligned vectors of 16 bytes")
 
@@ -87,3 +90,11 @@ def prefill(prefill_params: PrefillParams) -> Declined | None:
         return declined
     forms.absorbed(weight, params, attend)
     return None
+
+
+def index_topk(params: IndexParams) -> None:
+    """The selection is this tier's in any case."""
+    q, keys = params.q, params.key_cache
+    suits_wgmma = q.dtype == keys.dtype and q.element_size() < 4 and q.shape[3] == 128
+    scorer = index_scores if suits_wgmma and is_vectorizable(q) and is_vectorizable(keys) else any_index_scores
+    in_passes(params, scorer.tile_queries(params), scorer.score, radix_select.select)

@@ -8,12 +8,16 @@ from triton.experimental.gluon import language as gl
 from nibtile.mla.params import SCALE_GROUP
 from nibtile.mla.tiers.hopper.scheduler import KEYS
 from nibtile.runtime.kernels.gluon import opaque_zero, tile_layout
-from nibtile.runtime.kernels.pipeline import consumer_wait, new_pipeline
+from nibtile.runtime.kernels.pipeline import consumer_wait, new_pipeline, stage_of
 
 ABSENT = gl.constexpr(2**31 - 1)  # the position of a key that no row sees
 GROUP = gl.constexpr(SCALE_GROUP)
 COPIED = gl.constexpr(128 + 1)  # arrivals: each thread's copies, and then what the producer stored or TMA will bring
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+# `[64, 4]`, as wgmma's accumulator has its rows and their lanes.
+ROW_LANES = gl.constexpr(
+    gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
+)
 _IN_ROWS = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
@@ -30,7 +34,8 @@ class QueryStorage(NamedTuple):
 class KvStorage(NamedTuple):
     """A stage holds 64 keys in two pieces, each with its own pipeline.
 
-    The *back* is the right half of the latent features, and the *front* is all else.
+    The *back* is the right half of the latent features, and the *front* is all else. Between a dequantiser and the
+    consumers, both halves share one ring, and the rope features and positions come *beside* them from the producer.
     """
 
     left: gl.shared_memory_descriptor
@@ -40,6 +45,7 @@ class KvStorage(NamedTuple):
     positions: gl.shared_memory_descriptor
     front: gl.tuple
     back: gl.tuple
+    beside: gl.tuple
 
 
 class Job(NamedTuple):
@@ -74,19 +80,35 @@ def query_storage(READERS: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def kv_storage(STAGES: gl.constexpr, LATENT: gl.constexpr, ARRIVALS: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
-    """`LATENT` is the type of the latent features."""
+def kv_storage(STAGES: gl.constexpr, LATENT: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
+    """What the producer fills. `LATENT` is the type of the latent features, and STAGES counts their stages."""
+    front = new_pipeline(STAGES, COPIED, 1)
     return KvStorage(
         tiles(LATENT, STAGES, KEYS, CFG.half),
         tiles(LATENT, STAGES, KEYS, CFG.half),
-        tiles(CFG.dtype, STAGES, KEYS, CFG.rope),
+        tiles(CFG.dtype, 2, KEYS, CFG.rope),
         gl.allocate_shared_memory(
             gl.float32, [STAGES, KEYS, 2 * CFG.half // GROUP if gl.uint8 == LATENT else 1], _IN_ROWS
         ),
-        gl.allocate_shared_memory(gl.int32, [STAGES, KEYS], UNSWIZZLED),
-        new_pipeline(STAGES, ARRIVALS, 1),
-        new_pipeline(STAGES, ARRIVALS, 1),
+        gl.allocate_shared_memory(gl.int32, [2, KEYS], UNSWIZZLED),
+        front,
+        new_pipeline(STAGES, COPIED, 1),
+        new_pipeline(2, COPIED, 1) if CFG.converts else front,
     )
+
+
+@gluon.jit
+def dequantized_storage(fp8_smem: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
+    ring, pipeline = tiles(CFG.dtype, 3, KEYS, CFG.half), new_pipeline(3, 1, 1)
+    return KvStorage(
+        ring, ring, fp8_smem.rope, fp8_smem.scales, fp8_smem.positions, pipeline, pipeline, fp8_smem.beside
+    )
+
+
+@gluon.jit
+def half_stage(kv_smem: gl.tuple, count: gl.tensor, HALF: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
+    """`stage_of` for a half of the wide consumers' tile number `count`."""
+    return stage_of(kv_smem.left, 2 * count + HALF if CFG.converts else count)
 
 
 @gluon.jit

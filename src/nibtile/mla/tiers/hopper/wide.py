@@ -10,11 +10,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from nibtile.mla.tiers.hopper.epilogue import as_partial, normalized, partial_factors, store_half, store_lse, targets_of
+from nibtile.mla.tiers.hopper.epilogue import (
+    as_partial,
+    denominators,
+    normalized,
+    partial_factors,
+    store_half,
+    store_lse,
+    targets_of,
+)
 from nibtile.mla.tiers.hopper.keys import ROWWISE
 from nibtile.mla.tiers.hopper.scheduler import KEYS
 from nibtile.mla.tiers.hopper.softmax import log_sum_exp, online_softmax, scales_for
-from nibtile.mla.tiers.hopper.storage import UNSWIZZLED, only_tile, take_job, tiles
+from nibtile.mla.tiers.hopper.storage import ROW_LANES, UNSWIZZLED, half_stage, only_tile, take_job, tiles
 from nibtile.runtime.kernels.gluon import barrier
 from nibtile.runtime.kernels.pipeline import (
     consumer_release,
@@ -55,19 +63,42 @@ def _acc_layout(width: int, fp8: bool) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _score(q_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, last_seen: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
-    stage, phase = stage_of(kv_smem.left, count)
+def _score(q_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, job: gl.tuple, CFG: gl.constexpr) -> gl.tensor:
+    stage, phase = half_stage(kv_smem, count, 0, CFG)
+    beside, beside_phase = stage_of(kv_smem.rope, count)
     consumer_wait(kv_smem.front, stage, phase)
+    if CFG.converts:
+        consumer_wait(kv_smem.beside, beside, beside_phase)
     fence_async_shared()  # wgmma reads through another proxy than threads wrote
     scores, keys = gl.zeros([CFG.rows, KEYS], gl.float32, _SCORES), kv_smem.left.index(stage).permute((1, 0))
     scores = warpgroup_mma(only_tile(q_smem.left), keys, scores, use_acc=False, is_async=True)
     if CFG.rope:
-        scores = warpgroup_mma(only_tile(q_smem.rope), kv_smem.rope.index(stage).permute((1, 0)), scores, is_async=True)
+        keys = kv_smem.rope.index(beside).permute((1, 0))
+        scores = warpgroup_mma(only_tile(q_smem.rope), keys, scores, is_async=True)
+    stage, phase = half_stage(kv_smem, count, 1, CFG)
     consumer_wait(kv_smem.back, stage, phase)
     fence_async_shared()
     scores = warpgroup_mma(only_tile(q_smem.right), kv_smem.right.index(stage).permute((1, 0)), scores, is_async=True)
-    positions = kv_smem.positions.index(stage).load(gl.SliceLayout(0, _SCORES))
-    return gl.where(positions[None, :] <= last_seen[:, None], warpgroup_mma_wait(0, deps=[scores]), -float("inf"))
+    positions = kv_smem.positions.index(beside)
+    latest = gl.max(positions.load(gl.BlockedLayout([2], [32], [4], [0])), 0)
+    scores = warpgroup_mma_wait(0, deps=[scores])
+    if latest > job.first_position + job.first_row // CFG.heads:  # some row does not see some key
+        last_seen = job.first_position + (job.first_row + gl.arange(0, CFG.rows, _ROWS)) // CFG.heads
+        is_seen = positions.load(gl.SliceLayout(0, _SCORES))[None, :] <= last_seen[:, None]
+        scores = gl.where(is_seen, scores, -float("inf"))
+    return scores
+
+
+@gluon.jit
+def _lane_sums(probs: gl.tensor) -> gl.tensor:
+    """What each of a row's lanes has. The lanes meet only at a job's end."""
+    by_lane = probs.reshape([64, KEYS // 8, 4, 2]).permute(0, 2, 1, 3).reshape([64, 4, KEYS // 4])
+    return gl.convert_layout(gl.sum(by_lane, 2), ROW_LANES, True)
+
+
+@gluon.jit
+def _row_sums(lane_sums: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(gl.sum(lane_sums, 1), _ROWS, True)
 
 
 @gluon.jit
@@ -102,32 +133,34 @@ def lead(
     jobs, count, scales = gl.to_tensor(0), gl.to_tensor(0), scales_for(log2_scale)
     job = take_job(q_smem, jobs)
     while job.steps > 0:
-        last_seen = job.first_position + (job.first_row + gl.arange(0, CFG.rows, _ROWS)) // CFG.heads
-        row_sum = gl.zeros([CFG.rows], gl.float32, _ROWS)
-        row_max = row_sum + scales.least
+        row_max = gl.zeros([CFG.rows], gl.float32, _ROWS) + scales.least
+        sums = gl.zeros([CFG.rows, 4], gl.float32, ROW_LANES)
         acc, last = gl.zeros([CFG.rows, CFG.half], gl.float32, ACC), count + job.steps - 1
         for tile in range(count, last + 1):
-            scores = _score(q_smem, kv_smem, tile, last_seen, CFG)
-            probs, rescale, new_max = online_softmax(scores, row_max, scales)
+            probs, rescale, row_max = online_softmax(_score(q_smem, kv_smem, tile, job, CFG), row_max, scales)
             acc *= gl.convert_layout(rescale, gl.SliceLayout(1, ACC), True)[:, None]
-            rounded, stage = probs.to(CFG.dtype), stage_of(kv_smem.left, tile)[0]
+            rounded, stage = probs.to(CFG.dtype), half_stage(kv_smem, tile, 0, CFG)[0]
             operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, ACC, 2), True)
             summing = warpgroup_mma(operand, kv_smem.left.index(stage), acc, is_async=True)
 
-            row_max, row_sum = new_max, row_sum * rescale + gl.sum(probs, 1)
+            sums = sums * gl.convert_layout(rescale, gl.SliceLayout(1, ROW_LANES), True)[:, None] + _lane_sums(probs)
             producer_acquire(p_smem.pipeline, 0, tile & 1)
             p_smem.probs.store(rounded)
             p_smem.rescale.store(rescale)
-            p_smem.row_sum.store(row_sum)
+            if tile == last:
+                p_smem.row_sum.store(denominators(epilogue, job, _row_sums(sums), row_max * scales.true, CFG))
             producer_commit(p_smem.pipeline, 0)
             consumer_release(q_smem.pipeline, 0, tile == last, SYNC=False)
+            if CFG.converts:
+                consumer_release(kv_smem.beside, stage_of(kv_smem.rope, tile)[0], SYNC=False)
             acc, operand = warpgroup_mma_wait(0, deps=[summing, operand])
             consumer_release(kv_smem.front, stage, tile < last)
 
-        final = stage_of(kv_smem.left, last)[0]
-        _finish(epilogue, job, acc, row_sum, kv_smem.left.index(final), 0, CFG)
+        final = half_stage(kv_smem, last, 0, CFG)[0]
+        total = p_smem.row_sum.load(_ROWS)
+        _finish(epilogue, job, acc, total, kv_smem.left.index(final), 0, CFG)
         consumer_release(kv_smem.front, final)
-        store_lse(epilogue, job, log_sum_exp(row_max, row_sum, scales), CFG)
+        store_lse(epilogue, job, log_sum_exp(row_max, _row_sums(sums), scales), CFG)
         jobs, count = jobs + 1, last + 1
         job = take_job(q_smem, jobs)
 
@@ -144,13 +177,13 @@ def follow(q_smem: gl.tuple, kv_smem: gl.tuple, p_smem: gl.tuple, epilogue: gl.t
             consumer_wait(p_smem.pipeline, 0, tile & 1)
             fence_async_shared()
             acc *= p_smem.rescale.load(gl.SliceLayout(1, ACC))[:, None]
-            stage = stage_of(kv_smem.right, tile)[0]
+            stage = half_stage(kv_smem, tile, 1, CFG)[0]
             summing = warpgroup_mma(p_smem.probs, kv_smem.right.index(stage), acc, is_async=True)
             acc = warpgroup_mma_wait(0, deps=[summing])
             consumer_release(kv_smem.back, stage, tile < last)
             consumer_release(p_smem.pipeline, 0, tile < last, SYNC=False)
 
-        row_sum, final = p_smem.row_sum.load(gl.SliceLayout(1, ACC)), stage_of(kv_smem.right, last)[0]
+        row_sum, final = p_smem.row_sum.load(gl.SliceLayout(1, ACC)), half_stage(kv_smem, last, 1, CFG)[0]
         consumer_release(p_smem.pipeline, 0)
         _finish(epilogue, job, acc, row_sum, kv_smem.right.index(final), 1, CFG)
         consumer_release(kv_smem.back, final)

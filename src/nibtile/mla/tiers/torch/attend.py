@@ -121,8 +121,11 @@ def _attend(
         acc.mul_(rescale).baddbmm_(weights, values)
         row_max = new_max
 
+    total = row_sum
+    if params.sinks is not None:
+        total = row_sum + (params.sinks.repeat_interleave(queries)[:, None] - row_max).exp_()
     result = (
-        (acc / row_sum)
+        (acc / total)
         .masked_fill_(row_sum == 0, 0)
         .view(tiles, heads, queries, *(shape[3:] if weight is None else [width]))
     )

@@ -3,19 +3,18 @@
 import torch
 from torch import Tensor
 
-from nibtile.mla.params import SCALE_GROUP, AppendParams, AttentionParams, stored_fp8
+from nibtile.mla.params import SCALE_GROUP, AppendParams, AttentionParams, Paging, stored_fp8
 from nibtile.runtime.integers import row_passes
 from nibtile.runtime.slots import redirected
 
 
-def gather(
-    params: AttentionParams, requests: Tensor, keys: Tensor, firsts: Tensor, ends: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Float32 latent and rope rows `[requests, keys, width]`, and which exist. The others are zeros."""
-    (pages, tokens), paging = params.latent_cache.shape[:2], params.paging
-    outer, inner = requests[:, None], keys[None, :]
-    if params.table is not None:
-        entries, offsets = params.table[outer, inner // paging.page_size].long(), inner % paging.page_size
+def locate(
+    cache: Tensor, table: Tensor | None, paging: Paging, requests: Tensor, keys: Tensor
+) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    """An index of the cache for `keys [requests or 1, count]`, and which of them it has."""
+    (pages, tokens), outer, inner = cache.shape[:2], requests[:, None], keys
+    if table is not None:
+        entries, offsets = table[outer, inner // paging.page_size].long(), inner % paging.page_size
         if paging.mode == "slabs":
             inner = entries.clamp(-1, tokens) * paging.page_size + offsets
         elif paging.mode == "slots":
@@ -23,14 +22,26 @@ def gather(
         else:
             outer, inner = entries, offsets
     at = outer.clamp(0, pages - 1), inner.clamp(0, tokens - 1)
-    present = (at[0] == outer) & (at[1] == inner) & (keys >= firsts[:, None]) & (keys < ends[:, None])
+    return at, (at[0] == outer) & (at[1] == inner)
+
+
+def e4m3_values(codes: Tensor) -> Tensor:
+    """Bytes in float32. A look-up is several times as fast as a CPU's conversion."""
+    values = torch.arange(256, dtype=torch.uint8, device=codes.device).view(torch.float8_e4m3fn).float()
+    return values.index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+def gather(
+    params: AttentionParams, requests: Tensor, keys: Tensor, firsts: Tensor, ends: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Float32 latent and rope rows `[requests, keys, width]`, and which exist. The others are zeros."""
+    at, present = locate(params.latent_cache, params.table, params.paging, requests, keys[None])
+    present = present & (keys >= firsts[:, None]) & (keys < ends[:, None])
     rope = params.rope_cache[at].flatten(2)
     if params.latent_scales is None:
         latent = params.latent_cache[at].flatten(2)
     else:
-        values = torch.arange(256, dtype=torch.uint8, device=keys.device).view(torch.float8_e4m3fn).float()
-        codes = params.latent_cache[at]  # a look-up is several times as fast as a CPU's conversion
-        groups = values.index_select(0, codes.flatten().int()).view(*present.shape, -1, SCALE_GROUP)
+        groups = e4m3_values(params.latent_cache[at]).view(*present.shape, -1, SCALE_GROUP)
         latent = groups.mul_(params.latent_scales[at][..., None]).flatten(2).to(rope.dtype)
     if latent.is_cuda or not present.all():
         latent, rope = (rows.masked_fill_(~present[..., None], 0) for rows in (latent, rope))

@@ -2,6 +2,7 @@
 
 from nibtile.mla.tiers.torch.attend import attention, prefill
 from nibtile.mla.tiers.torch.cache import append
+from nibtile.mla.tiers.torch.index import index_topk
 from nibtile.mla.tiers.torch.parts import merge
 
-__all__ = ["append", "attention", "merge", "prefill"]
+__all__ = ["append", "attention", "index_topk", "merge", "prefill"]

@@ -1,14 +1,16 @@
 """The tier's function for each op, and which form of prefill a call takes."""
 
 from nibtile.mla.common.forms import absorbed, expanded, should_expand
-from nibtile.mla.params import PrefillParams
+from nibtile.mla.common.index_passes import in_passes
+from nibtile.mla.params import IndexParams, PrefillParams
+from nibtile.mla.tiers.triton import index_scores, index_select
 from nibtile.mla.tiers.triton.append_rows import append
 from nibtile.mla.tiers.triton.expand_cache import expand_cache
 from nibtile.mla.tiers.triton.expanded_attention import expanded_attention
 from nibtile.mla.tiers.triton.merge_parts import merge
 from nibtile.mla.tiers.triton.split_attention import attention
 
-__all__ = ["append", "attention", "merge", "prefill"]
+__all__ = ["append", "attention", "index_topk", "merge", "prefill"]
 
 
 def prefill(prefill_params: PrefillParams) -> None:
@@ -20,3 +22,7 @@ def prefill(prefill_params: PrefillParams) -> None:
         expanded(params, weight, longest, expand_cache, expanded_attention)
     else:
         absorbed(weight, params, attention)
+
+
+def index_topk(params: IndexParams) -> None:
+    in_passes(params, index_scores.tile_queries(params), index_scores.score, index_select.select)

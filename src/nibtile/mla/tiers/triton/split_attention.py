@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from nibtile.mla.common.paging import key_range, load_entries, place_keys
-from nibtile.mla.common.softmax import LN_2, online_softmax
+from nibtile.mla.common.softmax import LN_2, online_softmax, with_sinks
 from nibtile.mla.common.splits import SIZES, attend_in_splits, find_rows, find_split, flat_rows, store_split
 from nibtile.mla.params import AttentionParams
 from nibtile.mla.tiers.triton.heuristics import attention_config
@@ -51,6 +51,7 @@ def _attention_kernel(
     cu_seqlens: "tl.tensor | None",
     out: tl.tuple,
     lse: "tl.tensor | None",
+    sinks: "tl.tensor | None",
     table_stride: tl.tensor,
     entry_stride: tl.tensor,
     requests: tl.tensor,
@@ -125,7 +126,8 @@ def _attention_kernel(
         scores = tl.where(visible, scores * log2_scale, -float("inf"))
         row_max, row_sum, acc = online_softmax(scores, latent, row_max, row_sum, acc)
 
-    values, tile = acc * tl.where(row_sum == 0, 0.0, 1.0 / row_sum)[:, None], (batch, queries, end_row)
+    total = with_sinks(row_sum, sinks, head, row_max)
+    values, tile = acc * tl.where(total == 0, 0.0, 1.0 / total)[:, None], (batch, queries, end_row)
     store_split(out, tile, rows, first_feature + tl.arange(0, CFG.latent_tile), values, row_sum != 0, CFG)
     if lse is not None:
         tl.store(lse + flat_rows(tile, rows, CFG), (row_max + tl.log2(row_sum)) * LN_2, owned & (first_feature == 0))

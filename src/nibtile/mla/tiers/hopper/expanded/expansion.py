@@ -203,6 +203,7 @@ def expand_cache(params: AttentionParams, weight: Tensor, requests: slice, longe
     config = kernel_config(
         lanes=0,
         key_by_key=False,
+        converts=False,
         latent=latent_width,
         rope=rope_width,
         dtype=element_type(weight.dtype),
