@@ -222,9 +222,9 @@ def test_the_report_gives_reasons():
     report = hf.accelerate(tiny("kimi_linear"))
     assert report.changed == {"model.layers.1.self_attn": "MLA attention"}
     assert "a gate for each feature" in report.left["model.layers.0.self_attn"]
-    sparse = tiny("deepseek_v32")
+    sparse = tiny("deepseek_v32", index_head_dim=256)
     before = logits_of(sparse)
-    assert str(hf.accelerate(sparse)).startswith("left model.layers.*.self_attn (2): it is sparse attention")
+    assert str(hf.accelerate(sparse)).startswith("left model.layers.*.self_attn (2): its indexer has too many")
     assert torch.equal(logits_of(sparse), before)
     assert set(hf.accelerate(tiny("youtu").double()).left.values()) == {"it is in float64"}
     assert str(hf.accelerate(tiny("llama"))) == "nothing to change"

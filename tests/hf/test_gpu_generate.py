@@ -710,3 +710,15 @@ def test_compiling_shows_progress(monkeypatch, capsys):
     for is_first in True, False:
         model.generate(tokens(1, 5), max_new_tokens=2)
         assert ("compiling kernels" in capsys.readouterr().err) == is_first
+
+
+@pytest.mark.parametrize("kind", ["glm_moe_dsa", "deepseek_v4"])
+def test_a_sparse_models_cache_grows_and_serves_the_next_turn(monkeypatch, steps, kind):
+    monkeypatch.setattr(caches, "_SPARE_TOKENS", 1)
+    model, mask = made(kind), (torch.arange(60) >= torch.tensor([[0], [7]])).to(DEVICE)
+    first = check(model, tokens(2, 45), attention_mask=mask[:, :45], max_new_tokens=23)
+    assert len(steps) == 22
+    ids = torch.cat([first.sequences, tokens(2, 3)], 1)
+    options = {"attention_mask": torch.nn.functional.pad(mask, (0, 11), value=True), "max_new_tokens": 4}
+    found, expected = check(model, ids, **options, **cache_of(first)), check(model, ids, **options)
+    assert relative_error(torch.stack(found.logits), torch.stack(expected.logits)) <= 2e-5

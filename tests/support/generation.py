@@ -43,7 +43,7 @@ OPTIONS = {"max_new_tokens": 6, "eos_token_id": None, "return_dict_in_generate":
 def made(kind="llama", dtype=torch.float32, format="nvfp4", dense=("lm_head", "v_proj"), device="cpu", **changes):
     model = tiny(kind, dtype, **FAMILIES.get(kind, {}) | changes)
     for name, layer in list(model.named_modules()) if format else ():
-        if type(layer) is torch.nn.Linear and not name.endswith((*dense, "kv_b_proj")):
+        if type(layer) is torch.nn.Linear and not name.endswith((*dense, "kv_b_proj", "weights_proj")):
             model.set_submodule(name, FP4Linear.from_linear(layer, format))
         elif type(layer).__name__.endswith("Experts"):
             model.set_submodule(name, _in_fp4(layer, format))

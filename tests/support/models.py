@@ -70,17 +70,45 @@ _OTHERS = {
     "gemma2": {"sliding_window": 6},
     "llama4_text": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size_mlp": 96},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "deepseek_v32": _DEEPSEEK | {"index_topk": 4, "index_head_dim": 16, "index_n_heads": 2},
+}
+# With 16 heads an indexer's scores are seldom 0, and so seldom tie.
+_CHOOSING = {"index_topk": 6, "index_head_dim": 32, "index_n_heads": 16}
+_SHARED = {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}
+_V4_LAYERS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
+SPARSE_MODELS = {
+    "deepseek_v32": _DEEPSEEK | _CHOOSING,
+    "glm_moe_dsa": _DEEPSEEK | _CHOOSING | _SHARED,
+    "axk2": _DEEPSEEK | _CHOOSING,
+    "hy_v4": _DEEPSEEK | _CHOOSING | _SHARED,
+    "glm5_next_text": _DEEPSEEK
+    | _CHOOSING
+    | _SHARED
+    | {"layer_types": ["deepseek_sparse_attention"] * 3, "qk_rope_head_dim": 0, "index_kpool": 3},
+    "deepseek_v4": _CHOOSING
+    | _EXPERTS
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": _V4_LAYERS,
+        "compress_rates": dict(zip(_V4_LAYERS[1:], (2, 5), strict=True)),
+    }
+    | {"num_key_value_heads": 1, "head_dim": 32, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32}
+    | {"sliding_window": 4, "index_topk": 3, "n_routed_experts": 4, "partial_rotary_factor": 0.25},
 }
 
 
 def tiny(kind, dtype=torch.float32, **changes):
     """No weight is left at 0 or 1, where leaving it out would not show."""
-    sizes = _COMMON | (LATENT_MODELS | DELTA_MODELS | _OTHERS).get(kind, {}) | changes
+    sizes = _COMMON | (LATENT_MODELS | DELTA_MODELS | SPARSE_MODELS | _OTHERS).get(kind, {}) | changes
     config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(sizes)))
     torch.manual_seed(0)
     if kind == "mistral4":
         model = transformers.Mistral4ForCausalLM._from_config(config, dtype=dtype)
+    elif kind == "glm5_next_text":
+        vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32, "out_hidden_size": 64}
+        whole = transformers.Glm5NextConfig(
+            text_config=config.to_dict(), vision_config=vision | {"projection_intermediate_size": 32}
+        )
+        model = transformers.Glm5NextForConditionalGeneration._from_config(whole, dtype=dtype)
     else:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     with torch.no_grad():

@@ -105,6 +105,11 @@ class AttentionParams(NamedTuple):
     def with_heads(self, heads: slice) -> "AttentionParams":
         return self.with_rows(lambda rows: rows[:, :, heads])
 
+    def with_requests(self, some: slice) -> "AttentionParams":
+        """Of a sparse call."""
+        lengths, table = (None if each is None else each[some] for each in (self.lengths, self.table))
+        return self.with_rows(lambda rows: rows[some])._replace(lengths=lengths, table=table)
+
     def with_contiguous_vectors(self) -> "AttentionParams":
         """Kernels take no strides for the tensors that hold one number a request."""
         lengths, first_key, edges = (

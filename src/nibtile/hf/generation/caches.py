@@ -1,16 +1,36 @@
 """Which of transformers' caches a fused step can take over."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
+from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 
 from nibtile.hf.generation.decoder import Decoder, Delta, Grouped
 from nibtile.hf.generation.eligible import require
+from nibtile.hf.layers.pooling import states_of
 from nibtile.runtime.checks import FLOATS
-from nibtile.runtime.integers import round_up
+from nibtile.runtime.integers import ceil_div, round_up
 
 _SPARE_TOKENS = 256  # or a quarter of those in use, if that is more
+# By name, since no release of transformers has them all.
+_WHOLE = "DynamicLayer", "DynamicIndexedLayer", "DynamicCompressedLayer"
+_WINDOWS = (
+    "DynamicSlidingWindowLayer",
+    "DynamicSlidingWindowCompressedLayer",
+    "DeepseekV4HCACache",
+    "DeepseekV4CSACache",
+)
+
+
+class Extra(NamedTuple):
+    """Where a sparse layer keeps a tensor `[B, rows, D]` beside its keys."""
+
+    holder: dict[str, Any]
+    name: str
+    tokens: int  # for each row, or 0 for a tail, which does not grow
+
+    def rows_for(self, length: int) -> int:
+        return ceil_div(length, self.tokens) if self.tokens else self.holder[self.name].shape[1]
 
 
 def capacity_for(length: int) -> int:
@@ -22,7 +42,7 @@ def is_recurrent(layer: Any) -> bool:
 
 
 def window_of(layer: Any) -> int | None:
-    return layer.sliding_window if type(layer) is DynamicSlidingWindowLayer else None
+    return layer.sliding_window if type(layer).__name__ in _WINDOWS else None
 
 
 def tensors_of(layer: Any) -> tuple[Tensor, Tensor]:
@@ -30,10 +50,26 @@ def tensors_of(layer: Any) -> tuple[Tensor, Tensor]:
     return (layer.conv_states[0], layer.recurrent_states[0]) if is_recurrent(layer) else (layer.keys, layer.values)
 
 
+def extras_of(layer: Any) -> list[Extra]:
+    """A tail has its pool's keys and gates, or twice as many of twice the width."""
+    (states, tails), extras = states_of(layer), []
+    for name, each in states.items():
+        if (tail := tails.get(name)) is None:
+            extras.append(Extra(states, name, 1))
+        else:
+            extras += Extra(states, name, tail.shape[1] * 2 * each.shape[2] // tail.shape[2]), Extra(tails, name, 0)
+    return extras + [Extra(vars(layer), "indexer_keys", 1)] * (vars(layer).get("indexer_keys") is not None)
+
+
+def can_step_back(layer: Any) -> bool:
+    """A key can be left out, but a state or a tail has changed for good."""
+    return not is_recurrent(layer) and all(each.tokens for each in extras_of(layer))
+
+
 def check_kind(cache: Any) -> None:
     require(type(cache) is DynamicCache and not cache.offloading, "its cache is no plain DynamicCache")
     for layer in cache.layers:
-        is_known = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer)
+        is_known = is_recurrent(layer) or type(layer).__name__ in _WHOLE + _WINDOWS
         require(is_known and not getattr(layer, "record_past", False), "its cache has another kind of layer")
 
 

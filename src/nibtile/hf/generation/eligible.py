@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nibtile.hf.generation.cpu import linears
-from nibtile.hf.layers import packing
+from nibtile.hf.layers import compressed, indexers, latent, packing
 from nibtile.hf.layers.overrides import is_overridden, is_stock
 from nibtile.hf.layers.plain import hooks_of
 from nibtile.runtime.torch_internals import is_autocast_enabled, is_compiled, is_observed
@@ -26,6 +26,7 @@ CAPTURED = (
     *("gemma", "gemma2", "gemma3", "phi", "phi3", "olmo2", "olmo3", "olmoe", "cohere", "cohere2", "glm4", "exaone4"),
     *("starcoder2", "stablelm", "gpt_neox", "gpt2", "ministral", "seed_oss", "ernie4_5"),
     *("minicpm3", "mistral4", "axk1", "kimi_linear", "olmo_hybrid"),
+    *("deepseek_v32", "glm_moe_dsa", "axk2", "hy_v4", "deepseek_v4"),
 )
 PREPARE_ALIKE = ("phi3", "gemma3")  # Their own preparations differ only for a prompt, or for longrope.
 CACHE_NAMES = "cache", "past_key_values"
@@ -33,7 +34,14 @@ _OWN = "torch.", "transformers.", "kernels."  # transformers decorates its layer
 _READ = {"input_ids", "attention_mask", "position_ids", "use_cache", "return_dict", "logits_to_keep", *CACHE_NAMES}
 _UNREAD = {"mm_token_type_ids", "image_grid_thw", "video_grid_thw"}  # they only make positions, which are given
 _HEADS = "ForCausalLM", "ForConditionalGeneration", "LMHeadModel"
-_ATTENTIONS = "sdpa", "eager", "nibtile_mla", "flash_attention_2", "flash_attention_3"
+_ATTENTIONS = (
+    "sdpa",
+    "eager",
+    latent.IMPLEMENTATION,
+    compressed.IMPLEMENTATION,
+    "flash_attention_2",
+    "flash_attention_3",
+)
 
 
 class Unsupported(Exception):
@@ -104,6 +112,7 @@ def check_rotary(module: Any) -> None:
 
 def check_unhooked(module: Any) -> None:
     is_own = is_stock(module, "forward") or is_overridden(module, "forward", linears.forward) or packing.is_cut(module)
+    is_own = is_own or indexers.is_changed(module) or compressed.is_changed(module)
     is_free = all(map(_is_harmless, hooks_of(module))) and "_hf_hook" not in vars(module)
     if not (is_own and is_free) or is_compiled(module):
         raise Unsupported(f"a {type(module).__name__} has hooks, is offloaded, or has another forward")

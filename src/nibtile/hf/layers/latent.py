@@ -1,6 +1,8 @@
 """MLA layers. Their `expand_kv` becomes the identity, so the attention function gets the compressed cache."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +14,14 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 from transformers.utils import is_tracing
 
 from nibtile import mla
-from nibtile.hf.layers.overrides import is_overridden, is_stock, override, remove_override
+from nibtile.hf.layers.overrides import (
+    is_overridden,
+    is_stock,
+    override,
+    remove_override,
+    restore_attention,
+    switch_attention,
+)
 from nibtile.hf.layers.plain import is_linear_map
 from nibtile.hf.layers.spans import as_spans, is_spans, outer_bounds, to_dense
 from nibtile.runtime.autograd import wants_gradient
@@ -20,23 +29,25 @@ from nibtile.runtime.autograd import wants_gradient
 KIND = "MLA attention"
 IMPLEMENTATION = "nibtile_mla"
 _SHORT_PROMPT = 256
-_BEFORE = "_attention_before_nibtile"
 
 
 def matches(module: Module) -> bool:
-    return hasattr(module, "kv_b_proj")
+    return hasattr(module, "kv_b_proj") and not hasattr(module, "indexer")
 
 
 def is_changed(module: Module) -> bool:
     return is_overridden(module, "expand_kv", _keep_compressed)
 
 
-def obstacle(layer: Any) -> str | None:
-    if hasattr(layer, "indexer"):
-        return "it is sparse attention, which transformers runs on expanded keys"
+def is_on(layer: Any) -> bool:
+    """False once the user has chosen another attention function. A sparse layer's has a longer name."""
+    return (layer.config._attn_implementation or "").startswith(IMPLEMENTATION)
+
+
+def obstacle(layer: Any, takes_sinks: bool = False) -> str | None:
     if not all(hasattr(layer, name) for name in ("expand_kv", "qk_nope_head_dim", "config")):
         return "it expands its keys in a way of its own"
-    if hasattr(layer, "sinks") or getattr(layer.kv_b_proj, "bias", None) is not None:
+    if (hasattr(layer, "sinks") and not takes_sinks) or getattr(layer.kv_b_proj, "bias", None) is not None:
         return "it has attention sinks, or a bias on its keys"
     if layer.config.output_attentions:  # transformers allows that only with its eager attention
         return "its config asks for attention weights"
@@ -46,24 +57,17 @@ def obstacle(layer: Any) -> str | None:
 
 
 def change(layer: Any) -> None:
-    if layer.config._attn_implementation != IMPLEMENTATION:
-        vars(layer)[_BEFORE] = layer.config._attn_implementation
-        layer.config._attn_implementation_internal = IMPLEMENTATION
+    switch_attention(layer, IMPLEMENTATION)
     override(layer, "expand_kv", _keep_compressed)
 
 
 def restore(layer: Any) -> None:
     remove_override(layer, "expand_kv", _keep_compressed)
-    if _BEFORE in vars(layer):
-        before = vars(layer).pop(_BEFORE)
-        if layer.config._attn_implementation == IMPLEMENTATION:
-            layer.config._attn_implementation_internal = before
+    restore_attention(layer, IMPLEMENTATION)
 
 
 def _keep_compressed(layer: Any, latent: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
-    if layer.config._attn_implementation == IMPLEMENTATION:
-        return latent, rope
-    return type(layer).expand_kv(layer, latent, rope)  # the user has since chosen another attention function
+    return (latent, rope) if is_on(layer) else type(layer).expand_kv(layer, latent, rope)
 
 
 def _mask(batch_size: int, q_length: int, kv_length: int, **options: Any) -> Tensor | None:
@@ -84,28 +88,46 @@ def _mask(batch_size: int, q_length: int, kv_length: int, **options: Any) -> Ten
 
 
 def _attend(
-    layer: Any, query: Tensor, latent: Tensor, rope: Tensor, mask: Any, *, scaling: float, **options: Any
+    layer: Any, query: Tensor, latent: Tensor, rope: Tensor, mask: Any, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    (batch, _, queries, _), keys = query.shape, latent.shape[2]
+    seen = _keys_seen(mask, options.get("cu_seq_lens_q"), batch, queries, keys)
+    dense_mask = partial(to_dense, mask, queries, keys) if is_spans(mask) else lambda: mask
+    return attend(layer, query, latent, rope, seen, dense_mask, **options)
+
+
+def attend(
+    layer: Any,
+    query: Tensor,
+    latent: Tensor,
+    rope: Tensor,
+    seen: dict[str, Any] | None,
+    dense_mask: Callable[[], Tensor | None],
+    *,
+    scaling: float,
+    **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """`query` is `[B, H, S, nope + R]`, and the caches `[B, 1, T, features]`. Returns `[B, S, H, v]`.
 
-    Where the operators cannot give the stock layer's result, the keys are expanded as they are there.
+    `seen` has the operators' arguments for the mask, if there are any. Where the operators cannot give the stock
+    layer's result, the keys are expanded as they are there.
     """
-    (batch, _, queries, _), keys, boundaries = query.shape, latent.shape[2], options.get("cu_seq_lens_q")
+    (batch, _, queries, _), sinks = query.shape, options.get("s_aux")
     wants_weights = options.get("output_attentions", layer.config.output_attentions)
-    seen = _keys_seen(mask, boundaries, batch, queries, keys) if _may_absorb(layer, query, latent, rope) else None
-    if boundaries is None and _is_short_on_a_cpu(query, keys):
+    is_packed = seen is not None and "cu_seqlens_q" in seen
+    if not _may_absorb(layer, query, latent, rope, sinks) or (
+        not is_packed and _is_short_on_a_cpu(query, latent.shape[2])
+    ):
         seen = None
     if seen is None or wants_weights or options.get("dropout") or options.get("is_causal") is False:
         key, value = type(layer).expand_kv(layer, latent, rope) if is_changed(layer) else (latent, rope)
-        mask = to_dense(mask, queries, keys) if is_spans(mask) else mask
-        if wants_weights:
-            return _attend_eagerly(layer, query, key, value, mask, scaling=scaling, **options)
-        return sdpa_attention_forward(layer, query, key, value, mask, scaling=scaling, **options)
+        function: Any = _attend_eagerly if wants_weights or sinks is not None else sdpa_attention_forward
+        return function(layer, query, key, value, dense_mask(), scaling=scaling, **options)
 
     nope, heads = layer.qk_nope_head_dim, query.shape[1]
     q, latent, rope = query.transpose(1, 2), latent[:, 0].to(query.dtype), rope[:, 0].to(query.dtype)
     weight = _weight_of(layer.kv_b_proj, latent).unflatten(0, (heads, -1))
-    if boundaries is not None:  # one page holds all the sequences
+    if is_packed:  # one page holds all the sequences
         q, latent, rope = q.flatten(0, 1), latent.flatten(0, 1)[None], rope.flatten(0, 1)[None]
     elif queries == 1:  # `attention` costs the host a tenth of what `prefill` does
         absorbed = q[:, 0, :, :nope].transpose(0, 1).bmm(weight[:, :nope]).transpose(0, 1)[:, None]
@@ -124,7 +146,7 @@ def _is_short_on_a_cpu(query: Tensor, keys: int) -> bool:
     return keys <= (_SHORT_PROMPT if query.shape[2] == keys else _SHORT_PROMPT // 16)
 
 
-def _may_absorb(layer: Any, *inputs: Tensor) -> bool:
+def _may_absorb(layer: Any, *inputs: Tensor | None) -> bool:
     if not is_changed(layer) or wants_gradient(*inputs, *layer.kv_b_proj.parameters()):
         return False
     return is_linear_map(layer.kv_b_proj)

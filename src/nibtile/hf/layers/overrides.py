@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.nn import Module
 
+_BEFORE = "_attention_before_nibtile"
+
 
 def _slot(module: Module, method: str) -> str:
     """A `device_map`'s hooks take `forward` for themselves, and call the module's own by another name."""
@@ -33,6 +35,20 @@ def remove_override(module: Module, method: str, function: Callable[..., Any]) -
         del vars(module)[slot]
     else:
         vars(module)[slot] = getattr(type(module), method).__get__(module)
+
+
+def switch_attention(layer: Any, implementation: str) -> None:
+    """Of the config that all layers share. The first to change it remembers what it was."""
+    if not (layer.config._attn_implementation or "").startswith(implementation):
+        vars(layer)[_BEFORE] = layer.config._attn_implementation
+        layer.config._attn_implementation_internal = implementation
+
+
+def restore_attention(layer: Any, implementation: str) -> None:
+    if _BEFORE in vars(layer):
+        before = vars(layer).pop(_BEFORE)
+        if (layer.config._attn_implementation or "").startswith(implementation):
+            layer.config._attn_implementation_internal = before
 
 
 def copy_with(module: Any, **attributes: Any) -> Any:

@@ -20,7 +20,7 @@ _JUMPS = "position_ids jump inside a packed sequence, where transformers' masks 
 
 
 def change(stack: Module, has_leaky_layers: bool) -> None:
-    """`stack` is the model that runs the decoder layers. Leaky ones are recurrent, and know neither mark."""
+    """`stack` is the model that runs the decoder layers. Leaky ones are recurrent or sparse, and know neither mark."""
     restore(stack)
     stack.register_forward_pre_hook(_mark_sequences, with_kwargs=True)
     if has_leaky_layers and is_stock(stack, "forward"):

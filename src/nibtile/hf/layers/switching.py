@@ -5,14 +5,14 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from nibtile.hf.generation import entry
-from nibtile.hf.layers import batching, delta, latent, packing
+from nibtile.hf.layers import batching, compressed, delta, latent, packing, sparse
 from nibtile.hf.report import Report
 
-_KINDS = latent, delta
+_KINDS = sparse, compressed, latent, delta
 
 
 def accelerate(model: Module) -> Report:
-    """Move a transformers model's MLA and gated delta layers onto nibtile's operators, in place.
+    """Move a transformers model's MLA, sparse MLA and gated delta layers onto nibtile's operators, in place.
 
     Its `generate` also takes a fused decode step, which on a GPU is one CUDA graph.
     Weights, caches and what is saved stay as they are. `restore` undoes it, and a second call changes nothing more.
@@ -31,8 +31,7 @@ def accelerate(model: Module) -> Report:
                 report.changed[name] = kind.KIND
                 stacks.add(_stack_of(model, name))
     for stack in stacks:
-        leaks = any(hasattr(each, "conv1d") and not delta.is_changed(each) for each in stack.modules())
-        packing.change(stack, leaks)
+        packing.change(stack, any(map(_leaks, stack.modules())))
     for each in model.modules():
         batching.change(each)
     return report
@@ -47,6 +46,12 @@ def restore(model: Module) -> None:
         for kind in _KINDS:
             if kind.is_changed(layer):
                 kind.restore(layer)
+
+
+def _leaks(layer: Module) -> bool:
+    """Whether it would let a packed sequence see the one before."""
+    is_sparse = sparse.is_changed(layer) or compressed.is_changed(layer)
+    return is_sparse or (hasattr(layer, "conv1d") and not delta.is_changed(layer))
 
 
 def _check_model(model: Module) -> Module:

@@ -1,4 +1,4 @@
-"""Prefill on a GPU, in its absorbed and its expanded form. Both go through the heads in passes of bounded workspace."""
+"""Prefill on a GPU, in its absorbed and its expanded form. Both go in passes of bounded workspace."""
 
 from collections.abc import Callable, Iterator
 
@@ -52,10 +52,15 @@ def _absorbed_pass(params: AttentionParams, weight: Tensor, attend: Callable[[At
 
 def absorbed(weight: Tensor, params: AttentionParams, attend: Callable[[AttentionParams], None]) -> None:
     """`attend` is a tier's `attention`."""
-    head_bytes = (
-        params.out.shape[0] * params.out.shape[1] * (2 * weight.shape[2] + weight.shape[1]) * weight.element_size()
+    row_bytes, (requests, queries, heads) = (
+        (2 * weight.shape[2] + weight.shape[1]) * weight.element_size(),
+        params.out.shape[:3],
     )
-    for part, part_weight in _head_passes(params, weight, _WORKSPACE_BYTES // head_bytes):
+    if params.addressing == "slots":  # a query's keys are gathered once for all its heads
+        for some in row_passes(requests, heads * row_bytes, _WORKSPACE_BYTES):
+            _absorbed_pass(params.with_requests(some), weight, attend)
+        return
+    for part, part_weight in _head_passes(params, weight, _WORKSPACE_BYTES // (requests * queries * row_bytes)):
         _absorbed_pass(part, part_weight, attend)
 
 

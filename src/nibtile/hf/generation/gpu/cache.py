@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nibtile.hf.generation.caches import capacity_for, count_tokens, is_recurrent, tensors_of, window_of
+from nibtile.hf.generation.caches import capacity_for, count_tokens, extras_of, is_recurrent, tensors_of, window_of
 from nibtile.hf.generation.gpu.arena import Arena
 
 
@@ -28,6 +28,7 @@ class Buffers(NamedTuple):
     first_keys: Tensor | None  # int32 [B], where only the keys before those are hidden
     counters: Tensor  # int32 [B], zeros
     layers: tuple[tuple[Tensor, Tensor], ...]  # as `caches.tensors_of`, with room. A window's keys are a ring.
+    extras: tuple[dict[tuple[str, int], Tensor], ...]  # each layer's `caches.extras_of`, by name and tokens, with room
     logits: Tensor  # float32 [B, vocabulary]
 
 
@@ -37,8 +38,9 @@ class HeldCache:
         length: the tokens that the steps launched so far will leave in it.
     """
 
-    def __init__(self, start: Start, arena: Arena, tokens: Tensor, is_fused: bool) -> None:
-        """A fused step reads only the keys that there are, and a window's from a ring. The other reads under a mask."""
+    def __init__(self, start: Start, arena: Arena, tokens: Tensor, is_fused: bool, has_rings: bool) -> None:
+        """A fused step reads only the keys that there are. The other reads under a mask."""
+        self._has_rings = has_rings
         self._cache, self._arena, self._is_fused, shown = start.cache, arena, is_fused, start.shown
         batch, self.length = shown.shape
         self._counted = self.length
@@ -60,6 +62,7 @@ class HeldCache:
             first_keys,
             numbers("counters").zero_(),
             (),
+            (),
             arena.view("logits", start.logits.shape, torch.float32),
         )
         self._take_in(shown)
@@ -70,7 +73,7 @@ class HeldCache:
         if self.length < slots.shape[1]:
             return False
         self.hand_back(self.length, copies=False)
-        self.buffers = self.buffers._replace(layers=())
+        self.buffers = self.buffers._replace(layers=(), extras=())
         self._take_in(slots >= 0)
         return True
 
@@ -93,7 +96,7 @@ class HeldCache:
                     arena.release((index, place))
                 shape = (
                     *tensor.shape[:2],
-                    min(capacity, window) if window and self._is_fused else capacity,
+                    min(capacity, window) if window and self._has_rings else capacity,
                     tensor.shape[3],
                 )
                 pair.append(buffer := arena.view((index, place), shape, tensor.dtype))
@@ -106,12 +109,27 @@ class HeldCache:
             layers.append((pair[0], pair[1]))
             if window is None:  # which frees what it had
                 _put(layer, layers[-1], length, copies=False)
-        self.buffers = self.buffers._replace(slots=slots, layers=tuple(layers))
+        extras = [self._take_in_extras(index, capacity, length, grows) for index in range(len(layers))]
+        self.buffers = self.buffers._replace(slots=slots, layers=tuple(layers), extras=tuple(extras))
+
+    def _take_in_extras(self, index: int, capacity: int, length: int, grows: bool) -> dict[tuple[str, int], Tensor]:
+        buffers = {}
+        for extra in extras_of(self._cache.layers[index]):
+            tensor, key = extra.holder[extra.name], (index, *extra[1:])
+            if grows:
+                self._arena.release(key)
+            buffer = self._arena.view(key, (len(tensor), extra.rows_for(capacity), tensor.shape[2]), tensor.dtype)
+            buffer.zero_()[:, : tensor.shape[1]] = tensor
+            buffers[extra.name, extra.tokens], extra.holder[extra.name] = buffer, buffer[:, : extra.rows_for(length)]
+        return buffers
 
     def hand_back(self, length: int, copies: bool) -> None:
         """The cache gets the first `length` tokens. Only keys can be left out, and only one step's."""
-        for layer, pair in zip(self._cache.layers, self.buffers.layers, strict=False):
+        for layer, pair, extras in zip(self._cache.layers, self.buffers.layers, self.buffers.extras, strict=False):
             _put(layer, pair, length, copies)
+            for extra in extras_of(layer):
+                rows = extras[extra.name, extra.tokens][:, : extra.rows_for(length)]
+                extra.holder[extra.name] = rows.clone() if copies else rows
             count_tokens(layer, length - self._counted)
         self._counted = length
 

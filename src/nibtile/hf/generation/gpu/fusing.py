@@ -46,7 +46,7 @@ def with_fused_parts(module: Any) -> Any:
         return _TANH_GELU
     if kind.__module__ not in homes_of(CAPTURED):
         return module
-    if kind.__name__.endswith("RMSNorm"):
+    if kind.__name__.endswith("RMSNorm") and "weight" in module._parameters:
         return _as(_RmsNorm, module)
     return _as(_CohereNorm, module) if kind.__name__ in ("CohereLayerNorm", "Cohere2LayerNorm") else module
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import Cache
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from nibtile.hf.generation.caches import check_kind, is_recurrent, length_of
+from nibtile.hf.generation.caches import can_step_back, check_kind, length_of
 from nibtile.hf.generation.eligible import CACHE_NAMES, Unsupported, check_arguments, check_modes, require
 from nibtile.hf.generation.gpu.cache import HeldCache, Start
 from nibtile.hf.generation.gpu.choosing import Chooser
@@ -136,9 +136,9 @@ def _decode(
 
     chooser.choose(start.logits)
     if not has_ended():
-        runs_ahead = not (keeps_cache and any(map(is_recurrent, start.cache.layers)))  # a state cannot step back
+        runs_ahead = not keeps_cache or all(map(can_step_back, start.cache.layers))
         step_on = way.steps(start.cache, len(start.logits), session.arena)
-        held = HeldCache(start, session.arena, chooser.tokens, way.is_fused)
+        held = HeldCache(start, session.arena, chooser.tokens, way.is_fused, way.has_rings)
         length, span, replay = held.length, 0, None
 
         def launch() -> None:

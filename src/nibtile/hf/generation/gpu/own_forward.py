@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from transformers import Cache, GenerationMixin
-from transformers.cache_utils import StaticLayer
 
 from nibtile.hf.generation import eligible
 from nibtile.hf.generation.caches import is_recurrent, tensors_of
@@ -21,6 +20,8 @@ from nibtile.hf.generation.eligible import CACHE_NAMES, Unsupported, require
 from nibtile.hf.generation.gpu.arena import Arena
 from nibtile.hf.generation.gpu.cache import Buffers
 from nibtile.hf.generation.gpu.fusing import with_fused_parts
+from nibtile.hf.generation.gpu.held_layers import HeldKeys, HeldRing
+from nibtile.hf.layers import compressed, sparse
 from nibtile.runtime.torch_internals import ThreadMode
 
 _PARTS = "torch.nn.", "transformers.", "nibtile.nn", "peft.tuners.lora."
@@ -34,18 +35,6 @@ def span_for(length: int) -> int:
     """The next power of two, or three quarters of it."""
     power = max(_LEAST_SPAN, 1 << (length - 1).bit_length())
     return power * 3 // 4 if _LEAST_SPAN < power * 3 // 4 >= length else power
-
-
-class _Keys(StaticLayer):
-    """All layers share one length. A layer with a window has it in its mask."""
-
-    def __init__(self, keys: Tensor, values: Tensor, length: Tensor) -> None:
-        super().__init__(keys.shape[2])
-        self.keys, self.values, self.cumulative_length, self.is_initialized = keys, values, length, True
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        place = self.cumulative_length[None]
-        return self.keys.index_copy_(2, place, keys), self.values.index_copy_(2, place, values)
 
 
 class _NoHost(ThreadMode):
@@ -65,12 +54,13 @@ class ForwardStep(NamedTuple):
     states: list[Any]  # the cache's recurrent layers as the prompt left them, and None for the others
     held: Buffers
     span: int
+    has_rings: bool
 
     def launch(self) -> None:
         held, length, layers = self.held, self.held.lengths[0].long(), []
-        for state, (first, second) in zip(self.states, held.layers, strict=True):
+        for state, (first, second), extras in zip(self.states, held.layers, held.extras, strict=True):
             if state is None:
-                layers.append(_Keys(first[:, :, : self.span], second[:, :, : self.span], length))
+                layers.append((HeldRing if self.has_rings else HeldKeys)(first, second, extras, length, self.span))
                 continue
             layers.append(layer := copy.copy(state))
             layer.conv_states, layer.recurrent_states = {0: first}, {0: second}
@@ -105,6 +95,7 @@ class OwnForward:
         is_default = device.type != "cuda" or torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
         require(is_default, "it is not on the default stream")
         _check_modules(model, device)
+        self.has_rings = config._attn_implementation == compressed.IMPLEMENTATION
         self._model = with_fused_parts(model)
 
     def for_prompts(self) -> Any:
@@ -120,7 +111,7 @@ class OwnForward:
 
     def steps(self, cache: Any, batch: int, arena: Arena) -> Callable[[Buffers, int], ForwardStep]:
         states = [each if is_recurrent(each) else None for each in cache.layers]
-        return lambda held, span: ForwardStep(self._model, states, held, span)
+        return lambda held, span: ForwardStep(self._model, states, held, span, self.has_rings)
 
 
 def _check_modules(model: Module, device: torch.device) -> None:
@@ -137,6 +128,8 @@ def _check_modules(model: Module, device: torch.device) -> None:
         if own["training"]:
             chance = module.p if isinstance(module, torch.nn.Dropout) else own.get("attention_dropout")
             require(not chance, "it has dropout")
+        if sparse.matches(module) or compressed.matches(module):
+            require(sparse.is_on(module) or compressed.is_on(module), "its sparse attention is transformers' own")
         if "rope_type" in own:
             eligible.check_rotary(module)
         for tensor in *own["_parameters"].values(), *own["_buffers"].values():

@@ -47,7 +47,7 @@ class Step(NamedTuple):
 class Fused:
     """A model's way through one call. Making it raises `Unsupported` for one that has no fused step."""
 
-    is_fused = True
+    is_fused = has_rings = True
 
     def __init__(self, model: Any) -> None:
         self._model, self._decoder = model, describe(model)
