@@ -26,6 +26,7 @@ EARLY = {
     "_hopper_gemm_kernel": ("cp.async", "ld.global.cg"),
     "_hopper_one_wave_kernel": "ld.global",
     "merge_partials_kernel": "ld.relaxed",
+    "radix_select_kernel": "ld.global",
     "hopper_scan_kernel": "",
     "_fp4_gemv_kernel": ("cp.async", "ld.global"),
     **dict.fromkeys(["_dense_gemv_kernel", "_absorb_kernel", "_expand_kernel"], "ld.global"),
@@ -65,7 +66,13 @@ def test_the_hopper_tier_compiles_and_keeps_its_products_in_flight():
 def test_the_hopper_attention_compiles_and_keeps_its_products_in_flight():
     kernels = compiled("mla_hopper", "sm_90")
     most_waits = {"hopper_attention_kernel": 4, "hopper_expanded_kernel": 8, "hopper_expansion_kernel": 8}
-    assert {kernel["name"] for kernel in kernels} == {*most_waits, "merge_partials_kernel", "_merge_kernel"}
+    most_waits["hopper_index_scores_kernel"] = 3
+    assert {kernel["name"] for kernel in kernels} == {
+        *most_waits,
+        "merge_partials_kernel",
+        "_merge_kernel",
+        "radix_select_kernel",
+    }
     for kernel in kernels:
         if kernel["name"] in most_waits:
             assert 0 < kernel["waits_and_products"][0] <= most_waits[kernel["name"]]

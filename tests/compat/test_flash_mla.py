@@ -1,10 +1,13 @@
+import importlib.util
+
 import pytest
 import torch
 
 from nibtile.audit.comparing import relative_error
-from nibtile.audit.inputs.caches import FULL, in_fp8, problem, with_indices
+from nibtile.audit.inputs.caches import FULL, in_fp8, problem, v4_cache, with_indices
+from nibtile.audit.trials import mla_adapters
 from nibtile.bench.peers import mla as peers
-from nibtile.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata
+from nibtile.compat.flash_mla import V4_ARGUMENTS, flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
 from nibtile.mla import reference
 
 pytestmark = pytest.mark.gluon_too
@@ -130,23 +133,63 @@ def test_out_and_none_for_the_newer_arguments(device, key_heads):
         assert all(map(torch.equal, found, expected))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "attn_sink",
-        "extra_k_cache",
-        "extra_indices_in_kvcache",
-        "topk_length",
-        "extra_topk_length",
-        "enable_batch_invariant",
-    ],
-)
+@pytest.mark.parametrize("name", ["extra_k_cache", "extra_topk_length", "enable_batch_invariant"])
 def test_an_argument_that_would_change_the_result_is_refused(name):
-    with pytest.raises(NotImplementedError, match=name):
+    with pytest.raises(NotImplementedError, match=r"not supported|only beside"):
         flash_mla_with_kvcache(*flash_arguments(problem("cpu", [9], 1, 4, FULL, 64)), **{name: torch.ones(1)})
 
 
-def test_the_528_bytes_of_deepseek_v4_are_not_taken_for_float32_scales():
-    q, cache, slots = torch.ones(1, 1, 4, 512).bfloat16(), torch.ones(1, 64, 1, 528).byte(), torch.zeros(1, 1, 4).int()
-    with pytest.raises(NotImplementedError, match="DeepSeek-V4"):
+def test_sinks_and_topk_length_on_the_cache_of_v32(device):
+    arguments = with_indices(in_fp8(problem(device, [90, 70], 2, 8, FULL, 64)), 80)
+    sinks, lengths = torch.linspace(0, 9, 8, device=device), torch.tensor([80, 33], device=device)
+    options = {"softmax_scale": arguments["scale"], "is_fp8_kvcache": True, "indices": arguments["indices"]}
+    result = flash_mla_with_kvcache(*flash_arguments(arguments), **options, attn_sink=sinks, topk_length=lengths)
+    check(result, reference.attention(**arguments, sinks=sinks, topk_length=lengths[:, None].expand(2, 2)))
+
+
+@pytest.mark.parametrize("sizes", [(584, 584), (528, 528)])
+def test_the_caches_of_v4_share_one_softmax(monkeypatch, device, sizes):
+    monkeypatch.setattr("nibtile.compat.flash_mla_v4._WORKSPACE_ROWS", 300)
+    trial = mla_adapters.flash_mla_v4(device, sizes, queries=2)
+    trial.hold(trial.runner()(), trial.expected())
+
+
+def test_a_v4_cache_of_another_size_is_refused():
+    q, cache, slots = torch.ones(1, 1, 4, 512).bfloat16(), torch.ones(1, 64, 1, 288).byte(), torch.zeros(1, 1, 4).int()
+    with pytest.raises(ValueError, match="288 bytes"):
         flash_mla_with_kvcache(q, cache, None, None, 512, is_fp8_kvcache=True, indices=slots)
+
+
+@pytest.mark.parametrize(("heads", "widths"), [(8, FULL), (32, FULL), (128, FULL), (64, (512, 0))])
+def test_sparse_prefill(device, heads, widths):
+    trial = mla_adapters.flash_mla_sparse(device, heads, 200, widths)
+    expected, indices = trial.expected(), trial.arguments["indices"]
+    indices[..., ::2].masked_fill_(indices[..., ::2] < 0, len(trial.arguments["kv"]))
+    trial.hold(results := trial.runner()(), expected)
+    assert [each[0].unique().tolist() for each in results] == [[0], [-torch.inf], [torch.inf]]
+    torch.testing.assert_close(results[1].double(), expected[1], rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.gpu(tier="hopper")
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="it needs vLLM's build of FlashMLA")
+def test_flashmla_itself_agrees_on_v4_and_on_sparse_prefill():
+    ops, given = (
+        peers.vllm_ops("_flashmla_C"),
+        mla_adapters.flash_mla_sparse(torch.device("cuda"), 64, 128, FULL).arguments,
+    )
+    given["kv"].nan_to_num_()
+    torch.testing.assert_close(
+        flash_mla_sparse_fwd(**given), ops.sparse_prefill_fwd(*given.values(), None), atol=3e-2, rtol=0
+    )
+
+    q, sinks = torch.randn(3, 2, 64, 512).cuda().bfloat16(), torch.randn(64).cuda()
+    caches, indices = (
+        [v4_cache(9, 64, 584).cuda() for _ in range(2)],
+        torch.randint(-1, 576, (2, 3, 2, 128)).int().cuda(),
+    )
+    lengths = torch.randint(1, 129, (2, 3)).int().cuda()
+    main, extra = zip(caches, indices, lengths, strict=True)
+    expected = ops.sparse_decode_fwd(q, *main, sinks, None, None, *extra, 512, 512**-0.5)[:2]
+    options = dict(zip(V4_ARGUMENTS[1], extra, strict=True)) | {"indices": main[1], "topk_length": main[2]}
+    found = flash_mla_with_kvcache(q, main[0], None, None, 512, is_fp8_kvcache=True, attn_sink=sinks, **options)
+    torch.testing.assert_close(found, expected, atol=3e-2, rtol=0)

@@ -58,3 +58,15 @@ def test_prefill(device, sparse):
 def test_bad_arguments(change, message):
     with pytest.raises(ValueError, match=message):
         mla.attention(**problem("cpu", [9]) | change)
+
+
+def test_a_long_sparse_prompt_goes_in_passes_of_queries(monkeypatch, device):
+    monkeypatch.setattr("nibtile.mla.common.forms._WORKSPACE_BYTES", 2 * 4 * 320 * 2)
+    arguments = with_indices(problem(device, [30], 5, 4, dtype=torch.float16), 20)
+    arguments |= {
+        "q_nope": arguments.pop("q_latent")[..., :32],
+        "topk_length": torch.randint(21, (1, 5), device=device),
+    }
+    arguments["kv_b_weight"] = (torch.randn(4, 64, 128) / 12).to(device, torch.float16)
+    for found, expected in zip(mla.prefill(**arguments, return_lse=True), reference.prefill(**arguments), strict=True):
+        assert relative_error(found, expected) < 2e-3

@@ -29,8 +29,8 @@ FORWARDS = [name for name in SMALL if "backward" not in name]
 TRAINED = {name.partition(",")[0] for name in SMALL if "backward" in name}
 TRAINED |= {"gdn.fused_recurrent_gated_delta_rule", "nn.FP4Linear", "nn.FP4Experts"}  # they have others' backwards
 WITH_BACKWARD = [name for name in FORWARDS if name.partition(",")[0] in TRAINED and "pool" not in name]
-# Their arguments or their results are bytes, so no gradient can pass.
-ON_BYTES = ("fp4.quantize", "fp4.FP4Tensor.dequantize", "fp4.matmul", "compat.nvfp4_gemm")
+# Their arguments or their results are bytes or indices, so no gradient can pass.
+ON_BYTES = ("fp4.quantize", "fp4.FP4Tensor.dequantize", "fp4.matmul", "compat.nvfp4_gemm", "mla.index_topk")
 WITHOUT_BACKWARD = [name for name in FORWARDS if name not in WITH_BACKWARD and not name.startswith(ON_BYTES)]
 
 every_row = pytest.mark.parametrize("name", SMALL)

@@ -26,6 +26,7 @@ from nibtile.fp4.tiers.ampere import cublas
 from nibtile.fp4.tiers.ampere import heuristics as ampere_heuristics
 from nibtile.fp4.tiers.hopper import heuristics as hopper_heuristics
 from nibtile.fp4.tiers.triton.heuristics import gemm_config, has_fp4_units, scaled_config
+from nibtile.mla.params import GatherParams, gather_rows_op
 from nibtile.mla.tiers.triton.heuristics import attention_config
 from nibtile.runtime import device, tiers
 from nibtile.runtime.device import Gpu
@@ -199,18 +200,29 @@ def compile_mla(gpu):
         tokens = empty(9, 576).split([512, 64], -1)
         mla.append(*tokens, **cache_of((512, 64), BF16, 64, fp8), slots=empty(9, dtype=torch.int64))
     mla.merge(empty(2, 9, 512), empty(2, 9, dtype=FP32))
+    index(1, 9, 4096, 32, page_size=16)
+    rows, indices = empty(2, 64, 576, dtype=torch.uint8), empty(2, 9, dtype=torch.int32)
+    cache = rows[..., :448], rows[..., :7], rows[..., 448:].view(BF16)
+    gather_rows_op(GatherParams(*cache, indices, indices[:, 0], 0, empty(2, 9, 512), indices))
 
 
 def compile_mla_hopper(gpu):
     for heads in (16, 128):
         attend(2, heads)
-        attend(2, heads, (128, 32), FP16, page_size=1, return_lse=True)
+        q, kv, indices = (
+            empty(2, heads, 160, dtype=FP16),
+            empty(9, 1, 160, dtype=FP16),
+            empty(2, 1, 99, dtype=torch.int32),
+        )
+        compat.flash_mla.flash_mla_sparse_fwd(q, kv, indices, 0.1, 128, empty(heads, dtype=FP32))
         attend(2, heads, fp8=True, indices=empty(2, 1, 2048, dtype=torch.int32))
         attend_in_lanes(heads)
     attend(2, 32)
     attend(2, 32, fp8=True)
     attend(2, 16, (512, 0), FP16, fp8=True)
     attend_packed(20)
+    index(2, 1, 2**17)
+    index(1, 99, 4096, 32, dtype=BF16, page_size=16, key_ends=empty(1, 99, dtype=torch.int32))
     prefill(33, 1024, 1024, return_lse=True)
     prefill(1, 512, 8192, 64, 32, fp8=True, causal=False)
 
@@ -381,6 +393,8 @@ def sweep(batches, lengths):
         attend(batch, 16, (64, 16), length=64 * length)
         with nibtile.use_tier("hopper"):
             attend(batch, 16, (128, 32), length=64 * length)
+            index(batch, 1, 64 * length)
+            index(batch, 8 + length, 64 * length, key_ends=empty(batch, 8 + length, dtype=torch.int32))
         fp4.linear(empty(batch * length, 1024), layer)
 
 

@@ -25,7 +25,7 @@ def _step(batch, mixer, widths, feed_forward, dtype=BF16):
     decoder = Decoder(head.weight, empty(32, dtype=FP32), 1.0, layers, norm, head, 1.0, 1.0, 1.0)
     caches = tuple(numbers(1, 256, each, dtype=dtype) for each in widths)
     counts = numbers(dtype=torch.int64), numbers(dtype=torch.int64), numbers(), numbers(256)
-    Step(decoder, {}, Buffers(*counts, numbers(), numbers(), (caches,), numbers(4096, dtype=FP32))).launch()
+    Step(decoder, {}, Buffers(*counts, numbers(), numbers(), (caches,), ({},), numbers(4096, dtype=FP32))).launch()
 
 
 def _experts(project):

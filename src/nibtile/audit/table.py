@@ -5,13 +5,15 @@ from functools import partial
 import torch
 
 from nibtile.audit.inputs.caches import FULL
+from nibtile.audit.inputs.indexer import FP8 as FP8_KEYS
 from nibtile.audit.trial import Maker
-from nibtile.audit.trials import fp4, fp8, gdn, layers, mla
+from nibtile.audit.trials import fp4, fp8, gdn, layers, mla, mla_adapters
 
 # What `nibtile check` runs, on any device.
 PLAIN: dict[str, Maker] = {
     "mla.attention": mla.attention,
     "mla.prefill": partial(mla.prefill, queries=70, length=70, heads=2),
+    "mla.index_topk": mla.index_topk,
     "mla.append": mla.append,
     "mla.merge": mla.merge,
     "fp4.quantize": fp4.quantize,
@@ -31,8 +33,9 @@ PLAIN: dict[str, Maker] = {
     "gdn.gated_rms_norm": gdn.norm,
     "nn.FP4Linear": fp4.linear_module,
     "nn.FP4Experts": fp4.experts_module,
-    "compat.flash_mla": mla.flash_mla,
-    "compat.lane_mla": mla.lane_mla,
+    "compat.flash_mla": mla_adapters.flash_mla,
+    "compat.flash_mla, sparse prefill": mla_adapters.flash_mla_sparse,
+    "compat.lane_mla": mla_adapters.lane_mla,
     "compat.nvfp4_gemm": fp4.nvfp4_gemm,
     "compat.mxfp4_mm": fp4.mxfp4_mm,
 }
@@ -42,7 +45,11 @@ VARIANTS: dict[str, Maker] = {
     "mla.attention, packed into out": partial(
         mla.attention, queries=3, page_size=None, packed=True, left_padded=True, into_out=True, return_lse=True
     ),
-    "mla.attention, sparse on FP8": partial(mla.attention, widths=(256, 32), fp8=True, topk=70),
+    "mla.attention, sparse on FP8": partial(mla.attention, widths=(256, 32), fp8=True, topk=70, sinks=True),
+    "mla.index_topk, packed in FP8": partial(
+        mla.index_topk, queries=3, page_size=16, packed=True, left_padded=True, bounded=True, dtype=FP8_KEYS
+    ),
+    "compat.flash_mla, V4": mla_adapters.flash_mla_v4,
     "mla.prefill, absorbed": partial(mla.prefill, page_size=16),
     "mla.append, FP8": partial(mla.append, widths=(384, 32), fp8=True),
     "fp4.linear, FP4 activations": partial(fp4.linear, format="mxfp4", activations="nvfp4"),
@@ -75,6 +82,11 @@ FULL_SIZE: dict[str, Maker] = {
     ),
     "mla.attention, 32 heads on FP8": partial(mla.attention, length=3000, heads=32, widths=FULL, fp8=True),
     "mla.attention, 128 heads, sparse on FP8": partial(mla.attention, heads=128, widths=FULL, fp8=True, topk=2048),
+    "mla.index_topk, long": partial(mla.index_topk, length=40_000, k=2048, heads=64, dtype=FP8_KEYS),
+    "mla.index_topk, prompt": partial(mla.index_topk, length=3000, queries=70, k=512, heads=32, page_size=None),
+    "compat.flash_mla, sparse prefill of 64 heads": partial(
+        mla_adapters.flash_mla_sparse, heads=64, topk=700, widths=FULL
+    ),
     "mla.prefill, packed": partial(
         mla.prefill, nope=128, value=128, queries=500, length=1500, widths=FULL, packed=True
     ),
@@ -87,7 +99,7 @@ FULL_SIZE: dict[str, Maker] = {
     "fp4.moe, float32 backward": partial(fp4.moe, tokens=300, dtype=torch.float32, backward=True),
     "fp4.moe, long backward": partial(fp4.moe, tokens=300, backward=True),
     "compat.nvfp4_gemm, 128 rows": partial(fp4.nvfp4_gemm, m=128, n=512, k=4096),
-    "compat.lane_mla, 128 heads": partial(mla.lane_mla, heads=128),
+    "compat.lane_mla, 128 heads": partial(mla_adapters.lane_mla, heads=128),
     "gdn.chunk_gated_delta_rule, overlapped": partial(
         gdn.chunked, batch=1, tokens=1200, heads=(32, 32), widths=(128, 128)
     ),

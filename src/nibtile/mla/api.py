@@ -47,7 +47,7 @@ def _run(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Call `op` on checked `inputs`, the first nine of an `AttentionParams`. Returns the operator's result."""
     lse = out.new_empty(out.shape[:-1], dtype=torch.float32) if return_lse else None
-    params = AttentionParams._make((*inputs, scale, causal, False, "pages", out, lse, sinks))
+    params = AttentionParams._make((*inputs, scale, causal, False, "pages", out, lse, sinks, None))
     if indices is not None:  # each query is a request of its own, with a table of slots
         params = params.with_rows(lambda rows: rows.flatten(0, indices.ndim - 2)[:, None])
         params = params._replace(

@@ -129,9 +129,9 @@ def check_requests(
         check_tensor("first_key", first_key, (batch,), INDICES, cache.device)
 
 
-def check_sinks(sinks: Tensor | None, q_rope: Tensor) -> None:
+def check_sinks(sinks: Tensor | None, q: Tensor, name: str = "sinks") -> None:
     if sinks is not None:
-        check_tensor("sinks", sinks, (q_rope.shape[-2],), FLOATS, q_rope.device)
+        check_tensor(name, sinks, (q.shape[-2],), FLOATS, q.device)
 
 
 def check_scale(name: str, scale: float) -> None:

@@ -76,6 +76,7 @@ class AttentionParams(NamedTuple):
     out: Out
     lse: OptionalOut
     sinks: Tensor | None = None  # contiguous, and never with a `PrefillParams`
+    max_logits: OptionalOut = None  # laid out as `lse`, and -inf to begin with. Not for packed queries or prefill.
 
     @property
     def requests(self) -> int:
@@ -116,6 +117,14 @@ class AttentionParams(NamedTuple):
             None if each is None else each.contiguous() for each in (self.lengths, self.first_key, self.cu_seqlens_q)
         )
         return self._replace(lengths=lengths, first_key=first_key, cu_seqlens_q=edges)
+
+
+def split_cache(cache: Tensor, latent: int, is_fp8: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Views of the latent features, the rope features and the scales in one buffer, in FlashMLA's order."""
+    if not is_fp8:
+        return cache[..., :latent], cache[..., latent:], None
+    codes, scales, rope = cache.view(torch.uint8).tensor_split([latent, latent + latent // SCALE_GROUP * 4], -1)
+    return codes, rope, scales
 
 
 def stored_fp8(
@@ -184,6 +193,24 @@ class AppendParams(NamedTuple):
     latent_scales: OptionalOut
 
 
+class GatherParams(NamedTuple):
+    """Dequantise the rows of a cache that each query's `indices [queries, topk]` name, among its first `lengths`.
+
+    A row is e4m3 `codes`, each group of which has an e8m0 scale in `exponents`, and then the `rest`. It goes to the
+    contiguous `out [queries, rows, features]`, from row `first` on. There `slots [queries, rows]` gets its slot in
+    `out`, or -1 for a row that is left unwritten.
+    """
+
+    codes: Tensor
+    exponents: Tensor
+    rest: Tensor
+    indices: Tensor
+    lengths: Tensor | None
+    first: int
+    out: Out
+    slots: Out
+
+
 class MergeParams(NamedTuple):
     outs: Tensor
     lses: Tensor
@@ -195,4 +222,5 @@ attention_op = Op("mla", "attention", AttentionParams, load)
 prefill_op = Op("mla", "prefill", PrefillParams, load)
 index_topk_op = Op("mla", "index_topk", IndexParams, load)
 append_op = Op("mla", "append", AppendParams, load)
+gather_rows_op = Op("mla", "gather_rows", GatherParams, load)
 merge_op = Op("mla", "merge", MergeParams, load)

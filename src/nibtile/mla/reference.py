@@ -152,3 +152,16 @@ def index_topk(
         chosen = seen[(-scores[*query][seen]).sort(stable=True).indices[:k]].sort().values  # NaN sorts last
         out[*query, : len(chosen)] = chosen if return_positions else slots[*query][chosen]
     return out
+
+
+def v4_rows(cache: Tensor, dtype: torch.dtype) -> Tensor:
+    """The 512 features of each slot, from the bytes `[pages, page_size, 584 or 528]` of FlashMLA's V4 or V4.1 cache."""
+    _, tokens, size = cache.shape
+    if size == 528:
+        codes, exponents, rest = cache.flatten(0, 1).split([512, 16, 0], 1)
+    else:
+        rows, scales = cache.flatten(1).split([tokens * 576, tokens * 8], 1)
+        (codes, rest), exponents = rows.reshape(-1, 576).split([448, 128], 1), scales.reshape(-1, 8)[:, :7]
+    scales = (2 ** (exponents.double() - 127)).repeat_interleave(codes.shape[1] // exponents.shape[1], 1)
+    values = codes.view(torch.float8_e4m3fn).double() * scales
+    return values if size == 528 else torch.cat([values, rest.contiguous().view(dtype).double()], 1)

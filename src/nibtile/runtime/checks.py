@@ -7,6 +7,7 @@ from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
+BYTES = (torch.float8_e4m3fn, torch.uint8, torch.int8)
 # Positions and row numbers are 32-bit in the kernels, with room to round up to a tile.
 MAX_COUNT = 2**30
 

@@ -81,3 +81,14 @@ def with_indices(arguments: dict[str, Any], topk: int) -> dict[str, Any]:
     indices = filled[torch.randint(len(filled), (*arguments["q_rope"].shape[:-2], topk))]
     indices.masked_fill_(torch.rand(indices.shape) < 0.2, -1).view(-1, topk)[0] = -1
     return arguments | {"indices": indices.int().to(arguments["q_rope"].device)}
+
+
+def v4_cache(pages: int, tokens: int, size: int) -> Tensor:
+    """Random bytes `[pages, tokens, 1, size]` in FlashMLA's layout of 584 or 528, with unlike scales."""
+    codes = (40 * torch.randn(pages, tokens, 512)).to(torch.float8_e4m3fn).view(torch.uint8)
+    exponents = torch.randint(120, 123, (pages, tokens, 16), dtype=torch.uint8)
+    if size == 528:
+        return torch.cat([codes, exponents], 2)[:, :, None]
+    rows = torch.cat([codes[..., :448], torch.randn(pages, tokens, 64).bfloat16().view(torch.uint8)], 2)
+    exponents[..., 7] = 255
+    return torch.cat([rows.flatten(1), exponents[..., :8].flatten(1)], 1).view(pages, tokens, 1, size)

@@ -6,6 +6,7 @@ from random import Random
 
 import torch
 
+from nibtile.audit.inputs.indexer import FP8
 from nibtile.audit.sweep.layers import HALVES, Layer, Sizes, among, by_config, coins, within
 from nibtile.audit.trials import mla
 from nibtile.mla import heuristics
@@ -44,7 +45,7 @@ def _attention(gpu: Gpu, random: Random) -> Iterator[Layer]:
 
 
 def _addressing(random: Random, widths: tuple[int, int]) -> Sizes:
-    fixed: Sizes = coins(random, "packed", "left_padded", "return_lse") | {"causal": random.random() < 0.8}
+    fixed: Sizes = coins(random, "packed", "left_padded", "return_lse", "sinks") | {"causal": random.random() < 0.8}
     fixed |= {"heads": random.choice((1, 3, 16, 40)), "widths": widths, "dtype": random.choice(HALVES)}
     if not fixed["left_padded"] and random.random() < 0.3:
         return fixed | {"topk": random.randint(1, 300)}
@@ -119,10 +120,26 @@ def _ampere(random: Random) -> Iterator[Layer]:
     yield Layer("ampere", mla.prefill, {"heads": 20}, within(queries=(1, 9)), [{"kernel": "ampere_attention_kernel"}])
 
 
+def _indexer(tier: str, random: Random) -> Iterator[Layer]:
+    """Decode and prompts in each dtype, and then each size of the selection's cluster."""
+    for dtype, queries in itertools.product((*FLOATS, FP8), ((1, 1), (2, 40))):
+        fixed: Sizes = coins(random, "packed", "left_padded", "bounded") | {"page_size": random.choice(_PAGE_SIZES)}
+        fixed |= {"heads": random.choice((5, 16, 32, 64, 128)), "dtype": dtype}
+        fixed |= {"width": 128 if tier == "hopper" else random.choice((24, 64, 128))}
+        yield Layer(tier, mla.index_topk, fixed, within(batch=(1, 9), queries=queries, length=(1, 3000), k=(1, 600)))
+    for ctas in (2, 4, 8) if tier == "hopper" else (1,):
+        sizes = within(batch=(1, 3), length=(ctas * 8192 + 1, ctas * 16_000), k=(1, 4096))
+        reached = [{"CLUSTER": ctas}] * (ctas > 1)
+        yield Layer(tier, mla.index_topk, {"dtype": FP8, "heads": 16, **coins(random, "left_padded")}, sizes, reached)
+
+
 def layers(gpu: Gpu, random: Random) -> Iterator[Layer]:
     for some in _attention, _merges, _prefill:
         yield from some(gpu, random)
+    yield from _indexer("triton", random)
     if gpu.capability == 90:
         yield from _hopper(random)
     if gpu.has_only_mma_sync:
         yield from _ampere(random)
+    if gpu.gluon_tier:
+        yield from _indexer(gpu.gluon_tier, random)

@@ -1,4 +1,4 @@
-"""MLA's operators and their adapters."""
+"""MLA's operators."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibtile import compat, mla
+from nibtile import mla
+from nibtile.audit.inputs import indexer
 from nibtile.audit.inputs.caches import LIMITS, SMALL, in_fp8, problem, with_indices
 from nibtile.audit.trial import Trial, random_parts
 from nibtile.mla import reference
 
-_BY_REQUEST = ("q_latent", "q_nope", "q_rope", "lengths", "block_table", "first_key", "indices", "out")
+_BY_REQUEST = ("q_latent", "q_nope", "q_rope", "lengths", "block_table", "first_key", "indices", "topk_length", "out")
 
 
 def _definition(function: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Any]:
@@ -33,6 +34,7 @@ def attention(
     fp8: bool = False,
     topk: int = 0,
     into_out: bool = False,
+    sinks: bool = False,
     **options: bool,
 ) -> Trial:
     """The last request has `length` keys, and the others any fewer."""
@@ -44,6 +46,10 @@ def attention(
     arguments = in_fp8(arguments, one_buffer=False) if fp8 else arguments
     if topk:
         arguments = with_indices(arguments, topk) | {"lengths": None, "block_table": None}
+    if sinks:
+        arguments["sinks"] = (4 * torch.randn(heads)).to(device)
+    if sinks and topk:
+        arguments["topk_length"] = torch.randint(topk + 1, arguments["indices"].shape[:-1]).int().to(device)
     if into_out:
         arguments["out"] = torch.zeros_like(arguments["q_latent"])
     caches = () if page_size else ("latent_cache", "rope_cache", "latent_scales")
@@ -107,49 +113,28 @@ def merge(
     return Trial(mla.merge, definition, arguments, LIMITS[dtype], {"outs": 1, "lses": 1})
 
 
-def flash_mla(device: torch.device) -> Trial:
-    given = attention(device, heads=16).arguments
-
-    def definition(q: Tensor, k_cache: Tensor, block_table: Tensor, cache_seqlens: Tensor, head_dim_v: int) -> Any:
-        (q_latent, q_rope), (latent, rope) = q.split(SMALL, -1), k_cache[:, :, 0].split(SMALL, -1)
-        out, lse = reference.attention(
-            q_latent, q_rope, latent, rope, cache_seqlens, scale=q.shape[3] ** -0.5, block_table=block_table
-        )
-        return out, lse.mT.where(lse.mT.isfinite(), torch.inf)
-
-    arguments = {
-        "q": torch.cat([given["q_latent"], given["q_rope"]], -1),
-        "k_cache": torch.cat([given["latent_cache"], given["rope_cache"]], -1)[:, :, None],
-        "block_table": given["block_table"],
-        "cache_seqlens": given["lengths"],
-        "head_dim_v": SMALL[0],
-    }
-    batched = dict.fromkeys(("q", "block_table", "cache_seqlens"), 0)
-    return Trial(compat.flash_mla.flash_mla_with_kvcache, definition, arguments, LIMITS[torch.bfloat16], batched)
-
-
-def lane_mla(device: torch.device, heads: int = 16) -> Trial:
-    (latent, rope), groups, tokens = SMALL, sum(SMALL) // 8, 192
-
-    def operator(**arguments: Tensor) -> Tensor:
-        compat.lane_mla.create_mla_kernel(len(arguments["Q"]), tokens, heads, latent, rope, 1)(*arguments.values())
-        return arguments["Output"]
-
-    def definition(Q: Tensor, KV_cache: Tensor, block_tables: Tensor, cache_pos: Tensor, Output: Tensor) -> Tensor:
-        q, cache = Q.permute(0, 3, 1, 2, 4).flatten(3), KV_cache.transpose(1, 2).reshape(-1, 64, 8 * groups)
-        table = block_tables + tokens // 64 * torch.arange(len(Q), device=Q.device)[:, None]
-        (q_latent, q_rope), (latents, ropes) = q.split(SMALL, -1), cache.split(SMALL, -1)
-        out, _ = reference.attention(
-            q_latent, q_rope, latents, ropes, cache_pos, scale=sum(SMALL) ** -0.5, block_table=table
-        )
-        return torch.nn.functional.pad(out, (0, rope)).unflatten(3, (groups, 8)).permute(0, 2, 3, 1, 4)
-
-    made = {
-        "Q": torch.randn(3, heads, groups, 1, 8).half(),
-        "KV_cache": torch.randn(3, groups, tokens, 8).half(),
-        "block_tables": torch.rand(3, tokens // 64).argsort().int(),
-        "cache_pos": torch.randint(1, tokens + 1, (3,)).int(),
-        "Output": torch.ones(3, heads, groups, 1, 8).half(),
-    }
-    arguments = {name: each.to(device) for name, each in made.items()}
-    return Trial(operator, definition, arguments, LIMITS[torch.float16], dict.fromkeys(made, 0), ("Output",))
+def index_topk(
+    device: torch.device,
+    batch: int = 3,
+    length: int = 150,
+    queries: int = 1,
+    k: int = 20,
+    page_size: int | None = 64,
+    packed: bool = False,
+    left_padded: bool = False,
+    bounded: bool = False,
+    **sizes: Any,
+) -> Trial:
+    """Its scores are whole numbers, so that it must match the definition exactly."""
+    lengths = [*torch.randint(0, length + 1, (batch - 1,)).tolist(), length]
+    first_key = [int(each * torch.rand(()) / 2) for each in lengths] if left_padded else None
+    counts = random_parts(batch * queries, batch) if packed else queries
+    options: Any = {"page_size": page_size, "capacity": length + 3, "first_key": first_key}
+    arguments = indexer.problem(device, lengths, counts, k, **options, **sizes)
+    arguments |= {name: each.contiguous() for name, each in arguments.items() if name in ("key_cache", "key_scales")}
+    if bounded:
+        bounds = torch.randint(length, (2, *arguments["q"].shape[:-2])).int().to(device)
+        arguments |= {"key_starts": bounds[0] // 3, "key_ends": bounds[1] + 1, "return_positions": True}
+    by_request = "q", "weights", "lengths", "block_table", "first_key", "key_starts", "key_ends"
+    batched = dict.fromkeys(by_request, 0) if page_size and not packed else {}
+    return Trial(mla.index_topk, reference.index_topk, arguments, 0, batched)

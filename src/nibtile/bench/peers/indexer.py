@@ -26,8 +26,7 @@ def _selection(name: str, lengths: Tensor, k: int, longest: int) -> Callable[[Te
         from flashinfer import top_k_ragged_transform
 
         return lambda scores: top_k_ragged_transform(scores, zeros, lengths, k)
-    vllm_ops("_C_stable_libtorch")
-    op = getattr(torch.ops._C, name)
+    op = getattr(vllm_ops("_C", "_stable_libtorch"), name)
 
     def select(scores: Tensor) -> Tensor:
         if name == "top_k_per_row_prefill":

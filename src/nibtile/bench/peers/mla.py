@@ -25,9 +25,9 @@ def vllm_package() -> Any:
 
 
 @functools.cache
-def vllm_ops(library: str) -> Any:
+def vllm_ops(library: str, suffix: str = "") -> Any:
     folder = Path(next(iter(vllm_package().submodule_search_locations)))
-    torch.ops.load_library(next(folder.rglob(f"{library}.abi3.so")))
+    torch.ops.load_library(next(folder.rglob(f"{library}{suffix}.abi3.so")))
     return getattr(torch.ops, library)
 
 

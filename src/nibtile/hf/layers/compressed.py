@@ -163,7 +163,7 @@ def _attend(
     ends: Tensor,
     wants_weights: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """Without `chosen` pools, a query sees all those before its end. The queries go in passes, to bound their indices."""
+    """Without `chosen` pools, a query sees all those before its end. Passes of queries bound the indices."""
     keys = torch.cat([recent.to(q.dtype), pools.to(q.dtype)], 1)
     (batch, tokens), width = q.shape[:2], windows.shape[2] + (pools.shape[1] if chosen is None else chosen.shape[2])
 
@@ -179,7 +179,7 @@ def _attend(
         return _attend_eagerly(layer, q.transpose(1, 2), keys, keys, mask, scaling=layer.scaling, dropout=dropout)
     out, lengths = q.new_empty(q.shape), windows.shape[2] + ends
     for some in row_passes(tokens, batch * width, _PASS_INDICES):
-        seen = {"indices": as_slots(indices_of(some), keys.shape[1]), "topk_length": lengths[:, some]}
+        seen: Any = {"indices": as_slots(indices_of(some), keys.shape[1]), "topk_length": lengths[:, some]}
         inputs = q[:, some], q[:, some, :, :0], keys, keys[..., :0], None
         mla.attention(*inputs, scale=layer.scaling, sinks=layer.sinks, out=out[:, some], **seen)
     return out, None

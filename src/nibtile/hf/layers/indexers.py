@@ -100,7 +100,7 @@ def _under_mask(q: Tensor, weights: Tensor, keys: Tensor, k: int, mask: Tensor, 
     keys = (keys if layer is None else layer.update_indexer(keys)).to(q.dtype)
     batch, length = keys.shape[:2]
     if is_spans(mask):
-        seen = {"lengths": mask[-1, 0], "first_key": mask[0, 0] if len(mask) == 2 else None}
+        seen: Any = {"lengths": mask[-1, 0], "first_key": mask[0, 0] if len(mask) == 2 else None}
     else:  # each key is a page, and the hidden ones are in no pool
         slots = torch.arange(batch * length, dtype=torch.int32, device=q.device).view(batch, length)
         length, keys = mask.shape[2], keys.flatten(0, 1)[:, None]
@@ -111,7 +111,7 @@ def _under_mask(q: Tensor, weights: Tensor, keys: Tensor, k: int, mask: Tensor, 
 def _by_pools(
     indexer: Any, q: Tensor, weights: Tensor, keys: Tensor, gates: Tensor, mask: Tensor, layer: Any
 ) -> Tensor:
-    """Whole pools are chosen. Before 5.26 the mask marks the new tokens that are real, and the cache has every token."""
+    """Whole pools are chosen. Before 5.26 the mask marks the real new tokens, and the cache has every token."""
     size, tokens, rows, is_marks = (
         indexer.index_kpool,
         q.shape[1],

@@ -21,7 +21,7 @@ def seen_counts(counts: Tensor) -> Tensor:
 
 
 def into_pools(rows: Tensor, counts: Tensor, size: int, width: int, tail: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Deal `rows [B, tokens, D]` into the pools that they may reach, `[B, pools, width, D]`, from the unfinished one on.
+    """Deal `rows [B, tokens, D]` into the pools they may reach, `[B, pools, width, D]`, from the unfinished one on.
 
     With a `width` of twice the size, each pool comes after the one before it. Also returns the pool that is then
     unfinished, which is the next call's `tail`. Ranks still to come are zeros.

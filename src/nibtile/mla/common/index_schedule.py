@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from nibtile.mla.common.paging import key_range, place_keys, read_count
-from nibtile.runtime.kernels.arguments import offset_of
+from nibtile.runtime.kernels.arguments import offset_of, restored, restored_strides
 from nibtile.runtime.kernels.counting import add, divide
 from nibtile.runtime.kernels.varlen import find_tile
 
@@ -53,6 +53,21 @@ class QueryTile(NamedTuple):
 
 
 @triton.jit
+def problem_of(tensors: tl.tuple, sizes: tl.tuple, CFG: tl.constexpr) -> tl.tuple:
+    """From a `Pass`. An absent tensor's place is filled, since a function cannot return None."""
+    lengths = tensors[0]
+    return Problem(
+        lengths,
+        tensors[1] if CFG.has_firsts else lengths,
+        tensors[2] if CFG.packed else lengths,
+        restored_strides(tensors[3]) if CFG.has_starts else lengths,
+        restored_strides(tensors[4]) if CFG.has_ends else lengths,
+        lengths if CFG.mode == "contiguous" else restored_strides(tensors[5]),
+        *[each.to(tl.int32) for each in restored(sizes)],
+    )
+
+
+@triton.jit
 def find_queries(problem: tl.tuple, tile: tl.tensor, CFG: tl.constexpr) -> tl.tuple:
     """For a tile of the pass, or a vector of them."""
     slot = problem.first_tile + tile
@@ -65,7 +80,9 @@ def find_queries(problem: tl.tuple, tile: tl.tensor, CFG: tl.constexpr) -> tl.tu
         batch, first, end = request, (slot - request * in_request) * CFG.queries, tile * 0 + problem.queries
     end = tl.where(tile < problem.tiles, end, first)
     real = (request >= 0) & (request < problem.requests) & (first < end)
-    first_key, length = key_range(problem.lengths, problem.first_keys, request, real, problem.capacity)
+    first_key, length = key_range(
+        problem.lengths, problem.first_keys if CFG.has_firsts else None, request, real, problem.capacity
+    )
     return QueryTile(request, batch, first, end, first_key, length)
 
 

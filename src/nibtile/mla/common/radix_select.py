@@ -11,11 +11,11 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.mla.common.index_passes import SIZES, Pass
-from nibtile.mla.common.index_schedule import ABSENT, Problem, find_queries, index_of, look_up, visible_keys
+from nibtile.mla.common.index_passes import Pass
+from nibtile.mla.common.index_schedule import ABSENT, find_queries, index_of, look_up, problem_of, visible_keys
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div, tile_for
-from nibtile.runtime.kernels.arguments import at, strided
+from nibtile.runtime.kernels.arguments import at, restored_strides, unspecialized_strides
 from nibtile.runtime.kernels.clusters import cluster_acquire, cluster_release, load_from_cta
 from nibtile.runtime.kernels.counting import divide
 from nibtile.runtime.kernels.gluon import barrier, from_lane, run_ptx, shared_start, special_register
@@ -103,7 +103,7 @@ def _load_block(share: gl.tuple, block: gl.tensor) -> gl.tuple:
         ranks += load_16_bytes(share.row + own, (own + 3 >= share.start) & (own < share.end))
     if (first < share.start) | ((first < share.end) & (first + 7 * _HELD + 4 > share.end)):
         keys = [first + each // 4 * _HELD + each % 4 for each in upto(_HELD)]
-        ranks = [
+        ranks = [  # type: ignore[assignment]
             gl.where((keys[each] >= share.start) & (keys[each] < share.end), ranks[each], ABSENT)
             for each in upto(_HELD)
         ]
@@ -279,20 +279,12 @@ def _write_chosen(
     return above + gl.minimum(ties, cut.needed)
 
 
-@gluon.jit(do_not_specialize=[*SIZES, "k"])
+@gluon.jit(do_not_specialize=["k"])
 def radix_select_kernel(
     ranks: gl.tensor,
     out: gl.tuple,
     tensors: gl.tuple,
-    requests: gl.tensor,
-    queries: gl.tensor,
-    capacity: gl.tensor,
-    causal: gl.tensor,
-    pool_size: gl.tensor,
-    page_tokens: gl.tensor,
-    first_tile: gl.tensor,
-    tiles: gl.tensor,
-    width: gl.tensor,
+    sizes: gl.tuple,
     k: gl.tensor,
     CFG: gl.constexpr,
     PDL: gl.constexpr,
@@ -308,7 +300,7 @@ def radix_select_kernel(
     for first in gl.static_range(0, _VERDICT, 16 * THREADS):
         store_shared(shared_start() + first + 16 * thread, (zero,) * 4, first + 16 * thread < _VERDICT)
     barrier()
-    problem = Problem(*tensors, requests, queries, capacity, causal, pool_size, page_tokens, first_tile, tiles, width)
+    problem, out = problem_of(tensors, sizes, CFG), restored_strides(out)
     number, cta = divide(special_register("ctaid.x"), CLUSTER), special_register("ctaid.x") & CLUSTER - 1
     tile = find_queries(problem, divide(number, CFG.queries), CFG)
     query = tile.first + number - divide(number, CFG.queries) * CFG.queries
@@ -319,11 +311,11 @@ def radix_select_kernel(
     pdl_wait(PDL)  # only for the ranks: the scoring kernel has waited for all else before it let this one start
     if (query < tile.end) & (cta < ctas):  # a cluster's barrier does not wait for CTAs that have ended
         stop = begin + gl.minimum(each, blocks - cta * each) * BLOCK
-        share = Share(ranks + number.to(gl.int64) * width, start, end, begin, stop, ctas, cta)
+        share = Share(ranks + number.to(gl.int64) * problem.width, start, end, begin, stop, ctas, cta)
         found = _find_cut(share, k, CLUSTER)
         if CLUSTER > 1:
             cluster_release()
-        row, stride = at(out, (tile.batch, query)), gl.to_tensor(out.strides[2]).to(gl.int64)
+        row, stride = at(out, (tile.batch, query)), out.strides[2].to(gl.int64)
         written = _write_chosen(problem, tile.request, share, found, (row, stride), CFG)
         for place in range(gl.where(cta == ctas - 1, written + thread, k), k, THREADS):
             _store(row + place * stride, zero - 1)
@@ -345,9 +337,9 @@ def select(each: Pass) -> None:
         (rows,),
         *(
             each.ranks,
-            strided(out),
+            unspecialized_strides(out),
             each.tensors,
-            *each.sizes,
+            each.sizes,
             out.shape[2],
             each.config.replace(least_shared=least_shared),
         ),

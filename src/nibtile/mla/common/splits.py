@@ -117,7 +117,7 @@ def attend_in_splits(kernel: Any, params: AttentionParams, config: AttentionConf
         kernel,
         (row_tiles, splits, feature_tiles),
         *(strided(q_latent), strided(q_rope), *cache_arguments(params), lengths, table, first_key, cu_seqlens_q),
-        *(Strided(parts, out.stride()), part_lses, params.sinks if splits == 1 else None),
+        *(Strided(parts, out.stride()), part_lses, params.sinks if splits == 1 else None, params.max_logits),
         *((0, 1) if table is None else table.stride()),
         *(params.requests, queries, paging.capacity, paging.pool_size, latent_cache.shape[1] or 1),
         *(params.scale / math.log(2), constants),

@@ -52,6 +52,28 @@ def by_token(tensor: Tensor) -> Strided:
     return Strided(tensor, (batch, tl.constexpr(token) if token <= batch else token, *others))
 
 
+def unspecialized(*numbers: int) -> tuple[int, ...]:
+    """Triton compiles anew when a number in a tuple turns 1 or a multiple of 16, whatever `do_not_specialize` says.
+
+    These never do. A kernel gets the numbers back by `restored`.
+    """
+    return tuple(2 * each + 3 for each in numbers)
+
+
+def unspecialized_strides(tensor: Tensor | None) -> Strided | None:
+    return None if tensor is None else Strided(tensor, unspecialized(*tensor.stride()))
+
+
+@triton.jit
+def restored(numbers: tl.tuple) -> tl.tuple:
+    return [(each - 3) >> 1 for each in numbers]
+
+
+@triton.jit
+def restored_strides(x: tl.tuple) -> tl.tuple:
+    return Strided(x.ptr, restored(x.strides))
+
+
 @triton.jit
 def offset_of(x: tl.tuple, index: tl.tuple) -> tl.tensor:
     """Of a `Strided`'s elements, in 64 bits. The indices of the leading axes broadcast."""

@@ -87,6 +87,7 @@ def ampere_attention_kernel(
     out: gl.tuple,
     lse: "gl.tensor | None",
     sinks: "gl.tensor | None",
+    max_logits: None,
     table_stride: gl.tensor,
     entry_stride: gl.tensor,
     requests: gl.tensor,

@@ -34,6 +34,8 @@ def _declines(params: AttentionParams) -> Declined | None:
         return Declined("it needs L of 128, 256 or 512, and R of 0, 32 or 64")
     if out.element_size() != 2 or params.latent_scales is not None:
         return Declined("it needs 16-bit queries and a 16-bit cache")
+    if params.max_logits is not None:
+        return Declined("the largest scores are asked for")
     if out.numel() == 0:
         return Declined("there are no queries")
     if out.shape[2] * params.busy_queries <= 16:

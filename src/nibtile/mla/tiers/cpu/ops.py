@@ -14,6 +14,8 @@ _MOST_TILES = 1024  # each has a workspace of its own
 def attention(params: AttentionParams) -> Declined | None:
     if params.cu_seqlens_q is not None or params.out.ndim != 4:
         return Declined("the queries are packed, or their features are in lanes")
+    if params.max_logits is not None:
+        return Declined("the largest scores are asked for")
     (batch, queries, heads, _), width = params.out.shape, sum(params.widths)
     if width > MOST_FEATURES:
         return Declined(f"it needs L + R of at most {MOST_FEATURES}")

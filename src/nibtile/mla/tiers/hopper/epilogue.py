@@ -16,6 +16,7 @@ class EpilogueArgs(NamedTuple):
     out: gl.tensor
     lse: gl.tensor
     sinks: gl.tensor
+    max_logits: gl.tensor
     workspace: gl.tensor
     out_strides: gl.tuple
     queries: gl.tensor
@@ -37,6 +38,14 @@ def store_lse(epilogue: gl.tuple, job: gl.tuple, logs: gl.tensor, CFG: gl.conste
             gl.store(pair_of(epilogue.workspace, job.slot, index, half), logs)
     elif CFG.returns_lse:
         gl.store(epilogue.lse + job.batch * epilogue.queries * CFG.heads + rows, logs * LN_2, rows < job.end_row)
+
+
+@gluon.jit
+def store_max(epilogue: gl.tuple, job: gl.tuple, maxima: gl.tensor, has_keys: gl.tensor, CFG: gl.constexpr) -> None:
+    """From base 2. A maximum is the same in any order, so teams need no merge for it."""
+    rows = job.first_row + gl.arange(0, CFG.rows, maxima.type.layout)
+    targets = epilogue.max_logits + job.batch * epilogue.queries * CFG.heads + rows
+    gl.atomic_max(targets, maxima * LN_2, (rows < job.end_row) & has_keys, sem="relaxed")
 
 
 @gluon.jit

@@ -13,16 +13,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
 
-from nibtile.mla.common.index_passes import SIZES, Pass
+from nibtile.mla.common.index_passes import Pass
 from nibtile.mla.common.index_schedule import (
     KEYS,
     PASS_TILES,
-    Problem,
     find_share,
     has_work,
     locate,
     look_up,
     next_run,
+    problem_of,
     rank_of,
     relu,
 )
@@ -220,7 +220,7 @@ def _consumer(
             skipped = divide(first - end, KEYS) if CFG.in_turn else skipped
 
 
-@gluon.jit(do_not_specialize=SIZES)
+@gluon.jit
 def hopper_index_scores_kernel(
     q: gl.tuple,
     weights: gl.tuple,
@@ -228,15 +228,7 @@ def hopper_index_scores_kernel(
     key_scales: "gl.tuple | None",
     ranks: gl.tensor,
     tensors: gl.tuple,
-    requests: gl.tensor,
-    queries: gl.tensor,
-    capacity: gl.tensor,
-    causal: gl.tensor,
-    pool_size: gl.tensor,
-    page_tokens: gl.tensor,
-    first_tile: gl.tensor,
-    tiles: gl.tensor,
-    width: gl.tensor,
+    sizes: gl.tuple,
     CFG: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
@@ -247,11 +239,12 @@ def hopper_index_scores_kernel(
         gl.allocate_shared_memory(gl.int32, [CFG.stages, KEYS], UNSWIZZLED),
         new_pipeline(CFG.stages, COPIED, 1 if CFG.in_turn else CFG.consumers),
     )
-    problem = Problem(*tensors, requests, queries, capacity, causal, pool_size, page_tokens, first_tile, tiles, width)
-    prefetch_indices(problem.lengths, requests)
+    problem = problem_of(tensors, sizes, CFG)
+    prefetch_indices(problem.lengths, problem.requests)
     if CFG.mode != "contiguous":
         prefetch_indices(
-            problem.table.ptr, (requests - 1).to(gl.int64) * problem.table.strides[0] + divide(capacity, CFG.page_size)
+            problem.table.ptr,
+            (problem.requests - 1).to(gl.int64) * problem.table.strides[0] + divide(problem.capacity, CFG.page_size),
         )
     pdl_wait(PDL)
     share = find_share(problem, gl.arange(0, CFG.scanned, gl.BlockedLayout([CFG.scanned // 32], [32], [4], [0])), CFG)
@@ -312,7 +305,7 @@ def score(each: Pass) -> None:
         hopper_index_scores_kernel,
         (gpu_of(params.q.device).num_sms,),
         *(strided(params.q), strided(params.weights), by_token(params.key_cache), strided(params.key_scales)),
-        *(each.ranks, each.tensors, *each.sizes, config),
+        *(each.ranks, each.tensors, each.sizes, config),
         num_warps=4,
         maxnreg=128 if in_turn else 168,
     )

@@ -28,7 +28,7 @@ def starting_registers(fp8: bool) -> int:
 
 
 # Only tensors that are always aligned specialise it, so that new sizes compile nothing.
-@gluon.jit(do_not_specialize=[*range(4, 9), *range(13, 48)])
+@gluon.jit(do_not_specialize=[*range(4, 9), *range(13, 49)])
 def hopper_attention_kernel(
     q_latent: gl.tensor,
     q_rope: gl.tensor,
@@ -45,6 +45,7 @@ def hopper_attention_kernel(
     workspace: gl.tensor,
     lse: gl.tensor,
     sinks: gl.tensor,
+    max_logits: gl.tensor,
     q_latent_batch: gl.int64,
     q_latent_query: gl.int64,
     q_latent_head: gl.int64,
@@ -102,7 +103,7 @@ def hopper_attention_kernel(
         pool_size,
         page_tokens,
     )
-    epilogue = EpilogueArgs(out, lse, sinks, workspace, (out_batch, out_query, out_head, out_lane), queries)
+    epilogue = EpilogueArgs(out, lse, sinks, max_logits, workspace, (out_batch, out_query, out_head, out_lane), queries)
     WIDE: gl.constexpr = CFG.rows == 64
     q_smem = query_storage(3 if CFG.fp8 else 1 + WIDE, CFG)
     if WIDE and CFG.fp8:

@@ -80,7 +80,7 @@ def attend(params: AttentionParams) -> None:
         for each, width in ((latent, latent_width // 2), (rope, rope_width))
     ]
     results, nonce = (
-        (out, out.new_empty(workspace_size(ctas, tile, latent_width)), params.lse, params.sinks),
+        (out, out.new_empty(workspace_size(ctas, tile, latent_width)), params.lse, params.sinks, params.max_logits),
         new_nonce(),
     )
     launch(

@@ -102,12 +102,13 @@ def _merge_slot(
             gl.store(epilogue.lse + at, (row_max + quick_log2(row_sum)) * LN_2, stored & (feature == 0))
 
 
-@gluon.jit(do_not_specialize=range(2, 11))
+@gluon.jit(do_not_specialize=range(2, 12))
 def merge_partials_kernel(
     out: gl.tensor,
     workspace: gl.tensor,
     lse: gl.tensor,
     sinks: gl.tensor,
+    max_logits: gl.tensor,
     out_batch: gl.int64,
     out_query: gl.int64,
     out_head: gl.int64,
@@ -117,7 +118,7 @@ def merge_partials_kernel(
     nonce: gl.int64,
     CFG: gl.constexpr,
 ) -> None:
-    epilogue = EpilogueArgs(out, lse, sinks, workspace, (out_batch, out_query, out_head, out_lane), queries)
+    epilogue = EpilogueArgs(out, lse, sinks, max_logits, workspace, (out_batch, out_query, out_head, out_lane), queries)
     cta, band = gl.program_id(0) // (CFG.rows // BAND), gl.program_id(0) % (CFG.rows // BAND)
     await_records(workspace, cta, nonce, CFG)
     gdc_launch_dependents()

@@ -20,6 +20,7 @@ from nibtile.mla.tiers.hopper.epilogue import (
     quick_log2,
     store_half,
     store_lse,
+    store_max,
     targets_of,
 )
 from nibtile.mla.tiers.hopper.keys import ROWWISE
@@ -121,9 +122,11 @@ def consumer(
         if CFG.rows == 16:  # while it waits for keys; 32 rows have no registers to spare
             targets = targets_of(epilogue, job, CFG)
         tallies, exact_row_sum = gl.zeros([KEYS, CFG.rows], gl.float32, LAYOUT), row_sum
-        last = count + job.steps - 1
+        last, largest = count + job.steps - 1, tallies - float("inf")
         for tile in range(count, last + 1):
             scores = take_scores(kv_smem, tile, LAYOUT) if CFG.fp8 else _score(q_smem, kv_smem, tile, last_seen, CFG)
+            if epilogue.max_logits is not None:
+                largest = gl.maximum(largest, scores)
             exponents = (scores - row_max[None, :]) * log2_scale
             p_smem.peaks.store(gl.max(exponents.to(gl.int32, bitcast=True).reshape([4, 16 * CFG.rows]), 1))
             probs = _store_probs(p_smem, exponents)
@@ -167,6 +170,8 @@ def consumer(
             else:  # the next call is likely to overwrite it, and then it never has to go to memory
                 store_half(targets, values, half, True, CFG)
         store_lse(epilogue, job, row_max * log2_scale + quick_log2(exact_row_sum), CFG)
+        if epilogue.max_logits is not None:
+            store_max(epilogue, job, gl.max(largest, 0) * log2_scale, exact_row_sum != 0, CFG)
         consumer_release(kv_smem.front, final)
         count = last + 1
         jobs += 1

@@ -17,6 +17,7 @@ from nibtile.mla.tiers.hopper.epilogue import (
     partial_factors,
     store_half,
     store_lse,
+    store_max,
     targets_of,
 )
 from nibtile.mla.tiers.hopper.keys import ROWWISE
@@ -161,6 +162,8 @@ def lead(
         _finish(epilogue, job, acc, total, kv_smem.left.index(final), 0, CFG)
         consumer_release(kv_smem.front, final)
         store_lse(epilogue, job, log_sum_exp(row_max, _row_sums(sums), scales), CFG)
+        if epilogue.max_logits is not None:
+            store_max(epilogue, job, row_max * scales.true, _row_sums(sums) != 0, CFG)
         jobs, count = jobs + 1, last + 1
         job = take_job(q_smem, jobs)
 

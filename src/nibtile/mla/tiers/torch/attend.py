@@ -21,7 +21,7 @@ _LEAST_KEYS = 128  # of one request, to keep the matrix products efficient
 _EXPANDED_QUERIES = 1024  # each tile of them expands its keys anew
 
 # Takes a call, both kinds of queries `[tiles, queries, H, ...]`, the tiles' requests, and how many keys each sees.
-_Attend = Callable[[AttentionParams, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+_Attend = Callable[[AttentionParams, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, ...]]
 
 
 def attention(params: AttentionParams) -> None:
@@ -59,10 +59,12 @@ def _each_tile(params: AttentionParams, attend: _Attend) -> None:
                 if params.causal:
                     visible = visible.minimum(first_positions[at[0], None] + indices + 1)
                 requests = torch.arange(request, request + len(visible), device=device)
-                values, logs = attend(params, q_latent[at], q_rope[at], requests, visible)
+                values, logs, maxima = attend(params, q_latent[at], q_rope[at], requests, visible)
                 out[at] = values
                 if lse is not None:
                     lse[at] = logs
+                if params.max_logits is not None:
+                    params.max_logits[at] = maxima
         return
 
     out.zero_()
@@ -73,21 +75,21 @@ def _each_tile(params: AttentionParams, attend: _Attend) -> None:
         part = tiles.part(start, group)
         visible = lengths[part.sequence, None] + (part.rows + 1 - part.end[:, None] if params.causal else 0)
         visible = visible.where(part.live, 0)
-        values, logs = attend(params, q_latent[0, part.rows], q_rope[0, part.rows], part.sequence, visible)
+        values, logs, _ = attend(params, q_latent[0, part.rows], q_rope[0, part.rows], part.sequence, visible)
         part.add_into(out[0], values)
         if lse is not None:
             part.add_into(lse[0], logs)
 
 
-def _attend_absorbed(weight: Tensor, params: AttentionParams, q_nope: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+def _attend_absorbed(weight: Tensor, params: AttentionParams, q_nope: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
     nope = q_nope.shape[3]
-    acc, logs = _attend(params, torch.einsum("bshn,hnl->bshl", q_nope.float(), weight[:, :nope]), *others)
-    return torch.einsum("bshl,hvl->bshv", acc, weight[:, nope:]), logs
+    acc, *by_row = _attend(params, torch.einsum("bshn,hnl->bshl", q_nope.float(), weight[:, :nope]), *others)
+    return torch.einsum("bshl,hvl->bshv", acc, weight[:, nope:]), *by_row
 
 
 def _attend(
     params: AttentionParams, q: Tensor, q_rope: Tensor, requests: Tensor, visible: Tensor, weight: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """With a `weight`, each head has its own keys and values. Rows go head by head."""
     shape, (tiles, queries, heads) = q.shape, q.shape[:3]
     key_heads, width = (1, math.prod(shape[3:])) if weight is None else (heads, weight.shape[1] - shape[3])
@@ -129,4 +131,5 @@ def _attend(
         .masked_fill_(row_sum == 0, 0)
         .view(tiles, heads, queries, *(shape[3:] if weight is None else [width]))
     )
-    return result.transpose(1, 2), (row_max + row_sum.log()).view(tiles, heads, queries).transpose(1, 2)
+    by_row = (each.view(tiles, heads, queries) for each in (row_max + row_sum.log(), row_max))
+    return tuple(each.transpose(1, 2) for each in (result, *by_row))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nibtile.mla.params import SCALE_GROUP, AppendParams, AttentionParams, Paging, stored_fp8
+from nibtile.mla.params import SCALE_GROUP, AppendParams, AttentionParams, GatherParams, Paging, stored_fp8
 from nibtile.runtime.integers import row_passes
 from nibtile.runtime.slots import redirected
 
@@ -71,3 +71,19 @@ def append(params: AppendParams) -> None:
             writes += zip((latent_cache, latent_scales), _quantize(latent[some][source]), strict=True)
         for cache, rows in writes:
             cache[at] = rows.where(any_valid, cache[at])
+
+
+def gather_rows(params: GatherParams) -> None:
+    codes, exponents, rest, indices, lengths, first, out, slots = params
+    (queries, topk), (pages, tokens, width) = indices.shape, codes.shape
+    places, own = torch.arange(topk, device=out.device), slice(first, first + topk)
+    present = (indices >= 0) & (indices < pages * tokens) & (True if lengths is None else places < lengths[:, None])
+    slots[:, own] = (torch.arange(queries, device=out.device)[:, None] * out.shape[1] + first + places).where(
+        present, -1
+    )
+    for some in row_passes(queries if pages else 0, topk * width):
+        chosen = indices[some].clamp(0, pages * tokens - 1)
+        at = chosen // tokens, chosen % tokens
+        scales = exponents[at].view(torch.float8_e8m0fnu).float()[..., None]
+        out[some, own, :width] = e4m3_values(codes[at]).unflatten(2, (exponents.shape[2], -1)).mul_(scales).flatten(2)
+        out[some, own, width:] = rest[at]

@@ -4,16 +4,16 @@ a few threads."""
 import triton
 import triton.language as tl
 
-from nibtile.mla.common.index_passes import SIZES, Pass
+from nibtile.mla.common.index_passes import Pass
 from nibtile.mla.common.index_schedule import (
     KEYS,
     PASS_TILES,
-    Problem,
     find_share,
     has_work,
     locate,
     look_up,
     next_run,
+    problem_of,
     rank_of,
     relu,
 )
@@ -38,7 +38,7 @@ def _entries(problem: tl.tuple, request: tl.tensor, start: tl.tensor, end: tl.te
     return look_up(problem, request, keys, keys < end, CFG)
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit
 def _index_scores_kernel(
     q: tl.tuple,
     weights: tl.tuple,
@@ -46,25 +46,17 @@ def _index_scores_kernel(
     key_scales: "tl.tuple | None",
     ranks: tl.tensor,
     tensors: tl.tuple,
-    requests: tl.tensor,
-    queries: tl.tensor,
-    capacity: tl.tensor,
-    causal: tl.tensor,
-    pool_size: tl.tensor,
-    page_tokens: tl.tensor,
-    first_tile: tl.tensor,
-    tiles: tl.tensor,
-    width: tl.tensor,
+    sizes: tl.tuple,
     CFG: tl.constexpr,
     CAPABILITY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    problem = Problem(*tensors, requests, queries, capacity, causal, pool_size, page_tokens, first_tile, tiles, width)
+    problem = problem_of(tensors, sizes, CFG)
     columns, steps = tl.arange(0, CFG.queries * CFG.head_tile), tl.arange(0, KEYS)
     share = find_share(problem, tl.arange(0, PASS_TILES), CFG)
     while has_work(problem, share):
-        rows = ranks + (share[0] * CFG.queries + tl.arange(0, CFG.queries)).to(tl.int64) * width
+        rows = ranks + (share[0] * CFG.queries + tl.arange(0, CFG.queries)).to(tl.int64) * problem.width
         tile, start, end, share = next_run(problem, share, CFG)
         if start < end:
             index = tile.batch, tile.first + columns // CFG.head_tile, columns % CFG.head_tile
@@ -99,7 +91,7 @@ def score(each: Pass) -> None:
         _index_scores_kernel,
         (3 * gpu.num_sms,),
         *(strided(params.q), strided(params.weights), by_token(params.key_cache), strided(params.key_scales)),
-        *(each.ranks, each.tensors, *each.sizes, each.config.replace(**sizes, feature_tile=tile_for(width, 16, 128))),
+        *(each.ranks, each.tensors, each.sizes, each.config.replace(**sizes, feature_tile=tile_for(width, 16, 128))),
         num_warps=4,
         num_stages=2 if params.q.element_size() == 4 else 3,
     )

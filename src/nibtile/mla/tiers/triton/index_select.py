@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from nibtile.mla.common.index_passes import SIZES, Pass
-from nibtile.mla.common.index_schedule import ABSENT, Problem, find_queries, index_of, look_up, visible_keys
-from nibtile.runtime.kernels.arguments import at, strided
+from nibtile.mla.common.index_passes import Pass
+from nibtile.mla.common.index_schedule import ABSENT, find_queries, index_of, look_up, problem_of, visible_keys
+from nibtile.runtime.kernels.arguments import at, restored_strides, unspecialized_strides
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.pdl import pdl_wait
 
@@ -32,28 +32,20 @@ def _find_cut(row: tl.tensor, start: tl.tensor, end: tl.tensor, k: tl.tensor) ->
     return cut, needed
 
 
-@triton.jit(do_not_specialize=[*SIZES, "k"])
+@triton.jit(do_not_specialize=["k"])
 def _index_select_kernel(
     ranks: tl.tensor,
     out: tl.tuple,
     tensors: tl.tuple,
-    requests: tl.tensor,
-    queries: tl.tensor,
-    capacity: tl.tensor,
-    causal: tl.tensor,
-    pool_size: tl.tensor,
-    page_tokens: tl.tensor,
-    first_tile: tl.tensor,
-    tiles: tl.tensor,
-    width: tl.tensor,
+    sizes: tl.tuple,
     k: tl.tensor,
     CFG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    problem = Problem(*tensors, requests, queries, capacity, causal, pool_size, page_tokens, first_tile, tiles, width)
+    problem, out = problem_of(tensors, sizes, CFG), restored_strides(out)
     tile = find_queries(problem, tl.program_id(0) // CFG.queries, CFG)
-    query, row = tile.first + tl.program_id(0) % CFG.queries, ranks + tl.program_id(0).to(tl.int64) * width
+    query, row = tile.first + tl.program_id(0) % CFG.queries, ranks + tl.program_id(0).to(tl.int64) * problem.width
     if query >= tile.end:
         return
     start, end = visible_keys(problem, tile, query, CFG)
@@ -75,5 +67,5 @@ def _index_select_kernel(
 
 def select(each: Pass) -> None:
     out = each.params.out
-    arguments = each.ranks, strided(out), each.tensors, *each.sizes, out.shape[2], each.config
+    arguments = each.ranks, unspecialized_strides(out), each.tensors, each.sizes, out.shape[2], each.config
     launch(_index_select_kernel, (len(each.ranks),), *arguments, num_warps=8)

@@ -7,10 +7,11 @@ from nibtile.mla.tiers.triton import index_scores, index_select
 from nibtile.mla.tiers.triton.append_rows import append
 from nibtile.mla.tiers.triton.expand_cache import expand_cache
 from nibtile.mla.tiers.triton.expanded_attention import expanded_attention
+from nibtile.mla.tiers.triton.gather_rows import gather_rows
 from nibtile.mla.tiers.triton.merge_parts import merge
 from nibtile.mla.tiers.triton.split_attention import attention
 
-__all__ = ["append", "attention", "index_topk", "merge", "prefill"]
+__all__ = ["append", "attention", "gather_rows", "index_topk", "merge", "prefill"]
 
 
 def prefill(prefill_params: PrefillParams) -> None:

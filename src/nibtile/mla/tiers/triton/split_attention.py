@@ -52,6 +52,7 @@ def _attention_kernel(
     out: tl.tuple,
     lse: "tl.tensor | None",
     sinks: "tl.tensor | None",
+    max_logits: "tl.tensor | None",
     table_stride: tl.tensor,
     entry_stride: tl.tensor,
     requests: tl.tensor,
@@ -131,6 +132,8 @@ def _attention_kernel(
     store_split(out, tile, rows, first_feature + tl.arange(0, CFG.latent_tile), values, row_sum != 0, CFG)
     if lse is not None:
         tl.store(lse + flat_rows(tile, rows, CFG), (row_max + tl.log2(row_sum)) * LN_2, owned & (first_feature == 0))
+    if max_logits is not None:
+        tl.atomic_max(max_logits + batch * queries * CFG.heads + rows, row_max * LN_2, owned, sem="relaxed")
 
 
 def attention(params: AttentionParams) -> None:
