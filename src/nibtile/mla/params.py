@@ -179,7 +179,7 @@ class IndexParams(NamedTuple):
     @property
     def width(self) -> int:
         """The most keys that are scored for a query."""
-        return torch.sym_min(self.longest, self.paging.capacity)
+        return min(self.longest, self.paging.capacity)
 
 
 class AppendParams(NamedTuple):

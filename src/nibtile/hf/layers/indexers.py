@@ -105,7 +105,7 @@ def _under_mask(q: Tensor, weights: Tensor, keys: Tensor, k: int, mask: Tensor, 
         slots = torch.arange(batch * length, dtype=torch.int32, device=q.device).view(batch, length)
         length, keys = mask.shape[2], keys.flatten(0, 1)[:, None]
         seen = {"lengths": slots.new_full((batch,), length), "block_table": slots[:, :length].where(mask[:, 0], -1)}
-    return mla.index_topk(q, weights, keys, k=torch.sym_min(k, length), return_positions=True, **seen)
+    return mla.index_topk(q, weights, keys, k=min(k, length), return_positions=True, **seen)
 
 
 def _by_pools(

@@ -70,7 +70,7 @@ def choose(q: Tensor, weights: Tensor, keys: Tensor, ends: Tensor, k: int) -> Te
     """The places of each query's best `keys [B, count, D]` among those before its end."""
     lengths = ends.new_full(ends.shape[:1], keys.shape[1])
     options: dict[str, Any] = {"causal": False, "key_ends": ends, "return_positions": True}
-    return mla.index_topk(q, weights, keys.to(q.dtype), lengths, torch.sym_min(k, keys.shape[1]), **options)
+    return mla.index_topk(q, weights, keys.to(q.dtype), lengths, min(k, keys.shape[1]), **options)
 
 
 def positions_of(ranks: Tensor, counts: Tensor) -> Tensor:

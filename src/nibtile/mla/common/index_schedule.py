@@ -68,16 +68,16 @@ def problem_of(tensors: tl.tuple, sizes: tl.tuple, CFG: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
-def find_queries(problem: tl.tuple, tile: tl.tensor, CFG: tl.constexpr) -> tl.tuple:
-    """For a tile of the pass, or a vector of them."""
+def find_queries(problem: tl.tuple, tile: tl.tensor, size: tl.tensor, CFG: tl.constexpr) -> tl.tuple:
+    """For a tile of the pass, or a vector of them. A tile has `size` queries."""
     slot = problem.first_tile + tile
     if CFG.packed:
-        request, first, end = find_tile(problem.boundaries, problem.requests, problem.queries, slot, 1, CFG.queries)
+        request, first, end = find_tile(problem.boundaries, problem.requests, problem.queries, slot, 1, size)
         batch = tile * 0
     else:
-        in_request = divide(problem.queries + CFG.queries - 1, CFG.queries)
+        in_request = divide(problem.queries + size - 1, size)
         request = divide(slot, in_request)
-        batch, first, end = request, (slot - request * in_request) * CFG.queries, tile * 0 + problem.queries
+        batch, first, end = request, (slot - request * in_request) * size, tile * 0 + problem.queries
     end = tl.where(tile < problem.tiles, end, first)
     real = (request >= 0) & (request < problem.requests) & (first < end)
     first_key, length = key_range(
@@ -119,7 +119,7 @@ def _cost_of(tiles: tl.tensor) -> tl.tensor:
 @triton.jit
 def find_share(problem: tl.tuple, all_tiles: tl.tensor, CFG: tl.constexpr) -> tl.tuple:
     """The CTA's first tile of queries, and its share's ends, measured from there. `all_tiles` counts to PASS_TILES."""
-    costs = _cost_of(key_tiles(problem, find_queries(problem, all_tiles, CFG), CFG)[2])
+    costs = _cost_of(key_tiles(problem, find_queries(problem, all_tiles, CFG.queries, CFG), CFG)[2])
     total = tl.sum(costs, 0)
     size = divide(total + tl.num_programs(0) - 1, tl.num_programs(0))
     begin = tl.minimum(tl.program_id(0) * size, total)
@@ -132,7 +132,7 @@ def find_share(problem: tl.tuple, all_tiles: tl.tensor, CFG: tl.constexpr) -> tl
 def next_run(problem: tl.tuple, share: tl.tuple, CFG: tl.constexpr) -> tl.tuple:
     """The share's first tile of queries, its keys there, and the rest of the share. Go on while `has_work`."""
     number, begin, stop = share
-    tile = find_queries(problem, number, CFG)
+    tile = find_queries(problem, number, CFG.queries, CFG)
     start, end, tiles = key_tiles(problem, tile, CFG)
     origin = divide(start, KEYS) - _FIXED_COST
     start = tl.maximum(start, (origin + begin) * KEYS)

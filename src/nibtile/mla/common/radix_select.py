@@ -279,13 +279,14 @@ def _write_chosen(
     return above + gl.minimum(ties, cut.needed)
 
 
-@gluon.jit(do_not_specialize=["k"])
+@gluon.jit(do_not_specialize=["k", "queries"])
 def radix_select_kernel(
     ranks: gl.tensor,
     out: gl.tuple,
     tensors: gl.tuple,
     sizes: gl.tuple,
     k: gl.tensor,
+    queries: gl.tensor,
     CFG: gl.constexpr,
     PDL: gl.constexpr,
     CLUSTER: gl.constexpr = 1,
@@ -302,8 +303,8 @@ def radix_select_kernel(
     barrier()
     problem, out = problem_of(tensors, sizes, CFG), restored_strides(out)
     number, cta = divide(special_register("ctaid.x"), CLUSTER), special_register("ctaid.x") & CLUSTER - 1
-    tile = find_queries(problem, divide(number, CFG.queries), CFG)
-    query = tile.first + number - divide(number, CFG.queries) * CFG.queries
+    tile = find_queries(problem, divide(number, queries), queries, CFG)
+    query = tile.first + number - divide(number, queries) * queries
     start, end = visible_keys(problem, tile, query, CFG)
     blocks = gl.maximum(divide(gl.maximum(end - (start & -_HELD), 0) + BLOCK - 1, BLOCK), 1)
     each = divide(blocks + CLUSTER - 1, CLUSTER)
@@ -335,14 +336,8 @@ def select(each: Pass) -> None:
     launch(
         radix_select_kernel,
         (rows,),
-        *(
-            each.ranks,
-            unspecialized_strides(out),
-            each.tensors,
-            each.sizes,
-            out.shape[2],
-            each.config.replace(least_shared=least_shared),
-        ),
+        *(each.ranks, unspecialized_strides(out), each.tensors, each.sizes, out.shape[2], each.config.given["queries"]),
+        each.config.replace(least_shared=least_shared, queries=None),  # which spares a variant for each size
         num_warps=warps,
         maxnreg=64,
         **({"CLUSTER": ctas} if ctas > 1 else {}),

@@ -50,18 +50,11 @@ def _dequantize_tile(fp8_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, CF
     consumer_wait(fp8_smem.front, 0, count & 1)
     scales = [only_tile(fp8_smem.scales).slice(group, 1, 1).load(_CODES) for group in upto(2 * CFG.half // GROUP)]
     left = _read_half(fp8_smem.left)
-    if CFG.both:
-        consumer_wait(fp8_smem.back, 0, count & 1)
-        right = _read_half(fp8_smem.right)
-        consumer_release(fp8_smem.front, 0)
-        consumer_release(fp8_smem.back, 0, SYNC=False)
-        _write_half(kv_smem, left, scales, count, 0, CFG)
-    else:
-        consumer_release(fp8_smem.front, 0)
-        _write_half(kv_smem, left, scales, count, 0, CFG)
-        consumer_wait(fp8_smem.back, 0, count & 1)
-        right = _read_half(fp8_smem.right)
-        consumer_release(fp8_smem.back, 0)
+    consumer_release(fp8_smem.front, 0)
+    _write_half(kv_smem, left, scales, count, 0, CFG)
+    consumer_wait(fp8_smem.back, 0, count & 1)
+    right = _read_half(fp8_smem.right)
+    consumer_release(fp8_smem.back, 0)
     _write_half(kv_smem, right, scales, count, 1, CFG)
 
 

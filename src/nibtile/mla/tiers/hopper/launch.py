@@ -18,8 +18,6 @@ from nibtile.runtime.kernels.gluon import element_type, tma_can_describe, tma_de
 from nibtile.runtime.kernels.launch import launch
 from nibtile.runtime.kernels.semaphores import new_nonce
 
-TUNE = {"both": 0}
-
 
 def vector_strides(tensor: Tensor, leading_axes: int) -> tuple[int, ...]:
     """In 16 bytes, for the leading axes and then the lanes."""
@@ -64,7 +62,6 @@ def attend(params: AttentionParams) -> None:
         rope=rope_width,
         fp8=fp8,
         converts=fp8 and not narrow,
-        **TUNE,
         mode="rows" if paging.mode == "slots" and _is_flat(params) else paging.mode,
         page_size=paging.page_size,
         latent_stride=latent_strides[1],

@@ -44,7 +44,7 @@ def _index_select_kernel(
 ) -> None:
     pdl_wait(PDL)
     problem, out = problem_of(tensors, sizes, CFG), restored_strides(out)
-    tile = find_queries(problem, tl.program_id(0) // CFG.queries, CFG)
+    tile = find_queries(problem, tl.program_id(0) // CFG.queries, CFG.queries, CFG)
     query, row = tile.first + tl.program_id(0) % CFG.queries, ranks + tl.program_id(0).to(tl.int64) * problem.width
     if query >= tile.end:
         return
