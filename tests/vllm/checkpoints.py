@@ -1,6 +1,7 @@
 """Small models whose layers the plugin takes, as their producers store them, each beside its float32 values."""
 
 import json
+import re
 
 import torch
 from safetensors.torch import save_file
@@ -15,7 +16,9 @@ _LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
 _LATENT |= {"num_attention_heads": 16, "num_key_value_heads": 16, "n_routed_experts": 8, "moe_intermediate_size": 256}
 _DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 128, "num_hidden_layers": 3}
 _DELTA |= {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
-# The type, its sizes and the producer.
+_SPARSE = _LATENT | {"q_lora_rank": 256, "index_topk": 512, "index_head_dim": 128, "index_n_heads": 32}
+_SPARSE |= {"first_k_dense_replace": 3, "mlp_layer_types": ["dense"] * 3, "num_hidden_layers": 3}
+# The type, its sizes and the producer, which is None for bf16.
 MODELS = {
     "llama": ("llama", {"head_dim": 64}, "compressed-tensors"),
     "deepseek": ("deepseek_v2", _LATENT | {"initializer_range": 1 / 20}, "compressed-tensors"),
@@ -31,6 +34,13 @@ MODELS = {
         "openai",
     ),
     "qwen": ("qwen3_5_text", _DELTA, "compressed-tensors"),
+    "v3.2": ("deepseek_v32", _SPARSE, None),
+    "glm": (
+        "glm_moe_dsa",
+        _SPARSE | {"indexer_rope_interleave": True, "num_attention_heads": 32, "num_key_value_heads": 32},
+        None,
+    ),
+    "hy": ("hy_v4", _SPARSE, None),
 }
 
 
@@ -44,6 +54,10 @@ def write(name, folder, seed=0):
             parameter.data *= 2 * torch.randint(2, parameter.shape, generator=generator) - 1
         elif label.endswith("A_log"):  # so that a state lasts for hundreds of tokens
             parameter.data -= 4
+    if producer is None:
+        edit_tensors(saved(model, folder), _as_published)
+        add_tokenizer(folder)
+        return model.float()
     if producer == "compressed-tensors":
         hf.from_pretrained(saved(model, folder / "dense"), fp4="nvfp4").save_pretrained(folder)
     elif producer == "openai":
@@ -61,6 +75,13 @@ def write(name, folder, seed=0):
         producers.rewrite(folder, {"_proj": producers.modelopt_nvfp4}, quantization_config=scheme)
     add_tokenizer(folder)
     return values_of(folder)
+
+
+def _as_published(tensors):
+    """transformers saves some of hy_v4's under other names than it loads."""
+    for label in list(tensors):
+        name = re.sub(r"hc_pre\.(hc_\w+_layer)", r"\1.hc_pre", label).replace("model.hc_pre.", "model.")
+        tensors[name.replace("mlp.linear_gate", "mlp.gate_proj")] = tensors.pop(label)
 
 
 def values_of(folder):

@@ -41,11 +41,14 @@ class _WithCopiedGrid:
 
 
 def _backend(selected_backend, attn_selector_config, **others):
-    name = (
-        "mla.flashattn_mla.FlashAttnMLABackend"
-        if attn_selector_config.use_mla
-        else "triton_attn.TritonAttentionBackend"
-    )
+    """As on an H100."""
+    wanted, name = attn_selector_config, "triton_attn.TritonAttentionBackend"
+    if wanted.use_sparse and (wanted.has_sink or "fp8" in (wanted.kv_cache_dtype or "")):
+        name = "mla.flashmla_sparse.FlashMLASparseBackend"
+    elif wanted.use_sparse:
+        name = "mla.flashattn_mla_sparse.FlashAttnMLASparseBackend"
+    elif wanted.use_mla:
+        name = "mla.flashattn_mla.FlashAttnMLABackend"
     return f"vllm.v1.attention.backends.{name}"
 
 

@@ -18,9 +18,8 @@ PEERS = os.environ.get("NIBTILE_PEERS")
 def test_inside_vllms_classes():
     command = Path(PEERS, "bin", "python"), "-m", "pytest", "-q", "--noconftest", "--tb=short", "-p", "no:cacheprovider"
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
-    done = subprocess.run(
-        [*command, "tests/vllm/pretended_layers.py"], env=environment, cwd=ROOT, capture_output=True, text=True
-    )
+    files = (ROOT / "tests/vllm").glob("pretended_*.py")
+    done = subprocess.run([*command, *sorted(files)], env=environment, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
 
 

@@ -33,6 +33,7 @@ OPTIONS |= {"kv_cache_memory_bytes": 2**29, "gpu_memory_utilization": 0.03, "dis
 OPTIONS |= {"compilation_config": {"cudagraph_capture_sizes": [1, 4, 8, 32, 256]}, "skip_tokenizer_init": True}
 VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
 VARIABLES |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 TAKEN = {
     "llama": "8 FP4 linear layers",
     "deepseek": "10 FP4 linear layers, 1 FP4 expert layers, 2 MLA layers",
@@ -150,11 +151,35 @@ def test_modelopt_with_a_tensor_scale_for_each_projection(options, tmp_path):
 
 def test_speculative_tokens(tmp_path):
     values = checkpoints.write("deepseek", tmp_path)
-    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
-    (ours,) = run_engines(tmp_path, [each | {"top": 20} for each in rounds()], [{}], speculative_config=drafts)
+    (ours,) = run_engines(tmp_path, [each | {"top": 20} for each in rounds()], [{}], speculative_config=DRAFTS)
     assert taken(ours["log"]) == [TAKEN["deepseek"]]
     assert ours["drafts"]["vllm:spec_decode_num_draft_tokens"] > 100
     check(values, ours)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("v3.2", {}),
+        ("v3.2", {"kv_cache_dtype": "fp8", "speculative_config": DRAFTS}),
+        ("glm", {"kv_cache_dtype": "fp8_ds_mla"}),
+        ("hy", {}),
+    ],
+)
+def test_sparse_models_are_as_right_as_in_plain_vllm(name, options, tmp_path):
+    """vLLM's indexer works in FP8, so it chooses a few other keys than the float32 one."""
+    values, job = checkpoints.write(name, tmp_path), [each | {"top": 20} for each in rounds()]
+    ours, plain = run_engines(tmp_path, job, [{}, {"NIBTILE_VLLM": "0"}], **options)
+    assert taken(ours["log"]) == [f"3 sparse MLA layers, {3 if name == 'v3.2' else 2} indexers"]
+    assert ({"attention", "index_topk"} - ours["called"], ours["compiled"]) == (set(), 0)
+    found, expected = (errors(values, [*each["rounds"][0], *each["rounds"][1]]) for each in (ours, plain))
+    assert found.mean() < 1.25 * expected.mean()
+    assert found.max() < 1.5 * expected.max()
+    for module in values.modules():
+        if hasattr(module, "index_topk"):
+            module.index_topk //= 2
+    long = [each for each in ours["rounds"][1] if len(each["prompt"]) > 512]
+    assert errors(values, long).min() > 1.5 * found.max()
 
 
 def test_lora_on_some_requests(tmp_path):

@@ -23,9 +23,10 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
     compressed_tensors_moe_w4a4_nvfp4 as compressed_moe,
 )
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import CompressedTensorsW4A4Fp4
+from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm.model_executor.utils import move_parameter
 
-from nibtile.vllm import gdn, mla
+from nibtile.vllm import gdn, indexer, mla, sparse
 from nibtile.vllm.experts import NibtileExperts, options_of
 from nibtile.vllm.linear import LinearKernel
 from nibtile.vllm.warming import DryRuns
@@ -144,6 +145,11 @@ def _take_experts(layer: Any, parent: Any) -> DryRuns | None:
     return functools.partial(method.experts.dry_runs, layer)
 
 
+def _compiled_later() -> tuple[str, Callable[[int], None]]:
+    """For kernels that depend on the cache, and are compiled with it."""
+    return "later", lambda tokens: None
+
+
 def _take_mla(layer: Any, parent: Any) -> DryRuns | None:
     if (type(parent), type(layer)) != (MultiHeadLatentAttentionWrapper, MLAAttention):
         return None
@@ -151,7 +157,7 @@ def _take_mla(layer: Any, parent: Any) -> DryRuns | None:
         return None
     layer.attn_backend, layer.impl.__class__ = mla.Backend, mla.Impl
     layer.impl.bind(layer, layer._vllm_config)
-    return lambda: ("mla", lambda tokens: None)  # Its kernels depend on the cache, and are compiled with it.
+    return _compiled_later
 
 
 class NibtileGatedDeltaNet(qwen.QwenGatedDeltaNetAttention):
@@ -220,6 +226,48 @@ def _take_gdn(layer: Any, parent: Any) -> DryRuns | None:
     return functools.partial(gdn.dry_runs, *heads, layer.head_k_dim, layer.A_log.device)
 
 
+# By name, since importing one model's code costs all others time.
+_SPARSE_KERNELS = {
+    "vllm.v1.attention.backends.mla.flashattn_mla_sparse.FlashAttnMLASparseImpl": sparse.ForFlashAttention,
+    "vllm.v1.attention.backends.mla.flashmla_sparse.FlashMLASparseImpl": sparse.ForFlashMla,
+    "vllm.models.hy_v4.nvidia.flashmla_sparse.HYV4FlashMLASparseImpl": sparse.ForFlashMla,
+}
+_V32_ATTENTION = "vllm.models.deepseek_v32.attention.DeepseekV32Attention"
+_HY_INDEXER = "vllm.models.hy_v4.nvidia.attention.Indexer"
+
+
+def _name_of(each: object) -> str:
+    return f"{type(each).__module__}.{type(each).__name__}"
+
+
+@functools.cache
+def _in_front(own: type, base: Any) -> type:
+    return type(base.__name__, (own, base), {"__module__": own.__module__})
+
+
+def _take_sparse(layer: Any, parent: Any) -> DryRuns | None:
+    own = _SPARSE_KERNELS.get(_name_of(layer.impl)) if isinstance(layer, MLAAttention) else None
+    if own is None or not sparse.is_measured(layer.impl):
+        return None
+    layer.impl.__class__ = _in_front(own, layer.impl.__class__)
+    return _compiled_later
+
+
+def _take_indexer(layer: Any, parent: Any) -> DryRuns | None:
+    op: Any = getattr(layer, "indexer_op", None)
+    is_v32 = _name_of(parent) == _V32_ATTENTION
+    if (
+        not (is_v32 or _name_of(layer) == _HY_INDEXER)
+        or type(op) is not SparseAttnIndexer
+        or not indexer.is_measured(op)
+    ):
+        return None
+    changed, own = (parent, indexer.ForDeepseekV32) if is_v32 else (op, indexer.ForOp)
+    changed.__class__ = _in_front(own, changed.__class__)
+    indexer.bind(op, get_current_vllm_config())
+    return _compiled_later
+
+
 class Taken(NamedTuple):
     kind: str
     dry_runs: DryRuns
@@ -229,6 +277,8 @@ _TAKERS: dict[str, Callable[[Any, Any], DryRuns | None]] = {
     "linear": _take_linear,
     "experts": _take_experts,
     "mla": _take_mla,
+    "sparse": _take_sparse,
+    "indexer": _take_indexer,
     "gdn": _take_gdn,
 }
 

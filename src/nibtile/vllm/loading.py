@@ -13,7 +13,7 @@ from vllm.model_executor import model_loader
 
 import nibtile
 from nibtile.vllm import SWITCH, logger
-from nibtile.vllm.settings import KINDS, obstacle, obstacle_in, obstacles_by_kind
+from nibtile.vllm.settings import KINDS, obstacle, obstacles_by_kind, obstacles_in
 
 # The others store or share weights that a kernel has already packed.
 FORMATS = "auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "runai_streamer", "dummy"
@@ -26,12 +26,12 @@ class _Loader(model_loader.BaseModelLoader):
 
     def create_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> torch.nn.Module:
         model = super().create_model(vllm_config, model_config, prefix)
-        self._obstacle = obstacle_in(model)
-        if self._kinds and not self._obstacle:
+        self._obstacles = obstacles_in(model)
+        if kinds := [kind for kind in self._kinds if kind not in self._obstacles]:
             from nibtile.vllm.internals import take_layers
 
             with set_current_vllm_config(vllm_config):
-                self._taken = take_layers(model, self._kinds)
+                self._taken = take_layers(model, kinds)
         return model
 
     def load_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> torch.nn.Module:
@@ -50,8 +50,10 @@ class _Loader(model_loader.BaseModelLoader):
             from nibtile.vllm.warming import compile_kernels
 
             compile_kernels([each.dry_runs for each in taken], vllm_config.scheduler_config.max_num_batched_tokens)
-        summary = _summary(Counter(each.kind for each in taken), left, model_config)
-        _log(vllm_config, f"nibtile runs no layer: {self._obstacle}." if self._obstacle else summary)
+        if self._obstacles.keys() == KINDS.keys():
+            _log(vllm_config, f"nibtile runs no layer: {self._obstacles['linear']}.")
+        else:
+            _log(vllm_config, _summary(Counter(each.kind for each in taken), left | self._obstacles, model_config))
         return model
 
 
@@ -86,7 +88,9 @@ def _separate_caches(config: VllmConfig, kinds: tuple[str, ...]) -> None:
 
 
 def _summary(counts: Counter[str], left: dict[str, str], model: ModelConfig) -> str:
-    may_have = {"linear": model.quantization, "experts": model.is_moe, "mla": model.use_mla, "gdn": model.is_hybrid}
+    is_sparse = hasattr(model.hf_text_config, "index_topk")
+    may_have = {"linear": model.quantization, "experts": model.is_moe, "gdn": model.is_hybrid}
+    may_have |= {"mla": model.use_mla and not is_sparse, "sparse": is_sparse, "indexer": is_sparse}
     taken = ", ".join(f"{counts[kind]} {name}" for kind, name in KINDS.items() if counts[kind]) or "no layer"
     reasons = "".join(f" It leaves {KINDS[kind]} to vLLM: {reason}." for kind, reason in left.items() if may_have[kind])
     return f"nibtile {nibtile.__version__} runs {taken}.{reasons} {SWITCH}=0 turns it off."

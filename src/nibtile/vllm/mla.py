@@ -14,7 +14,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadat
 
 from nibtile import mla
 from nibtile.mla.common.forms import workspace_bound
-from nibtile.vllm.warming import compile_together
+from nibtile.vllm.warming import compile_once
 
 _MOST_ABSORBED = 128  # queries of a request. Over a long context, expanding the keys is cheaper from about 170 on.
 
@@ -52,7 +52,7 @@ class Builder(common.MLACommonMetadataBuilder):
 
 
 class Impl(common.MLACommonImpl):
-    _compiled: ClassVar[set[tuple[object, ...]]] = set()
+    _compiled: ClassVar[set[object]] = set()
 
     def bind(self, layer: Any, config: Any) -> None:
         self._layer, limits = layer, config.scheduler_config
@@ -119,11 +119,8 @@ class Impl(common.MLACommonImpl):
         )
 
     def _compile_once(self, cache: Tensor, table: Tensor) -> None:
-        """At vLLM's first run with a cache, since the kernels depend on its layout."""
         kind = self.num_heads, cache.shape[1:], cache.stride()
-        if kind not in self._compiled and not (cache.is_cuda and torch.cuda.is_current_stream_capturing()):
-            self._compiled.add(kind)
-            compile_together(lambda: self._dry_runs(cache, table))
+        compile_once(self._compiled, kind, cache, lambda: self._dry_runs(cache, table))
 
     def _dry_runs(self, cache: Tensor, table: Tensor) -> None:
         most_requests, most_tokens, most_keys = self._most

@@ -12,8 +12,11 @@ KINDS = {
     "linear": "FP4 linear layers",
     "experts": "FP4 expert layers",
     "mla": "MLA layers",
+    "sparse": "sparse MLA layers",
+    "indexer": "indexers",
     "gdn": "gated delta layers",
 }
+_SPARSE_MODELS = {"deepseek_v32", "hy_v4"}  # of `vllm.models`
 _MEASURED_SMS = 132  # an H100's and an H200's
 
 
@@ -34,16 +37,14 @@ def obstacle(config: VllmConfig, model: ModelConfig) -> str | None:
     )
 
 
-def obstacle_in(model: torch.nn.Module) -> str | None:
-    """Such code may read a layer's weights or hook into its kernel, as much of `vllm.models` does."""
+def obstacles_in(model: torch.nn.Module) -> dict[str, str]:
+    """By kind. Such code may read a layer's weights or hook into its kernel, as much of `vllm.models` does."""
     sources = {type(each).__module__ for each in model.modules()}
     tuned = {each.split(".")[2] for each in sources if each.startswith("vllm.models.")} - {"common", "qwen3_5"}
-    return _first(
-        {
-            "vLLM has kernels of its own for this model": tuned,
-            "the model's code is not vLLM's": not type(model).__module__.startswith("vllm."),
-        }
-    )
+    if not type(model).__module__.startswith("vllm."):
+        return dict.fromkeys(KINDS, "the model's code is not vLLM's")
+    known = ("sparse", "indexer") if tuned & _SPARSE_MODELS else ()
+    return {kind: "vLLM has kernels of its own for this model" for kind in KINDS if tuned and kind not in known}
 
 
 def is_measured(device: torch.device | str) -> bool:
@@ -66,6 +67,8 @@ def obstacles_by_kind(config: VllmConfig, model: ModelConfig) -> dict[str, str]:
         or parallel.prefill_context_parallel_size > 1
     }
     draft_backend = getattr(config.speculative_config, "attention_backend", None)
+    named_attention = attention.backend or attention.backend_per_kind or attention.flash_attn_version or draft_backend
+    sparse = {"HiSparse is enabled": attention.hisparse_config is not None, **context}
     conditions = {
         "linear": {named: kernels.linear_backend != "auto" or kernels.linear_backend_per_quant, **fp4},
         "experts": {
@@ -77,13 +80,15 @@ def obstacles_by_kind(config: VllmConfig, model: ModelConfig) -> dict[str, str]:
             **context,
         },
         "mla": {
-            named: attention.backend
-            or attention.backend_per_kind
-            or attention.flash_attn_version
-            or attention.mla_prefill_backend
-            or draft_backend,
+            named: named_attention or attention.mla_prefill_backend,
             "LoRA is enabled": config.lora_config is not None,  # An adapter on kv_b_proj differs from token to token.
             **context,
+        },
+        "sparse": {named: named_attention, **sparse},
+        "indexer": {
+            named: kernels.sparse_indexer_topk_backend != "auto",
+            "a KV connector is set": config.kv_transfer_config is not None,  # It may still be filling the cache.
+            **sparse,
         },
         "gdn": {
             named: config.additional_config.get("gdn_prefill_backend", "auto") != "auto"

@@ -28,3 +28,10 @@ def compile_together(calls: Callable[[], object]) -> None:
         with torch.inference_mode(), compiling_together():
             calls()
         torch.cuda.empty_cache()  # vLLM sizes its cache by what is free
+
+
+def compile_once(compiled: set[object], kind: Hashable, cache: torch.Tensor, calls: Callable[[], object]) -> None:
+    """At vLLM's first run with a cache, for kernels that depend on its layout."""
+    if kind not in compiled and not (cache.is_cuda and torch.cuda.is_current_stream_capturing()):
+        compiled.add(kind)
+        compile_together(calls)
