@@ -30,6 +30,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         | {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": None, "num_experts_per_tok": 6}
         | {"first_k_dense_replace": 1, "max_position_embeddings": 163840, "n_group": 1, "topk_group": 1},
     ),
+    "DeepSeek-V3.2, three layers": ("deepseek_v32", {"num_hidden_layers": 3}),  # the first, which have no experts
     "Qwen3.5-9B": ("qwen3_5_text", {}),
     "Qwen3.5, width 2,048": (
         "qwen3_5_text",

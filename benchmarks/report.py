@@ -19,6 +19,7 @@ PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in _DOCS)]
 PEER_NAMES = {
     "copy": "device copy",
     "cublas_bf16": "cuBLAS bf16",
+    "deep_gemm": "DeepGEMM and the fastest top k",
     "expand_sdpa": "expanding for cuDNN",
     "fla": "flash-linear-attention",
     "fla_fused": "flash-linear-attention, fused",
@@ -80,6 +81,9 @@ HEADLINES = [
     ("MLA decode, ragged batches", "mla.ragged", MLA_PEERS),
     ("MLA decode, FP8 cache and top 2,048", "mla.sparse", ["flashmla"]),
     ("MLA prefill", "mla.prefill", ["flash_attention_3", "expand_sdpa"]),
+    ("MLA prefill, top 2,048", "mla.sparse_prefill", ["flashmla"]),
+    ("MLA indexer, decode", "mla.index_decode", ["deep_gemm"]),
+    ("MLA indexer, prompts", "mla.index_prefill", ["deep_gemm"]),
 ]
 HOST_TIMES = {
     "chunked gated delta rule": "gdn.forward",
@@ -152,7 +156,7 @@ def host_table() -> str:
 
 
 def machine_table() -> str:
-    on_gpu = "gdn", "mla", "fp4", "fp4_sweep", "ampere", "generate", "vllm", "models", "first_call"
+    on_gpu = "gdn", "mla", "fp4", "fp4_sweep", "ampere", "generate", "vllm", "models", "long_context", "first_call"
     lines = [(f"`{name}`", *map(results(name).get, ["gpu", "torch", "triton"])) for name in on_gpu]
     return markdown(["results", "device", "torch", "Triton"], lines)
 
@@ -261,7 +265,8 @@ def first_generate_table() -> str:
 
 
 def _served(row: dict[str, Any]) -> str:
-    return f"{MODEL_NAMES[row['model']]} in {WEIGHTS[row['case'][1]]}"
+    names = MODEL_NAMES | {"v3.2": "three layers of DeepSeek-V3.2"}
+    return f"{names[row['model']]} in {WEIGHTS[row['case'][1]]}"
 
 
 def vllm_decode_table() -> str:
@@ -311,6 +316,19 @@ def _speed_and_memory(row: dict[str, Any]) -> list[str]:
 def prefill_table() -> str:
     lines = [(row["side"], row["route"], *_speed_and_memory(row)) for row in rows_of("models.delta")]
     return markdown(["layers", "run", "tokens/s", "peak GB", "reserved GB", "logits' error"], lines)
+
+
+def long_context_table() -> str:
+    def line(row: dict[str, Any]) -> list[object]:
+        sides, chunk = (row, row["stock"]), row["stock"]["chunk"]
+        cells = [
+            " / ".join(format(each[name] * unit, style) for each in sides)
+            for name, unit, style in [("prompt_s", 1, ".2f"), ("step_us", 1e-3, ".2f"), ("peak_gb", 1, ".0f")]
+        ]
+        return [f"{row['case'][1]:,}", *cells, f"{chunk:,}" if chunk else "none", f"{row['error']:.3f}"]
+
+    header = ["prompt", "first token, s", "step, ms", "peak GB", "transformers' chunks", "logits' error"]
+    return markdown(header, map(line, rows_of("long_context.sparse")))
 
 
 def quality_rows(model: str) -> list[dict[str, Any]]:
@@ -371,6 +389,7 @@ SPECIAL: dict[str, Callable[[], str]] = {
     "vllm_first_token": vllm_first_token_table,
     "vllm_footprint": vllm_footprint_table,
     "prefill": prefill_table,
+    "long_context": long_context_table,
     "quality": partial(quality_table, "smollm2-135m"),
     "calibration": calibration_table,
     "loading": loading_table,

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.generate import MODELS, WORST_SHORTFALL
+from benchmarks.generate import MODELS as GENERATED
+from benchmarks.generate import WORST_SHORTFALL, Model
 from benchmarks.harness import RESULTS, among_recorded, write_results
 from benchmarks.peers import vllm
 
 BATCHES, PROMPT, LONG_PROMPT = [1, 16, 128], 512, 8192
+MODELS = GENERATED | {"v3.2": Model("DeepSeek-V3.2, three layers", "bf16", [])}
 
 
 class Sizes(NamedTuple):
@@ -27,6 +29,7 @@ SIZES = {
     "deepseek": Sizes(4, (*Sizes(0).steps, (1, 16384))),
     "gpt-oss": Sizes(6),
     "qwen": Sizes(20),
+    "v3.2": Sizes(3, ((1, 32768), (16, 32768))),
 }
 
 

@@ -94,7 +94,8 @@ class _Served:
         folder = Path(tempfile.gettempdir(), f"nibtile-vllm-{shape}-{os.environ['NIBTILE_VLLM']}")
         config, start = config_of(shape, layers), time.perf_counter()
         config.architectures, config.dtype = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__], torch.bfloat16
-        config.quantization_config = _SCHEMES[format]
+        if format != "bf16":
+            config.quantization_config = _SCHEMES[format]
         config.save_pretrained(folder)
         lacks_flashinfer = importlib.util.find_spec("flashinfer") is None
         self._llm = LLM(
