@@ -7,7 +7,8 @@ from nibtile.audit.comparing import relative_error
 from nibtile.audit.inputs.caches import FULL, in_fp8, problem, v4_cache, with_indices
 from nibtile.audit.trials import mla_adapters
 from nibtile.bench.peers import mla as peers
-from nibtile.compat.flash_mla import V4_ARGUMENTS, flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
+from nibtile.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
+from nibtile.compat.flash_mla_v4 import ARGUMENTS
 from nibtile.mla import reference
 
 pytestmark = pytest.mark.gluon_too
@@ -190,6 +191,6 @@ def test_flashmla_itself_agrees_on_v4_and_on_sparse_prefill():
     lengths = torch.randint(1, 129, (2, 3)).int().cuda()
     main, extra = zip(caches, indices, lengths, strict=True)
     expected = ops.sparse_decode_fwd(q, *main, sinks, None, None, *extra, 512, 512**-0.5)[:2]
-    options = dict(zip(V4_ARGUMENTS[1], extra, strict=True)) | {"indices": main[1], "topk_length": main[2]}
+    options = dict(zip(ARGUMENTS[1], extra, strict=True)) | {"indices": main[1], "topk_length": main[2]}
     found = flash_mla_with_kvcache(q, main[0], None, None, 512, is_fp8_kvcache=True, attn_sink=sinks, **options)
     torch.testing.assert_close(found, expected, atol=3e-2, rtol=0)

@@ -16,11 +16,6 @@ from nibtile.runtime.plans import planned
 
 __all__ = ["flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
-V4_ARGUMENTS = (
-    ("k_cache", "indices", "topk_length"),
-    ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"),
-)
-
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     """Two placeholders: nibtile plans on the device, inside each call.
@@ -146,12 +141,10 @@ def flash_mla_with_kvcache(
     extra: Any = extra_k_cache, extra_indices_in_kvcache, extra_topk_length
     has_extra = any(each is not None for each in extra)
     if is_fp8_kvcache and latent == width == flash_mla_v4.WIDTH:
-        given: Any = [(V4_ARGUMENTS[0], q, k_cache, indices, topk_length), (V4_ARGUMENTS[1], q, *extra)][
-            : 1 + has_extra
-        ]
-        results = flash_mla_v4.attend(
-            q.flatten(0, 1), [flash_mla_v4.source_of(*each) for each in given], scale, attn_sink
-        )
+        sources = [flash_mla_v4.source_of(flash_mla_v4.ARGUMENTS[0], q, k_cache, indices, topk_length)]
+        if has_extra:
+            sources.append(flash_mla_v4.source_of(flash_mla_v4.ARGUMENTS[1], q, *extra))
+        results = flash_mla_v4.attend(q.flatten(0, 1), sources, scale, attn_sink)
         values, lse = (each.unflatten(0, q.shape[:2]) for each in results)
         return values if out is None else out.copy_(values), _as_flash_mla(lse.mT.contiguous())
     if has_extra:

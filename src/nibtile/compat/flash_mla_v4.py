@@ -4,7 +4,7 @@ The chosen rows of up to two caches are dequantised side by side, so that one so
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from nibtile.runtime.checks import BYTES, INDICES, check_count, check_tensor
 from nibtile.runtime.integers import row_passes
 
 WIDTH = 512
+ARGUMENTS = ("k_cache", "indices", "topk_length"), ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
 _V4, _V4_1 = 584, 528  # bytes a token
 _WORKSPACE_ROWS = 2**18
 
@@ -27,7 +28,7 @@ class Source(NamedTuple):
     lengths: Tensor | None  # [B * S]
 
 
-def source_of(names: Sequence[str], q: Tensor, cache: Tensor, indices: Tensor, lengths: Tensor | None) -> Source:
+def source_of(names: Sequence[str], q: Tensor, cache: Tensor, indices: Any, lengths: Tensor | None) -> Source:
     """Checks the three arguments, which have those `names`."""
     check_tensor(names[0], cache, ("pages", "page_size", 1, "bytes"), BYTES, q.device)
     check_tensor(names[1], indices, (*q.shape[:2], "topk"), INDICES, q.device)
@@ -60,6 +61,6 @@ def attend(q: Tensor, sources: Sequence[Source], scale: float, sinks: Tensor | N
             inputs = *cache, indices[some], None if lengths is None else lengths[some]
             gather_rows_op(GatherParams._make((*inputs, first, rows, slots)))
             first += count
-        options = {"scale": scale, "indices": slots[None], "sinks": sinks, "out": out[None, some]}
-        lses.append(mla.attention(own, own[..., :0], rows, rows[..., :0], None, return_lse=True, **options)[1][0])  # type: ignore[call-overload]
+        options: Any = {"scale": scale, "indices": slots[None], "sinks": sinks, "out": out[None, some]}
+        lses.append(mla.attention(own, own[..., :0], rows, rows[..., :0], None, return_lse=True, **options)[1][0])
     return out, lses[1] if len(lses) == 2 else torch.cat(lses)

@@ -9,7 +9,7 @@ from nibtile import compat
 from nibtile.audit.inputs.caches import LIMITS, SMALL, v4_cache
 from nibtile.audit.trial import Trial
 from nibtile.audit.trials.mla import attention
-from nibtile.compat.flash_mla import V4_ARGUMENTS
+from nibtile.compat.flash_mla_v4 import ARGUMENTS
 from nibtile.mla import reference
 
 
@@ -64,7 +64,7 @@ def flash_mla_v4(device: torch.device, sizes: tuple[int, int] = (584, 584), head
 
     def definition(q: Tensor, attn_sink: Tensor, **others: Any) -> Any:
         keys, chosen, first = [], [], 0
-        for names in V4_ARGUMENTS:
+        for names in ARGUMENTS:
             cache, indices, lengths = (others[name] for name in names)
             is_seen = (indices >= 0) & (torch.arange(indices.shape[2], device=q.device) < lengths[:, None, None])
             keys.append(reference.v4_rows(cache[:, :, 0], q.dtype))
@@ -75,12 +75,12 @@ def flash_mla_v4(device: torch.device, sizes: tuple[int, int] = (584, 584), head
         return out, lse.mT.where(lse.mT.isfinite(), torch.inf)
 
     made = {"q": 2 * torch.randn(3, queries, heads, 512).bfloat16(), "attn_sink": 3 * torch.randn(heads)}
-    for names, size, (pages, tokens), topk in zip(V4_ARGUMENTS, sizes, [(3, 16), (20, 2)], (20, 50), strict=True):
+    for names, size, (pages, tokens), topk in zip(ARGUMENTS, sizes, [(3, 16), (20, 2)], (20, 50), strict=True):
         indices, lengths = torch.randint(-1, pages * tokens, (3, queries, topk)), torch.randint(topk + 1, (3,))
         made |= zip(names, (v4_cache(pages, tokens, size), indices.int(), lengths.int()), strict=True)
     arguments: dict[str, Any] = {name: each.to(device) for name, each in made.items()}
     arguments |= {"block_table": None, "cache_seqlens": None, "head_dim_v": 512, "is_fp8_kvcache": True}
-    batched = dict.fromkeys(("q", *V4_ARGUMENTS[0][1:], *V4_ARGUMENTS[1][1:]), 0)
+    batched = dict.fromkeys(("q", *ARGUMENTS[0][1:], *ARGUMENTS[1][1:]), 0)
     return Trial(compat.flash_mla.flash_mla_with_kvcache, definition, arguments, LIMITS[torch.bfloat16], batched)
 
 
