@@ -120,7 +120,8 @@ def test_a_plan_gives_what_a_full_call_does_on_any_number_of_threads(monkeypatch
     if tier == "torch":  # it decides by values, so it is never replayed
         run()
         assert asked
-    assert asked == [] or tier == "torch" or name.startswith(("fp4.moe", "nn.FP4Experts"))
+    has_a_torch_step = name.startswith(("fp4.moe", "nn.FP4Experts", "compat.flash_mla, V4"))
+    assert asked == [] or tier == "torch" or has_a_torch_step
     second.hold(second.runner()(), second.expected())
 
 

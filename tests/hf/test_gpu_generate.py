@@ -261,7 +261,8 @@ def test_a_forward_that_cannot_be_captured_gives_the_reason(monkeypatch, error):
             mock.patch.object(capturing, "_runtime", allocator and mock.Mock()),
             mock.patch("torch.cuda.get_allocator_backend", return_value=allocator),
         ):
-            assert reason in graphs.Session(torch.device(DEVICE), None)._graph_for(ForwardStep(None, [], None, 0))
+            step = ForwardStep(None, [], None, 0, False)
+            assert reason in graphs.Session(torch.device(DEVICE), None)._graph_for(step)
 
 
 @pytest.mark.gpu

@@ -78,8 +78,9 @@ def _index_scores_kernel(
 
 
 def tile_queries(params: IndexParams) -> int:
-    """Up to 128 pairs make a tile, or 64 in float32."""
-    pairs = 64 if params.q.element_size() == 4 else 128
+    """Up to 128 pairs make a tile, or 64 where float32, or FP8 beside mma.sync, takes more registers."""
+    converts = params.key_scales is not None and gpu_of(params.q.device).has_only_mma_sync
+    pairs = 64 if params.q.element_size() == 4 or converts else 128
     return tile_for(params.busy_queries, 1, max(1, pairs // tile_for(params.q.shape[2], 16, 128)))
 
 
