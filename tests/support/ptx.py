@@ -27,7 +27,10 @@ def _reached(lines, stop):
                 break
             seen.add(number)
             line = lines[number]
-            if not line.endswith(":") and not line.startswith("."):  # a branch, or an entry of a table of them
+            if line.startswith("brx.idx"):  # Its table may stand anywhere, and is no code.
+                table = re.search(rf"{re.escape(line.split()[-1][:-1])}: ?\.branchtargets(.*?);", " ".join(lines))
+                starts += [labels[each] for each in re.findall(r"\$L__BB\w+", table[1])]
+            elif re.search(r"\bbra\b", line):
                 starts += [labels[each] for each in re.findall(r"\$L__BB\w+", line)]
             if re.match(rf"{stop}|bra\b|brx\.idx|ret;", line):
                 break
