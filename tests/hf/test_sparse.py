@@ -35,8 +35,9 @@ def alone(stock, ids, mask):
 @pytest.mark.parametrize("padding", MASKS)
 @pytest.mark.parametrize("place", DEVICES)
 def test_prompts(kind, padding, place):
-    if padding == "holes" and kind == "deepseek_v4":
-        pytest.skip("its window counts padding, as transformers' does")
+    windows_count_padding = padding == "holes" and kind == "deepseek_v4"  # as transformers' do
+    if windows_count_padding and not COUNTS_RANKS:
+        pytest.skip("this transformers pools the padding too")
     (stock, ours), mask = pair(kind, place), MASKS[padding].to(place)
     ids, positions = (
         tokens(*mask.shape, device=place),
@@ -44,7 +45,11 @@ def test_prompts(kind, padding, place):
     )
     with Calls() as names:
         found = logits_of(ours, input_ids=ids, attention_mask=mask, **positions)
-    assert relative_error(found[mask], alone(stock, ids, mask)) < LIMIT
+    if windows_count_padding:
+        expected = logits_of(stock, input_ids=ids, attention_mask=mask, **positions)[mask]
+    else:
+        expected = alone(stock, ids, mask)
+    assert relative_error(found[mask], expected) < LIMIT
     assert names & {"mla_attention", "mla_prefill"}
     assert "mla_index_topk" in names or (padding == "holes" and not COUNTS_RANKS)
 
