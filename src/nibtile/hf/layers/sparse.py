@@ -35,7 +35,8 @@ class _LayerConfig:
 
 
 def matches(module: Module) -> bool:
-    return hasattr(module, "kv_b_proj") and hasattr(module, "indexer")
+    """`generate` asks this of every module, and a Module is slow to say that it lacks an attribute."""
+    return "kv_b_proj" in module._modules and hasattr(module, "indexer")
 
 
 def is_changed(module: Module) -> bool:
