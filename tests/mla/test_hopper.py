@@ -136,6 +136,21 @@ def test_repeats_give_the_same_bits(heads, fp8):
 
 @on_hopper
 @pytest.mark.unpoisoned
+@pytest.mark.parametrize("heads", [16, 32, 128])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_codes_are_read_before_the_next_copy_replaces_them(heads, dtype):
+    """All requests share their pages, so copies come from L2, and land soonest after a stage is freed."""
+    arguments = in_fp8(problem("cuda", [4096], 1, heads, FULL, 64, dtype=dtype))
+    expected, _ = reference.attention(**arguments)
+    for name in ("q_latent", "q_rope", "lengths", "block_table"):
+        arguments[name] = arguments[name].repeat_interleave(132, 0)
+    first = mla.attention(**arguments)
+    assert max(relative_error(each, expected[0]) for each in first) <= 4e-3
+    assert all(same_bits(mla.attention(**arguments), first) for _ in range(100))
+
+
+@on_hopper
+@pytest.mark.unpoisoned
 @pytest.mark.parametrize("heads", [16, 128])
 def test_indices_and_tokens_written_by_the_kernel_just_before(heads):
     """`append` copies any bits, and lets the next kernel start early. Here it also writes the lengths and the table."""

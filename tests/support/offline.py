@@ -31,7 +31,7 @@ from nibtile.mla.tiers.triton.heuristics import attention_config
 from nibtile.runtime import device, tiers
 from nibtile.runtime.device import Gpu
 from nibtile.runtime.dry_run import instead_of_launching
-from tests.support.ptx import early_accesses
+from tests.support.ptx import early_accesses, unfenced_tma_loads
 from tests.support.weights import in_fragments
 
 GPUS = {
@@ -217,6 +217,7 @@ def compile_mla_hopper(gpu):
         compat.flash_mla.flash_mla_sparse_fwd(q, kv, indices, 0.1, 128, empty(heads, dtype=FP32))
         attend(2, heads, fp8=True, indices=empty(2, 1, 2048, dtype=torch.int32))
         attend_in_lanes(heads)
+    attend(2, 128, fp8=True)
     attend(2, 32)
     attend(2, 32, fp8=True)
     attend(2, 16, (512, 0), FP16, fp8=True)
@@ -432,6 +433,7 @@ def describe(kernel):
         "tensor_memory_columns": getattr(kernel.metadata, "tmem_size", None) or 0,
         "instructions": [name for name, pattern in INSTRUCTIONS.items() if re.search(pattern, assembly)],
         "early_accesses": early_accesses(assembly) if "griddepcontrol.wait" in assembly else [],
+        "unfenced_fp8_loads": unfenced_tma_loads(assembly) if "cvt.rn.f16x2.e4m3x2" in assembly else 0,
         "caches_inputs": "ld.global.nc" in assembly,
         "waits_and_products": (code.count("WARPGROUP.DEPBAR"), code.count("GMMA")),
         "cluster_arrivals_and_waits": [assembly.count(f"barrier.cluster.{each}") for each in ("arrive", "wait")],

@@ -1,6 +1,7 @@
-"""What a kernel's PTX can do before it has waited for the kernel in front of it."""
+"""What a kernel's PTX can do before it has waited: for the kernel in front of it, or for its own threads."""
 
 import re
+from itertools import pairwise
 
 _ACCESS = re.compile(r"\b(?:ld|st|atom|red|cp\.async(?!\.bulk\.prefetch))\.\S*global\S*")
 
@@ -35,3 +36,9 @@ def _reached(lines, stop):
             if re.match(rf"{stop}|bra\b|brx\.idx|ret;", line):
                 break
     return [lines[number] for number in seen]
+
+
+def unfenced_tma_loads(ptx):
+    """How many TMA loads follow an mbarrier wait with no proxy fence in between."""
+    steps = re.findall(r"mbarrier\.try_wait|fence\.proxy\.async|cp\.async\.bulk\.tensor\.\w+\.shared", ptx)
+    return sum(first.startswith("mbarrier") and then.startswith("cp") for first, then in pairwise(steps))

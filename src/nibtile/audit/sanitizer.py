@@ -23,7 +23,7 @@ _EXPLAINED = {
     "storage.py": {"read_job"},
     "wide.py": {"follow"},
     "scorer.py": {"take_scores"},
-    "dequantize.py": {"_read_half", "_dequantize_tile"},
+    "dequantize.py": {"_read_half", "dequantizer"},
     "consumer.py": {"_start_scoring"},
     "one_wave_gemm.py": {"_add_helpers_sums"},
 }

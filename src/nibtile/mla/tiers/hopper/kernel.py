@@ -105,7 +105,7 @@ def hopper_attention_kernel(
     )
     epilogue = EpilogueArgs(out, lse, sinks, max_logits, workspace, (out_batch, out_query, out_head, out_lane), queries)
     WIDE: gl.constexpr = CFG.rows == 64
-    q_smem = query_storage(3 if CFG.fp8 else 1 + WIDE, CFG)
+    q_smem = query_storage(2 if WIDE else 3 if CFG.fp8 else 1, CFG)
     if WIDE and CFG.fp8:
         fp8_smem, p_smem = kv_storage(1, gl.uint8, CFG), wide.prob_storage(CFG)
         kv_smem = dequantized_storage(fp8_smem, CFG)
@@ -115,7 +115,7 @@ def hopper_attention_kernel(
                 (producer, (q_smem, fp8_smem, problem, q, cache, workspace, nonce, CFG)),
                 (lead, (q_smem, kv_smem, p_smem, epilogue, log2_scale, CFG)),
                 (follow, (q_smem, kv_smem, p_smem, epilogue, CFG)),
-                (dequantizer, (q_smem, fp8_smem, kv_smem, CFG)),
+                (dequantizer, (fp8_smem, kv_smem, CFG)),
             ],
             [4, 4, 4],
             [200, 160, 96],

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from nibtile.mla.common.paging import place_keys
 from nibtile.mla.tiers.hopper.scheduler import KEYS
@@ -233,6 +233,20 @@ def _gather_tile(
 
 
 @gluon.jit
+def _copy_half(
+    target: gl.shared_memory_descriptor,
+    cache: gl.tuple,
+    row: gl.tensor,
+    full: gl.shared_memory_descriptor,
+    HALF: gl.constexpr,
+    CFG: gl.constexpr,
+) -> None:
+    if CFG.fp8:  # Threads read the codes. Their release can overtake those reads, and so could TMA.
+        fence_async_shared()
+    tma_load(cache.latent_desc, [row, HALF * CFG.half], full, target)
+
+
+@gluon.jit
 def _copy_beside(
     kv_smem: gl.tuple,
     stage: gl.tensor,
@@ -257,7 +271,7 @@ def _copy_tile(
     front, back = kv_smem.front.full.index(stage), kv_smem.back.full.index(stage)
     _await_front(kv_smem, stage, phase, CFG)
     mbarrier.expect(front, HALF_BYTES + (0 if CFG.converts else ROPE_BYTES))
-    tma_load(cache.latent_desc, [row, 0], front, kv_smem.left.index(stage))
+    _copy_half(kv_smem.left.index(stage), cache, row, front, 0, CFG)
     if not CFG.converts:
         _copy_beside(kv_smem, stage, cache, start, row, front)
     if CFG.fp8:
@@ -269,7 +283,7 @@ def _copy_tile(
 
     producer_acquire(kv_smem.back, stage, phase)
     mbarrier.expect(back, HALF_BYTES)
-    tma_load(cache.latent_desc, [row, CFG.half], back, kv_smem.right.index(stage))
+    _copy_half(kv_smem.right.index(stage), cache, row, back, 1, CFG)
     mbarrier.arrive(back, count=128)
 
     if CFG.converts:

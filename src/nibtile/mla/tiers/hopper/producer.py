@@ -11,7 +11,7 @@ from nibtile.mla.tiers.hopper.epilogue import row_addresses
 from nibtile.mla.tiers.hopper.keys import ROWWISE, Span, commit_gathered, fill_stage, gather, look_up, prefetch_indices
 from nibtile.mla.tiers.hopper.partials import Record, publish_records, write_record
 from nibtile.mla.tiers.hopper.scheduler import FIXED_COST, KEYS, cost_of, describe, find_kv_range, group_at, team_of
-from nibtile.mla.tiers.hopper.storage import Job, as_vector
+from nibtile.mla.tiers.hopper.storage import Job, as_scalar, as_vector
 from nibtile.runtime.kernels.counting import divide
 from nibtile.runtime.kernels.gluon import opaque_zero
 from nibtile.runtime.kernels.pipeline import producer_acquire
@@ -101,6 +101,10 @@ def producer(
         request, start = request + 1, start + each.groups * cost_of(kv_range, each.tiles + opaque_zero())
 
     publish_records(workspace, nonce, CFG)
+    if CFG.converts:
+        producer_acquire(kv_smem.front, 0, loaded & 1)
+        kv_smem.has_tile.store(as_scalar(0))
+        commit_gathered(kv_smem.front, 0)
     producer_acquire(q_smem.pipeline, 0, jobs & 1)
     q_smem.job.store(as_vector((0,)))
     commit_gathered(q_smem.pipeline, 0)

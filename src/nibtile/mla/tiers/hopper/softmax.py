@@ -47,7 +47,8 @@ def _shift(maxima: gl.tensor, scale: gl.tensor) -> gl.tensor:
 def online_softmax(scores: gl.tensor, row_max: gl.tensor, scales: gl.tuple) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """A tile's weights, the factors that rescale the earlier ones, and the new maximum."""
     old_shift = _shift(row_max, _scale_at(row_max, scales))
-    new_max = gl.maximum(row_max, gl.max(scores, 1))
+    in_eights = gl.max(scores.reshape([scores.shape[0], scores.shape[1] // 8, 8]), 1)  # two short chains, not one long
+    new_max = gl.maximum(row_max, gl.convert_layout(gl.max(in_eights, 1), row_max.type.layout, True))
     scale = _scale_at(new_max, scales)
     shift = _shift(new_max, scale)
     return gl.exp2(scores * scale[:, None] - shift[:, None]), gl.exp2(old_shift - shift), new_max

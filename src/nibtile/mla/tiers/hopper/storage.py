@@ -36,6 +36,7 @@ class KvStorage(NamedTuple):
 
     The *back* is the right half of the latent features, and the *front* is all else. Between a dequantiser and the
     consumers, both halves share one ring, and the rope features and positions come *beside* them from the producer.
+    The dequantiser ends at a front whose `has_tile` is 0.
     """
 
     left: gl.shared_memory_descriptor
@@ -43,6 +44,7 @@ class KvStorage(NamedTuple):
     rope: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
     positions: gl.shared_memory_descriptor
+    has_tile: gl.shared_memory_descriptor
     front: gl.tuple
     back: gl.tuple
     beside: gl.tuple
@@ -82,7 +84,7 @@ def query_storage(READERS: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def kv_storage(STAGES: gl.constexpr, LATENT: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
     """What the producer fills. `LATENT` is the type of the latent features, and STAGES counts their stages."""
-    front = new_pipeline(STAGES, COPIED, 1)
+    front, positions = new_pipeline(STAGES, COPIED, 1), gl.allocate_shared_memory(gl.int32, [2, KEYS], UNSWIZZLED)
     return KvStorage(
         tiles(LATENT, STAGES, KEYS, CFG.half),
         tiles(LATENT, STAGES, KEYS, CFG.half),
@@ -90,7 +92,8 @@ def kv_storage(STAGES: gl.constexpr, LATENT: gl.constexpr, CFG: gl.constexpr) ->
         gl.allocate_shared_memory(
             gl.float32, [STAGES, KEYS, 2 * CFG.half // GROUP if gl.uint8 == LATENT else 1], _IN_ROWS
         ),
-        gl.allocate_shared_memory(gl.int32, [2, KEYS], UNSWIZZLED),
+        positions,
+        gl.allocate_shared_memory(gl.int32, [1], UNSWIZZLED, as_scalar(1)) if CFG.converts else positions,
         front,
         new_pipeline(STAGES, COPIED, 1),
         new_pipeline(2, COPIED, 1) if CFG.converts else front,
@@ -100,9 +103,7 @@ def kv_storage(STAGES: gl.constexpr, LATENT: gl.constexpr, CFG: gl.constexpr) ->
 @gluon.jit
 def dequantized_storage(fp8_smem: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
     ring, pipeline = tiles(CFG.dtype, 3, KEYS, CFG.half), new_pipeline(3, 1, 1)
-    return KvStorage(
-        ring, ring, fp8_smem.rope, fp8_smem.scales, fp8_smem.positions, pipeline, pipeline, fp8_smem.beside
-    )
+    return KvStorage(ring, ring, *fp8_smem[2:6], pipeline, pipeline, fp8_smem.beside)
 
 
 @gluon.jit
@@ -115,6 +116,11 @@ def half_stage(kv_smem: gl.tuple, count: gl.tensor, HALF: gl.constexpr, CFG: gl.
 def only_tile(buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     """Given a plain 0, the compiler would keep each of its wgmma descriptors in registers."""
     return buffer.index(opaque_zero())
+
+
+@gluon.jit
+def as_scalar(NUMBER: gl.constexpr) -> gl.tensor:
+    return gl.full([1], NUMBER, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit

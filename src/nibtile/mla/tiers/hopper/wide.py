@@ -76,12 +76,12 @@ def _score(q_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, job: gl.tuple,
     if CFG.rope:
         keys = kv_smem.rope.index(beside).permute((1, 0))
         scores = warpgroup_mma(only_tile(q_smem.rope), keys, scores, is_async=True)
+    positions = kv_smem.positions.index(beside)  # read later, they would hold up the right half's product
+    latest = gl.max(positions.load(gl.BlockedLayout([2], [32], [4], [0])), 0)
     stage, phase = half_stage(kv_smem, count, 1, CFG)
     consumer_wait(kv_smem.back, stage, phase)
     fence_async_shared()
     scores = warpgroup_mma(only_tile(q_smem.right), kv_smem.right.index(stage).permute((1, 0)), scores, is_async=True)
-    positions = kv_smem.positions.index(beside)
-    latest = gl.max(positions.load(gl.BlockedLayout([2], [32], [4], [0])), 0)
     scores = warpgroup_mma_wait(0, deps=[scores])
     if latest > job.first_position + job.first_row // CFG.heads:  # some row does not see some key
         last_seen = job.first_position + (job.first_row + gl.arange(0, CFG.rows, _ROWS)) // CFG.heads
