@@ -118,7 +118,7 @@ def hopper_attention_kernel(
                 (dequantizer, (fp8_smem, kv_smem, CFG)),
             ],
             [4, 4, 4],
-            [200, 160, 96],
+            [208, 160, 88],
         )
     elif WIDE:
         kv_smem, p_smem = kv_storage(2, CFG.dtype, CFG), wide.prob_storage(CFG)

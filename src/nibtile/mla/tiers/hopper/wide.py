@@ -64,7 +64,9 @@ def _acc_layout(width: int, fp8: bool) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _score(q_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, job: gl.tuple, CFG: gl.constexpr) -> gl.tensor:
+def _score(
+    q_smem: gl.tuple, q_rope: gl.tensor, kv_smem: gl.tuple, count: gl.tensor, job: gl.tuple, CFG: gl.constexpr
+) -> gl.tensor:
     stage, phase = half_stage(kv_smem, count, 0, CFG)
     beside, beside_phase = stage_of(kv_smem.rope, count)
     consumer_wait(kv_smem.front, stage, phase)
@@ -75,7 +77,7 @@ def _score(q_smem: gl.tuple, kv_smem: gl.tuple, count: gl.tensor, job: gl.tuple,
     scores = warpgroup_mma(only_tile(q_smem.left), keys, scores, use_acc=False, is_async=True)
     if CFG.rope:
         keys = kv_smem.rope.index(beside).permute((1, 0))
-        scores = warpgroup_mma(only_tile(q_smem.rope), keys, scores, is_async=True)
+        scores = warpgroup_mma(q_rope if CFG.converts else only_tile(q_smem.rope), keys, scores, is_async=True)
     positions = kv_smem.positions.index(beside)  # read later, they would hold up the right half's product
     latest = gl.max(positions.load(gl.BlockedLayout([2], [32], [4], [0])), 0)
     stage, phase = half_stage(kv_smem, count, 1, CFG)
@@ -137,8 +139,9 @@ def lead(
         row_max = gl.zeros([CFG.rows], gl.float32, _ROWS) + scales.least
         sums = gl.zeros([CFG.rows, 4], gl.float32, ROW_LANES)
         acc, last = gl.zeros([CFG.rows, CFG.half], gl.float32, ACC), count + job.steps - 1
+        q_rope = only_tile(q_smem.rope).load(gl.DotOperandLayout(0, _SCORES, 2))  # spares shared memory a read a tile
         for tile in range(count, last + 1):
-            probs, rescale, row_max = online_softmax(_score(q_smem, kv_smem, tile, job, CFG), row_max, scales)
+            probs, rescale, row_max = online_softmax(_score(q_smem, q_rope, kv_smem, tile, job, CFG), row_max, scales)
             acc *= gl.convert_layout(rescale, gl.SliceLayout(1, ACC), True)[:, None]
             rounded, stage = probs.to(CFG.dtype), half_stage(kv_smem, tile, 0, CFG)[0]
             operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, ACC, 2), True)
