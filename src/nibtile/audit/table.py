@@ -81,6 +81,7 @@ FULL_SIZE: dict[str, Maker] = {
         mla.attention, queries=3, heads=40, page_size=16, packed=True, left_padded=True, return_lse=True
     ),
     "mla.attention, 32 heads on FP8": partial(mla.attention, length=3000, heads=32, widths=FULL, fp8=True),
+    "mla.attention, 128 heads on FP8": partial(mla.attention, length=3000, heads=128, widths=FULL, fp8=True),
     "mla.attention, 128 heads, sparse on FP8": partial(mla.attention, heads=128, widths=FULL, fp8=True, topk=2048),
     "mla.index_topk, long": partial(mla.index_topk, length=40_000, k=2048, heads=64, dtype=FP8_KEYS),
     "mla.index_topk, prompt": partial(mla.index_topk, length=3000, queries=70, k=512, heads=32, page_size=None),
