@@ -103,7 +103,8 @@ def kv_storage(STAGES: gl.constexpr, LATENT: gl.constexpr, CFG: gl.constexpr) ->
 @gluon.jit
 def dequantized_storage(fp8_smem: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
     ring, pipeline = tiles(CFG.dtype, 3, KEYS, CFG.half), new_pipeline(3, 1, 1)
-    return KvStorage(ring, ring, *fp8_smem[2:6], pipeline, pipeline, fp8_smem.beside)
+    rope, scales, positions, has_tile = fp8_smem.rope, fp8_smem.scales, fp8_smem.positions, fp8_smem.has_tile
+    return KvStorage(ring, ring, rope, scales, positions, has_tile, pipeline, pipeline, fp8_smem.beside)
 
 
 @gluon.jit
