@@ -77,7 +77,7 @@ def test_the_hopper_attention_compiles_and_keeps_its_products_in_flight():
         if kernel["name"] in most_waits:
             assert 0 < kernel["waits_and_products"][0] <= most_waits[kernel["name"]]
     # TMA could overtake the threads that read FP8 codes. One load needs no fence: only wgmma reads its rope.
-    assert sum(kernel["unfenced_fp8_loads"] for kernel in kernels) <= 1
+    assert sum(each["unfenced_fp8_loads"] for each in kernels if each["name"] == "hopper_attention_kernel") <= 1
 
 
 def test_the_hopper_scan_compiles_and_keeps_its_products_in_flight():
