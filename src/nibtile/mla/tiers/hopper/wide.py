@@ -67,6 +67,7 @@ def _acc_layout(width: int, fp8: bool) -> gl.NVMMADistributedLayout:
 def _score(
     q_smem: gl.tuple, q_rope: gl.tensor, kv_smem: gl.tuple, count: gl.tensor, job: gl.tuple, CFG: gl.constexpr
 ) -> gl.tensor:
+    """`q_rope` is in registers. That pays only beside a dequantiser, which competes for shared memory's bandwidth."""
     stage, phase = half_stage(kv_smem, count, 0, CFG)
     beside, beside_phase = stage_of(kv_smem.rope, count)
     consumer_wait(kv_smem.front, stage, phase)
@@ -139,7 +140,7 @@ def lead(
         row_max = gl.zeros([CFG.rows], gl.float32, _ROWS) + scales.least
         sums = gl.zeros([CFG.rows, 4], gl.float32, ROW_LANES)
         acc, last = gl.zeros([CFG.rows, CFG.half], gl.float32, ACC), count + job.steps - 1
-        q_rope = only_tile(q_smem.rope).load(gl.DotOperandLayout(0, _SCORES, 2))  # spares shared memory a read a tile
+        q_rope = only_tile(q_smem.rope).load(gl.DotOperandLayout(0, _SCORES, 2))
         for tile in range(count, last + 1):
             probs, rescale, row_max = online_softmax(_score(q_smem, q_rope, kv_smem, tile, job, CFG), row_max, scales)
             acc *= gl.convert_layout(rescale, gl.SliceLayout(1, ACC), True)[:, None]
