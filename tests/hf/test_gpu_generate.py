@@ -723,3 +723,16 @@ def test_a_sparse_models_cache_grows_and_serves_the_next_turn(monkeypatch, steps
     options = {"attention_mask": torch.nn.functional.pad(mask, (0, 11), value=True), "max_new_tokens": 4}
     found, expected = check(model, ids, **options, **cache_of(first)), check(model, ids, **options)
     assert relative_error(torch.stack(found.logits), torch.stack(expected.logits)) <= 2e-5
+
+
+def test_deepseek_v4s_window_passes_over_the_padding_of_a_later_turn(steps):
+    model, turn = made("deepseek_v4"), torch.tensor([[1] * 9, [0] * 8 + [1]], device=DEVICE)
+    first = check(model, tokens(2, 12), max_new_tokens=3)
+    ids, mask = torch.cat([first.sequences, tokens(2, 9)], 1), torch.nn.functional.pad(turn, (15, 0), value=1)
+    mask[1, 14], options = 0, {"max_new_tokens": 5}
+    expected = torch.stack(check(model, ids[1:, mask[1] == 1], **options).logits)[:, 0]
+    for cache in cache_of(first), {}:
+        steps.clear()
+        found = check(model, ids, attention_mask=mask, **options, **cache)
+        assert len(steps) == 4
+        assert relative_error(torch.stack(found.logits)[:, 1], expected) <= 2e-5

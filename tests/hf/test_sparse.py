@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import random
+from functools import partial
 
 import pytest
 import torch
@@ -21,7 +23,7 @@ MASKS = {
     "none": torch.ones(1, 23, dtype=torch.bool),
     "left": torch.tensor([[0], [3], [21]]) <= STEPS,
     "right": torch.tensor([[23], [14]]) > STEPS,
-    "holes": (STEPS % torch.tensor([[5], [7]]) != 2),
+    "holes": (STEPS % torch.tensor([[5], [7]]) != 2) & (STEPS // 7 != 2) | (STEPS == 22),
 }
 OPTIONS = {"do_sample": False, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
 OPTIONS |= {"suppress_tokens": [0]}  # its embedding is zeros, so its scores would all tie
@@ -35,9 +37,6 @@ def alone(stock, ids, mask):
 @pytest.mark.parametrize("padding", MASKS)
 @pytest.mark.parametrize("place", DEVICES)
 def test_prompts(kind, padding, place):
-    windows_count_padding = padding == "holes" and kind == "deepseek_v4"  # as transformers' do
-    if windows_count_padding and not COUNTS_RANKS:
-        pytest.skip("this transformers pools the padding too")
     (stock, ours), mask = pair(kind, place), MASKS[padding].to(place)
     ids, positions = (
         tokens(*mask.shape, device=place),
@@ -45,24 +44,21 @@ def test_prompts(kind, padding, place):
     )
     with Calls() as names:
         found = logits_of(ours, input_ids=ids, attention_mask=mask, **positions)
-    if windows_count_padding:
-        expected = logits_of(stock, input_ids=ids, attention_mask=mask, **positions)[mask]
-    else:
-        expected = alone(stock, ids, mask)
-    assert relative_error(found[mask], expected) < LIMIT
+    assert relative_error(found[mask], alone(stock, ids, mask)) < LIMIT
     assert names & {"mla_attention", "mla_prefill"}
     assert "mla_index_topk" in names or (padding == "holes" and not COUNTS_RANKS)
 
 
 @each_family
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", ["left", "holes"])
 @pytest.mark.parametrize("place", DEVICES)
-def test_generate(kind, cache, place):
+def test_generate(kind, cache, padding, place):
     if cache == "static" and kind == "deepseek_v4" and not COUNTS_RANKS:
         pytest.skip("transformers has no static cache for it")
-    (stock, ours), mask = pair(kind, place), MASKS["left"].to(place)
+    (stock, ours), mask = pair(kind, place), MASKS[padding].to(place)
     options = {"max_new_tokens": 8, "cache_implementation": cache, "disable_compile": True}
-    found = ours.generate(tokens(3, 23, device=place), attention_mask=mask, **OPTIONS | options)
+    found = ours.generate(tokens(*mask.shape, device=place), attention_mask=mask, **OPTIONS | options)
     shown = torch.nn.functional.pad(mask, (0, 7), value=True)
     for ids, seen, logits in zip(
         found.sequences[:, None, :-1], shown[:, None], torch.stack(found.logits, 1), strict=True
@@ -79,6 +75,46 @@ def test_a_prompt_in_pieces(kind):
     assert relative_error(torch.cat(found, 1), logits_of(stock, input_ids=ids)) < LIMIT
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static", "cropped", "static and cropped"])
+@pytest.mark.parametrize("seed", range(6))
+@torch.no_grad()
+def test_a_window_spans_real_tokens_wherever_padding_and_calls_fall(cache, seed):
+    if cache != "dynamic" and not COUNTS_RANKS:
+        pytest.skip("transformers has no such cache for it")
+    # transformers cannot crop the static cache of a layer that has only a window.
+    layers = {"layer_types": 3 * ["compressed_sparse_attention"]} if cache == "static and cropped" else {}
+    (stock, ours), ids, rng = pair("deepseek_v4", **layers), tokens(3, 30), random.Random(seed)
+    runs = [[bool(rng.randrange(3)) for _ in range(30)] for _ in ids]
+    mask = torch.stack(
+        [torch.tensor(each).repeat_interleave(size)[:30] for each, size in zip(runs, (1, 2, 5), strict=True)]
+    )
+    mask[:, -1] = True
+    kind = partial(transformers.StaticCache, max_cache_len=40) if "static" in cache else transformers.DynamicCache
+    kept, found, start = kind(config=ours.config), [], 0
+    if "cropped" in cache:
+        kept.activate_past_recording()
+    while start < 30:
+        end = min(start + rng.choice([1, 1, 2, 7]), 30)
+        inputs = {"attention_mask": mask[:, :end], "position_ids": (mask.cumsum(1) - 1)[:, start:end]}
+        logits = ours(ids[:, start:end], past_key_values=kept, **inputs).logits
+        if "cropped" in cache:
+            kept.crop(-(rejected := rng.randrange(end - start)))
+            end -= rejected
+        found.append(logits[:, : end - start])
+        start = end
+    assert relative_error(torch.cat(found, 1)[mask], alone(stock, ids, mask)) < LIMIT
+
+
+@pytest.mark.skipif(not COUNTS_RANKS, reason="before transformers 5.26 the cache holds other tensors")
+@torch.no_grad()
+def test_transformers_reads_a_widened_window():
+    (stock, ours), ids, mask = pair("deepseek_v4"), tokens(2, 23), MASKS["right"] | (STEPS > 19)
+    caches = [each(ids[:, :20], attention_mask=mask[:, :20]).past_key_values for each in (ours, stock)]
+    assert [each.layers[0].sliding_window for each in caches] == [10, 4]
+    found, expected = (stock(ids[:, 20:], attention_mask=mask, past_key_values=each).logits for each in caches)
+    assert relative_error(found, expected.double()) < LIMIT
+
+
 @each_family
 @pytest.mark.skipif(not COUNTS_RANKS, reason="before transformers 5.26 the cache holds other tensors")
 @torch.no_grad()
@@ -91,6 +127,19 @@ def test_the_cache_is_transformers_own_and_can_be_cropped(kind):
         cache.crop(-3 if end == 16 else 0)
     expected = logits_of(stock, input_ids=ids, attention_mask=mask)
     assert relative_error(found[:2], expected[:2, 13:]) < LIMIT
+
+
+@pytest.mark.skipif(COUNTS_RANKS, reason="from transformers 5.26 on the two share a cache")
+@torch.no_grad()
+def test_pools_of_transformers_old_form_are_refused_and_left_whole():
+    (stock, ours), ids = pair("deepseek_v4"), tokens(2, 23)
+    cache = stock(ids[:, :10]).past_key_values
+    with pytest.raises(ValueError, match="Fill it again"):
+        ours(ids[:, 10:], past_key_values=cache)
+    assert (
+        relative_error(stock(ids[:, 10:], past_key_values=cache).logits, logits_of(stock, input_ids=ids)[:, 10:])
+        < LIMIT
+    )
 
 
 @each_family

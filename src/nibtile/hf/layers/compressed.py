@@ -1,7 +1,7 @@
 """DeepSeek-V4's attention. A query sees a window of keys and some pools of earlier ones, and each key is its own value.
 
-The layer's forward is replaced, since transformers' own makes a dense mask for each of the two. Before 5.26 that also
-pools padding with a row's tokens.
+The layer's forward is replaced, since transformers' own makes a dense mask for each of the two. Its window also
+counts padding, and before 5.26 so do its pools.
 """
 
 import sys
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from nibtile import mla
@@ -24,6 +23,7 @@ from nibtile.hf.layers.overrides import (
     switch_attention,
 )
 from nibtile.hf.layers.sparse import as_mask, as_slots
+from nibtile.hf.layers.windows import new_windows, read_windows
 from nibtile.runtime.autograd import wants_gradient
 from nibtile.runtime.integers import row_passes
 
@@ -62,21 +62,6 @@ def restore(layer: Any) -> None:
     restore_attention(layer, IMPLEMENTATION)
 
 
-def _windows(batch_size: int, q_length: int, kv_length: int, *, local_size: int, device: Any, **options: Any) -> Tensor:
-    """In place of a mask, int32 `[B, 1, S, window + 2]`: the places of each query's keys or -1, and its two counts."""
-    positions = torch.arange(q_length + 1, device=device) + options["q_offset"]
-    keys, offset = positions[:-1, None] - torch.arange(local_size, device=device), options["kv_offset"]
-    rows, counts = torch.arange(batch_size, device=device)[:, None, None], positions.expand(batch_size, -1)
-    is_seen = (
-        (keys >= 0) & (keys >= offset) & options["mask_function"](rows, 0, positions[:-1, None], keys.clamp(min=0))
-    )
-    if (shown := options["attention_mask"]) is not None:
-        is_seen = is_seen & shown[:, keys.clamp(min=0)]
-        counts = pad(shown.cumsum(1), (1, 0))[:, positions]
-    places = (keys - offset).int().where(is_seen, -1).expand(batch_size, -1, -1)
-    return torch.cat([places, counts.int().unfold(1, 2, 1)], 2)[:, None]
-
-
 def _attend_eagerly(layer: Any, *args: Any, **options: Any) -> Any:
     return sys.modules[type(layer).__module__].eager_attention_forward(layer, *args, **options)
 
@@ -113,6 +98,13 @@ def _first_positions(position_ids: Tensor, counts: Tensor) -> Tensor:
     return (position_ids - counts[:, :-1]).gather(1, first_real)
 
 
+def _check_form(cache: Any) -> None:
+    if any(gates is not None for layer in cache.layers for gates in getattr(layer, "buffer_gate", {}).values()):
+        raise ValueError(
+            "transformers' own layers filled this cache, and before 5.26 their pools have another form. Fill it again."
+        )
+
+
 def _forward(
     layer: Any,
     hidden_states: Tensor,
@@ -129,13 +121,16 @@ def _forward(
     low_rank = layer.q_a_norm(layer.q_a_proj(x))
     q = _rotate(layer, layer.q_b_norm(layer.q_b_proj(low_rank).unflatten(2, (-1, layer.head_dim))), turns)
     keys = _rotate(layer, layer.kv_norm(layer.kv_proj(x))[:, :, None], turns).transpose(1, 2)
+    cache_layer = None if cache is None or layer.layer_idx >= len(cache.layers) else cache.layers[layer.layer_idx]
+    if cache is not None and layer.layer_idx == 0:
+        _check_form(cache)
+    places, counts = read_windows(windows, layer.config.sliding_window, cache_layer)
     keys = (keys if cache is None else cache.update(keys, keys, layer.layer_idx)[0])[:, 0]
 
-    counts = torch.cat([windows[:, 0, :, -2], windows[:, 0, -1:, -1]], 1).long()
     pools, chosen, ends = keys[:, :0], None, counts[:, 1:] * 0
     if (compressor := layer.compressor) is not None:
         firsts = 0 if "compression" in masks else _first_positions(position_ids, counts)
-        shared = x, masks.get("compression", counts), firsts, None if cache is None else cache.layers[layer.layer_idx]
+        shared = x, masks.get("compression", counts), firsts, cache_layer
         pools, ends = (
             _pooled(compressor, "compressor", *shared),
             pooling.seen_counts(counts) // compressor.compress_rate,
@@ -148,7 +143,7 @@ def _forward(
                 chosen = pooling.choose(index_q, weights, index_keys, ends, indexer.index_topk)
 
     wants_weights = options.get("output_attentions", layer.config.output_attentions)
-    out, weights = _attend(layer, q, keys, pools, windows[:, 0, :, :-2], chosen, ends, wants_weights)
+    out, weights = _attend(layer, q, keys, pools, places, chosen, ends, wants_weights)
     out = _rotate(layer, out, (cos, -sin)).reshape(*x.shape[:2], layer.config.o_groups, -1)
     return layer.o_b_proj(layer.o_a_proj(out).flatten(2)), weights
 
@@ -186,4 +181,4 @@ def _attend(
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend_eagerly)
-AttentionMaskInterface.register(IMPLEMENTATION, _windows)
+AttentionMaskInterface.register(IMPLEMENTATION, new_windows)
