@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
+from vllm.v1.attention.ops import cp_common
 
 from nibtile.runtime import plans
 from nibtile.runtime.kernels.compiling import observers
@@ -36,6 +37,7 @@ def answers(llm, prompts, adapter=None, top=-1):
 
 
 def main(job, target):
+    cp_common.symm_mem_available = False  # which ranks that share a card cannot use
     llm, compiled = LLM(**job["options"]), []
     observers.append(lambda started, finished: compiled.append(started))
     result = {"rounds": [answers(llm, **each) for each in job["rounds"]]}

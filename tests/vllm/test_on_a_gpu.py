@@ -194,18 +194,37 @@ def test_lora_on_some_requests(tmp_path):
     assert errors(values, answers[::2]).min() > 2 * BOUND
 
 
-@pytest.mark.parametrize(("name", "by_expert"), [("deepseek", True), ("gpt-oss", False)])
-def test_two_ranks_on_one_card(name, by_expert, tmp_path):
-    """NCCL lets them share it only if it takes them for separate hosts."""
-    values = checkpoints.write(name, tmp_path)
+def on_two_ranks(folder, job, **options):
+    """NCCL lets them share a card only if it takes them for separate hosts."""
     shared = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     shared |= {"NCCL_IB_DISABLE": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
-    options = {"tensor_parallel_size": 2, "enable_expert_parallel": by_expert, "enforce_eager": True}
+    options |= {"tensor_parallel_size": 2, "enforce_eager": True}
     options |= {"distributed_executor_backend": "external_launcher", "disable_custom_all_reduce": True}
     ranks = [shared | {"RANK": str(rank), "NCCL_HOSTID": f"rank{rank}"} for rank in range(2)]
-    first, second = run_engines(tmp_path, rounds(), ranks, **options)
+    return run_engines(folder, job, ranks, **options)
+
+
+@pytest.mark.parametrize(("name", "by_expert"), [("deepseek", True), ("gpt-oss", False)])
+def test_two_ranks_on_one_card(name, by_expert, tmp_path):
+    values = checkpoints.write(name, tmp_path)
+    first, second = on_two_ranks(tmp_path, rounds(), enable_expert_parallel=by_expert)
     assert (taken(first["log"]), taken(second["log"])) == ([TAKEN[name]], [])
     check(values, first)
+
+
+@pytest.mark.parametrize(("name", "cache"), [("v3.2", "auto"), ("hy", "fp8_ds_mla")])
+def test_sparse_attention_on_two_ranks(name, cache, tmp_path):
+    """They share out a long prompt's steps by token, and all other steps by head."""
+    values, job = checkpoints.write(name, tmp_path), [each | {"top": 20} for each in rounds()]
+    sharing = {"sparse_mla_shard_q_min_tokens": 256}
+    ours, other = on_two_ranks(tmp_path, job, kv_cache_dtype=cache, attention_config=sharing)
+    (plain,) = run_engines(tmp_path, job, [{"NIBTILE_VLLM": "0"}], kv_cache_dtype=cache, enforce_eager=True)
+    assert taken(ours["log"]) == [f"3 sparse MLA layers, {3 if name == 'v3.2' else 2} indexers"]
+    assert {"attention", "index_topk"} <= ours["called"] & other["called"]
+    assert ours["compiled"] == other["compiled"] == 0
+    found, expected = (errors(values, [*each["rounds"][0], *each["rounds"][1]]) for each in (ours, plain))
+    assert found.mean() < 1.25 * expected.mean()
+    assert found.max() < 1.5 * expected.max()
 
 
 def test_the_real_smollm2(tmp_path):

@@ -250,6 +250,7 @@ def _take_sparse(layer: Any, parent: Any) -> DryRuns | None:
     if own is None or not sparse.is_measured(layer.impl):
         return None
     layer.impl.__class__ = _in_front(own, layer.impl.__class__)
+    sparse.bind(layer, get_current_vllm_config())
     return _compiled_later
 
 

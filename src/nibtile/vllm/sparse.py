@@ -22,6 +22,12 @@ def is_measured(impl: Any) -> bool:
     return widths == (_LATENT, _ROPE) and impl.kv_cache_dtype in ("auto", "bfloat16", "fp8_ds_mla")
 
 
+def bind(layer: Any, config: Any) -> None:
+    """Under tensor parallelism vLLM may share out a long prompt by token, and a rank then has all ranks' heads."""
+    ranks = config.parallel_config.tensor_parallel_size if layer.use_shardq else 1
+    layer.impl.head_counts = layer.num_heads, layer.num_heads * ranks
+
+
 class _Attention(ABC):  # noqa: B024, as only then can an object of vLLM's change to such a class
     _compiled: ClassVar[set[object]] = set()
 
@@ -30,10 +36,9 @@ class _Attention(ABC):  # noqa: B024, as only then can an object of vLLM's chang
     ) -> tuple[Tensor, Tensor]:
         """`q` is `[tokens, H, 576]` or its two parts, and the `cache` is pages of bf16 or of bytes."""
         q = q if isinstance(q, tuple) else q.tensor_split([_LATENT], 2)
-        heads = q[0].shape[1]
-        sinks = self._sinks_for_query(q[0], 1, heads) if hasattr(self, "_sinks_for_query") else None
+        sinks = self._sinks_for_query(q[0], 1, q[0].shape[1]) if hasattr(self, "_sinks_for_query") else None
 
-        def call(q: Any, cache: Tensor, *others: Tensor | None) -> tuple[Tensor, Tensor]:
+        def call(q: Any, cache: Tensor, sinks: Tensor | None, *others: Tensor | None) -> tuple[Tensor, Tensor]:
             latent, rope, scales = split_cache(cache, _LATENT, cache.element_size() == 1)
             q_latent, q_rope, indices, counts, out = (None if each is None else each[None] for each in (*q, *others))
             options: Any = {"indices": indices, "topk_length": counts, "latent_scales": scales, "sinks": sinks}
@@ -43,12 +48,14 @@ class _Attention(ABC):  # noqa: B024, as only then can an object of vLLM's chang
 
         def dry_runs() -> None:
             """vLLM copies the context of some prompts from an FP8 cache into bf16."""
-            for tokens, pages in itertools.product((1, 33), (cache, q[0].new_empty(1, 64, _LATENT + _ROPE))):
-                parts, slots = (q[0].new_empty(tokens, heads, each) for each in (_LATENT, _ROPE)), indices.new_empty
-                call(parts, pages, slots(tokens, indices.shape[1]), slots(tokens) if pages.itemsize > 1 else None, None)
+            caches, slots = (cache, q[0].new_empty(1, 64, _LATENT + _ROPE)), indices.new_empty
+            for heads, tokens, pages in itertools.product(set(self.head_counts), (1, 33), caches):
+                parts = (q[0].new_empty(tokens, heads, each) for each in (_LATENT, _ROPE))
+                seen = slots(tokens, indices.shape[1]), slots(tokens) if pages.itemsize > 1 else None
+                call(parts, pages, None if sinks is None else sinks.new_empty(heads), *seen, None)
 
-        compile_once(self._compiled, (heads, self.kv_cache_dtype, sinks is None), cache, dry_runs)
-        return call(q, cache, indices, counts, out)
+        compile_once(self._compiled, (self.head_counts, self.kv_cache_dtype, sinks is None), cache, dry_runs)
+        return call(q, cache, sinks, indices, counts, out)
 
 
 class ForFlashAttention(_Attention):
