@@ -4,7 +4,7 @@ import importlib.util
 from dataclasses import replace
 from typing import NamedTuple
 
-from nibtile.bench.cases import experts, fp4, gdn, mla
+from nibtile.bench.cases import experts, fp4, gdn, indexer, mla
 from nibtile.bench.peers import humming, marlin, pytorch
 from nibtile.bench.timing import Case, Prepare, on_tier
 from nibtile.fp4.experts import used_experts
@@ -63,7 +63,9 @@ def _mla() -> list[Entry]:
             _entry("mla.attention", f"heads={heads} B=8 length=4096", case, 2 * rows * (576 + 512), pytorch.attention)
         )
     case = mla.prefill_case("prefill", 16, 2048, 1, 2048)
-    return [*entries, _entry("mla.prefill", "heads=16 S=2048", case, 2 * 2048 * 16 * 128, pytorch.prefill)]
+    entries.append(_entry("mla.prefill", "heads=16 S=2048", case, 2 * 2048 * 16 * 128, pytorch.prefill))
+    case = indexer.decode_case("index_decode", 64, 8, 32768)
+    return [*entries, _entry("mla.index_topk", "heads=64 B=8 length=32768 k=2048", case, 8 * (64 * 132 + 4 * 2048))]
 
 
 def _gdn() -> list[Entry]:
