@@ -224,6 +224,12 @@ def test_a_compiled_forward_is_one_graph(kind):
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     ours.set_experts_implementation("batched_mm")
     assert relative_error(logits_of(compiled, use_cache=False), logits_of(stock)) < LIMIT
+    if kind == "deepseek_v4":
+        ids, mask = tokens(2, 23), MASKS["holes"]
+        found = logits_of(
+            compiled, input_ids=ids, attention_mask=mask, position_ids=mask.cumsum(1) - 1, use_cache=False
+        )
+        assert relative_error(found[mask], alone(stock, ids, mask)) < LIMIT
 
 
 @pytest.mark.gpu(tier="any")
