@@ -265,8 +265,8 @@ def first_generate_table() -> str:
 
 
 def _served(row: dict[str, Any]) -> str:
-    names = MODEL_NAMES | {"v3.2": "three layers of DeepSeek-V3.2"}
-    return f"{names[row['model']]} in {WEIGHTS[row['case'][1]]}"
+    names = MODEL_NAMES | dict.fromkeys(["v3.2", "v3.2-fp8"], "three layers of DeepSeek-V3.2")
+    return f"{names[row['model']]} in {WEIGHTS[row['case'][1]]}" + ", FP8 cache" * row["model"].endswith("-fp8")
 
 
 def vllm_decode_table() -> str:

@@ -16,12 +16,13 @@ from benchmarks.harness import RESULTS, among_recorded, write_results
 from benchmarks.peers import vllm
 
 BATCHES, PROMPT, LONG_PROMPT = [1, 16, 128], 512, 8192
-MODELS = GENERATED | {"v3.2": Model("DeepSeek-V3.2, three layers", "bf16", [])}
+MODELS = GENERATED | dict.fromkeys(["v3.2", "v3.2-fp8"], Model("DeepSeek-V3.2, three layers", "bf16", []))
 
 
 class Sizes(NamedTuple):
     cache_gib: int
     steps: tuple[tuple[int, int], ...] = tuple((batch, PROMPT) for batch in BATCHES)
+    cache_dtype: str = "auto"
 
 
 SIZES = {
@@ -30,13 +31,15 @@ SIZES = {
     "gpt-oss": Sizes(6),
     "qwen": Sizes(20),
     "v3.2": Sizes(3, ((1, 32768), (16, 32768))),
+    "v3.2-fp8": Sizes(3, ((1, 32768), (16, 32768), (128, 4096)), "fp8_ds_mla"),
 }
 
 
 def start(name: str, layers: int | None) -> list[vllm.Engine]:
     """With the plugin, and without. They draw the same weights."""
-    (shape, format, _), (cache_gib, steps) = MODELS[name], SIZES[name]
-    settings = shape, format, BATCHES, max(LONG_PROMPT, *(length for _, length in steps)), cache_gib, layers
+    (shape, format, _), (cache_gib, steps, cache_dtype) = MODELS[name], SIZES[name]
+    longest = max(LONG_PROMPT, *(length for _, length in steps))
+    settings = shape, format, BATCHES, longest, cache_gib, layers, cache_dtype
     return [vllm.Engine(with_plugin, *settings) for with_plugin in (True, False)]
 
 

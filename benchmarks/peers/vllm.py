@@ -89,7 +89,14 @@ class _Served:
     """In the engine's own process."""
 
     def __init__(
-        self, shape: str, format: str, batches: list[int], longest: int, cache_gib: int, layers: int | None
+        self,
+        shape: str,
+        format: str,
+        batches: list[int],
+        longest: int,
+        cache_gib: int,
+        layers: int | None,
+        cache_dtype: str = "auto",
     ) -> None:
         folder = Path(tempfile.gettempdir(), f"nibtile-vllm-{shape}-{os.environ['NIBTILE_VLLM']}")
         config, start = config_of(shape, layers), time.perf_counter()
@@ -108,6 +115,7 @@ class _Served:
             max_logprobs=-1,
             cudagraph_capture_sizes=[*batches, _LONGEST_GRAPH],
             kv_cache_memory_bytes=cache_gib * 2**30,
+            kv_cache_dtype=cache_dtype,
             gpu_memory_utilization=0.05,  # only checked against what is free
             **({"gdn_prefill_backend": "triton"} if lacks_flashinfer else {}),
         )
