@@ -5,6 +5,7 @@ from torch import Tensor
 from benchmarks import harness
 from nibtile import gdn
 from nibtile.bench.cases.gdn import layer_cases, rule_case, solve_case, training_case
+from nibtile.bench.cases.kda import kda_case
 from nibtile.bench.peers import gdn as peers
 from nibtile.bench.timing import Call
 
@@ -13,6 +14,8 @@ SHAPES = [
     *((1, 8192, 4), (1, 8192, 8), (1, 8192, 16), (1, 16384, 8), (2, 16384, 16), (2, 16384, 32)),
 ]
 RULE_SHAPES = [(1, 2048, 16, 32), (1, 8192, 16, 32), (1, 32768, 4, 8), (8, 2048, 16, 32), (4, 4096, 16, 16)]
+KDA_SHAPES = [(1, 8192, 32), (8, 2048, 32), (1, 32768, 8)]
+KDA_GROUPS = "kda_bounded", "kda_forward", "kda_softplus", "kda_training"
 
 
 def unfused(k: Tensor, g: Tensor, beta: Tensor) -> Call:
@@ -29,4 +32,6 @@ if __name__ == "__main__":
     cases.append(training_case("training_correlated", RULE_SHAPES[1]))
     cases += [rule_case("decode", (batch, 1, 16, 32)) for batch in (1, 8, 64, 256)]
     cases += [*layer_cases(1, 8192), *layer_cases(64, 1)]
+    cases += [kda_case(group, shape) for group in KDA_GROUPS for shape in KDA_SHAPES]
+    cases += [kda_case("kda_decode", (batch, 1, 32)) for batch in (1, 8, 64)]
     harness.main("gdn", cases)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nibtile.gdn.tiers.hopper.heuristics import RESIDENT_WY_CTAS
+from nibtile.gdn.tiers.hopper.heuristics import resident_wy_ctas
 from tests.support.helpers import run_python
 
 pytest.importorskip("triton")
@@ -90,7 +90,7 @@ def test_the_hopper_scan_compiles_and_keeps_its_products_in_flight():
     assert all(0 < 3 * waits <= products for waits, products in counts)
     # The overlap counts on this many to fill an SM. Each also takes 1 KiB for the driver.
     sizes = [kernel["shared_bytes"] for kernel in kernels if "wy" in kernel["name"]]
-    assert RESIDENT_WY_CTAS * (max(sizes) + 1024) <= 228 * 1024
+    assert resident_wy_ctas(False) * (max(sizes) + 1024) <= 228 * 1024
 
 
 def test_the_hopper_gemv_compiles_and_asks_for_its_weights_before_its_wait():

@@ -25,6 +25,8 @@ PLAIN: dict[str, Maker] = {
     "fp4.moe": fp4.moe,
     "gdn.chunk_gated_delta_rule": gdn.chunked,
     "gdn.fused_recurrent_gated_delta_rule": gdn.recurrent,
+    "gdn.chunk_kda": partial(gdn.chunked, kda=True),
+    "gdn.fused_recurrent_kda": partial(gdn.recurrent, kda=True, raw=True),
     "gdn.chunk_gated_delta_rule_fwd_kkt_solve": gdn.kkt_solve,
     "gdn.chunk_scaled_dot_kkt_fwd": gdn.kkt,
     "gdn.solve_tril": partial(gdn.solve_tril, chunk=16),
@@ -61,6 +63,8 @@ VARIANTS: dict[str, Maker] = {
     "gdn.chunk_gated_delta_rule, backward": partial(gdn.chunked, backward=True),
     "gdn.fused_recurrent_gated_delta_rule, pool": partial(gdn.recurrent, tokens=1, pool="sequences"),
     "gdn.fused_recurrent_gated_delta_rule, pool of drafts": partial(gdn.recurrent, pool="tokens"),
+    "gdn.chunk_kda, packed backward": partial(gdn.chunked, kda=True, packed=True, raw=True, bound=-5.0, backward=True),
+    "gdn.fused_recurrent_kda, pool of drafts": partial(gdn.recurrent, kda=True, pool="tokens"),
     "gdn.chunk_gated_delta_rule_fwd_kkt_solve, packed": partial(gdn.kkt_solve, packed=True),
     "gdn.chunk_scaled_dot_kkt_fwd, packed": partial(gdn.kkt, packed=True),
     "gdn.solve_tril, packed": partial(gdn.solve_tril, tokens=200, packed=True),
@@ -104,7 +108,12 @@ FULL_SIZE: dict[str, Maker] = {
     "gdn.chunk_gated_delta_rule, overlapped": partial(
         gdn.chunked, batch=1, tokens=1200, heads=(32, 32), widths=(128, 128)
     ),
+    "gdn.chunk_kda, overlapped": partial(
+        gdn.chunked, batch=1, tokens=1200, heads=(32, 32), widths=(128, 128), kda=True, raw=True
+    ),
     "gdn.chunk_gated_delta_rule, split": _LONG,
+    "gdn.chunk_kda, split": partial(_LONG, kda=True),
+    "gdn.chunk_kda, split backward": partial(_LONG, kda=True, backward=True),
     "gdn.chunk_gated_delta_rule, split backward": partial(_LONG, backward=True),
     "gdn.fused_recurrent_gated_delta_rule, packed": partial(
         gdn.recurrent, heads=(2, 4), widths=(128, 128), packed=True

@@ -18,7 +18,7 @@ WORST_ERROR = 2e-2  # a time counts only if the output was right; the tests hold
 # A capture frees torch's spare memory, and the card then has less bandwidth for some milliseconds.
 _REST_SECONDS = 0.1
 _HOST_SECONDS = 0.05  # A shared host can run at half its speed for some milliseconds.
-_PEER_PACKAGES = ["fla-core", "flash-qla", "flashinfer-python", "humming-kernels", "vllm"]
+_PEER_PACKAGES = ["fla-core", "flash-qla", "flashinfer-python", "humming-kernels", "nvidia-cudnn-frontend", "vllm"]
 Call = Callable[[], Any]
 # Takes one set of inputs, does any planning or packing, and returns the call to time.
 Prepare = Callable[..., Call]
@@ -118,7 +118,7 @@ def _contender(
     calls = [prepare(*each) for each in inputs]
     error = case.error(name, calls[0](), *inputs[0])
     check_error(name, error, case.group, case.shape, case.worst_error if name == "nibtile" else case.worst_peer_error)
-    if case.group.startswith("training"):
+    if "training" in case.group:
         row.setdefault("peak_mib", {})[name] = peak_mib(calls[0])
     return round(device_micros(calls), 2), float(f"{error:.2e}"), round(host_micros(calls[0]), 1)
 

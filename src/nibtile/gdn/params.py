@@ -43,13 +43,23 @@ class Rule(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    g: Tensor | None
+    g: Tensor | None  # [B, T, HV], or in KDA [B, T, HV, K]
     beta: Tensor | None
-    A_log: Tensor | None  # given, g is the gate's raw input
-    dt_bias: Tensor | None
+    A_log: Tensor | None  # [HV]
+    dt_bias: Tensor | None  # g's last axis, or its last two
     scale: float
     l2norm: bool
     beta_range: int  # 0 takes beta as it is; 1 and 2 multiply its sigmoid
+    lower_bound: float | None = None  # of a KDA gate that is a sigmoid, and not a softplus
+
+    @property
+    def has_channel_gates(self) -> bool:
+        return self.g is not None and self.g.ndim == 4
+
+    @property
+    def has_raw_gate(self) -> bool:
+        """Whether g is the input of the gate's activation."""
+        return self.A_log is not None or self.lower_bound is not None
 
 
 class Gradients(NamedTuple):
@@ -60,9 +70,10 @@ class Gradients(NamedTuple):
     q: Out
     k: Out
     v: Out
-    gate: Out  # float32, of the log gate and not of its raw input
-    beta: Out  # the same, of the write strength
+    gate: Out  # float32, of the log gate. Channel gates are too large for a second pass, so theirs is g's own.
+    beta: Out  # float32, of the write strength and not of its raw input
     initial: OptionalOut
+    parameters: OptionalOut  # for raw channel gates, float32 [2, HV, K]: each channel's share of A_log's, and dt_bias's
 
 
 def _keys_first(states: Tensor | None, v_first: bool) -> Tensor | None:
@@ -99,7 +110,8 @@ def kind_of(params: RuleParams | RuleBackwardParams) -> tuple[object, ...]:
     """Calls of the same kind are likely to share their kernels."""
     q, v = params.rule.q, params.rule.v
     sizes = q.shape[2:], v.shape[2:], v.shape[0].bit_length(), v.shape[1].bit_length()
-    return q.device, q.dtype, sizes, *[each is None for each in flattened(params)]
+    gate = params.rule.has_channel_gates, params.rule.lower_bound
+    return q.device, q.dtype, sizes, gate, *[each is None for each in flattened(params)]
 
 
 class ConvParams(NamedTuple):

@@ -80,7 +80,7 @@ def rule(
     q, k = (each.double().repeat_interleave(v.shape[2] // max(k.shape[2], 1), 2) for each in (q, k))
     if use_qk_l2norm_in_kernel:
         q, k = (each / (each.square().sum(-1, keepdim=True) + 1e-6).sqrt() for each in (q, k))
-    v, decay, beta = v.double(), g.double().exp(), beta.double()
+    v, decay, beta = v.double(), (g if g.ndim == 4 else g[..., None]).double().exp(), beta.double()
     sequences = _sequences(v, cu_seqlens)
     states = v.new_zeros(len(sequences), v.shape[2], k.shape[3], v.shape[3])
     states = states if initial_state is None else states + initial_state
@@ -88,7 +88,7 @@ def rule(
     for number, (b, tokens) in enumerate(sequences):
         state = states[number]
         for t in tokens:
-            state = state * decay[b, t, :, None, None]
+            state = state * decay[b, t, :, :, None]
             update = beta[b, t, :, None, None] * (v[b, t, :, None] - k[b, t, :, None] @ state)
             state = state + k[b, t, :, :, None] * update
             out[b, t] = (q[b, t, :, None] @ state)[:, 0]

@@ -32,7 +32,8 @@ def rule_definition(
     g: Tensor | None = None,
     beta: Tensor | None = None,
     A_log: Tensor | None = None,
-    dt_bias: Tensor | float = 0,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
     use_gate_in_kernel: bool = False,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
@@ -41,10 +42,12 @@ def rule_definition(
     **others: Any,
 ) -> tuple[Tensor, Tensor]:
     """`reference.rule` with all the operators' options."""
-    ones = torch.ones_like(others["v"][..., 0])
+    ones = others["v"].new_ones(others["v"].shape[:3])
     g, beta = ones - 1 if g is None else g, ones if beta is None else beta
-    if use_gate_in_kernel and A_log is not None:
-        g = -A_log.exp() * torch.nn.functional.softplus(g + dt_bias)
+    if use_gate_in_kernel:
+        raw = g if dt_bias is None else g + dt_bias.view(g.shape[2:])
+        rate = 1 if A_log is None else A_log.exp().view(-1, *[1] * (g.ndim - 3))
+        g = -rate * torch.nn.functional.softplus(raw) if lower_bound is None else lower_bound * (rate * raw).sigmoid()
     if use_beta_sigmoid_in_kernel:
         beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)
     if state_v_first and "initial_state" in others:
@@ -89,13 +92,16 @@ def chunked(
     raw: bool = False,
     v_first: bool = False,
     backward: bool = False,
+    kda: bool = False,
+    bound: float | None = None,
 ) -> Trial:
     """`raw` moves a layer's arithmetic into the kernel."""
-    arguments = _inputs(device, batch, tokens, packed, heads=heads, widths=widths, dtype=dtype)
-    arguments = (in_kernel(arguments, 0.05) if raw else arguments) | {"output_final_state": True}
+    arguments = _inputs(device, batch, tokens, packed, heads=heads, widths=widths, dtype=dtype, by_channel=kda)
+    arguments = (in_kernel(arguments, 3 if kda else 0.05, bound) if raw else arguments) | {"output_final_state": True}
     if v_first:
         arguments |= {"state_v_first": True, "initial_state": arguments["initial_state"].mT.contiguous()}
-    trial = Trial(gdn.chunk_gated_delta_rule, rule_definition, arguments, CHUNKED[dtype], _batched(arguments))
+    operator: Callable[..., Any] = gdn.chunk_kda if kda else gdn.chunk_gated_delta_rule
+    trial = Trial(operator, rule_definition, arguments, CHUNKED[dtype], _batched(arguments))
     if not backward:
         return trial
     seeds = {"d_out": torch.randn_like(arguments["v"]), "d_state": torch.randn_like(arguments["initial_state"])}
@@ -105,7 +111,8 @@ def chunked(
 def recurrent(device: torch.device, tokens: int = 3, pool: str | None = None, **options: Any) -> Trial:
     trial = chunked(device, tokens=tokens, **options)
     limit = ROUNDED_ONCE[trial.arguments["v"].dtype]
-    trial = replace(trial, operator=gdn.fused_recurrent_gated_delta_rule, limit=limit)
+    operator = gdn.fused_recurrent_kda if options.get("kda") else gdn.fused_recurrent_gated_delta_rule
+    trial = replace(trial, operator=operator, limit=limit)
     return _on_a_pool(trial, pool) if pool else trial
 
 

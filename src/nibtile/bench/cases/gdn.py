@@ -129,8 +129,10 @@ def training_error(name: str, results: tuple[Tensor, ...], inputs: dict[str, Any
 
 
 def training_case(group: str, shape: tuple[int, int, int, int]) -> Case:
-    forward = rule_case(group.removeprefix("training_"), shape)
+    return with_backward(rule_case(group.removeprefix("training_"), shape), group)
 
+
+def with_backward(forward: Case, group: str) -> Case:
     def make_inputs() -> tuple[dict[str, Any], Tensor]:
         (inputs,) = forward.make_inputs()
         return inputs, torch.randn_like(inputs["v"])

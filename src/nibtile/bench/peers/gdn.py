@@ -5,8 +5,10 @@ import math
 import os
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from nibtile.bench.peers.mla import vllm_ops
 from nibtile.bench.timing import Call
 
 os.environ.setdefault("FLA_FLASH_QLA", "0")  # or flash-linear-attention hands its work to FlashQLA
@@ -73,3 +75,50 @@ def flashqla(inputs: dict[str, Any]) -> Call:
         return chunk_gated_delta_rule(**inputs | units | {"use_qk_l2norm_in_kernel": False}, output_final_state=True)[0]
 
     return call
+
+
+def fla_kda(inputs: dict[str, Any]) -> Call:
+    from fla.ops.kda import chunk_kda
+
+    return lambda: chunk_kda(**inputs, output_final_state=True)[0]
+
+
+def fla_kda_decode(inputs: dict[str, Any]) -> Call:
+    from fla.ops.kda import fused_recurrent_kda
+
+    return lambda: fused_recurrent_kda(**inputs, output_final_state=True)[0]
+
+
+def _as_packed(inputs: dict[str, Any]) -> tuple[list[Tensor], Tensor, Tensor]:
+    """q, k, v, g and beta as `[B * T, ...]`, the boundaries, and states of zeros."""
+    batch, tokens, heads, width = inputs["v"].shape
+    edges = tokens * torch.arange(batch + 1, dtype=torch.int32, device="cuda")
+    states = torch.zeros(batch, heads, width, width, device="cuda")
+    return [inputs[name].flatten(0, 1) for name in ("q", "k", "v", "g", "beta")], edges, states
+
+
+def flashkda(inputs: dict[str, Any]) -> Call:
+    """vLLM's build, whose states are float32."""
+    (rows, edges, initial), ops, out = _as_packed(inputs), vllm_ops("_flashkda_C"), torch.empty_like(inputs["v"])
+    (batch, tokens, heads, width), final = out.shape, torch.empty_like(initial)
+    workspace = out.new_empty(ops.get_workspace_size(batch * tokens, heads, batch), dtype=torch.uint8)
+    arguments = *(each[None] for each in rows), width**-0.5, out.flatten(0, 1)[None], workspace
+    gate = inputs["A_log"], inputs["dt_bias"].view(heads, width), inputs["lower_bound"]
+
+    def call() -> Tensor:
+        ops.fwd(*arguments, *gate, edges, initial, final)
+        return out
+
+    return call
+
+
+def cudnn_kda(inputs: dict[str, Any]) -> Call:
+    """It takes its raw gate and beta in float32."""
+    from cudnn.linear_attention import kimi_delta_attention
+
+    (q, k, v, g, beta), edges, initial = _as_packed(inputs)
+    options = {name: inputs[name] for name in ("use_qk_l2norm_in_kernel", "use_beta_sigmoid_in_kernel", "safe_gate")}
+    options |= {"a_log": inputs["A_log"], "dt_bias": inputs["dt_bias"].view(q.shape[1:])}
+    options |= {"gate_lower_bound": inputs["lower_bound"], "initial_state": initial, "output_final_state": True}
+    arguments = q, k, v, g.float(), beta.float(), edges
+    return lambda: kimi_delta_attention(*arguments, plan_name="kda_hopper_cuda", **options)[0].view_as(inputs["v"])

@@ -1,16 +1,8 @@
 """The whole rule, with flash-linear-attention 0.6's signatures."""
 
-import math
-
-import torch
 from torch import Tensor
 
-from nibtile.gdn.api.batch import new_batch, results_of, state_shape
-from nibtile.gdn.api.solve import CHUNK_SIZES
-from nibtile.gdn.autograd.rule import with_backward
-from nibtile.gdn.params import Rule, RuleParams, chunked_op, recurrent_op
-from nibtile.runtime.autograd import wants_gradient
-from nibtile.runtime.checks import FLOATS, check_choice, check_count, check_tensor
+from nibtile.gdn.api.calls import Gating, checked_rule, refuse_unsupported, run_chunked, run_recurrent
 from nibtile.runtime.plans import planned
 
 
@@ -70,21 +62,11 @@ def chunk_gated_delta_rule(
         The result `[B, T, HV, V]`, with zeros in rows of no sequence, and the final states or None. Both pass gradients
         to every floating-point tensor.
     """
-    if cp_context is not None:
-        raise NotImplementedError("cp_context is not supported")
-    if return_intermediate_states:
-        raise NotImplementedError("return_intermediate_states is not supported: no chunk's state goes to memory")
-    check_choice("chunk_size", chunk_size, CHUNK_SIZES)
-    gate_options = use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
-    rule = _checked(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, *gate_options)
+    refuse_unsupported(cp_context, return_intermediate_states, chunk_size)
+    gating = Gating(False, use_gate_in_kernel, A_log, dt_bias, None, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    rule = checked_rule(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, gating)
     v_first = bool(state_v_first or transpose_state_layout)
-    if wants_gradient(*rule[:7], initial_state):
-        return _in(q.dtype, *with_backward(rule, v_first, cu_seqlens, initial_state, output_final_state, False))
-    batch = new_batch(
-        "v", rule.v, state_shape(rule, v_first), torch.float32, cu_seqlens, initial_state, output_final_state
-    )
-    chunked_op(RuleParams(rule, v_first, batch))
-    return _in(q.dtype, batch.out, batch.final)
+    return run_chunked(rule, q.dtype, v_first, cu_seqlens, initial_state, output_final_state)
 
 
 @planned
@@ -125,61 +107,9 @@ def fused_recurrent_gated_delta_rule(
         num_accepted_tokens: `[N]`, with drafts. A sequence reads the slot in this column less one. None is ones.
     """
     if gk is not None or gv is not None:
-        name = "gv" if gk is None else "gk"
-        raise NotImplementedError(f"{name}, a gate for each feature, is not supported; pass beta by its name")
-    v_first = bool(state_v_first or transpose_state_layout)
-
-    gate_options = use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
-    rule = _checked(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, *gate_options)
-    if state_indices is None and num_accepted_tokens is None and wants_gradient(*rule[:7], initial_state):
-        return _in(v.dtype, *with_backward(rule, v_first, cu_seqlens, initial_state, output_final_state, True))
+        name, advice = ("gv", "") if gk is None else ("gk", "fused_recurrent_kda takes one for each key channel; ")
+        raise NotImplementedError(f"{name}, a gate for each feature, is not supported; {advice}pass beta by its name")
+    gating = Gating(False, use_gate_in_kernel, A_log, dt_bias, None, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    rule = checked_rule(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, gating)
     states = initial_state, output_final_state, state_indices, num_accepted_tokens
-    batch = new_batch("v", rule.v, state_shape(rule, v_first), torch.float32, cu_seqlens, *states)
-    recurrent_op(RuleParams(rule, v_first, batch))
-    return _in(v.dtype, *results_of("gdn.fused_recurrent_gated_delta_rule", batch, output_final_state, *rule[:7]))
-
-
-def _in(dtype: torch.dtype, out: Tensor, final: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    return out if out.dtype == dtype else out.to(dtype), final
-
-
-def _checked(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor | None,
-    beta: Tensor | None,
-    scale: float | None,
-    l2norm: bool,
-    raw_gate: bool,
-    A_log: Tensor | None,
-    dt_bias: Tensor | None,
-    raw_beta: bool,
-    doubled_beta: bool,
-) -> Rule:
-    check_tensor("q", q, ("B", "T", "H", "K"), FLOATS)
-    batch, tokens, key_heads, key_width = q.shape
-    check_tensor("k", k, q.shape, FLOATS, q.device)
-    check_tensor("v", v, (batch, tokens, "HV", "V"), FLOATS, q.device)
-    heads = v.shape[2]
-    if heads != key_heads and (key_heads == 0 or heads % key_heads):
-        raise ValueError(f"v has {heads} heads, but must have a multiple of k's {key_heads}")
-    if key_width == 0:
-        raise ValueError("q and k have no features, but must have at least one")
-    check_count("K, the last axis of q and k,", key_width, 256)
-    check_count("V, the last axis of v,", v.shape[3], 1024)
-    for name, gate, is_raw in (("g", g, raw_gate), ("beta", beta, raw_beta)):
-        if gate is not None or is_raw:
-            check_tensor(name, gate, (batch, tokens, heads), FLOATS, q.device)
-    if raw_gate:
-        check_tensor("A_log", A_log, (heads,), FLOATS, q.device)
-        if dt_bias is not None:
-            check_tensor("dt_bias", dt_bias, (heads,), FLOATS, q.device)
-    else:
-        A_log = dt_bias = None
-    if doubled_beta and not raw_beta:
-        raise ValueError("allow_neg_eigval is set, but needs use_beta_sigmoid_in_kernel")
-    if not q.dtype == k.dtype == v.dtype:
-        q, k, v = q.float(), k.float(), v.float()
-    scale = 1 / math.sqrt(key_width) if scale is None else scale
-    return Rule(q, k, v, g, beta, A_log, dt_bias, scale, bool(l2norm), 2 if doubled_beta else 1 if raw_beta else 0)
+    return run_recurrent(rule, v.dtype, bool(state_v_first or transpose_state_layout), cu_seqlens, *states)

@@ -1,12 +1,13 @@
 """Autograd's view of the rule."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from nibtile.gdn.api.batch import new_batch, state_shape
+from nibtile.gdn.gating import through_gate, through_sigmoid
 from nibtile.gdn.params import (
     Gradients,
     Rule,
@@ -31,14 +32,14 @@ class _Rule(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        settings: tuple[float, bool, int, bool],
+        settings: tuple[float, bool, int, float | None, bool],
         wants_final: bool,
         recurrent: bool,
         cu_seqlens: Tensor | None,
         initial: Tensor | None,
         *tensors: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        rule, v_first = Rule._make((*tensors, *settings[:3])), settings[3]
+        rule, v_first = Rule._make((*tensors, *settings[:-1])), settings[-1]
         batch = new_batch("v", rule.v, state_shape(rule, v_first), torch.float32, cu_seqlens, initial, wants_final)
         (recurrent_op if recurrent else chunked_op)(RuleParams(rule, v_first, batch))
         ctx.settings = settings
@@ -49,36 +50,35 @@ class _Rule(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_final: Tensor | None = None) -> tuple[Tensor | None, ...]:
         *tensors, initial, cu_seqlens = ctx.saved_tensors
-        rule = Rule(*tensors, *ctx.settings[:3])
+        rule = Rule(*tensors, *ctx.settings[:-1])
         with as_forward(ctx):
             d_initial = None if initial is None else initial.new_empty(initial.shape, dtype=torch.float32)
             is_empty = 0 in (rule.v.numel(), 1 if cu_seqlens is None else cu_seqlens.shape[0] - 1)
             d_vectors = [(each.new_zeros if is_empty else each.new_empty)(each.shape) for each in rule[:3]]
             allocate = rule.v.new_zeros if is_empty or cu_seqlens is not None else rule.v.new_empty
-            d_gate, d_beta = (allocate(rule.v.shape[:3], dtype=torch.float32) for _ in range(2))
+            d_gate, d_beta, d_parameters = _empty_gate_gradients(rule, allocate)
             if is_empty:
                 d_initial = None if d_final is None else d_final.clone()
             else:
                 given = rule.v.new_zeros(rule.v.shape) if d_out is None else d_out.contiguous()
-                grads = Gradients._make((given, d_final, *d_vectors, d_gate, d_beta, d_initial))
-                rule_backward_op(RuleBackwardParams(rule, ctx.settings[3], cu_seqlens, initial, grads))
-            d_g, d_A_log, d_dt_bias = _through_gate(rule, d_gate)
-            gradients = d_initial, *d_vectors, d_g, _through_sigmoid(rule, d_beta), d_A_log, d_dt_bias
-        return *[None] * 4, *first_order("gdn.chunk_gated_delta_rule", gradients, (initial, *tensors), d_out, d_final)
+                grads = Gradients._make((given, d_final, *d_vectors, d_gate, d_beta, d_initial, d_parameters))
+                rule_backward_op(RuleBackwardParams(rule, ctx.settings[-1], cu_seqlens, initial, grads))
+            if rule.has_raw_gate and not rule.has_channel_gates:
+                d_gate, d_parameters = through_gate(rule, d_gate)
+            of_gate = (None, None) if d_parameters is None else _of_parameters(rule, d_parameters)
+            gradients = d_initial, *d_vectors, d_gate, through_sigmoid(rule, d_beta), *of_gate
+        name = "gdn.chunk_kda" if rule.has_channel_gates else "gdn.chunk_gated_delta_rule"
+        return *[None] * 4, *first_order(name, gradients, (initial, *tensors), d_out, d_final)
 
 
-def _through_gate(rule: Rule, d_gate: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Where the gate's gradient is zero, its input may be unused memory or infinite."""
-    if rule.A_log is None or rule.g is None:
-        return d_gate, None, None
-    raw = (rule.g.float() if rule.dt_bias is None else rule.g.float() + rule.dt_bias).where(d_gate != 0, 0)
-    d_softplus = d_gate * -rule.A_log.float().exp()
-    d_raw = d_softplus * raw.sigmoid()
-    return d_raw, (d_softplus * softplus(raw)).sum((0, 1)), d_raw.sum((0, 1))
+def _empty_gate_gradients(rule: Rule, allocate: Callable[..., Tensor]) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`Gradients`' gate, beta and parameters."""
+    d_beta = allocate(rule.v.shape[:3], dtype=torch.float32)
+    if rule.g is None or not rule.has_channel_gates:
+        return allocate(d_beta.shape, dtype=torch.float32), d_beta, None
+    d_parameters = d_beta.new_zeros(2, *rule.g.shape[2:]) if rule.has_raw_gate else None
+    return allocate(rule.g.shape, dtype=rule.g.dtype), d_beta, d_parameters
 
 
-def _through_sigmoid(rule: Rule, d_beta: Tensor) -> Tensor:
-    if not rule.beta_range or rule.beta is None:
-        return d_beta
-    raw = rule.beta.float().where(d_beta != 0, 0)
-    return d_beta * rule.beta_range * raw.sigmoid() * (-raw).sigmoid()
+def _of_parameters(rule: Rule, d_parameters: Tensor) -> tuple[Tensor, Tensor]:
+    return d_parameters[0].sum(1) if rule.has_channel_gates else d_parameters[0], d_parameters[1]

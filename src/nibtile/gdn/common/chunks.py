@@ -36,8 +36,14 @@ def locate_chunk(
 
 
 @triton.jit
-def first_slot_of(
+def slot_of(
     cu_seqlens: "tl.tensor | None", tokens: tl.tensor, sequence: tl.tensor, first: tl.tensor, CHUNK: tl.constexpr
 ) -> tl.tensor:
-    """Of the sequence whose first token is `first`. Its other chunks have the slots that follow."""
-    return sequence * tl.cdiv(tokens, CHUNK) if cu_seqlens is None else first // CHUNK + sequence + 1
+    """Of the sequence's chunk whose first token is `first`. Its later chunks have the slots that follow."""
+    return first // CHUNK + (sequence * tl.cdiv(tokens, CHUNK) if cu_seqlens is None else sequence + 1)
+
+
+@triton.jit
+def state_offsets(values: tl.tensor, keys: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """Hopper's backward keeps S^T in squares of 8. One register of a warp holds one, so it is stored as it lies."""
+    return (values // 8 * (8 * K) + values % 8 * 8) + (keys // 8 * 64 + keys % 8)

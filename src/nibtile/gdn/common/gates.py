@@ -25,6 +25,8 @@ class Gates(NamedTuple):
 
 def gate_arguments(rule: Rule) -> tuple[Any, ...]:
     """`Gates`, and then `GATE_STRIDES`. Those stay apart, since Triton specialises on all that a tuple holds."""
+    if rule.has_channel_gates:  # those go as `ChannelGates`
+        rule = rule._replace(g=None, A_log=None, dt_bias=None)
     A_log, dt_bias = (None if each is None else each.contiguous() for each in (rule.A_log, rule.dt_bias))
     strides = (each for gate in (rule.g, rule.beta) for each in ((0, 0, 0) if gate is None else gate.stride()))
     return Gates(rule.g, rule.beta, A_log, dt_bias), *strides
@@ -40,11 +42,17 @@ def load_or(source: "tl.tensor | None", offsets: tl.tensor, live: tl.tensor, DEF
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    """A weak gate acts over many tokens, so its digits count, and 1 + small would lose them."""
-    small = tl.exp(-tl.abs(x))
-    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small * (1 / 4))))
-    return tl.maximum(x, 0.0) + tl.where(small < 1 / 32, series, tl.log(1 + small))
+def softplus(x: tl.tensor) -> tl.tensor:
+    """A weak gate acts over many tokens, so its digits count, and 1 + small would lose them.
+
+    The polynomial is a least-squares fit of log(1 + small) / small, with a relative error of 4e-8.
+    """
+    small = tl.exp2(tl.abs(x) * -LOG2_E)
+    ratio = 0.191149449 + small * (
+        -0.136717274 + small * (0.0782420064 + small * (small * 0.00521900364 - 0.0294781083))
+    )
+    ratio = 1 + small * (-0.499995963 + small * (0.333201132 + small * (-0.248473046 + small * ratio)))
+    return tl.maximum(x, 0.0) + small * ratio
 
 
 @triton.jit
@@ -52,7 +60,7 @@ def log_gate(given: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor, live: tl.te
     """From what `load_or` gave. It is 0 where not `live`."""
     gate = given.to(tl.float32)
     if RAW:
-        gate = tl.where(live, -tl.exp(A_log.to(tl.float32)) * _softplus(gate + dt_bias.to(tl.float32)), 0.0)
+        gate = tl.where(live, -tl.exp(A_log.to(tl.float32)) * softplus(gate + dt_bias.to(tl.float32)), 0.0)
     return tl.where(gate < _LEAST_GATE, _LEAST_GATE, gate)
 
 

@@ -31,8 +31,10 @@ def dot_precision(gpu: Gpu, in_float32: bool) -> str:
 
 
 @functools.cache
-def scan_config(gpu: Gpu, key_width: int, value_width: int, element_bytes: int) -> ScanConfig | None:
-    """The largest chunk whose WY terms take at most twice the result's memory. None if there is none."""
+def scan_config(
+    gpu: Gpu, key_width: int, value_width: int, element_bytes: int, by_channel: bool = False
+) -> ScanConfig | None:
+    """The largest chunk whose matrices and scalars take at most twice the result's memory. None if there is none."""
     block_k = tile_for(key_width, 16, 256)
     if block_k * element_bytes > 512:  # most of the operands would spill
         return None
@@ -46,7 +48,7 @@ def scan_config(gpu: Gpu, key_width: int, value_width: int, element_bytes: int) 
             32 if element_bytes == 2 else 16,
         )
     for chunk in (longest, 32, 16):
-        stage_bytes = chunk * (2 * block_k + 2 * chunk + block_v) * element_bytes
+        stage_bytes = chunk * ((2 + by_channel) * block_k + 2 * chunk + block_v) * element_bytes
         # float32 products keep two halves of each operand.
         stages = min(2, gpu.shared_bytes * 7 // 8 // stage_bytes if element_bytes == 2 else 1)
         fits = stages > 0 and (element_bytes == 2 or chunk * block_k <= 4096)

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nibtile.gdn.common.chain_maps import chain_maps
+from nibtile.gdn.common.channels import Decayed
 from nibtile.gdn.common.chunks import chunk_slots
 from nibtile.gdn.common.gates import gate_arguments
 from nibtile.gdn.common.heuristics import FLOATS_A_TOKEN, ScanConfig, dot_precision, segment_length
@@ -26,6 +27,7 @@ class WyTerms(NamedTuple):
 
     matrices: Tensor  # [HV, B * T, 2 * chunk]: a token's rows of `writing`, or of `solving`, and of `mixing`
     scalars: Tensor  # float32 [HV, B * T, 4]: recall, reach, decay, and `lasting` or else what scales fp16 keys
+    decayed: Decayed | None  # for KDA, whose scalars have no gate in them
 
 
 def rule_config(rule: Rule, **others: Any) -> KernelConfig:
@@ -37,10 +39,13 @@ def rule_config(rule: Rule, **others: Any) -> KernelConfig:
     return kernel_config(heads=heads, group=heads // key_heads, K=K, V=V, precision=precision, **others)
 
 
-def empty_wy(rule: Rule, chunk: int, floats: int = FLOATS_A_TOKEN) -> WyTerms:
-    entries, tokens, heads, _ = rule.v.shape
-    rows = heads, entries * tokens
-    return WyTerms(rule.q.new_empty(*rows, 2 * chunk), rule.q.new_empty(*rows, floats, dtype=torch.float32))
+def empty_wy(rule: Rule, batch: Batch, chunk: int, floats: int = FLOATS_A_TOKEN) -> WyTerms:
+    (entries, tokens, heads, _), key_width, decayed = rule.v.shape, rule.k.shape[3], None
+    rows, empty = (heads, entries * tokens), rule.q.new_empty
+    if rule.has_channel_gates:
+        slots = chunk_slots(batch.out, batch.cu_seqlens, chunk)[0]
+        decayed = Decayed(empty(*rows, 3, key_width), empty(slots, heads, key_width, dtype=torch.float32))
+    return WyTerms(empty(*rows, 2 * chunk), empty(*rows, floats, dtype=torch.float32), decayed)
 
 
 def launch_wy(
@@ -49,9 +54,9 @@ def launch_wy(
     """It also writes the rows in no sequence."""
     q, k, (entries, tokens, _, _) = rule.q, rule.k, batch.out.shape
     _, varlen = chunk_slots(batch.out, batch.cu_seqlens, sizes["chunk"])
-    arguments = by_token(q), by_token(k), *wy, batch.out, *varlen, entries * tokens, *gate_arguments(rule), rule.scale
+    arguments = by_token(q), by_token(k), *wy[:2], batch.out, *varlen, entries * tokens, *gate_arguments(rule)
     config = rule_config(rule, l2norm=rule.l2norm, beta_range=rule.beta_range, **sizes)
-    launch(kernel, (programs,), *arguments, CFG=config, **options)
+    launch(kernel, (programs,), *arguments, rule.scale, CFG=config, **options)
     return wy
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from nibtile.gdn.common.chunks import first_slot_of
+from nibtile.gdn.common.chunks import slot_of
 from nibtile.gdn.common.segments import find_job, map_rows, mapped_segment, store_map
 from nibtile.gdn.common.sequences import span_of
 from nibtile.runtime.kernels.arguments import at
@@ -55,8 +55,7 @@ def find_walk(cuts: tl.tuple, CFG: tl.constexpr, SPLIT: tl.constexpr, FOR_MAPS: 
         _, first, end = span_of(cu_seqlens, sequences, tokens, sequence)
     opens, closes = start == first, stop == end
     is_idle = (start < 0) | ((first_value >= CFG.V) & (is_backwards | opens))
-    slot = tl.cast(first_slot_of(cu_seqlens, tokens, sequence, first, CFG.chunk), tl.int64)
-    slot += (start - first) // CFG.chunk
+    slot = tl.cast(slot_of(cu_seqlens, tokens, sequence, start, CFG.chunk), tl.int64)
     window = batch * windows + start // length
     return Walk(is_backwards, is_idle, sequence, batch, head, first_value, start, stop, opens, closes, slot, window)
 

@@ -143,8 +143,9 @@ def _record(recorder: recording.Recorder, call: Launch, launcher: CLauncher | No
             else recorder.tensors_in(each)
             for each in call.arguments
         ]
-        blank = constant(call._replace(arguments=()))
-        return script.add(f"{constant(_through_triton)}({blank}._replace(arguments=({', '.join(listed)},)))")
+        named = ", ".join(f"{name}={recorder.tensors_in(each)}" for name, each in call.options.items())
+        filled = f"_replace(arguments=({', '.join(listed)},), options={constant(dict)}({named}))"
+        return script.add(f"{constant(_through_triton)}({constant(call._replace(arguments=(), options={}))}.{filled})")
 
     formats = iter(launcher.descriptor_formats)
     arguments = ", ".join(

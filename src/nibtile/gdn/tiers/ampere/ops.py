@@ -24,6 +24,8 @@ def _config(rule: Rule) -> ScanConfig:
 @precompiled(kind_of)
 def chunked_rule(params: RuleParams) -> Declined | None:
     rule, batch = params.keys_first()
+    if rule.has_channel_gates:
+        return Declined("it has no kernel for channel gates")
     if declined := declines(rule, batch):
         return declined
     scan_in_segments(
@@ -35,6 +37,8 @@ def chunked_rule(params: RuleParams) -> Declined | None:
 @precompiled(kind_of)
 def rule_backward(params: RuleBackwardParams) -> Declined | None:
     rule, batch, grads = params.keys_first()
+    if rule.has_channel_gates:
+        return Declined("it has no kernel for channel gates")
     if declined := declines(rule, batch):
         return declined
     if grads.out.data_ptr() % 16:

@@ -37,6 +37,7 @@ def ampere_scan_kernel(
     v: gl.tuple,
     matrices: gl.tensor,
     scalars: gl.tensor,
+    decayed: "gl.tuple | None",
     cu_seqlens: "gl.tensor | None",
     initial: "gl.tuple | None",
     out: "gl.tensor | None",

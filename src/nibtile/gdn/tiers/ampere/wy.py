@@ -228,7 +228,7 @@ def ampere_wy_kernel(
 
 def wy_terms(rule: Rule, batch: Batch, backward: bool = False) -> WyTerms:
     jobs = chunk_slots(batch.out, batch.cu_seqlens, CHUNK.value)[0] * batch.out.shape[2]
-    wy, left = empty_wy(rule, CHUNK.value), batch.out.new_empty((jobs,), dtype=torch.uint8)
+    wy, left = empty_wy(rule, batch, CHUNK.value), batch.out.new_empty((jobs,), dtype=torch.uint8)
     launch_wy(
         ampere_wy_kernel, rule, batch, jobs, wy, {"chunk": CHUNK.value, "backward": backward}, left=left, num_warps=1
     )

@@ -1,8 +1,8 @@
 """The rule a token at a time. A task takes one head of one sequence, and a strip of its state that stays in L1.
 
 A token costs two passes over the strip, and three FMAs a value. That is about what a chunk's GEMMs come to, so this
-serves prompts too. The state's decay is kept apart as one factor, which reaches the strip only now and then: rounding
-each token's weak decay would add up.
+serves prompts too. The decay of each row of the state is kept apart, and reaches the strip only now and then: rounding
+each token's weak decay would add up. Meanwhile the queries and keys carry it.
 """
 
 import math
@@ -12,20 +12,30 @@ from nibtile.gdn.params import LEAST_GATE, NORM_EPSILON, RuleParams
 from nibtile.gdn.tiers.cpu.sequences import last_state, ready, span_of, state_after_token
 from nibtile.runtime.cpu import host
 from nibtile.runtime.cpu.arrays import Array, on_stack
-from nibtile.runtime.cpu.functions import exp, fma, maximum, sigmoid, softplus, sqrt
-from nibtile.runtime.cpu.language import Value, Variable, constant, loop, when, zeros
+from nibtile.runtime.cpu.functions import exp, fma, magnitude, maximum, sigmoid, softplus, sqrt
+from nibtile.runtime.cpu.language import Value, Variable, constant, loop, when, where, zeros
 from nibtile.runtime.cpu.launch import launch
 from nibtile.runtime.cpu.norms import sum_of_squares
 
 _MOST_KEY_FEATURES = 256
-_LEAST_PENDING = -1.0  # of the log decay that is kept apart
+_MOST_PENDING = 1.0  # of the log decay that is kept apart
 
 
-def _gates(rule: Any, entry: Value, token: Value, head: Value) -> tuple[Value, Value]:
-    gate = zeros() if rule.g is None else rule.g[entry, token].load(head)
-    if rule.A_log is not None:
-        gate = -exp(rule.A_log.load(head)) * softplus(gate if rule.dt_bias is None else gate + rule.dt_bias.load(head))
-    return maximum(gate, LEAST_GATE), constant(1, "float") if rule.beta is None else rule.beta[entry, token].load(head)
+def _log_gate(rule: Any, entry: Value, token: Value, head: Value, channel: Value | None, lanes: int) -> Value:
+    """Of the head, or of `lanes` of its channels."""
+
+    def read(given: Array) -> Value:
+        return given.load(head) if channel is None else given[head].load(channel, lanes)
+
+    gate = zeros() if rule.g is None else read(rule.g[entry, token])
+    if rule.dt_bias is not None:
+        gate = gate + read(rule.dt_bias)
+    rate = 1 if rule.A_log is None else exp(rule.A_log.load(head))
+    if rule.lower_bound is not None:
+        gate = sigmoid(gate * rate) * rule.lower_bound
+    elif rule.A_log is not None:
+        gate = -softplus(gate) * rate
+    return maximum(gate, LEAST_GATE)
 
 
 def _read_key(row: Array, out: Array, l2norm: bool, lanes: int) -> None:
@@ -37,35 +47,61 @@ def _read_key(row: Array, out: Array, l2norm: bool, lanes: int) -> None:
 def _recur(task: Value, rule: Any, batch: Any, *, l2norm: bool, beta_range: int, strip: int, key_lanes: int) -> None:
     (key_heads, key_width), (heads, strips) = rule.k.shape[2:], (rule.v.shape[2], rule.v.shape[3] // strip)
     sequence, head, column = task // strips // heads, task // strips % heads, task % strips * strip
-    state, q, k = on_stack(_MOST_KEY_FEATURES, strip), on_stack(_MOST_KEY_FEATURES), on_stack(_MOST_KEY_FEATURES)
-    pending = Variable(zeros())
+    state, by_channel = on_stack(_MOST_KEY_FEATURES, strip), rule.g is not None and len(rule.g.shape) == 4
+    q, k, written, pending, due = (on_stack(_MOST_KEY_FEATURES) for _ in range(5))
+
+    def decay_head(entry: Value, token: Value) -> Value:
+        """Returns the decay that is still pending."""
+        pending.store(0, logs := pending.load() + _log_gate(rule, entry, token, head, None, 1))
+        with when(magnitude(logs) > _MOST_PENDING):
+            decay = exp(logs)
+            for row in loop(0, key_width):
+                state[row].store(0, state[row].load(0, strip) * decay)
+            pending.store(0, zeros())
+        return exp(pending.load())
+
+    def decay_channels(entry: Value, token: Value) -> Value:
+        """Leaves what is `due` to the next pass, and the rest in the vectors."""
+        for at in loop(0, key_width, key_lanes):
+            logs = pending.load(at, key_lanes) + _log_gate(rule, entry, token, head, at, key_lanes)
+            is_due, decay = magnitude(logs) > _MOST_PENDING, exp(logs)
+            pending.store(at, where(is_due, 0.0, logs))
+            due.store(at, where(is_due, decay, 1.0))
+            decay = where(is_due, 1.0, decay)
+            written.store(at, k.load(at, key_lanes) / decay)
+            for vector in q, k:
+                vector.store(at, vector.load(at, key_lanes) * decay)
+        return constant(1, "float")
 
     def keep(target: Array) -> None:
-        decay = exp(pending)
+        if by_channel:
+            for at in loop(0, key_width, key_lanes):
+                due.store(at, exp(pending.load(at, key_lanes)))
+        decay = None if by_channel else exp(pending.load())
         for row in loop(0, key_width):
-            target[head, row].store(column, state[row].load(0, strip) * decay)
+            target[head, row].store(column, state[row].load(0, strip) * (due.load(row) if by_channel else decay))
 
     for span in span_of(batch, sequence):
         for row in loop(0, key_width):
             first = span.first_state
             state[row].store(0, zeros(strip) if first is None else first[head, row].load(column, strip))
+            pending.store(row, zeros())
         for token in loop(span.start, span.end):
             for given, out in (rule.q, q), (rule.k, k):
                 _read_key(given[span.entry, token, head // (heads // key_heads)], out, l2norm, key_lanes)
-            gate, beta = _gates(rule, span.entry, token, head)
+            beta = constant(1, "float") if rule.beta is None else rule.beta[span.entry, token].load(head)
             beta = beta_range * sigmoid(beta) if beta_range else beta
-            pending.set(pending + gate)
-            with when((pending < _LEAST_PENDING) | (pending > -_LEAST_PENDING)):
-                decay = exp(pending)
-                for row in loop(0, key_width):
-                    state[row].store(0, state[row].load(0, strip) * decay)
-                pending.set(zeros())
-            decay, recalled, result = exp(pending), Variable(zeros(strip)), Variable(zeros(strip))
+            decay = (decay_channels if by_channel else decay_head)(span.entry, token)
+            recalled, result = Variable(zeros(strip)), Variable(zeros(strip))
             for row in loop(0, key_width):
-                recalled.set(fma(k.load(row), state[row].load(0, strip), recalled))
+                old = state[row].load(0, strip)
+                if by_channel:
+                    state[row].store(0, old := old * due.load(row))
+                recalled.set(fma(k.load(row), old, recalled))
             update = (rule.v[span.entry, token, head].load(column, strip) - recalled * decay) * (beta / decay)
             for row in loop(0, key_width):
-                state[row].store(0, new := fma(k.load(row), update, state[row].load(0, strip)))
+                new = fma((written if by_channel else k).load(row), update, state[row].load(0, strip))
+                state[row].store(0, new)
                 result.set(fma(q.load(row), new, result))
             batch.out[span.entry, token, head].store(column, result * (decay * rule.scale))
             for target in state_after_token(batch, sequence, token - span.start):

@@ -16,7 +16,7 @@ from nibtile.runtime.kernels.gluon import barrier, in_pairs
 BLOCK = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHUNK.value, 16]))
 ROWS = gl.constexpr(gl.SliceLayout(1, BLOCK.value))
 COLUMNS = gl.constexpr(gl.SliceLayout(0, BLOCK.value))
-_SQUARES = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))  # [4, 16, 16], one to a warp
+SQUARES = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))  # [4, 16, 16], one to a warp
 
 
 @gluon.jit
@@ -35,8 +35,8 @@ def _square_positions(squares: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def _within_squares() -> tuple[gl.tensor, gl.tensor]:
-    SQUARE: gl.constexpr = gl.SliceLayout(0, _SQUARES)
+def within_squares() -> tuple[gl.tensor, gl.tensor]:
+    SQUARE: gl.constexpr = gl.SliceLayout(0, SQUARES)
     rows, columns = gl.arange(0, 16, gl.SliceLayout(1, SQUARE)), gl.arange(0, 16, gl.SliceLayout(0, SQUARE))
     return rows[:, None][None, :, :], columns[None, :][None, :, :]
 
@@ -45,12 +45,12 @@ def _within_squares() -> tuple[gl.tensor, gl.tensor]:
 def diagonal_squares(block: gl.tensor) -> gl.tensor:
     squares = block.reshape([4, 16, 4, 16])
     rows, columns = _square_positions(squares)
-    return gl.convert_layout(gl.sum(squares * (rows == columns).to(block.dtype), 2), _SQUARES, True)
+    return gl.convert_layout(gl.sum(squares * (rows == columns).to(block.dtype), 2), SQUARES, True)
 
 
 @gluon.jit
 def diagonal(block: gl.tensor) -> gl.tensor:
-    rows, columns = _within_squares()
+    rows, columns = within_squares()
     entries = gl.sum(gl.where(rows == columns, diagonal_squares(block), 0.0), 2)
     return gl.convert_layout(entries.reshape([CHUNK]), ROWS, True)
 
@@ -63,14 +63,14 @@ def mma(left: "gl.tensor | gl.shared_memory_descriptor", right: gl.shared_memory
 @gluon.jit
 def _times_transposed(left: gl.tensor, right: gl.tensor, acc: gl.tensor) -> gl.tensor:
     """Transposed, a product's result is laid out as a right operand is."""
-    right = gl.convert_layout(right.permute((0, 2, 1)), gl.DotOperandLayout(1, _SQUARES, 2), True)
-    return mma_v2(as_operand_a(left, _SQUARES), right, acc)
+    right = gl.convert_layout(right.permute((0, 2, 1)), gl.DotOperandLayout(1, SQUARES, 2), True)
+    return mma_v2(as_operand_a(left, SQUARES), right, acc)
 
 
 @gluon.jit
 def _by_square(vector: gl.shared_memory_descriptor, AXIS: gl.constexpr) -> gl.tensor:
     """A vector of 64 as [4, 16, 16], constant along AXIS."""
-    SLICE: gl.constexpr = gl.SliceLayout(AXIS, _SQUARES)
+    SLICE: gl.constexpr = gl.SliceLayout(AXIS, SQUARES)
     flat = vector.load(gl.zeros([4, 16], gl.float16, SLICE).reshape([CHUNK]).type.layout)
     return gl.expand_dims(gl.convert_layout(flat.reshape([4, 16]), SLICE, True), AXIS)
 
@@ -78,14 +78,14 @@ def _by_square(vector: gl.shared_memory_descriptor, AXIS: gl.constexpr) -> gl.te
 @gluon.jit
 def _invert_squares(negated: gl.tensor, pulls: gl.shared_memory_descriptor) -> gl.tensor:
     """A warp keeps both X and X^T, so no value changes threads."""
-    rows, columns = _within_squares()
+    rows, columns = within_squares()
     lower, upper = negated * _by_square(pulls, 2), negated * _by_square(pulls, 1)
     identity, paired = (rows == columns).to(gl.float16), rows ^ columns == 1
     inverse = identity + lower * (paired & (rows > columns)).to(gl.float16)
     flipped = identity + upper * (paired & (rows < columns)).to(gl.float16)
     for level in gl.static_range(1, 4):
         between = ((rows ^ columns) >> level == 1) & (rows < columns)
-        left = _times_transposed(inverse, upper * between.to(gl.float16), gl.zeros([4, 16, 16], gl.float16, _SQUARES))
+        left = _times_transposed(inverse, upper * between.to(gl.float16), gl.zeros([4, 16, 16], gl.float16, SQUARES))
         inverse, flipped = _times_transposed(left, flipped, inverse), _times_transposed(flipped, left, flipped)
     return inverse
 

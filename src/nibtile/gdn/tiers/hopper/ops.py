@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from nibtile.gdn.common.channels import channel_gates
 from nibtile.gdn.common.chunks import chunk_slots
 from nibtile.gdn.common.eligible import declines
 from nibtile.gdn.common.heuristics import FLOATS_A_TOKEN
@@ -10,11 +11,12 @@ from nibtile.gdn.common.sequences import index_vectors
 from nibtile.gdn.params import Batch, Rule, RuleBackwardParams, RuleParams, kind_of
 from nibtile.gdn.tiers.hopper.backward.gradients import chunk_gradients
 from nibtile.gdn.tiers.hopper.backward.scans import hopper_scans_kernel
-from nibtile.gdn.tiers.hopper.heuristics import CHUNK, RESIDENT_WY_CTAS, Overlap, backward_schedule, rule_schedule
+from nibtile.gdn.tiers.hopper.heuristics import CHUNK, Overlap, backward_schedule, resident_wy_ctas, rule_schedule
 from nibtile.gdn.tiers.hopper.overlap import new_counters
 from nibtile.gdn.tiers.hopper.scan import hopper_scan_kernel
 from nibtile.gdn.tiers.hopper.workspace import ALL_FIELDS
 from nibtile.gdn.tiers.hopper.wy import hopper_wy_kernel
+from nibtile.gdn.tiers.triton.backward.channel_gradients import channel_gradients
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.compiling import precompiled
 from nibtile.runtime.tiers import Declined
@@ -28,16 +30,19 @@ def _wy_terms(
     rule: Rule, batch: Batch, sharing: int, block_k: int, counters: Tensor | None, overlap: Overlap, backward: bool
 ) -> WyTerms:
     jobs = chunk_slots(batch.out, batch.cu_seqlens, CHUNK)[0] * batch.out.shape[2] // sharing
+    wy = empty_wy(rule, batch, CHUNK, ALL_FIELDS.value if backward else FLOATS_A_TOKEN)
+    resident = resident_wy_ctas(rule.has_channel_gates)
     return launch_wy(
         hopper_wy_kernel,
-        *(rule, batch, jobs if counters is None else RESIDENT_WY_CTAS * gpu_of(rule.q.device).num_sms),
-        empty_wy(rule, CHUNK, ALL_FIELDS.value if backward else FLOATS_A_TOKEN),
-        {"chunk": CHUNK, "block_k": block_k, "sharing": sharing, "backward": backward},
+        *(rule, batch, jobs if counters is None else resident * gpu_of(rule.q.device).num_sms, wy),
+        {"chunk": CHUNK, "block_k": block_k, "sharing": sharing, "backward": backward, "resident": resident},
+        channels=channel_gates(rule),
+        decayed=wy.decayed,
         counters=counters,
         jobs=jobs,
         **vars(overlap),
         num_warps=4,
-        maxnreg=512 // RESIDENT_WY_CTAS,  # the last CTA on an SM gains more than the few spills cost
+        maxnreg=64 // resident * 8,
     )
 
 
@@ -49,7 +54,9 @@ def chunked_rule(params: RuleParams) -> Declined | None:
     (entries, tokens, heads, value_width), (key_heads, key_width) = batch.out.shape, rule.k.shape[2:]
     # No copy may come between the two kernels: beside the WY kernel, the scan would not wait for it.
     gpu, batch = gpu_of(rule.q.device), batch._replace(cu_seqlens=index_vectors(batch)[0])
-    schedule = rule_schedule(gpu, batch.sequences, entries, tokens, key_heads, heads, key_width, value_width)
+    schedule = rule_schedule(
+        gpu, batch.sequences, entries, tokens, key_heads, heads, key_width, value_width, rule.has_channel_gates
+    )
     slots = chunk_slots(batch.out, batch.cu_seqlens, CHUNK)[0]
     counters = None if schedule.overlap is None else new_counters(batch.out, slots)
     wy = _wy_terms(rule, batch, schedule.sharing, schedule.scan.block_k, counters, schedule.overlap or _ALONE, False)
@@ -67,8 +74,13 @@ def rule_backward(params: RuleBackwardParams) -> Declined | None:
         grads = grads._replace(out=grads.out.clone())
     (entries, tokens, heads, value_width), (key_heads, key_width) = batch.out.shape, rule.k.shape[2:]
     gpu = gpu_of(rule.q.device)
-    schedule = backward_schedule(gpu, batch.sequences, entries, tokens, key_heads, heads, key_width, value_width)
+    schedule = backward_schedule(
+        gpu, batch.sequences, entries, tokens, key_heads, heads, key_width, value_width, rule.has_channel_gates
+    )
     wy = _wy_terms(rule, batch, schedule.sharing, schedule.scan.block_k, None, _ALONE, True)
     trace = launch_scans(hopper_scans_kernel, rule, batch, grads, wy, schedule.scan, schedule.length, num_warps=4)
-    chunk_gradients(rule, batch, grads, wy, trace)
+    if rule.has_channel_gates:
+        channel_gradients(rule, batch, grads, trace, CHUNK, in_squares=True)
+    else:
+        chunk_gradients(rule, batch, grads, wy, trace)
     return None

@@ -13,14 +13,12 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.gdn.tiers.hopper.heuristics import RESIDENT_WY_CTAS
 from nibtile.gdn.tiers.hopper.tiles import BY_THREAD, CHUNK
 from nibtile.runtime.kernels.gluon import load_acquiring, sm_id
 from nibtile.runtime.kernels.semaphores import count_up, take_ticket
 
 # Counters of the jobs drawn, of the CTAs that asked to leave, and of the heads that are ready in each chunk's slot.
 _DRAWN, _LEAVING, _READY = gl.constexpr(0), gl.constexpr(32), gl.constexpr(64)
-_RESIDENT = gl.constexpr(RESIDENT_WY_CTAS)
 
 
 def new_counters(like: Tensor, slots: int) -> Tensor:
@@ -33,11 +31,11 @@ def draw(counters: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def first_job(counters: gl.tensor, jobs: gl.tensor, scan_sms: gl.tensor) -> gl.tensor:
+def first_job(counters: gl.tensor, jobs: gl.tensor, scan_sms: gl.tensor, RESIDENT: gl.constexpr) -> gl.tensor:
     """At least `jobs`, if the CTA is to end at once."""
     job, stays = jobs, sm_id() >= scan_sms
     if not stays:
-        stays = take_ticket(counters + _LEAVING) >= _RESIDENT * scan_sms
+        stays = take_ticket(counters + _LEAVING) >= RESIDENT * scan_sms
     if stays:
         job = draw(counters)
     return job

@@ -29,11 +29,12 @@ CONSUMER_V = gl.constexpr(64)  # the values of one scanning warpgroup
 class SharedStorage(NamedTuple):
     """A scan for maps has no queries and no `mixing`."""
 
-    k: gl.shared_memory_descriptor
+    k: gl.shared_memory_descriptor  # that read the state
+    written: gl.shared_memory_descriptor  # the keys that write it: the same tile, but for KDA
     v: gl.tuple  # one for each scanning warpgroup
     writing: gl.shared_memory_descriptor
     scalars: gl.shared_memory_descriptor  # a run of each of the first few kinds
-    decays: gl.shared_memory_descriptor
+    decays: gl.shared_memory_descriptor  # one, or one for each key channel
     q: gl.shared_memory_descriptor
     mixing: gl.shared_memory_descriptor
     pipeline: gl.tuple
@@ -44,6 +45,8 @@ class Pointers(NamedTuple):
 
     q: "gl.tensor | None"  # with None, `mixing` stays behind too
     k: gl.tensor
+    written: "gl.tensor | None"  # for KDA, like the next
+    decays: "gl.tensor | None"  # of the chunk at `first_slot`
     v: gl.tensor
     out: "gl.tensor | None"
     matrices: gl.tensor
@@ -61,7 +64,12 @@ def _tiles(STAGES: gl.constexpr, WIDTH: gl.constexpr) -> gl.shared_memory_descri
 
 @gluon.jit
 def shared_storage(
-    STAGES: gl.constexpr, BLOCK_K: gl.constexpr, GROUPS: gl.constexpr, ANSWERS: gl.constexpr, FIELDS: gl.constexpr
+    STAGES: gl.constexpr,
+    BLOCK_K: gl.constexpr,
+    GROUPS: gl.constexpr,
+    ANSWERS: gl.constexpr,
+    FIELDS: gl.constexpr,
+    BY_CHANNEL: gl.constexpr,
 ) -> gl.tuple:
     k, writing = _tiles(STAGES, BLOCK_K), _tiles(STAGES, CHUNK)
     v: gl.tuple = ()
@@ -69,15 +77,30 @@ def shared_storage(
         v += (_tiles(STAGES, CONSUMER_V),)
     pipeline = new_pipeline(STAGES, 128, GROUPS)  # every thread's copies
     scalars = gl.allocate_shared_memory(gl.float32, [STAGES, FIELDS * CHUNK], UNSWIZZLED)
-    decays = gl.allocate_shared_memory(gl.float32, [STAGES, 1], UNSWIZZLED)
+    decays = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_K if BY_CHANNEL else 1], UNSWIZZLED)
     q, mixing = (_tiles(STAGES, BLOCK_K), _tiles(STAGES, CHUNK)) if ANSWERS else (k, writing)
-    return SharedStorage(k, v, writing, scalars, decays, q, mixing, pipeline)
+    return SharedStorage(
+        k, _tiles(STAGES, BLOCK_K) if BY_CHANNEL else k, v, writing, scalars, decays, q, mixing, pipeline
+    )
+
+
+@gluon.jit
+def state_decays(smem: gl.tuple, stage: gl.tensor, STATE: gl.constexpr) -> gl.tensor:
+    return smem.decays.index(stage).load(gl.SliceLayout(0, STATE))[None, :]
 
 
 @gluon.jit
 def _load_chunk(
-    smem: gl.tuple, stage: gl.tensor, pointers: gl.tuple, token: gl.tensor, count: gl.tensor, K: gl.constexpr
+    smem: gl.tuple,
+    stage: gl.tensor,
+    pointers: gl.tuple,
+    token: gl.tensor,
+    count: gl.tensor,
+    index: gl.tensor,
+    CFG: gl.constexpr,
 ) -> None:
+    """`index` counts the chunks from `first_slot` on."""
+    K: gl.constexpr = CFG.K
     strides = pointers.strides
     load_async(smem.k.index(stage), pointers.k + token * strides[1], strides[1], count, K)
     for group in gl.static_range(len(smem.v)):
@@ -89,10 +112,14 @@ def _load_chunk(
         load_async(smem.q.index(stage), pointers.q + token * strides[0], strides[0], count, K)
         addresses, kept = matrix_addresses(pointers.matrices, token, count, MIXING)
         cp_async(smem.mixing.index(stage), addresses, kept)
-    entries, one = gl.arange(0, smem.scalars.shape[1], BY_THREAD), gl.arange(0, 1, BY_THREAD)
+    entries, channels = gl.arange(0, smem.scalars.shape[1], BY_THREAD), gl.arange(0, smem.decays.shape[1], BY_THREAD)
     fields, offsets, scalars = entries // CHUNK, entries % CHUNK, pointers.scalars + token
     cp_async(smem.scalars.index(stage), scalars + fields * strides[4] + offsets, offsets < count)
-    cp_async(smem.decays.index(stage), scalars + DECAY * strides[4] + one, one == 0)
+    if pointers.written is None:
+        cp_async(smem.decays.index(stage), scalars + DECAY * strides[4] + channels, channels == 0)
+    else:
+        load_async(smem.written.index(stage), pointers.written + token * strides[1], strides[1], count, K)
+        cp_async(smem.decays.index(stage), pointers.decays + index * (CFG.heads * K) + channels, channels < K)
     producer_commit_cp_async(smem.pipeline, stage)
 
 
@@ -117,7 +144,7 @@ def producer(
                 results += (smem.v[group].index(stage).load(vector_layout(CONSUMER_V)),)
             barrier()
         if position < stop:
-            _load_chunk(smem, stage, pointers, token, stop - first, CFG.K)
+            _load_chunk(smem, stage, pointers, token, stop - first, (token - start) // CHUNK, CFG)
         count = gl.where(position - LAG < start, 0, stop - first - spent)
         for group in gl.static_range(len(results)):
             out, stride = pointers.out + group * CONSUMER_V, pointers.strides[3]

@@ -11,9 +11,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from nibtile.gdn.common.chunks import first_slot_of
+from nibtile.gdn.common.channels import chunk_decays, scanned_vectors
+from nibtile.gdn.common.chunks import slot_of
 from nibtile.gdn.common.segments import find_job, map_rows, store_map
-from nibtile.gdn.tiers.hopper.producer import CONSUMER_V, Pointers, producer, shared_storage
+from nibtile.gdn.tiers.hopper.producer import CONSUMER_V, Pointers, producer, shared_storage, state_decays
 from nibtile.gdn.tiers.hopper.tiles import CHUNK, acc_layout, as_operand_a
 from nibtile.gdn.tiers.hopper.workspace import REACH, RECALL, scalar_run
 from nibtile.runtime.kernels.arguments import at
@@ -55,7 +56,9 @@ def _through_chunk(
     given, recalls = values.load(BLOCK), own.slice(RECALL * CHUNK, CHUNK)
     if HAS_ROOM:
         recall = recalls.load(gl.SliceLayout(0, BLOCK))
-    decay = smem.decays.index(stage).load(gl.SliceLayout(1, STATE))
+    LOADS_DECAYS_EARLY: gl.constexpr = HAS_ROOM or smem.decays.shape[1] == 1
+    if LOADS_DECAYS_EARLY:
+        decay = state_decays(smem, stage, STATE)
     if ANSWERS and HAS_ROOM:
         reach = own.slice(REACH * CHUNK, CHUNK).load(gl.SliceLayout(0, BLOCK))
     rounded, nothing = as_operand_a(state.to(gl.bfloat16), BLOCK), gl.zeros([CONSUMER_V, CHUNK], gl.float32, BLOCK)
@@ -74,9 +77,9 @@ def _through_chunk(
         answer = warpgroup_mma_wait(1, deps=[answering]) * reach[None, :]
         answering = warpgroup_mma(residual, smem.mixing.index(stage).permute((1, 0)), answer, is_async=True)
     # Any earlier, ptxas would wait here for the products that read `rounded`.
-    state *= decay[:, None]
+    state *= decay if LOADS_DECAYS_EARLY else state_decays(smem, stage, STATE)
     update = as_operand_a(warpgroup_mma_wait(1 if ANSWERS else 0, deps=[updating]).to(gl.bfloat16), STATE)
-    advancing = warpgroup_mma(update, keys, state, is_async=True)
+    advancing = warpgroup_mma(update, smem.written.index(stage), state, is_async=True)
     if ANSWERS:
         values.store(warpgroup_mma_wait(1, deps=[answering]).to(gl.bfloat16))
     state = warpgroup_mma_wait(0, deps=[advancing])
@@ -122,6 +125,7 @@ def hopper_scan_kernel(
     v: gl.tuple,
     matrices: gl.tensor,
     scalars: gl.tensor,
+    decayed: "gl.tuple | None",
     cu_seqlens: "gl.tensor | None",
     initial: "gl.tuple | None",
     out: "gl.tensor | None",
@@ -150,19 +154,24 @@ def hopper_scan_kernel(
     if (start < 0) | (opens & (first_value >= CFG.V)):  # a first segment needs no Phi
         return
 
+    row, slot = head * all_tokens + batch * tokens, slot_of(cu_seqlens, tokens, sequence, start, CHUNK)
+    q, k, written = scanned_vectors(q, k, decayed, batch, head, row, CFG)
     pointers = Pointers(
-        at(q, (batch, 0, head // CFG.group)) if ANSWERS else None,
-        at(k, (batch, 0, head // CFG.group)),
+        q.ptr if ANSWERS else None,
+        k.ptr,
+        None if decayed is None else written.ptr,
+        None if decayed is None else chunk_decays(decayed, slot, head, CFG),
         at(v, (batch, 0, head)) + first_value,
         out + (batch * tokens * CFG.heads + head) * CFG.V + first_value if ANSWERS else None,
-        matrices + (head * all_tokens + batch * tokens) * (2 * CHUNK),
+        matrices + row * (2 * CHUNK),
         scalar_run(scalars, head, all_tokens, 0, False) + batch * tokens,
         (q.strides[1], k.strides[1], v.strides[1], CFG.heads * CFG.V, all_tokens.to(gl.int64)),
         gl.multiple_of(CFG.V - first_value, 16),
         counters,
-        first_slot_of(cu_seqlens, tokens, sequence, start, CHUNK),
+        slot,
     )
-    smem = shared_storage(CFG.stages, CFG.block_k, CFG.block_v // CONSUMER_V, ANSWERS, 2)
+    STAGES: gl.constexpr = CFG.stages if ANSWERS else max(CFG.stages, 3)  # which are smaller
+    smem = shared_storage(STAGES, CFG.block_k, CFG.block_v // CONSUMER_V, ANSWERS, 2, decayed is not None)
     states = States(initial, final, maps)
     segment = Segment(sequence, window, start, stop, opens, closes, head, first_value)
     if CFG.block_v == CONSUMER_V:

@@ -32,9 +32,3 @@ def scalar_run(
     scalars: gl.tensor, head: gl.tensor, all_tokens: gl.tensor, field: gl.tensor, BACKWARD: gl.constexpr
 ) -> gl.tensor:
     return scalars + (head * (ALL_FIELDS if BACKWARD else SCALARS) + field) * all_tokens
-
-
-@gluon.jit
-def state_offsets(values: gl.tensor, keys: gl.tensor, K: gl.constexpr) -> gl.tensor:
-    """The backward keeps S^T in squares of 8. One register of a warp holds one, so it is stored as it lies."""
-    return (values // 8 * (8 * K) + values % 8 * 8) + (keys // 8 * 64 + keys % 8)

@@ -5,7 +5,7 @@ warp sums one head's gates. Then the heads take turns, each a chain of dependent
 other CTAs on the SM. Cosines and the inverse are fp16, which halves their registers and arithmetic.
 
 With D = diag(e^G), the inverse is D X D^-1, where X is the inverse without a gate. So the heads share their products'
-operands too, and the gate comes last, in float32.
+operands too, and the gate comes last, in float32. KDA's gates are in its cosines instead: see `channels.py`.
 """
 
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
+from nibtile.gdn.common.channels import products_by_columns
 from nibtile.gdn.common.gates import EPSILON, LOG2_E, log_gate, never_zero, write_strength
 from nibtile.gdn.common.inverse import TRUSTED_MAGNITUDE, larger_or_nan
 from nibtile.gdn.tiers.hopper.inverse import (
@@ -58,13 +59,11 @@ _IN_EACH_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 8], [1, 32],
 
 
 class Inputs(NamedTuple):
-    queries: gl.shared_memory_descriptor
-    keys: gl.shared_memory_descriptor
     gates: gl.tuple  # g, beta, A_log and dt_bias, laid out as `heads_and_tokens`
-    q: gl.tensor  # where the two tiles came from
-    k: gl.tensor
-    q_stride: gl.tensor
-    k_stride: gl.tensor
+    q: gl.tuple  # from the chunk's first token on
+    k: gl.tuple
+    g: "gl.tuple | None"  # for KDA
+    channels: gl.tuple
     scale: gl.tensor
 
 
@@ -134,12 +133,11 @@ def heads_and_tokens(count: gl.tensor, SHARING: gl.constexpr) -> tuple[gl.tensor
 
 
 @gluon.jit
-def prepare(inputs: gl.tuple, targets: gl.tuple, CFG: gl.constexpr, RAW_GATE: gl.constexpr) -> None:
-    queries, keys, gates, q, k, q_stride, k_stride, scale = inputs
-    matrices, scalars, all_tokens, token, count, first_head = targets
-    BLOCK_K: gl.constexpr = keys.shape[1]
+def plain_cosines(queries: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor) -> gl.tuple:
+    """The keys' negated cosines as `invert_by_merges` takes them, and the queries' causal ones.
 
-    # Cosines.
+    Then come the reciprocal lengths of the queries and of the keys.
+    """
     of_queries = gl.rsqrt(diagonal(mma(queries, queries.permute((1, 0)))) + EPSILON)
     overlaps = mma(keys, keys.permute((1, 0)))
     of_keys = gl.rsqrt(diagonal(overlaps) + EPSILON)
@@ -152,6 +150,31 @@ def prepare(inputs: gl.tuple, targets: gl.tuple, CFG: gl.constexpr, RAW_GATE: gl
     scores = mma(queries, keys.permute((1, 0))) * of_queries[:, None] * across
     barrier()  # the queries' and keys' memory is used again
     score_tile = in_shared(gl.where(rows - varying >= fixed, scores, 0.0).to(gl.float16), SWIZZLED)
+    return negated_tile, negated_squares, score_tile, query_vector, key_vector
+
+
+@gluon.jit
+def _products_again(
+    inputs: gl.tuple, head: gl.tensor, count: gl.tensor, anew: gl.tensor, CFG: gl.constexpr
+) -> gl.tuple:
+    """Q K^T and K K^T in float32, with any channel gates."""
+    q, k = inputs.q, inputs.k
+    if inputs.g is None:
+        keys = loaded_async(k.ptr + anew, k.strides[1] + anew, count + anew, CFG.K, CFG.block_k)
+        queries = loaded_async(q.ptr + anew, q.strides[1] + anew, count + anew, CFG.K, CFG.block_k)
+        async_copy.wait_group(0)
+        fence_and_sync()
+        return mma(queries, keys.permute((1, 0))), mma(keys, keys.permute((1, 0)))
+    else:
+        rows, columns = gl.arange(0, CHUNK, ROWS)[:, None] + anew, gl.arange(0, CHUNK, COLUMNS)[None, :]
+        return products_by_columns((q, k, inputs.g, inputs.channels), head, count, (rows, columns, columns), CFG)
+
+
+@gluon.jit
+def prepare(inputs: gl.tuple, cosines: gl.tuple, targets: gl.tuple, CFG: gl.constexpr, RAW_GATE: gl.constexpr) -> None:
+    negated_tile, negated_squares, score_tile, query_vector, key_vector = cosines
+    matrices, scalars, all_tokens, token, count, first_head = targets
+    gates, scale, of_queries, of_keys = inputs.gates, inputs.scale, query_vector.load(ROWS), key_vector.load(ROWS)
 
     # Each token's numbers.
     members, offsets, live = heads_and_tokens(count, CFG.sharing)
@@ -190,7 +213,7 @@ def prepare(inputs: gl.tuple, targets: gl.tuple, CFG: gl.constexpr, RAW_GATE: gl
         _of_member(vectors.pulls, member).store(gl.reduce(gl.abs(inverse), 1, larger_or_nan))
         mixing = mma(score_tile, inverse_tile)
         head_logs = _of_member(vectors.logs, member)
-        decays = _decays(head_logs.load(ROWS), head_logs.load(COLUMNS))
+        decays = _decays(head_logs.load(ROWS), head_logs.load(COLUMNS)) if inputs.g is None else 1.0
         betas = _of_member(vectors.strengths, member).load(COLUMNS)
         mixing = mixing * decays * (betas[None, :] * query_length)
         if CFG.backward:
@@ -207,10 +230,7 @@ def prepare(inputs: gl.tuple, targets: gl.tuple, CFG: gl.constexpr, RAW_GATE: gl
         for turn in range(CFG.sharing):  # unrolled, this rare path would take most of the time to compile
             # Or the common path would keep its addresses and masks for this one. 16 leaves them aligned.
             anew = 16 * opaque_zero()
-            keys = loaded_async(k + anew, k_stride + anew, count + anew, CFG.K, BLOCK_K)
-            queries = loaded_async(q + anew, q_stride + anew, count + anew, CFG.K, BLOCK_K)
-            async_copy.wait_group(0)
-            fence_and_sync()
+            exact, lower = _products_again(inputs, first_head, count, anew, CFG)
             rows, varying, fixed = positions()
             rows, row = rows + anew, first_row + turn * all_tokens.to(gl.int64) + anew
             weights = _decays(
@@ -218,9 +238,8 @@ def prepare(inputs: gl.tuple, targets: gl.tuple, CFG: gl.constexpr, RAW_GATE: gl
             )
             weights *= key_vector.load(COLUMNS)[None, :]
             pulls = _picked(vectors.strengths, turn, CFG.sharing, ROWS) * (of_keys if CFG.l2norm else 1.0)
-            lower = mma(keys, keys.permute((1, 0))) * weights * pulls[:, None]
-            lower = gl.where(rows - varying > fixed, lower, 0.0)
-            exact = mma(queries, keys.permute((1, 0))) * weights * query_vector.load(ROWS)[:, None]
+            lower = gl.where(rows - varying > fixed, lower * weights * pulls[:, None], 0.0)
+            exact = exact * weights * query_vector.load(ROWS)[:, None]
             exact = times_inverse(gl.where(rows - varying >= fixed, exact, 0.0), lower)
             barrier()
             by_column = _picked(vectors.strengths, turn, CFG.sharing, COLUMNS)[None, :]

@@ -6,7 +6,8 @@ A first walk keeps the state before each pass of chunks. The passes are then tak
 import torch
 from torch import Tensor
 
-from nibtile.gdn.params import LEAST_BETA, NORM_EPSILON, Gradients, Rule, RuleBackwardParams
+from nibtile.gdn.gating import through_gate
+from nibtile.gdn.params import LEAST_BETA, NORM_EPSILON, Batch, Gradients, Rule, RuleBackwardParams
 from nibtile.gdn.tiers.torch.chunks import (
     CHUNK,
     Chunks,
@@ -26,6 +27,17 @@ from nibtile.runtime.varlen import Tiles
 
 def rule_backward(params: RuleBackwardParams) -> None:
     rule, batch, grads = params.keys_first()
+    if not (rule.has_channel_gates and rule.has_raw_gate):
+        _walk(rule, batch, grads)
+        return
+    assert grads.parameters is not None
+    d_gate = torch.empty_like(grads.gate, dtype=torch.float32)
+    _walk(rule, batch, grads._replace(gate=d_gate))
+    for target, values in zip((grads.gate, grads.parameters), through_gate(rule, d_gate), strict=True):
+        target.copy_(values)
+
+
+def _walk(rule: Rule, batch: Batch, grads: Gradients) -> None:
     for each in grads.q, grads.k, grads.v, grads.gate, grads.beta:
         each.zero_()
     (spans, lengths), shape, done = longest_first(batch), state_shape(rule), 0
@@ -73,7 +85,8 @@ def _take_pass(rule: Rule, grads: Gradients, tiles: Tiles, states: Tensor, d_sta
     found = (torch.cat(each).unflatten(0, d_out.shape[:3]) for each in (before, after, updates, d_values))
     d_q, d_k, *others = _gradients(chunks, d_out, *found)
     d_q, d_k = _through_norm(rule, rule.q, tiles, d_q * rule.scale), _through_norm(rule, rule.k, tiles, d_k)
-    targets = grads.q, grads.k, grads.v, grads.gate[..., None], grads.beta[..., None]
+    d_gate = grads.gate if rule.has_channel_gates else grads.gate[..., None]
+    targets = grads.q, grads.k, grads.v, d_gate, grads.beta[..., None]
     for target, values in zip(targets, (d_q, d_k, *others), strict=True):
         tiles.add_into(target.flatten(0, 1), values.flatten(1, 2).transpose(1, 2))
     return d_states
@@ -83,20 +96,17 @@ def _gradients(
     chunks: Chunks, d_out: Tensor, states: Tensor, d_states: Tensor, updates: Tensor, d_v: Tensor
 ) -> tuple[Tensor, ...]:
     """Of the normalised q and k, of v, of the gate and of beta."""
-    q, k, v, beta, decays, from_start = chunks
-    asked, recalled = d_out @ states.mT * from_start, d_v @ states.mT * -from_start
-    written = updates @ d_states.mT * decays[..., -1:, :].mT
-    pairs, pulls = d_out @ updates.mT * decays, (d_v @ updates.mT * -decays).tril_(-1)
-    answered, corrected = (pairs * (q @ k.mT)).tril_(-1), pulls * (k @ k.mT)
-    by_key = _dot(recalled, k) + corrected.sum(-1, keepdim=True)
-    reads = _dot(asked, q) + answered.sum(-1, keepdim=True) + by_key - (answered + corrected).sum(-2)[..., None]
-    d_gate = reads.flip(-2).cumsum(-2).flip(-2) + from_start[..., -1:, :] * _dot(states, d_states).sum(-2, keepdim=True)
-    d_gate[..., 1:, :] += _dot(written, k)[..., :-1, :].cumsum(-2)
+    q, k, v, beta, decays = chunks
+    from_start, pairs = decays.from_start, d_out @ updates.mT
+    own, written = pairs.diagonal(0, -2, -1)[..., None], updates @ d_states.mT * decays.to_end
+    asked, recalled, leaving = decays.product_gradients(q, k, pairs.tril(-1), (d_v @ updates.mT).neg_().tril_(-1))
+    asked, recalled = asked + d_out @ states.mT * from_start, recalled - d_v @ states.mT * from_start
 
-    pairs, pulls = pairs.sum(2, keepdim=True), pulls.sum(2, keepdim=True)
-    d_q = asked.sum(2, keepdim=True) + pairs @ k
-    d_k = (recalled + written).sum(2, keepdim=True) + pairs.mT @ q + (pulls + pulls.mT) @ k
-    return d_q, d_k, d_v, d_gate, (_dot(d_v, v) + by_key) / beta
+    d_gate = decays.for_each_gate(asked * q + (recalled - leaving) * k).flip(-2).cumsum(-2).flip(-2)
+    d_gate += decays.for_each_gate(from_start[..., -1:, :] * _dot(states, d_states).mT)
+    d_gate[..., 1:, :] += decays.for_each_gate(written * k)[..., :-1, :].cumsum(-2)
+    d_q, d_k = (each.sum(2, keepdim=True) for each in (asked + own * k, recalled + leaving + written + own * q))
+    return d_q, d_k, d_v, d_gate.masked_fill_(decays.is_cleared, 0), (_dot(d_v, v) + _dot(recalled, k)) / beta
 
 
 def _through_norm(rule: Rule, given: Tensor, tiles: Tiles, d_units: Tensor) -> Tensor:

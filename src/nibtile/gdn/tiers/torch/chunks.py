@@ -5,38 +5,37 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
-from nibtile.gdn.params import GATE_GRID, LEAST_GATE, NORM_EPSILON, Batch, Rule
+from nibtile.gdn.gating import log_gate
+from nibtile.gdn.params import LEAST_GATE, NORM_EPSILON, Batch, Rule
+from nibtile.gdn.tiers.torch.decays import ChannelDecays, HeadDecays
 from nibtile.gdn.tiers.torch.sequences import Spans, gather, spans_of
 from nibtile.runtime.integers import ceil_div
 from nibtile.runtime.varlen import Tiles
 
 CHUNK = 64
-_FAINTEST = -60.0  # A smaller decay counts as 0, since its products would be subnormal, which a CPU is slow at.
 
 
 class Chunks(NamedTuple):
-    """With G the running sum of the gate. The axes are chunks, key heads, their value heads, tokens and features."""
+    """The axes are chunks, key heads, their value heads, tokens and features."""
 
     q: Tensor  # normalised and scaled
     k: Tensor
     v: Tensor
     beta: Tensor
-    decays: Tensor  # causal e^(G_i - G_j)
-    from_start: Tensor  # e^G
+    decays: HeadDecays | ChannelDecays
 
 
 class WyTerms(NamedTuple):
-    """The first axis counts chunks and heads."""
+    """With G the running sum of the gate. The first axis counts chunks and heads."""
 
-    queries: Tensor  # diag(e^G) Q
-    keys: Tensor  # diag(e^G) K
+    queries: Tensor  # Q e^G
+    keys: Tensor  # K e^G
     values: Tensor
     inverse: Tensor  # (I + A)^-1 diag(beta)
     scores: Tensor  # decayed causal Q K^T
-    written_keys: Tensor  # K^T diag(e^(G_last - G))
-    decay: Tensor  # e^G_last
+    written_keys: Tensor  # (K e^(G_last - G))^T
+    decay: Tensor  # e^G_last, as a column
 
     def split(self, size: int) -> list["WyTerms"]:
         return [WyTerms(*part) for part in zip(*(each.split(size) for each in self), strict=True)]
@@ -80,17 +79,14 @@ def normalised(rule: Rule, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def gates_of(rule: Rule, read: Callable[[Tensor], Tensor], shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """The gate and beta of some tokens, which `read` takes from a tensor. `shape` ends with the heads."""
-    gate = rule.q.new_zeros(shape, dtype=torch.float32) if rule.g is None else read(rule.g)
-    if rule.A_log is not None:
-        gate = -rule.A_log.float().exp() * softplus(gate if rule.dt_bias is None else gate + rule.dt_bias)
-    beta = torch.ones_like(gate) if rule.beta is None else read(rule.beta)
-    return gate.clamp(min=LEAST_GATE), rule.beta_range * beta.sigmoid() if rule.beta_range else beta
+    """The gate and beta of some tokens, which `read` takes from a tensor.
 
-
-def _exp_(logs: Tensor) -> Tensor:
-    faint = logs < _FAINTEST
-    return logs.clamp_(min=_FAINTEST).exp_().masked_fill_(faint, 0)
+    `shape` ends with the heads. The gate has one more axis, of K channels or of one.
+    """
+    beta = rule.q.new_ones(shape, dtype=torch.float32) if rule.beta is None else read(rule.beta)
+    gate = torch.zeros_like(beta) if rule.g is None else log_gate(rule, read(rule.g))
+    gate = (gate if rule.has_channel_gates else gate[..., None]).clamp(min=LEAST_GATE)
+    return gate, rule.beta_range * beta.sigmoid() if rule.beta_range else beta
 
 
 def by_head(source: Tensor, tiles: Tiles, key_heads: int) -> Tensor:
@@ -100,20 +96,18 @@ def by_head(source: Tensor, tiles: Tiles, key_heads: int) -> Tensor:
 
 def read_chunks(rule: Rule, tiles: Tiles) -> Chunks:
     q, k, v = (by_head(each, tiles, rule.k.shape[2]) for each in rule[:3])
-    gates = gates_of(rule, lambda given: gather(given, tiles.rows, tiles.live), (*tiles.rows.shape, rule.v.shape[2]))
-    gate, beta = (each.where(tiles.live[..., None], 0).mT.contiguous() for each in gates)
-    gate, beta = (each.unflatten(1, (k.shape[1], -1))[..., None] for each in (gate, beta))
-    coarse = (gate * GATE_GRID).round_() / GATE_GRID
-    coarse, fine = coarse.cumsum(3), (gate - coarse).cumsum(3)
-    decays = _exp_((coarse - coarse.mT).add_(fine).sub_(fine.mT).tril_()).tril_()
-    return Chunks(*normalised(rule, q, k), v, beta, decays, _exp_(coarse + fine))
+    shape = *tiles.rows.shape, rule.v.shape[2]
+    gate, beta = gates_of(rule, lambda given: gather(given, tiles.rows, tiles.live), shape)
+    gate, beta = (each.where(tiles.live[..., None, None], 0).transpose(1, 2) for each in (gate, beta[..., None]))
+    gate, beta = (each.contiguous().unflatten(1, (k.shape[1], -1)) for each in (gate, beta))
+    return Chunks(*normalised(rule, q, k), v, beta, (ChannelDecays if rule.has_channel_gates else HeadDecays)(gate))
 
 
 def wy_terms_of(chunks: Chunks) -> WyTerms:
-    q, k, v, beta, decays, from_start = chunks
-    lower = (k @ k.mT * decays).mul_(beta)
-    inverse = torch.linalg.solve_triangular(lower, torch.diag_embed(beta[..., 0]), upper=False, unitriangular=True)
-    inverse.masked_fill_(decays == 0, 0)
-    written_keys = (k * decays[..., -1:, :].mT).mT
-    wy = q * from_start, k * from_start, v, inverse, q @ k.mT * decays, written_keys, from_start[..., -1:, :]
+    q, k, v, beta, decays = chunks
+    scores, overlaps = decays.products(q, k)
+    betas = torch.diag_embed(beta[..., 0])
+    inverse = decays.flushed(torch.linalg.solve_triangular(overlaps.mul_(beta), betas, upper=False, unitriangular=True))
+    from_start, written_keys = decays.from_start, (k * decays.to_end).mT
+    wy = q * from_start, k * from_start, v, inverse, scores, written_keys, from_start[..., -1:, :].mT
     return WyTerms(*(each.flatten(0, -3) for each in wy))

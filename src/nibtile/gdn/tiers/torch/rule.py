@@ -43,7 +43,7 @@ def _take_one_token(rule: Rule, batch: Batch) -> None:
     for first in range(0, batch.sequences, together):
         at = slice(first, first + together)
         some, keys = spans.pick(at), k[at, :, None]
-        states = first_states(batch, some, state_shape(rule)).mul_(gate[at, :, None, None].exp())
+        states = first_states(batch, some, state_shape(rule)).mul_(gate[at, :, :, None].exp())
         states.addcmul_(keys.mT, (rule.v[at, 0, :, None] - keys @ states) * beta[at, :, None, None])
         batch.out[at, 0] = (q[at, :, None] @ states)[:, :, 0].where(some.lengths[:, None, None] > 0, 0)
         keep_states(batch, some, states)

@@ -13,7 +13,8 @@ from nibtile.runtime.kernels.compiling import precompiled
 @precompiled(kind_of)
 def chunked_rule(params: RuleParams) -> None:
     rule, batch = params.keys_first()
-    config = scan_config(gpu_of(rule.k.device), rule.k.shape[3], rule.v.shape[3], rule.k.element_size())
+    sizes = rule.k.shape[3], rule.v.shape[3], rule.k.element_size()
+    config = scan_config(gpu_of(rule.k.device), *sizes, rule.has_channel_gates)
     if config is None or batch.out.numel() == 0:
         run_recurrence(rule, batch)
         return

@@ -2,12 +2,13 @@
 
 Columns of the state do not depend on each other, so a program keeps 32 of one head's in registers. For one token the
 time is that of reading and writing them. Both products with the state come before its update, in one reduction:
-o = decay * S^T q + <q, k> u.
+o = S^T q + <q, k> u, with S decayed.
 """
 
 import triton
 import triton.language as tl
 
+from nibtile.gdn.common.channels import bias_of, channel_gates, channel_logs, rate_of
 from nibtile.gdn.common.gates import EPSILON, GATE_STRIDES, gate_arguments, load_or, log_gate, write_strength
 from nibtile.gdn.common.launch import rule_config
 from nibtile.gdn.common.sequences import first_slot, index_vectors, slot_at, span_of
@@ -58,10 +59,11 @@ def _load_token(
 ) -> tl.tuple:
     """A token ahead, so that no load waits behind another, or behind a barrier."""
     given: tl.tuple = ()
-    for each in tl.static_range(3):
+    for each in tl.static_range(len(vectors)):
         given += (tl.load(vectors[each][0] + token * vectors[each][1], mask=vectors[each][2] & live, other=0.0),)
-    gate = load_or(g, gates[0][0] + token * gates[0][1], live, 0.0)
-    return given + (gate, load_or(beta, gates[1][0] + token * gates[1][1], live, 1.0))
+    if len(vectors) == 3:
+        given += (load_or(g, gates[0][0] + token * gates[0][1], live, 0.0),)
+    return given + (load_or(beta, gates[1][0] + token * gates[1][1], live, 1.0),)
 
 
 @triton.jit(
@@ -95,6 +97,7 @@ def recurrent_kernel(
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
+    channels: tl.tuple,
     scale: tl.tensor,
     CFG: tl.constexpr,
     DRAFTS: tl.constexpr,
@@ -121,10 +124,19 @@ def recurrent_kernel(
     q += batch * q_strides[0] + head // CFG.group * q_strides[2] + keys.to(tl.int64) * q_strides[3]
     k += batch * k_strides[0] + head // CFG.group * k_strides[2] + keys.to(tl.int64) * k_strides[3]
     v += batch * v_strides[0] + head * v_strides[2] + values.to(tl.int64) * v_strides[3]
-    vectors = (q, q_strides[1], keys < CFG.K), (k, k_strides[1], keys < CFG.K), (v, v_strides[1], values < CFG.V)
+    vectors: tl.tuple = (
+        (q, q_strides[1], keys < CFG.K),
+        (k, k_strides[1], keys < CFG.K),
+        (v, v_strides[1], values < CFG.V),
+    )
+    if channels.g is not None:
+        vectors += ((at(channels.g, (batch, 0, head, keys)), channels.g.strides[1], keys < CFG.K),)
     gates = (batch * g_batch + head * g_head, g_token), (batch * beta_batch + head * beta_head, beta_token)
     upcoming = _load_token(vectors, g, beta, gates, tl.cast(first, tl.int64), first < end)
-    log_rate, bias = load_or(A_log, head, head >= 0, 0.0), load_or(dt_bias, head, head >= 0, 0.0)
+    if channels.g is None:
+        rate, bias = load_or(A_log, head, head >= 0, 0.0), load_or(dt_bias, head, head >= 0, 0.0)
+    else:
+        rate, bias = rate_of(channels, head), bias_of(channels, head, keys, CFG.K)
 
     by_key, by_value = keys[:, None], values[None, :]
     in_state = (by_key < CFG.K) & (by_value < CFG.V)
@@ -140,7 +152,10 @@ def recurrent_kernel(
         token, live, given = tl.cast(position, tl.int64), last > first, upcoming
         upcoming = _load_token(vectors, g, beta, gates, token + 1, position + 1 < last)
         query, key, value = given[0].to(tl.float32), given[1].to(tl.float32), given[2].to(tl.float32)
-        decay = tl.exp(log_gate(given[3], log_rate, bias, live, A_log is not None))
+        if channels.g is None:
+            decay = tl.exp(log_gate(given[3], rate, bias, live, A_log is not None))
+        else:
+            decay = tl.exp2(channel_logs(given[3], rate, bias, live, channels))[:, None]
         strength = write_strength(given[4], live, CFG.beta_range)
         state, answer = apply_token(state * decay, query, key, value, strength, scale, CFG.l2norm)
         tl.store(out + token * (CFG.heads * CFG.V), answer, mask=values < CFG.V)
@@ -166,7 +181,7 @@ def run_recurrence(rule: Rule, batch: Batch) -> None:
         (spans * heads * ceil_div(value_width, config.block_v),),
         *(*rule[:3], *gates, *index_vectors(batch), strided(batch.source), batch.out, strided(batch.final)),
         *(batch.sequences, tokens, batch.drafts or 1, 0 if batch.final is None else len(batch.final), *gate_strides),
-        *(each.stride() for each in rule[:3]),
+        *(*(each.stride() for each in rule[:3]), channel_gates(rule)),
         *(rule.scale, rule_config(rule, l2norm=rule.l2norm, beta_range=rule.beta_range, **vars(config))),
         DRAFTS=batch.drafts > 0,
         num_warps=config.warps,

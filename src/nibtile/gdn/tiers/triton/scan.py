@@ -13,6 +13,8 @@ its segment again with each row scaled into range. Scaling on every walk would t
 import triton
 import triton.language as tl
 
+from nibtile.gdn.common.channels import chunk_decays, scanned_vectors
+from nibtile.gdn.common.chunks import slot_of
 from nibtile.gdn.common.launch import SCALARS
 from nibtile.gdn.common.segments import find_segment, first_segment_state, store_segment_state
 from nibtile.runtime.kernels.arguments import Strided, at, moved, offset_of
@@ -55,6 +57,7 @@ def scan_kernel(
     v: tl.tuple,
     matrices: tl.tensor,
     scalars: tl.tensor,
+    decayed: "tl.tuple | None",
     cu_seqlens: "tl.tensor | None",
     initial: "tl.tuple | None",
     out: "tl.tensor | None",
@@ -75,9 +78,9 @@ def scan_kernel(
         return
     batch, head, start, stop = segment.batch, segment.head, segment.start, segment.stop
     values, keys = segment.first_value + tl.arange(0, CFG.block_v), tl.arange(0, CFG.block_k)[None, :]
-    q, k = moved(q, (batch, 0, head // CFG.group)), moved(k, (batch, 0, head // CFG.group))
-    v = moved(v, (batch, 0, head))
     rows, row = tl.arange(0, CFG.chunk), head * all_tokens + batch * tokens
+    q, k, written = scanned_vectors(q, k, decayed, batch, head, row, CFG)
+    v = moved(v, (batch, 0, head))
     state = tl.zeros((CFG.block_v, CFG.block_k), tl.float32)
     for SCALES in tl.static_range(2 if tl.float16 == OPERANDS else 1):
         if SCALES == 0 or tl.sum(state * 0.0) != 0.0:
@@ -92,7 +95,11 @@ def scan_kernel(
                 own = scalars + (row + token) * SCALARS
                 writing = tl.load(matrix, mask=live[:, None], other=0.0)
                 recall = tl.load(own + rows * SCALARS, mask=live, other=0.0)
-                decay = tl.load(own + (tl.minimum(stop - position, CFG.chunk) - 1) * SCALARS + 2)
+                if decayed is None:
+                    decay = tl.load(own + (tl.minimum(stop - position, CFG.chunk) - 1) * SCALARS + 2)
+                else:
+                    slot = slot_of(cu_seqlens, tokens, segment.sequence, position, CFG.chunk)
+                    decay = tl.load(chunk_decays(decayed, slot, head, CFG) + keys, keys < CFG.K, 0.0)
 
                 rounded, of_state, _ = _rounded(state, 14, SCALES, OPERANDS)
                 recalled = tl.dot(rounded, tl.trans(key), input_precision=CFG.precision) * of_state
@@ -109,6 +116,8 @@ def scan_kernel(
                     target += rows[:, None].to(tl.int64) * (CFG.heads * CFG.V) + values[None, :]
                     tl.store(target, tl.trans(answer.to(OPERANDS)), mask=has_values)
                 update = tl.dot(residual, tl.trans(writing), input_precision=CFG.precision).to(OPERANDS)
+                if decayed is not None:
+                    key = chunk_tile(written, token, keys, has_keys)
                 if tl.float16 == OPERANDS:
                     key = (key * tl.load(own + rows * SCALARS + 3, mask=live, other=0.0)[:, None]).to(OPERANDS)
                 state = tl.dot(update, key, state * (decay * shrink), input_precision=CFG.precision) * of_residual

@@ -10,6 +10,8 @@ beta and v. That keeps fp16 operands in range.
 
 The backward needs the updates U themselves, which a strong gate erases from `writing R`. So there `writing` is
 diag(lasting) `solving`, and its two parts are stored apart: U = solving R.
+
+For KDA the decays are in the cosines and in the vectors that the scan takes, and all else is as if there were no gate.
 """
 
 import torch
@@ -17,6 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nibtile.gdn.common.channels import channel_gates, chunk_decays
 from nibtile.gdn.common.chunks import chunk_slots, locate_chunk
 from nibtile.gdn.common.gates import (
     EPSILON,
@@ -31,10 +34,11 @@ from nibtile.gdn.common.gates import (
 from nibtile.gdn.common.inverse import invert_by_merges, invert_by_substitution, is_trusted, positions, refine
 from nibtile.gdn.common.launch import SCALARS, WyTerms, empty_wy, launch_wy
 from nibtile.gdn.params import Batch, Rule
+from nibtile.gdn.tiers.triton.channels import decayed_cosines, store_decayed
 from nibtile.gdn.tiers.triton.heuristics import chunk_config
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.integers import ceil_div
-from nibtile.runtime.kernels.arguments import at
+from nibtile.runtime.kernels.arguments import at, moved
 from nibtile.runtime.kernels.pdl import pdl_wait
 
 _JOBS_EACH = tl.constexpr(16)  # of a program that looks for what another kernel has left
@@ -129,7 +133,7 @@ def _chunk(
     CFG: tl.constexpr,
     TRIES_MERGES: tl.constexpr,
 ) -> None:
-    q, k, matrices, scalars, out = tensors
+    q, k, matrices, scalars, out, channels, decayed = tensors
     sequences, tokens, all_tokens = sizes
     OPERANDS: tl.constexpr = tl.float32 if q.ptr.dtype.element_ty == tl.float32 else tl.float16
     RAW_GATE: tl.constexpr = gates.A_log is not None
@@ -146,14 +150,23 @@ def _chunk(
     queries, keys = at(q, (batch, token, head // CFG.group)), at(k, (batch, token, head // CFG.group))
     row = head * all_tokens + batch * tokens + first
     targets = matrices + row * (2 * CFG.chunk), scalars + row * SCALARS
-    is_done = False
+    is_done, is_rising = False, False
+    if channels.g is not None:
+        place = batch, first, head // CFG.group
+        sources = moved(q, place), moved(k, place), moved(channels.g, (batch, first, head)), channels
+        own = decayed.vectors + row * (3 * CFG.K), chunk_decays(decayed, job // CFG.heads, head, CFG)
+        is_rising = store_decayed(sources, own, head, live, CFG)
     if TRIES_MERGES:
         given = load_gates(gates, gate_strides, batch, token, head, live)
         cosines = _cosines(queries, keys, strides, live, CFG, CFG.block_k)
-        is_done = is_trusted(_prepare(cosines, given, targets, scale, live, CFG, RAW_GATE, OPERANDS))
+        if channels.g is not None:
+            cosines = decayed_cosines(cosines, sources, head, count, CFG, tl.float16 == OPERANDS)
+        is_done = is_trusted(_prepare(cosines, given, targets, scale, live, CFG, RAW_GATE, OPERANDS)) & (is_rising == 0)
     if not is_done:
         # Forming everything again spares the common path the registers to keep it.
         exact = _cosines(queries, keys, strides, live, CFG, 16)
+        if channels.g is not None:
+            exact = decayed_cosines(exact, sources, head, count, CFG, False)
         again = load_gates(gates, gate_strides, batch, token, head, live)
         _prepare(exact, again, targets, scale, live, CFG, RAW_GATE, None)
 
@@ -177,13 +190,15 @@ def _wy_kernel(
     beta_token: tl.tensor,
     beta_head: tl.tensor,
     scale: tl.tensor,
+    channels: tl.tuple,
+    decayed: "tl.tuple | None",
     left: "tl.tensor | None",
     jobs: tl.tensor,
     CFG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    tensors, sizes = (q, k, matrices, scalars, out), (sequences, tokens, all_tokens)
+    tensors, sizes = (q, k, matrices, scalars, out, channels, decayed), (sequences, tokens, all_tokens)
     gate_strides = g_batch, g_token, g_head, beta_batch, beta_token, beta_head
     if left is None:
         _chunk(tl.program_id(0), tensors, sizes, gates, gate_strides, scale, cu_seqlens, CFG, True)
@@ -201,14 +216,23 @@ def wy_terms(rule: Rule, batch: Batch, chunk: int, backward: bool = False) -> Wy
     sizes = {"chunk": chunk, "block_k": config.block_k, "backward": backward}
     # The cap is for three programs per SM: this kernel keeps more than the solve, and would spill at its cap.
     options = {"num_warps": config.warps, "num_stages": 1, "maxnreg": config.max_registers and 168}
-    programs = chunk_slots(batch.out, batch.cu_seqlens, chunk)[0] * batch.out.shape[2]
-    return launch_wy(
-        _wy_kernel, rule, batch, programs, empty_wy(rule, chunk), sizes, left=None, jobs=programs, **options
-    )
+    programs, wy = chunk_slots(batch.out, batch.cu_seqlens, chunk)[0] * batch.out.shape[2], empty_wy(rule, batch, chunk)
+    if rule.has_channel_gates:
+        sizes |= {"levels": chunk.bit_length() - 1, "channels": min(config.block_k, 32)}
+        options["maxnreg"] = None
+    options |= {"channels": channel_gates(rule), "decayed": wy.decayed, "left": None, "jobs": programs}
+    return launch_wy(_wy_kernel, rule, batch, programs, wy, sizes, **options)
 
 
 def finish_wy_terms(rule: Rule, batch: Batch, wy: WyTerms, left: Tensor, backward: bool) -> None:
     """By substitution, for the chunks of 64 that are marked as `left`. Those in no sequence get their zeros."""
     sizes = {"chunk": 64, "backward": backward}
-    options = {"num_warps": 4, "num_stages": 1, "left": left, "jobs": len(left)}
+    options = {
+        "num_warps": 4,
+        "num_stages": 1,
+        "channels": channel_gates(rule),
+        "decayed": None,
+        "left": left,
+        "jobs": len(left),
+    }
     launch_wy(_wy_kernel, rule, batch, ceil_div(len(left), _JOBS_EACH.value), wy, sizes, **options)

@@ -96,6 +96,7 @@ def ampere_scans_kernel(
     d_out: gl.tensor,
     matrices: gl.tensor,
     scalars: gl.tensor,
+    decayed: "gl.tuple | None",
     cu_seqlens: "gl.tensor | None",
     initial: "gl.tuple | None",
     d_final: "gl.tuple | None",

@@ -10,9 +10,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from triton.language import condition
 
-from nibtile.gdn.common.chunks import locate_chunk
+from nibtile.gdn.common.chunks import locate_chunk, state_offsets
 from nibtile.gdn.tiers.hopper.tiles import BY_THREAD, CHUNK, SWIZZLED, UNSWIZZLED, load_async
-from nibtile.gdn.tiers.hopper.workspace import ALL_FIELDS, scalar_run, state_offsets
+from nibtile.gdn.tiers.hopper.workspace import ALL_FIELDS, scalar_run
 from nibtile.runtime.kernels.arguments import at
 from nibtile.runtime.kernels.gluon import cp_async, prefetch
 from nibtile.runtime.kernels.pipeline import new_pipeline, producer_acquire, producer_commit_cp_async

@@ -9,10 +9,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
+from nibtile.gdn.common.channels import chunk_decays, scanned_vectors
+from nibtile.gdn.common.chunks import state_offsets
 from nibtile.gdn.common.walks import Ends, find_walk, first_state, store_last_state
-from nibtile.gdn.tiers.hopper.producer import CONSUMER_V, Pointers, producer, shared_storage
+from nibtile.gdn.tiers.hopper.producer import CONSUMER_V, Pointers, producer, shared_storage, state_decays
 from nibtile.gdn.tiers.hopper.tiles import CHUNK, acc_layout, as_operand_a
-from nibtile.gdn.tiers.hopper.workspace import LASTING, REACH, RECALL, scalar_run, state_offsets
+from nibtile.gdn.tiers.hopper.workspace import LASTING, REACH, RECALL, scalar_run
 from nibtile.runtime.kernels.arguments import at
 from nibtile.runtime.kernels.pdl import pdl_wait
 from nibtile.runtime.kernels.pipeline import advance, consumer_release, consumer_wait
@@ -49,7 +51,9 @@ def _through_chunk(
     HAS_ROOM: gl.constexpr = len(smem.v) == 1 or not BACKWARDS  # in its registers
     if HAS_ROOM:
         opening = _by_token(smem, stage, LASTING if BACKWARDS else RECALL)
-    decay = smem.decays.index(stage).load(gl.SliceLayout(1, STATE))[:, None]
+    IS_SCALAR: gl.constexpr = smem.decays.shape[1] == 1
+    if IS_SCALAR:
+        decay = state_decays(smem, stage, STATE)
     recalling = warpgroup_mma(
         as_operand_a(rounded, _BLOCK), keys.permute((1, 0)), nothing, use_acc=False, is_async=True
     )
@@ -66,14 +70,17 @@ def _through_chunk(
         finding = warpgroup_mma(as_operand_a(recalled.to(gl.bfloat16), _BLOCK), solving, found, is_async=True)
         asking = as_operand_a((given.to(gl.float32) * _by_token(smem, stage, REACH)).to(gl.bfloat16), STATE)
         closing = -_by_token(smem, stage, RECALL)
-        advancing = warpgroup_mma(asking, smem.q.index(stage), state * decay, is_async=True)
+        state *= decay if IS_SCALAR else state_decays(smem, stage, STATE)
+        advancing = warpgroup_mma(asking, smem.q.index(stage), state, is_async=True)
         found = warpgroup_mma_wait(1, deps=[finding])
     else:
         residual = as_operand_a((given.to(gl.float32) - recalled).to(gl.bfloat16), _BLOCK)
         finding = warpgroup_mma(residual, solving.permute((1, 0)), nothing, use_acc=False, is_async=True)
-        closing, advancing = _by_token(smem, stage, LASTING), state * decay
+        closing = _by_token(smem, stage, LASTING)
+        advancing = state * (decay if IS_SCALAR else state_decays(smem, stage, STATE))
         found = warpgroup_mma_wait(0, deps=[finding])
-    advancing = warpgroup_mma(as_operand_a((found * closing).to(gl.bfloat16), STATE), keys, advancing, is_async=True)
+    update = as_operand_a((found * closing).to(gl.bfloat16), STATE)
+    advancing = warpgroup_mma(update, smem.written.index(stage), advancing, is_async=True)
     if kept is not None:
         values.store(found.to(gl.bfloat16))
     return warpgroup_mma_wait(0, deps=[advancing])
@@ -128,6 +135,7 @@ def hopper_scans_kernel(
     d_out: gl.tensor,
     matrices: gl.tensor,
     scalars: gl.tensor,
+    decayed: "gl.tuple | None",
     cu_seqlens: "gl.tensor | None",
     initial: "gl.tuple | None",
     d_final: "gl.tuple | None",
@@ -151,24 +159,24 @@ def hopper_scans_kernel(
         return
 
     batch, head, first_value, slot = walk.batch, walk.head, walk.first_value, walk.slot
-    q_at, k_at = at(q, (batch, 0, head // CFG.group)), at(k, (batch, 0, head // CFG.group))
-    v_at = at(v, (batch, 0, head)) + first_value
-    matrices += (head * all_tokens + batch * tokens) * (2 * CHUNK)
+    row, v_at = head * all_tokens + batch * tokens, at(v, (batch, 0, head)) + first_value
+    q, k, written = scanned_vectors(q, k, decayed, batch, head, row, CFG)
+    matrices += row * (2 * CHUNK)
     scalars = scalar_run(scalars, head, all_tokens, 0, True) + batch * tokens
     entry, features = (batch * tokens * CFG.heads + head) * CFG.V + first_value, gl.multiple_of(CFG.V - first_value, 16)
     given = q.strides[1], k.strides[1], v.strides[1], CFG.heads * CFG.V, all_tokens.to(gl.int64)
     dense = q.strides[1], k.strides[1], CFG.heads * CFG.V, CFG.heads * CFG.V, all_tokens.to(gl.int64)
+    # Backwards, the keys that wrote the state are the ones that read its gradient.
+    decays = None if decayed is None else chunk_decays(decayed, slot, head, CFG)
+    forwards = None, k.ptr, None if decayed is None else written.ptr, decays, v_at
+    backwards = q.ptr, written.ptr, None if decayed is None else k.ptr, decays, d_out + entry
     ways = (
-        Pointers(
-            None, k_at, v_at, None if FOR_MAPS else updates + entry, matrices, scalars, given, features, None, slot
-        ),
-        Pointers(
-            q_at, k_at, d_out + entry, None if FOR_MAPS else d_v + entry, matrices, scalars, dense, features, None, slot
-        ),
+        Pointers(*forwards, None if FOR_MAPS else updates + entry, matrices, scalars, given, features, None, slot),
+        Pointers(*backwards, None if FOR_MAPS else d_v + entry, matrices, scalars, dense, features, None, slot),
     )
     ends = Ends(initial, d_final, d_initial, maps)
     task = Task(walk, ends, None if FOR_MAPS else states + (slot * CFG.heads + head) * (2 * CFG.V * CFG.K))
-    smem = shared_storage(CFG.stages, CFG.block_k, CFG.block_v // CONSUMER_V, True, 4)
+    smem = shared_storage(CFG.stages, CFG.block_k, CFG.block_v // CONSUMER_V, True, 4, decayed is not None)
     if CFG.block_v == CONSUMER_V:
         gl.warp_specialize([(_producer, (smem, walk, ways, CFG)), (_consumer, (smem, task, 0, CFG))], [4], [248])
     else:

@@ -33,7 +33,7 @@ from nibtile.runtime.kernels.pdl import pdl_wait
 
 
 @triton.jit
-def _between_tokens(
+def between_tokens(
     d_out: tl.tuple, d_v: tl.tuple, updates: tl.tuple, v: tl.tuple, live: tl.tensor, CFG: tl.constexpr
 ) -> tl.tuple:
     """dO U^T, dV U^T, and each token's dV.V."""
@@ -91,7 +91,7 @@ def _add_to(addresses: tl.tensor, values: tl.tensor, live: tl.tensor) -> None:
 
 
 @triton.jit
-def _normaliser(vectors: tl.tensor, L2NORM: tl.constexpr) -> tl.tensor:
+def normaliser(vectors: tl.tensor, L2NORM: tl.constexpr) -> tl.tensor:
     squares = tl.sum(vectors.to(tl.float32) * vectors.to(tl.float32), 1)
     return tl.rsqrt(squares + EPSILON) if L2NORM else tl.full(squares.shape, 1.0, tl.float32)
 
@@ -138,8 +138,8 @@ def _gradients_kernel(
     q, k = moved(q, (batch, first, key_head)), moved(k, (batch, first, key_head))
     has_keys = live[:, None] & (keys < CFG.K)
     # Queries and keys are loaded again for each use, since holding them would spill.
-    of_queries = _normaliser(chunk_tile(q, 0, keys, has_keys), CFG.l2norm)
-    of_keys = _normaliser(chunk_tile(k, 0, keys, has_keys), CFG.l2norm)
+    of_queries = normaliser(chunk_tile(q, 0, keys, has_keys), CFG.l2norm)
+    of_keys = normaliser(chunk_tile(k, 0, keys, has_keys), CFG.l2norm)
 
     first_head, members = key_head * CFG.group, CFG.group if count > 0 else 0
     entry, own = (row * CFG.heads + first_head) * CFG.V, (row + rows) * CFG.heads + first_head
@@ -153,7 +153,7 @@ def _gradients_kernel(
         head, place = first_head + member, entry + member * CFG.V
         given = load_gates(gates, gate_strides, batch, token, head, live)
         own_v = moved(v, (batch, first, head))
-        pairs, pulls, by_value = _between_tokens(
+        pairs, pulls, by_value = between_tokens(
             dense(d_out + place, CFG), dense(d_v + place, CFG), dense(updates + place, CFG), own_v, live, CFG
         )
         gate = tl.max(log_gate(given[0], given[2], given[3], live[:, None], gates.A_log is not None), 1)

@@ -5,6 +5,7 @@ import torch
 from nibtile.gdn.common.heuristics import backward_segment_length
 from nibtile.gdn.common.launch import launch_scans
 from nibtile.gdn.params import Batch, Gradients, Rule, RuleBackwardParams, kind_of
+from nibtile.gdn.tiers.triton.backward.channel_gradients import channel_gradients
 from nibtile.gdn.tiers.triton.backward.gradients import chunk_gradients
 from nibtile.gdn.tiers.triton.backward.scans import scans_kernel
 from nibtile.gdn.tiers.triton.heuristics import backward_config
@@ -12,11 +13,13 @@ from nibtile.gdn.tiers.triton.wy import wy_terms
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.compiling import precompiled
 
+_FEWEST_FEATURES = 16  # of a key. Over fewer, the rounding errors of bf16 operands do not average out.
+
 
 @precompiled(kind_of)
 def rule_backward(params: RuleBackwardParams) -> None:
     rule, batch, grads = params.keys_first()
-    if grads.v.dtype != torch.float16:
+    if grads.v.dtype == torch.float32 or (grads.v.dtype == torch.bfloat16 and rule.k.shape[3] >= _FEWEST_FEATURES):
         _backward(rule, batch, grads)
         return
     # The state's gradient spans more than fp16's range.
@@ -29,9 +32,12 @@ def rule_backward(params: RuleBackwardParams) -> None:
 
 def _backward(rule: Rule, batch: Batch, grads: Gradients) -> None:
     gpu = gpu_of(rule.k.device)
-    config = backward_config(gpu, rule.k.shape[3], rule.v.shape[3], rule.k.element_size())
+    config = backward_config(gpu, rule.k.shape[3], rule.v.shape[3], rule.k.element_size(), rule.has_channel_gates)
     scan, wy = config.scan, wy_terms(rule, batch, config.scan.chunk, backward=True)
     (entries, tokens, heads, value_width), key_width = rule.v.shape, rule.k.shape[3]
     length = backward_segment_length(gpu, scan, entries * tokens, heads, key_width, value_width)
     trace = launch_scans(scans_kernel, rule, batch, grads, wy, scan, length, num_warps=scan.warps)
-    chunk_gradients(rule, batch, grads, wy, trace, config)
+    if rule.has_channel_gates:
+        channel_gradients(rule, batch, grads, trace, scan.chunk)
+    else:
+        chunk_gradients(rule, batch, grads, wy, trace, config)

@@ -12,6 +12,7 @@ transposed. Without `states`, the walks find maps instead: see `gdn.common.walks
 import triton
 import triton.language as tl
 
+from nibtile.gdn.common.channels import chunk_decays, scanned_vectors
 from nibtile.gdn.common.launch import SCALARS
 from nibtile.gdn.common.walks import Ends, find_walk, first_state, store_last_state
 from nibtile.gdn.tiers.triton.scan import chunk_tile, dense
@@ -29,8 +30,8 @@ def _walk(
     CFG: tl.constexpr,
     BACKWARDS: tl.constexpr,
 ) -> None:
-    """Backwards, `v` is dO."""
-    q, k, v, matrices, scalars = sources
+    """Backwards, `v` is dO, and the keys that wrote the state are the ones that read its gradient."""
+    q, k, written, v, matrices, scalars, decayed = sources
     OPERANDS: tl.constexpr = k.ptr.dtype.element_ty
     FOR_MAPS: tl.constexpr = states is None
     values, keys = walk.first_value + tl.arange(0, CFG.block_v), tl.arange(0, CFG.block_k)[None, :]
@@ -49,7 +50,11 @@ def _walk(
         solving, own = tl.load(matrix, mask=live[:, None], other=0.0), scalars + token * SCALARS
         recall = tl.load(own + rows * SCALARS, mask=live, other=0.0)[None, :]
         lasting = tl.load(own + rows * SCALARS + 3, mask=live, other=0.0)[None, :]
-        decay = tl.load(own + (tl.minimum(end - token, CFG.chunk) - 1) * SCALARS + 2)
+        if decayed is None:
+            decay, last_key = tl.load(own + (tl.minimum(end - token, CFG.chunk) - 1) * SCALARS + 2), key
+        else:
+            decay = tl.load(chunk_decays(decayed, walk.slot + index, walk.head, CFG) + keys, keys < CFG.K, 0.0)
+            last_key = chunk_tile(written, token, keys, has_keys)
 
         rounded = state.to(OPERANDS)
         if not FOR_MAPS:
@@ -66,10 +71,10 @@ def _walk(
             )
             found = tl.dot((recalled * lasting).to(OPERANDS), solving, found, input_precision=CFG.precision)
             state = tl.dot((value * reach).to(OPERANDS), query, state * decay, input_precision=CFG.precision)
-            state = tl.dot((found * -recall).to(OPERANDS), key, state, input_precision=CFG.precision)
+            state = tl.dot((found * -recall).to(OPERANDS), last_key, state, input_precision=CFG.precision)
         else:
             found = tl.dot((value - recalled * recall).to(OPERANDS), tl.trans(solving), input_precision=CFG.precision)
-            state = tl.dot((found * lasting).to(OPERANDS), key, state * decay, input_precision=CFG.precision)
+            state = tl.dot((found * lasting).to(OPERANDS), last_key, state * decay, input_precision=CFG.precision)
         if not FOR_MAPS:
             target = out + (token + rows[:, None]) * (CFG.heads * CFG.V) + values[None, :]
             tl.store(target, tl.trans(found.to(OPERANDS)), mask=has_values)
@@ -84,6 +89,7 @@ def scans_kernel(
     d_out: tl.tensor,
     matrices: tl.tensor,
     scalars: tl.tensor,
+    decayed: "tl.tuple | None",
     cu_seqlens: "tl.tensor | None",
     initial: "tl.tuple | None",
     d_final: "tl.tuple | None",
@@ -106,10 +112,12 @@ def scans_kernel(
         return
     ends = Ends(initial, d_final, d_initial, maps)
     batch, head = walk.batch, walk.head
-    q, k = moved(q, (batch, 0, head // CFG.group)), moved(k, (batch, 0, head // CFG.group))
     row, entry = head * all_tokens + batch * tokens, (batch * tokens * CFG.heads + head) * CFG.V
+    q, k, written = scanned_vectors(q, k, decayed, batch, head, row, CFG)
     matrices, scalars = matrices + row * (2 * CFG.chunk), scalars + row * SCALARS
     if walk.is_backwards:
-        _walk(walk, ends, (q, k, dense(d_out + entry, CFG), matrices, scalars), d_v + entry, states, CFG, True)
+        backwards = q, written, k, dense(d_out + entry, CFG), matrices, scalars, decayed
+        _walk(walk, ends, backwards, d_v + entry, states, CFG, True)
     else:
-        _walk(walk, ends, (q, k, moved(v, (batch, 0, head)), matrices, scalars), updates + entry, states, CFG, False)
+        forwards = q, k, written, moved(v, (batch, 0, head)), matrices, scalars, decayed
+        _walk(walk, ends, forwards, updates + entry, states, CFG, False)
