@@ -37,6 +37,7 @@ MODELS = {
     "deepseek": Model("DeepSeek-V2-Lite", "nvfp4", [(1, 512), (1, 16384), (16, 512)]),
     "gpt-oss": Model("gpt-oss-20b", "mxfp4", [(1, 512), (16, 512)]),
     "qwen": Model("Qwen3.5-9B", "nvfp4", [(1, 512), (16, 512)]),
+    "kimi": Model("Kimi-Linear, eight layers", "nvfp4", [(1, 512), (16, 512)]),
     "phi": Model("Phi-3-mini", "nvfp4", [(1, 512)]),
     "starcoder": Model("StarCoder2-3B", "nvfp4", [(1, 512)]),
 }

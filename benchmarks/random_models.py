@@ -31,6 +31,10 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         | {"first_k_dense_replace": 1, "max_position_embeddings": 163840, "n_group": 1, "topk_group": 1},
     ),
     "DeepSeek-V3.2, three layers": ("deepseek_v32", {"num_hidden_layers": 3}),  # the first, which have no experts
+    "Kimi-Linear, eight layers": (
+        "kimi_linear",
+        {"num_hidden_layers": 8, "first_k_dense_replace": 1, "mla_use_nope": True},
+    ),
     "Qwen3.5-9B": ("qwen3_5_text", {}),
     "Qwen3.5, width 2,048": (
         "qwen3_5_text",
@@ -45,7 +49,12 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 
 def config_of(name: str, layers: int | None) -> Any:
     kind, sizes = SHAPES[name]
-    return transformers.AutoConfig.for_model(kind, **sizes | ({"num_hidden_layers": layers} if layers else {}))
+    sizes = sizes | ({"num_hidden_layers": layers} if layers else {})
+    if kind == "kimi_linear":  # under the published names, which vLLM reads
+        numbers = range(1, sizes["num_hidden_layers"] + 1)
+        kinds = {"kda_layers": [each for each in numbers if each % 4], "full_attn_layers": [*numbers[3::4]]}
+        sizes["linear_attn_config"] = kinds | {"num_heads": 32, "head_dim": 128, "short_conv_kernel_size": 4}
+    return transformers.AutoConfig.for_model(kind, **sizes)
 
 
 def spread(name: str, config: Any) -> float:

@@ -19,6 +19,7 @@ PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in _DOCS)]
 PEER_NAMES = {
     "copy": "device copy",
     "cublas_bf16": "cuBLAS bf16",
+    "cudnn": "cuDNN",
     "deep_gemm": "DeepGEMM and the fastest top k",
     "expand_sdpa": "expanding for cuDNN",
     "fla": "flash-linear-attention",
@@ -26,6 +27,7 @@ PEER_NAMES = {
     "fla_unfused": "flash-linear-attention, unfused",
     "flash_attention_3": "FlashAttention-3",
     "flashinfer": "FlashInfer",
+    "flashkda": "FlashKDA",
     "flashmla": "FlashMLA",
     "flashqla": "FlashQLA",
     "flashqla_ungated": "FlashQLA, no gate",
@@ -57,6 +59,7 @@ MODEL_NAMES = {
     "deepseek": "DeepSeek-V2-Lite",
     "gpt-oss": "gpt-oss-20b",
     "qwen": "Qwen3.5-9B",
+    "kimi": "eight layers of Kimi-Linear",
     "phi": "Phi-3-mini, captured",
     "starcoder": "StarCoder2-3B, captured",
 }

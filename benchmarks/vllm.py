@@ -17,6 +17,7 @@ from benchmarks.peers import vllm
 
 BATCHES, PROMPT, LONG_PROMPT = [1, 16, 128], 512, 8192
 MODELS = GENERATED | dict.fromkeys(["v3.2", "v3.2-fp8"], Model("DeepSeek-V3.2, three layers", "bf16", []))
+MODELS["kimi"] = MODELS["kimi"]._replace(format="bf16")  # The plugin takes none of its FP4 layers.
 
 
 class Sizes(NamedTuple):
@@ -30,6 +31,7 @@ SIZES = {
     "deepseek": Sizes(4, (*Sizes(0).steps, (1, 16384))),
     "gpt-oss": Sizes(6),
     "qwen": Sizes(20),
+    "kimi": Sizes(6),
     "v3.2": Sizes(3, ((1, 32768), (16, 32768))),
     "v3.2-fp8": Sizes(3, ((1, 32768), (16, 32768), (128, 4096)), "fp8_ds_mla"),
 }

@@ -80,17 +80,20 @@ def test_the_hopper_attention_compiles_and_keeps_its_products_in_flight():
     assert sum(each["unfenced_fp8_loads"] for each in kernels if each["name"] == "hopper_attention_kernel") <= 1
 
 
-def test_the_hopper_scan_compiles_and_keeps_its_products_in_flight():
-    kernels = compiled("gdn_hopper", "sm_90")
-    assert {kernel["name"] for kernel in kernels} == {
-        "_chain_kernel",
-        *(f"hopper_{name}_kernel" for name in ("wy", "scan", "scans", "gradients")),
+@pytest.mark.parametrize(
+    ("rule", "others"),
+    [("gdn", {"_chain_kernel", "hopper_gradients_kernel"}), ("kda", {"hopper_channel_gradients_kernel"})],
+)
+def test_the_hopper_scan_compiles_and_keeps_its_products_in_flight(rule, others):
+    kernels = compiled(f"{rule}_hopper", "sm_90")
+    assert {kernel["name"] for kernel in kernels} == others | {
+        f"hopper_{name}_kernel" for name in ("wy", "scan", "scans")
     }
     counts = [kernel["waits_and_products"] for kernel in kernels if "hopper" in kernel["name"]]
     assert all(0 < 3 * waits <= products for waits, products in counts)
     # The overlap counts on this many to fill an SM. Each also takes 1 KiB for the driver.
     sizes = [kernel["shared_bytes"] for kernel in kernels if "wy" in kernel["name"]]
-    assert resident_wy_ctas(False) * (max(sizes) + 1024) <= 228 * 1024
+    assert resident_wy_ctas(rule == "kda") * (max(sizes) + 1024) <= 228 * 1024
 
 
 def test_the_hopper_gemv_compiles_and_asks_for_its_weights_before_its_wait():
@@ -99,7 +102,7 @@ def test_the_hopper_gemv_compiles_and_asks_for_its_weights_before_its_wait():
     assert all("mma.sync" in kernel["instructions"] for kernel in kernels)
 
 
-@pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "layers"])
+@pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "kda", "layers"])
 @pytest.mark.parametrize("arch", ["sm_86", "sm_120"])
 def test_the_ampere_tier_compiles_and_keeps_to_its_registers(arch, family):
     kernels = compiled(f"{family}_ampere", arch)
@@ -117,7 +120,7 @@ def test_new_lengths_and_batch_sizes_compile_nothing():
     assert found["new"] == []
 
 
-@pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "gdn_rule", "backward", "layers"])
+@pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "gdn_rule", "kda", "backward", "layers"])
 @pytest.mark.parametrize("arch", TENSOR_CORES)
 def test_kernels_compile_and_fit(arch, family):
     if arch == "sm_80" and family not in ("mla", "gdn_rule", "backward"):

@@ -14,7 +14,7 @@ import nibtile
 from nibtile.audit.comparing import same_bits
 from nibtile.audit.inputs import rule as inputs
 from nibtile.audit.inputs.views import scattered
-from nibtile.gdn import reference
+from nibtile.gdn import chunk_kda, reference
 from nibtile.gdn.tiers.hopper.heuristics import Overlap
 from nibtile.runtime import tiers
 from nibtile.runtime.device import gpu_of
@@ -269,3 +269,43 @@ def test_the_backward_at_its_edges(change):
     ((name, value),) = change.items()
     arguments["beta"] /= 2 if value == 2 else 1
     rule.check_backward(arguments | {name: arguments[name] * value})
+
+
+def check_kda(arguments, limit=None):
+    assert nibtile.tier_of(rule.check, chunk_kda, arguments, limit=limit) == "hopper"
+
+
+@pytest.mark.usefixtures("_each_tile")
+@pytest.mark.parametrize(("widths", "bound"), [((128, 128), None), ((48, 80), -5.0)])
+def test_kda_with_more_chunks_than_stages(widths, bound):
+    check_kda(inputs.in_kernel(problem((1, 250), widths=widths, by_channel=True), 16, bound))
+
+
+@pytest.mark.parametrize(("name", "change", "limit"), [("g", -torch.inf, None), ("g", 0.3, None), ("beta", 1.15, 3e-2)])
+def test_kda_beside_the_scan_with_chunks_that_go_by_columns(force, name, change, limit):
+    force(overlap=Overlap(1, 1))
+    arguments = problem((2, 70), (1, 2), by_channel=True)
+    arguments[name][1, 5:45, 1] += change
+    check_kda(arguments, limit or (3e-2 if change > 0 else None))
+
+
+def test_kdas_split_in_both_directions(monkeypatch, force):
+    force(may_split=True, overlap=None)
+    monkeypatch.setattr("nibtile.gdn.common.launch.segment_length", lambda *args: 64)
+    monkeypatch.setattr("nibtile.gdn.tiers.hopper.heuristics.backward_segment_length", lambda *args: 64)
+    monkeypatch.setattr("nibtile.gdn.tiers.hopper.heuristics.NARROW_WHOLE_SEGMENTS", 0)
+    monkeypatch.setattr(importlib.import_module("nibtile.gdn.tiers.triton.ops"), "rule_backward", None)
+    arguments = problem([30, 0, 260], rate=1e-5, by_channel=True)
+    arguments["k"][..., 32:] = 0
+    check_kda(arguments)
+    rule.check_backward(arguments, chunk_kda)
+
+
+@pytest.mark.parametrize(
+    ("heads", "widths", "bound"), [((2, 2), (128, 128), None), ((1, 1), (48, 80), -5.0), ((1, 2), (64, 144), None)]
+)
+def test_kdas_gradients_of_raw_gates(monkeypatch, heads, widths, bound):
+    """The last takes the `triton` tier's kernel, on the states as the Hopper scans leave them."""
+    monkeypatch.setattr(importlib.import_module("nibtile.gdn.tiers.triton.ops"), "rule_backward", None)
+    arguments = problem([100, 0, 1], heads, widths, by_channel=True)
+    rule.check_backward(inputs.in_kernel(arguments, 16, bound), chunk_kda)

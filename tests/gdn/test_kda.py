@@ -203,7 +203,13 @@ def test_any_packing_with_gradients(device, lengths, rate):
     torch.manual_seed(0)
     arguments = in_kernel(problem(device, [*lengths, 9]), rate)
     check(chunked, arguments)
-    check_backward(arguments)
+    found, seeds = gradients(partial(chunked, output_final_state=True), arguments)
+    expected, _ = gradients(rule.rule_definition, arguments, seeds, wide=True)
+    # One head's is a single sum of terms of both signs, which may be near zero by chance. So they give its scale.
+    raw, error = arguments["g"] + arguments["dt_bias"], found.pop("A_log") - expected["A_log"]
+    terms = expected["g"] * torch.nn.functional.softplus(raw) / raw.sigmoid()
+    assert error.abs() <= GRADIENTS[torch.bfloat16] * max(terms.norm(), terms.sum().abs())
+    assert all(relative_error(found[name], expected[name]) <= GRADIENTS[torch.bfloat16] for name in found)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

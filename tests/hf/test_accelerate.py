@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import nibtile
 from nibtile.audit.comparing import relative_error
 from nibtile.nn import FP4Linear
-from tests.support.models import DELTA_MODELS, LATENT_MODELS, logits_of, tiny, tokens, transformers
+from tests.support.models import DELTA_MODELS, KDA_MODELS, LATENT_MODELS, logits_of, tiny, tokens, transformers
 
 hf = nibtile.hf
 KINDS = [*LATENT_MODELS, *DELTA_MODELS]
@@ -68,7 +68,8 @@ def test_generation_matches_stock(kind, where):
     with Calls() as names:
         assert_same_generation(stock, ours, torch.ones(2, 7, dtype=torch.long))
     delta = {"gdn_conv", "gdn_chunked_rule", "gdn_recurrent_rule", "gdn_norm"}
-    assert names == (delta if kind in DELTA_MODELS else {"mla_prefill", "mla_attention"})
+    latent = {"mla_prefill", "mla_attention"}
+    assert names == (delta if kind in DELTA_MODELS else latent | delta if kind in KDA_MODELS else latent)
     for cache in "dynamic", "static":
         assert_same_generation(stock, ours, LEFT_PADDED.long(), cache_implementation=cache)
         assert_same_generation(stock, ours, LEFT_PADDED.long(), cache_implementation=cache, num_beams=3)
@@ -219,9 +220,10 @@ def test_a_copy_is_accelerated_and_has_its_own_weights(kind, clone):
 
 
 def test_the_report_gives_reasons():
-    report = hf.accelerate(tiny("kimi_linear"))
+    (hybrid := tiny("kimi_linear")).model.layers[0].self_attn.extra = torch.nn.Identity()
+    report = hf.accelerate(hybrid)
     assert report.changed == {"model.layers.1.self_attn": "MLA attention"}
-    assert "a gate for each feature" in report.left["model.layers.0.self_attn"]
+    assert "parts that nibtile does not know" in report.left["model.layers.0.self_attn"]
     sparse = tiny("deepseek_v32", index_head_dim=256)
     before = logits_of(sparse)
     assert str(hf.accelerate(sparse)).startswith("left model.layers.*.self_attn (2): its indexer has too many")

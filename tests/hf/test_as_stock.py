@@ -53,8 +53,9 @@ def test_boundaries_that_make_no_sense(boundaries, cause):
         pair("qwen3_5_text")[1](tokens(2, 6), cu_seq_lens_q=torch.tensor(boundaries))
 
 
-def test_boundaries_and_a_mask_of_four_axes_both_count():
-    (stock, ours), ids, mask = pair("youtu"), tokens(1, 9), torch.randn(1, 1, 9, 9)
+@pytest.mark.parametrize("kind", ["youtu", "kimi_linear"])
+def test_boundaries_and_a_mask_of_four_axes_both_count(kind):
+    (stock, ours), ids, mask = pair(kind), tokens(1, 9), torch.randn(1, 1, 9, 9)
     parts = slice(4), slice(4, 9)
     expected = torch.cat([logits_of(stock, input_ids=ids[:, at], attention_mask=mask[..., at, at]) for at in parts], 1)
     found = logits_of(ours, input_ids=ids, attention_mask=mask, cu_seq_lens_q=torch.tensor([0, 4, 9]))

@@ -22,7 +22,7 @@ from nibtile.runtime.building import BuildError
 from tests.support import generation
 from tests.support.generation import FAMILIES, OPTIONS, cache_of, doubled, recorded, stock_generate
 from tests.support.helpers import skip_without_the_hub
-from tests.support.models import add_tokenizer, multimodal, transformers
+from tests.support.models import WITH_KDA, add_tokenizer, multimodal, transformers
 from tests.support.models import tokens as tokens_on
 
 pytest.importorskip("triton")
@@ -151,7 +151,7 @@ def test_later_prompts_of_one_length_replay_plans(kind, format):
         check(model, tokens(2, 40).roll(shift), max_new_tokens=2)
 
 
-_NAMES = {"gemma3": "gemma3_text"}
+_NAMES = {"gemma3": "gemma3_text", "glm5_next": "glm5_next_text"}
 _WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 _CAPTURED = [_NAMES.get(each, each) for each in eligible.CAPTURED[len(eligible.FAMILIES) :]]
 
@@ -160,7 +160,12 @@ _CAPTURED = [_NAMES.get(each, each) for each in eligible.CAPTURED[len(eligible.F
     ("kind", "changes"),
     [
         *(
-            (each, _WINDOWS if each in ("gemma3_text", "olmo3", "cohere2", "exaone4", "ministral") else {})
+            (
+                each,
+                _WINDOWS
+                if each in ("gemma3_text", "olmo3", "cohere2", "exaone4", "ministral")
+                else WITH_KDA.get(each, {}),
+            )
             for each in _CAPTURED
         ),
         *((each, {"hidden_act": "gelu"}) for each in ("llama", "qwen2_moe", "deepseek_v3", "qwen3_5_text")),

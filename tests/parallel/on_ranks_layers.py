@@ -202,6 +202,13 @@ def test_a_gated_delta_sequence(dtype, rate):
     check_segments(parallel.gated_delta_rule, rule_definition, arguments, ["q", "k", "v", "g", "beta"], limits)
 
 
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.bfloat16, None), (torch.float32, -5.0)])
+def test_a_kda_sequence(dtype, bound):
+    arguments = rule.in_kernel(rule.problem(DEVICE, (2, 150), (2, 2), (64, 80), dtype, by_channel=True), 1, bound)
+    limits = CHUNKED[dtype], GRADIENTS[dtype]
+    check_segments(parallel.gated_delta_rule, rule_definition, arguments, ["q", "k", "v", "g", "beta"], limits)
+
+
 @pytest.mark.parametrize("kept", [None, 3, 6])
 def test_its_convolution(kept):
     arguments = {"x": torch.randn(2, 150, 5), "weight": torch.randn(5, 4), "bias": torch.randn(5)}

@@ -36,6 +36,7 @@ FAMILIES = {
     "deepseek_v3": GROUPED,
     "glm4_moe_lite": {},
     "youtu": {},
+    "kimi_linear": {},
 }
 OPTIONS = {"max_new_tokens": 6, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
 

@@ -196,8 +196,8 @@ def import_modelled(package):
     ampere = _module(mma_v2=lambda left, right, acc: (tl.dot(left, right) + acc).to(acc.dtype))
     helpers = _module(barrier=_nothing, cp_async=_cp_async, opaque_zero=lambda: 0, load_acquiring=_load_acquiring)
     helpers.prefetch = lambda addresses, mask, vector: tl.load(addresses, mask)
-    helpers.in_pairs = lambda values: values
-    helpers.thread_numbers = _nothing
+    helpers.in_pairs = helpers.pinned = lambda values, may_move=True: values
+    helpers.thread_numbers = helpers.run_ptx = helpers.IN_ORDER = _nothing
     helpers.sm_id = lambda: tl.program_id(0) % 2
     stand_ins = {
         "triton.experimental": _module(gluon=gluon),

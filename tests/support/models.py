@@ -33,6 +33,8 @@ _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _INDEXER |= {"indexer_budget": 64, "indexer_compress_ratio": 2}
 _NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 32, "heads_per_ngram": 2, "ngram_vocab_size_base": 100}
 
+_KDA = _HYBRID | {"linear_head_dim": 16, "linear_num_heads": 2}
+
 LATENT_MODELS = {
     "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None},
     "deepseek_v3": _DEEPSEEK | {"rope_parameters": _YARN, "max_position_embeddings": 32},
@@ -40,8 +42,8 @@ LATENT_MODELS = {
     "youtu": _LATENT,
     "minicpm3": _LATENT,
     "kimi_linear": _LATENT
-    | _HYBRID
-    | {"q_lora_rank": None, "linear_head_dim": 16, "linear_num_heads": 2}
+    | _KDA
+    | {"q_lora_rank": None}
     | {"num_experts": 4, "num_experts_per_token": 2, "moe_intermediate_size": 32},
     "mistral4": _DEEPSEEK
     | {"head_dim": 40, "max_position_embeddings": 32}
@@ -61,6 +63,10 @@ DELTA_MODELS = {
     | _NGRAMS
     | {"hc_count": 2, "hc_lowrank": 16, "split_ngram_parts": 2, "output_gate_type": "sigmoid"},
     "olmo_hybrid": _DELTA | {"linear_num_key_heads": 4, "linear_value_head_dim": 16},
+}
+KDA_MODELS = {
+    "kimi_linear": LATENT_MODELS["kimi_linear"],
+    "bailing_hybrid": _DEEPSEEK | _KDA | {"num_local_experts": 4},
 }
 _OTHERS = {
     "llama": {"attention_bias": True},
@@ -96,9 +102,22 @@ SPARSE_MODELS = {
 }
 
 
+WITH_KDA = {  # changes that give a family KDA layers
+    "kimi_linear": {},
+    "bailing_hybrid": {},
+    "glm5_next_text": _KDA
+    | {
+        "layer_types": ["linear_attention", *["deepseek_sparse_attention"] * 2],
+        "indexer_types": ["full", "full", "shared"],
+    },
+}
+
+
 def tiny(kind, dtype=torch.float32, **changes):
     """No weight is left at 0 or 1, where leaving it out would not show."""
-    sizes = _COMMON | (LATENT_MODELS | DELTA_MODELS | SPARSE_MODELS | _OTHERS).get(kind, {}) | changes
+    sizes = _COMMON | (LATENT_MODELS | DELTA_MODELS | KDA_MODELS | SPARSE_MODELS | _OTHERS).get(kind, {}) | changes
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this release of transformers has no {kind}")
     config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(sizes)))
     torch.manual_seed(0)
     if kind == "mistral4":

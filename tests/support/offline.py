@@ -324,6 +324,26 @@ def compile_gdn_ampere(gpu):
     long_packed_rule((1, 2), trained(gdn.chunk_gated_delta_rule))
 
 
+def kda(batch=1, heads=2, widths=(128, 128), dtype=BF16, operator=gdn.chunk_kda, **options):
+    k, v = (empty(batch, 1200, heads, width, dtype=dtype) for width in widths)
+    raw = {"use_gate_in_kernel": True, "A_log": empty(heads), "dt_bias": empty(heads * widths[0])}
+    operator(k, k, v, k, empty(batch, 1200, heads), use_qk_l2norm_in_kernel=True, **raw | options)
+
+
+def compile_kda(gpu):
+    kda(heads=32, operator=trained(gdn.chunk_kda))
+    kda(operator=gdn.fused_recurrent_kda, lower_bound=-5.0)
+
+
+def compile_kda_hopper(gpu):
+    kda(8, 32, operator=trained(gdn.chunk_kda))
+    kda(1, 24, lower_bound=-5.0)  # in narrow tiles, beside the scan
+
+
+def compile_kda_ampere(gpu):
+    kda(heads=32, operator=trained(gdn.chunk_kda))
+
+
 def compile_gdn(gpu):
     for chunk, dtype in itertools.product([16, 32, 64], [BF16, FP32]):
         solve(chunk=chunk, dtype=dtype)

@@ -18,6 +18,8 @@ _DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 
 _DELTA |= {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
 _SPARSE = _LATENT | {"q_lora_rank": 256, "index_topk": 512, "index_head_dim": 128, "index_n_heads": 32}
 _SPARSE |= {"first_k_dense_replace": 3, "mlp_layer_types": ["dense"] * 3, "num_hidden_layers": 3}
+_KDA = _LATENT | {"linear_head_dim": 128, "linear_num_heads": 4, "num_hidden_layers": 3}
+_KDA |= {"layer_types": _DELTA["layer_types"], "mlp_layer_types": ["dense"] * 3}
 # The type, its sizes and the producer, which is None for bf16.
 MODELS = {
     "llama": ("llama", {"head_dim": 64}, "compressed-tensors"),
@@ -40,6 +42,7 @@ MODELS = {
         _SPARSE | {"indexer_rope_interleave": True, "num_attention_heads": 32, "num_key_value_heads": 32},
         None,
     ),
+    "kimi": ("kimi_linear", _KDA, None),
     "hy": ("hy_v4", _SPARSE, None),
 }
 
@@ -56,6 +59,8 @@ def write(name, folder, seed=0):
             parameter.data -= 4
     if producer is None:
         edit_tensors(saved(model, folder), _as_published)
+        if name == "kimi":
+            _write_kimis_config(folder)
         add_tokenizer(folder)
         return model.float()
     if producer == "compressed-tensors":
@@ -78,10 +83,25 @@ def write(name, folder, seed=0):
 
 
 def _as_published(tensors):
-    """transformers saves some of hy_v4's under other names than it loads."""
+    """transformers saves some of hy_v4's and kimi_linear's under other names than it loads."""
     for label in list(tensors):
         name = re.sub(r"hc_pre\.(hc_\w+_layer)", r"\1.hc_pre", label).replace("model.hc_pre.", "model.")
+        name = re.sub(r"block_sparse_moe\.(\w+_proj)", r"mlp.\1", name)
         tensors[name.replace("mlp.linear_gate", "mlp.gate_proj")] = tensors.pop(label)
+
+
+def _write_kimis_config(folder):
+    """vLLM reads only the published names, whose layers count from 1."""
+    config = json.loads((folder / "config.json").read_text())
+    layers = {
+        "kda_layers": [1, 2],
+        "full_attn_layers": [3],
+        "num_heads": 4,
+        "head_dim": 128,
+        "short_conv_kernel_size": 4,
+    }
+    config |= {"linear_attn_config": layers, "mla_use_nope": True, "first_k_dense_replace": 3}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def values_of(folder):

@@ -21,7 +21,7 @@ from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 import nibtile.vllm
 from nibtile.gdn import reference as gdn_reference
-from nibtile.vllm import gdn, internals, loading, settings
+from nibtile.vllm import delta_layers, gdn, internals, kda, loading, settings
 from tests.support.models import edit_tensors
 from tests.vllm import checkpoints
 
@@ -227,18 +227,27 @@ class Requests:
     """Three sequences through a gated delta layer, each with its own slot. Slot 0 is vLLM's null block."""
 
     def __init__(self, config):
-        self.config, self.layer = config, load(config).model.layers[0].linear_attn
-        assert type(self.layer) is internals.NibtileGatedDeltaNet
+        self.config, self.layer = config, self.layer_of(load(config).model.layers[0])
         shapes = zip(self.layer.get_state_shape(), self.layer.get_state_dtype(), strict=True)
         self.layer.kv_cache = tuple(torch.full((6, *shape), torch.nan, dtype=dtype) for shape, dtype in shapes)
         spec = self.layer.get_kv_cache_spec(config)
         self.builder = GDNAttentionMetadataBuilder(spec, [self.layer.prefix], config, torch.device("cpu"))
-        self.inputs = [torch.randn(3, 80, width).bfloat16() for width in (1024, 4, 4)]
-        mixed, b, a = (each.double() for each in self.inputs)
+        self.inputs, self.expected = self.problem()
+
+    def layer_of(self, block):
+        assert type(block.linear_attn) is delta_layers.NibtileGatedDeltaNet
+        return block.linear_attn
+
+    def run(self, *tensors):
+        self.layer._forward_core(*tensors)
+
+    def problem(self):
+        inputs = [torch.randn(3, 80, width).bfloat16() for width in (1024, 4, 4)]
+        mixed, b, a = (each.double() for each in inputs)
         mixed = gdn_reference.conv(mixed, self.layer.conv1d.weight[:, 0].double(), activation="silu")[0]
         q, k, v = mixed.unflatten(2, (-1, 128)).split([2, 2, 4], 2)
         g = -self.layer.A_log.exp() * torch.nn.functional.softplus(a + self.layer.dt_bias)
-        self.expected = gdn_reference.rule(q, k, v, g, b.sigmoid(), use_qk_l2norm_in_kernel=True)[0]
+        return inputs, gdn_reference.rule(q, k, v, g, b.sigmoid(), use_qk_l2norm_in_kernel=True)[0]
 
     def check(self, *spans, padding=0, checkpoints=None):
         """A span is a sequence, its slot, and its first and last token."""
@@ -251,9 +260,42 @@ class Requests:
         )
         out = torch.full(expected.shape, torch.nan).bfloat16()
         with set_forward_context({self.layer.prefix: self.builder.build(0, batch)}, self.config):
-            self.layer._forward_core(*inputs, out)
+            self.run(*inputs, out)
         assert_close(out[: len(out) - padding], expected[: len(out) - padding], 2e-2)
         assert all(pool[0].isnan().all() for pool in self.layer.kv_cache)
+
+
+class KdaRequests(Requests):
+    def layer_of(self, block):
+        assert type(block.self_attn) is delta_layers.NibtileKda
+        return block.self_attn
+
+    def run(self, mixed, g, gate, beta, out):
+        self.layer._forward(mixed_qkv=mixed, g1=g[None], g2=gate, beta=beta[None], core_attn_out=out[None])
+
+    def problem(self):
+        inputs, layer = (
+            [torch.randn(3, 80, *shape).bfloat16() for shape in ((1536,), (4, 128), (4, 128), (4,))],
+            self.layer,
+        )
+        mixed, g, gate, beta = (each.double() for each in inputs)
+        mixed = gdn_reference.conv(mixed, layer.conv1d.weight[:, 0].double(), activation="silu")[0]
+        g = -layer.A_log.exp()[:, None] * torch.nn.functional.softplus(g + layer.dt_bias.view(4, 128))
+        out, _ = gdn_reference.rule(*mixed.unflatten(2, (3, 4, 128)).unbind(2), g, beta.sigmoid(), None, None, True)
+        return inputs, gdn_reference.norm(out, gate, layer.o_norm.weight, layer.o_norm.eps, "sigmoid")
+
+
+def test_kda_goes_on_from_vllms_pools_and_takes_turns_with_its_step(written, monkeypatch):
+    config = config_for(written("kimi")[0], enable_prefix_caching=True, block_size=64)
+    with as_rank(config):
+        requests = KdaRequests(config)
+        requests.check((0, 2, 0, 9), (1, 1, 0, 20))
+        requests.check((0, 2, 9, 10), (1, 1, 20, 21), padding=2)
+        requests.check((0, 2, 10, 11), (1, 1, 21, 30), (2, 3, 0, 70), checkpoints={2: (64, 5)})
+        requests.check((2, 3, 70, 71), (2, 5, 64, 69))  # the second is another request, from the cached prefix
+        monkeypatch.setattr(kda, "MOST_STATES", 0)
+        requests.check((1, 1, 30, 31), (0, 2, 11, 12))
+        requests.check((0, 2, 12, 15))
 
 
 def test_the_gated_delta_rule_goes_on_from_vllms_pools(written, monkeypatch):

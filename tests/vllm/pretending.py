@@ -18,6 +18,7 @@ from vllm.model_executor.kernels.linear.nvfp4 import cutlass, humming
 from vllm.model_executor.layers.fused_moe.experts import fused_humming_moe, gpt_oss_triton_kernels_moe
 from vllm.model_executor.layers.mamba.ops import causal_conv1d
 from vllm.model_executor.model_loader import get_model
+from vllm.models.kimi_k3.nvidia.ops.third_party.kda import fused_recurrent as kdas_step
 from vllm.platforms import current_platform
 from vllm.third_party.flash_linear_attention.ops import fused_recurrent
 from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -59,7 +60,8 @@ fused_humming_moe.HummingIndexedExperts.is_supported_config = staticmethod(lambd
 humming.HummingNvFp4LinearKernel.executed_activation_key = staticmethod(lambda key: None)
 cutlass.CutlassNvFp4LinearKernel.is_supported = staticmethod(lambda *args: (False, "it needs sm_100"))
 causal_conv1d._causal_conv1d_fwd_kernel = _WithCopiedGrid(causal_conv1d._causal_conv1d_fwd_kernel)
-fused_recurrent.exp = lambda x: fused_recurrent.tl.exp(x)  # The interpreter does not see an alias.
+fused_recurrent.exp = kdas_step.exp = lambda x: fused_recurrent.tl.exp(x)  # The interpreter does not see an alias.
+kdas_step.log = lambda x: kdas_step.tl.log(x)
 IS_MEASURED, settings.is_measured = settings.is_measured, lambda device: True
 torch.accelerator.max_memory_allocated = lambda: 0
 

@@ -137,6 +137,15 @@ def test_it_is_as_right_as_plain_vllm_and_reloads(name, tmp_path):
     assert name == "qwen" or (all(folders) and not set.intersection(*folders))  # vLLM does not compile Qwen3.5
 
 
+def test_kimi_linear_is_as_right_as_in_plain_vllm(tmp_path):
+    values = checkpoints.write("kimi", tmp_path)
+    ours, plain = run_engines(tmp_path, rounds(), [{}, {"NIBTILE_VLLM": "0"}])
+    assert taken(ours["log"]) == ["2 gated delta layers"]
+    assert ours["called"] >= {"step", "_advance"}
+    assert check(values, ours) < 1.25 * check(values, plain)
+    assert ours["rounds"][1][0]["cached"] > 1000
+
+
 @pytest.mark.parametrize(
     "options",
     [{"enforce_eager": True}, {"compilation_config": OPTIONS["compilation_config"] | {"cudagraph_mode": "PIECEWISE"}}],

@@ -127,7 +127,7 @@ TABLE = SMALL | FULL_SIZE
 STEP: dict[str, Maker] = {
     f"generate, {each.__name__}": each
     for each in (layers.experts, layers.batch, layers.attention, layers.delta, layers.sampling)
-}
+} | {"generate, KDA": partial(layers.delta, widths=(72, 128), activation="sigmoid", kda=True)}
 FP8: dict[str, Maker] = {
     "an FP8 layer, one row": partial(fp8.linear, m=1),
     "an FP8 layer": fp8.linear,

@@ -4,7 +4,7 @@ import importlib.util
 from dataclasses import replace
 from typing import NamedTuple
 
-from nibtile.bench.cases import experts, fp4, gdn, indexer, mla
+from nibtile.bench.cases import experts, fp4, gdn, indexer, kda, mla
 from nibtile.bench.peers import humming, marlin, pytorch
 from nibtile.bench.timing import Case, Prepare, on_tier
 from nibtile.fp4.experts import used_experts
@@ -76,6 +76,7 @@ def _gdn() -> list[Entry]:
         _entry("gdn.chunk_gated_delta_rule", sizes, gdn.rule_case("forward", prompt), result),
         _entry("its forward and backward", sizes, training, 2 * result + training.read_bytes),
         _entry("gdn.fused_recurrent_gated_delta_rule", "B=32 H=16 HV=32", decode, decode.read_bytes),
+        _entry("gdn.chunk_kda", "T=2048 H=32", kda.kda_case("kda_softplus", (1, 2048, 32)), result),
         _entry("gdn.causal_conv1d", "T=2048 channels=8192", conv, conv.read_bytes, pytorch.conv),
         _entry("gdn.gated_rms_norm", "T=2048 HV=32", norm, result, pytorch.norm),
     ]

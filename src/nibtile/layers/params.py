@@ -45,7 +45,7 @@ class Recurrence(NamedTuple):
     taps: Tensor  # [channels, taps]
     taps_bias: Tensor | None
     A_log: Tensor
-    dt_bias: Tensor
+    dt_bias: Tensor  # [heads], or KDA's [heads, K]
     norm: Norm
     activation: str  # of the norm's gate
 

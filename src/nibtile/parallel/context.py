@@ -46,6 +46,8 @@ def gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """`gdn.chunk_gated_delta_rule` on sequences of which each rank, in order, holds a segment of any length.
 
+    With a `g` of `[B, T, HV, K]` it is `gdn.chunk_kda`.
+
     A segment takes a state S to `S_zero + Phi S`, and its results are linear in S too. K more values, which are zero
     and whose state starts as the identity, give both in one call. The ranks then exchange these maps.
 
@@ -66,7 +68,8 @@ def gated_delta_rule(
         states = [(initial_state.mT if v_first else initial_state).float()]
 
     identity = pad(torch.eye(key_width, device=v.device), (value_width, 0)).expand(batch, heads, -1, -1)
-    outs, own_map = gdn.chunk_gated_delta_rule(
+    rule: Any = gdn.chunk_kda if getattr(g, "ndim", 0) == 4 else gdn.chunk_gated_delta_rule
+    outs, own_map = rule(
         q, k, pad(v, (0, key_width)), g, beta, initial_state=identity, output_final_state=True, **options
     )
     assert own_map is not None

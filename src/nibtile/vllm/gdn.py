@@ -5,7 +5,17 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from nibtile.gdn.params import Batch, ConvParams, Rule, RuleParams, chunked_op, conv_op, recurrent_op
+from nibtile.gdn.params import (
+    Batch,
+    ConvParams,
+    NormParams,
+    Rule,
+    RuleParams,
+    chunked_op,
+    conv_op,
+    norm_op,
+    recurrent_op,
+)
 from nibtile.runtime.plans import planned
 
 MOST_STATES = 128  # requests times heads of a step. At 512, vLLM's two kernels were 2 us faster inside its graph.
@@ -31,10 +41,11 @@ def step(
     pool: Tensor,
     slots: Tensor,
     out: Tensor,
+    lower_bound: float | None = None,
 ) -> None:
     """One token of each request. `x` has q, k and v side by side, and `slots` count from the pools' second.
 
-    The rule prefetches its states while the convolution runs.
+    KDA's `a` has a gate for each channel. The rule prefetches its states while the convolution runs.
     """
     mixed = x.new_empty(len(x), 1, x.shape[1])
     conv_op(ConvParams(x[:, None], taps.flatten(1), None, True, Batch(None, None, slots, None, mixed, windows[1:])))
@@ -42,7 +53,9 @@ def step(
     keys = (x.shape[1] - heads * value_width) // 2
     q, k, v = mixed.split_with_sizes([keys, keys, heads * value_width], -1)
     q, k, v = q.unflatten(2, (-1, key_width)), k.unflatten(2, (-1, key_width)), v.unflatten(2, (heads, -1))
-    rule = Rule(q, k, v, a[:, None], b[:, None], A_log, dt_bias, key_width**-0.5, True, 1)
+    rule = Rule(
+        q, k, v, a[:, None], b[:, None], A_log, dt_bias.view(a.shape[1:]), key_width**-0.5, True, 1, lower_bound
+    )
     recurrent_op(RuleParams(rule, True, Batch(None, None, slots, None, out[:, None], pool[1:])))
 
 
@@ -70,3 +83,9 @@ def dry_runs(key_heads: int, heads: int, width: int, device: torch.device) -> tu
             _chunked(new(heads, width, width, dtype=torch.float32), keys, keys, values, gates, gates, values)
 
     return (key_heads, heads, width), call
+
+
+@planned
+def normalise(x: Tensor, gate: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    """With KDA's sigmoid."""
+    norm_op(NormParams(x, gate, weight, eps, False, out))

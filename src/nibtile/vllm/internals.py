@@ -16,7 +16,6 @@ from vllm.model_executor.kernels.linear.nvfp4.humming import HummingNvFp4LinearK
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
-from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as qwen
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.layers.quantization import modelopt, mxfp4
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
@@ -26,7 +25,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.schemes import C
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm.model_executor.utils import move_parameter
 
-from nibtile.vllm import gdn, indexer, mla, sparse
+from nibtile.vllm import delta_layers, indexer, mla, sparse
 from nibtile.vllm.experts import NibtileExperts, options_of
 from nibtile.vllm.linear import LinearKernel
 from nibtile.vllm.warming import DryRuns
@@ -160,72 +159,6 @@ def _take_mla(layer: Any, parent: Any) -> DryRuns | None:
     return _compiled_later
 
 
-class NibtileGatedDeltaNet(qwen.QwenGatedDeltaNetAttention):
-    """In a step with a prompt, vLLM keeps the convolution and the requests that decode."""
-
-    def _forward_core_decode_non_spec(
-        self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, attn_metadata: Any
-    ) -> None:
-        rows, (windows, pool) = slice(attn_metadata.num_actual_tokens), self.kv_cache[:2]
-        if attn_metadata.num_actual_tokens * pool.shape[1] > gdn.MOST_STATES:
-            return super()._forward_core_decode_non_spec(mixed_qkv, b, a, core_attn_out, attn_metadata)
-        weights = self.conv1d.weight.data, self.A_log.data, self.dt_bias.data
-        states = (
-            windows if qwen.is_conv_state_dim_first() else windows.mT,
-            pool,
-            self._shifted_slots(attn_metadata)[rows],
-        )
-        return gdn.step(mixed_qkv[rows], a[rows], b[rows], *weights, *states, core_attn_out[rows])
-
-    def _shifted_slots(self, metadata: Any) -> Tensor:
-        """Less one, since padding has slot 0, which must stay as it is.
-
-        The first layer to meet them shifts them for the others. It does so at each pass, since vLLM may capture a
-        graph with the metadata that it warmed up with.
-        """
-        slots = metadata.non_spec_state_indices_tensor
-        first, source, _ = getattr(metadata, "nibtile_slots", (self, None, None))
-        if first is self or source is not slots:
-            metadata.nibtile_slots = self, slots, slots - 1
-        return metadata.nibtile_slots[2]
-
-    def _forward_flashinfer_prefill(
-        self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, attn_metadata: Any, **others: Any
-    ) -> Tensor:
-        batch, pool, out = attn_metadata, others["ssm_state"], others["output"][None]
-        if not gdn.suits_prompts(batch.num_prefills, q.shape[1], v.shape[2]):
-            return super()._forward_flashinfer_prefill(q, k, v, g, beta, attn_metadata, **others)
-        rows = q, k, v, g.clamp_min(torch.finfo(g.dtype).tiny).log_(), beta, out  # FlashInfer's gate is no logarithm
-        slot, plan = batch.prefill_state_indices, batch.flashinfer_checkpoint_plan
-        state = pool[slot].float().where(batch.prefill_has_initial_state, 0)
-        offset = 0 if plan is None else batch.checkpoint.offsets[-1]  # at which the prefix cache keeps a state
-        state = gdn.advance(state, rows, 0, offset)
-        if plan is not None:
-            self._checkpoint_exporter.export(
-                batch.checkpoint,
-                raw_qkv=others["conv_input"],
-                conv_state=others["conv_state"],
-                cu_seqlens=batch.non_spec_query_start_loc,
-                recurrent_checkpoint=state.to(pool.dtype),
-                recurrent_state=pool,
-                recurrent_rows=plan.rows,
-            )
-        pool[slot] = gdn.advance(state, rows, offset, q.shape[1]).to(pool.dtype)
-        return out
-
-
-def _take_gdn(layer: Any, parent: Any) -> DryRuns | None:
-    if type(layer) is not qwen.QwenGatedDeltaNetAttention or not layer.enable_packed_recurrent_decode:
-        return None
-    if layer.gdn_prefill_backend != "flashinfer":  # which vLLM takes for heads of 128 features, the measured ones
-        return None
-    if layer.conv1d.bias is not None or layer.activation not in ("silu", "swish"):
-        return None
-    layer.__class__ = NibtileGatedDeltaNet
-    heads = layer.num_k_heads // layer.tp_size, layer.num_v_heads // layer.tp_size
-    return functools.partial(gdn.dry_runs, *heads, layer.head_k_dim, layer.A_log.device)
-
-
 # By name, since importing one model's code costs all others time.
 _SPARSE_KERNELS = {
     "vllm.v1.attention.backends.mla.flashattn_mla_sparse.FlashAttnMLASparseImpl": sparse.ForFlashAttention,
@@ -280,7 +213,7 @@ _TAKERS: dict[str, Callable[[Any, Any], DryRuns | None]] = {
     "mla": _take_mla,
     "sparse": _take_sparse,
     "indexer": _take_indexer,
-    "gdn": _take_gdn,
+    "gdn": delta_layers.take,
 }
 
 

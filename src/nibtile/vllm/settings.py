@@ -43,7 +43,7 @@ def obstacles_in(model: torch.nn.Module) -> dict[str, str]:
     tuned = {each.split(".")[2] for each in sources if each.startswith("vllm.models.")} - {"common", "qwen3_5"}
     if not type(model).__module__.startswith("vllm."):
         return dict.fromkeys(KINDS, "the model's code is not vLLM's")
-    known = ("sparse", "indexer") if tuned & _SPARSE_MODELS else ()
+    known = ("sparse", "indexer") if tuned & _SPARSE_MODELS else ("gdn",) if "kimi_k3" in tuned else ()
     return {kind: "vLLM has kernels of its own for this model" for kind in KINDS if tuned and kind not in known}
 
 
@@ -91,7 +91,9 @@ def obstacles_by_kind(config: VllmConfig, model: ModelConfig) -> dict[str, str]:
             **sparse,
         },
         "gdn": {
-            named: config.additional_config.get("gdn_prefill_backend", "auto") != "auto"
+            named: any(
+                config.additional_config.get(f"{each}_prefill_backend", "auto") != "auto" for each in ("gdn", "kda")
+            )
             or "VLLM_GDN_DECODE_KERNEL" in os.environ,
             "speculative decoding is enabled": config.speculative_config is not None,
             "ReplaySSM is enabled": config.cache_config.use_replayssm,

@@ -1,5 +1,6 @@
 """The sweep's layers of the gated delta rule."""
 
+import itertools
 from collections.abc import Iterator
 from random import Random
 from typing import Any
@@ -52,6 +53,23 @@ def _rules(gpu: Gpu, random: Random) -> Iterator[Layer]:
         fixed["pool"] = None if fixed["packed"] else random.choice((None, "sequences", "tokens"))
         reached = [{"block_k": step.block_k, "block_v": step.block_v, "num_warps": step.warps}]
         yield Layer("triton", gdn.recurrent, fixed, within(batch=(4, 30), tokens=(1, 5)), reached)
+
+
+def _kda(gpu: Gpu, random: Random) -> Iterator[Layer]:
+    """It has the scalar rule's tiles, so one layer for each kind of gate, direction and tier."""
+    tiers = ["triton", *["hopper"] * (gpu.capability == 90), *["ampere"] * gpu.has_only_mma_sync]
+    for tier, backward, (raw, bound) in itertools.product(
+        tiers, (False, True), ((False, None), (True, None), (True, -5.0))
+    ):
+        fixed = _options(random) | {"kda": True, "backward": backward, "raw": raw, "bound": bound}
+        if tier == "triton":
+            fixed |= {"widths": (random.choice(_KEYS), random.choice(_VALUES[1:])), "dtype": random.choice(FLOATS)}
+        else:
+            fixed |= {"widths": (random.choice((48, 64, 112, 128)), random.choice((80, 128, 208) if raw else (128,)))}
+            fixed |= {} if raw else {"heads": (3, 3)}  # as Hopper's own gradients need
+        yield Layer(tier, gdn.chunked, fixed, _SHORT)
+    fixed = _options(random) | {"kda": True, "widths": random.choice(_WIDTHS), "packed": False, "pool": "tokens"}
+    yield Layer("triton", gdn.recurrent, fixed, within(batch=(4, 30), tokens=(1, 5)))
 
 
 def _solves(gpu: Gpu, random: Random) -> Iterator[Layer]:
@@ -135,6 +153,7 @@ def _ampere(random: Random) -> Iterator[Layer]:
 
 def layers(gpu: Gpu, random: Random) -> Iterator[Layer]:
     yield from _rules(gpu, random)
+    yield from _kda(gpu, random)
     yield from _solves(gpu, random)
     yield from _surroundings(random)
     if gpu.capability == 90:

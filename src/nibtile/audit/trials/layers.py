@@ -142,13 +142,15 @@ def delta(
     taps: int = 4,
     activation: str = "silu",
     dtype: torch.dtype = torch.bfloat16,
+    kda: bool = False,
 ) -> Trial:
     """A norm and a gated delta layer. `heads` are those of the keys, and those of the values for each."""
     from nibtile.layers.triton.delta import gated_delta
     from nibtile.layers.triton.rows import add_and_normalise
 
     (key_heads, group), (key_width, width), count = heads, widths, heads[0] * heads[1]
-    sizes, channels = [key_width] * 2 + [group * width] * 2 + [group] * 2, 2 * key_heads * key_width + count * width
+    gates, channels = (count, key_width) if kda else (count,), 2 * key_heads * key_width + count * width
+    sizes = [key_width] * 2 + [group * width] * 2 + [group, group * key_width if kda else group]
 
     def parts_of(x: Tensor) -> list[Tensor]:
         return list(x.view(rows, key_heads, -1).split(sizes, 2))
@@ -166,12 +168,13 @@ def delta(
             each.view(rows, 1, -1, size)
             for each, size in zip(mixed.split([each.shape[2] for each in qkv], 2), (key_width, *widths), strict=True)
         )
-        g = -weights["A_log"].double().exp() * torch.nn.functional.softplus(decay + weights["dt_bias"])
+        rates = weights["A_log"].double().exp()[:, None] if kda else weights["A_log"].double().exp()
+        g = -rates * torch.nn.functional.softplus(decay.view(rows, 1, *gates) + weights["dt_bias"])
         out, state = gdn_reference.rule(q, k, v, g, beta.sigmoid(), None, state, True)
         return gdn_reference.norm(out, gate.view(out.shape), gains, 1e-4, activation).flatten(1), window, state
 
     shapes = {"x": (rows, key_heads * sum(sizes)), "window": (rows, channels, taps), "gains": (width,)}
-    shapes |= {"taps": (channels, taps), "taps_bias": (channels,), "A_log": (count,), "dt_bias": (count,)}
+    shapes |= {"taps": (channels, taps), "taps_bias": (channels,), "A_log": (count,), "dt_bias": gates}
     arguments = {name: torch.randn(shape).to(device, dtype) for name, shape in shapes.items()}
     arguments |= {"ones": torch.ones_like(arguments["x"][0]), "state": torch.randn(rows, count, *widths).to(device)}
     return Trial(operator, definition, arguments, _LIMIT if dtype.itemsize == 2 else 2e-5, written=("window", "state"))

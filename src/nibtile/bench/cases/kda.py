@@ -21,7 +21,7 @@ def kda_inputs(group: str, batch: int, tokens: int, heads: int) -> dict[str, Any
     made |= {"beta": timing.normal(batch, tokens, heads), "use_qk_l2norm_in_kernel": True}
     rates = torch.logspace(-3, 0, 128, device="cuda").repeat(heads)
     raw = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True, "A_log": torch.zeros(heads, device="cuda")}
-    if group == "kda_softplus":
+    if group.endswith("softplus"):
         return made | raw | {"dt_bias": rates.expm1().log()}
     made |= raw | {"dt_bias": (rates / -_BOUND).logit(), "lower_bound": _BOUND, "safe_gate": True}
     if group == "kda_bounded":
@@ -57,4 +57,4 @@ def kda_case(group: str, shape: tuple[int, int, int]) -> Case:
     case = Case(
         group, shape, read_bytes, lambda: (kda_inputs(group, *shape),), kda_error, ours, rivals, peers.forget_tuning
     )
-    return with_backward(case, group) if group == "kda_training" else case
+    return with_backward(case, group) if "training" in group else case

@@ -72,13 +72,30 @@ def floored(logs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def through_activation(
+    d_gate: tl.tensor, given: tl.tensor, rate: tl.tensor, bias: tl.tensor, gates: tl.tuple
+) -> tuple[tl.tensor, tl.tensor]:
+    """The gradient of a raw g, and each token's share of A_log's. Where g is infinite, both are zero."""
+    raw = given.to(tl.float32) + bias
+    small = tl.exp2(tl.abs(raw) * (-LOG2_E if gates.lower_bound is None else rate * -LOG2_E))
+    root = tl.rsqrt(1 + small)
+    larger = root * root  # of the sigmoid and its complement
+    if gates.lower_bound is None:
+        d_gate *= -rate
+        return d_gate * tl.where(raw < 0, small * larger, larger), tl.where(d_gate == 0, 0.0, d_gate * softplus(raw))
+    else:
+        d_raw = d_gate * (gates.lower_bound * rate) * small * (larger * larger)
+        return d_raw, tl.where(small == 0, 0.0, d_raw * raw)
+
+
+@triton.jit
 def products_by_columns(
     sources: tl.tuple, head: tl.tensor, count: tl.tensor, places: tl.tuple, CFG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The two products on and below the diagonal, in float32 and with no tensor core.
 
-    `sources` are q, k and g from the chunk's first token and the head on, and the `ChannelGates`. `places` are the rows and
-    the columns of the result, and the channels of one step.
+    `sources` are q, k and g from the chunk's first token and the head on, and the `ChannelGates`.
+    `places` are the rows and the columns of the result, and the channels of one step.
     """
     q, k, g, gates = sources
     rows, columns, step = places

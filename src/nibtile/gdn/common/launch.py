@@ -1,5 +1,7 @@
 """Launching the chunked rule's kernels, whose arguments are the same in both tiers."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +38,8 @@ def rule_config(rule: Rule, **others: Any) -> KernelConfig:
         rule.k.shape[2:],
         dot_precision(gpu_of(rule.k.device), rule.k.element_size() == 4),
     )
-    return kernel_config(heads=heads, group=heads // key_heads, K=K, V=V, precision=precision, **others)
+    sizes = {"heads": heads, "group": heads // key_heads, "K": K, "V": V}
+    return kernel_config(**sizes, precision=precision, by_channel=rule.has_channel_gates, **others)
 
 
 def empty_wy(rule: Rule, batch: Batch, chunk: int, floats: int = FLOATS_A_TOKEN) -> WyTerms:
@@ -144,3 +147,12 @@ def launch_gradients(
         rule_config(rule, l2norm=rule.l2norm, beta_range=rule.beta_range, **sizes),
         **options,
     )
+
+
+@contextlib.contextmanager
+def summed_over_slots(total: Tensor | None, slots: int) -> Iterator[Tensor | None]:
+    """Zeros, for each chunk's share of the `total`."""
+    shares = None if total is None else total.new_zeros(slots, *total.shape)
+    yield shares
+    if shares is not None:
+        torch.sum(shares, 0, out=total)

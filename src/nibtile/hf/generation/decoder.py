@@ -83,6 +83,8 @@ class Delta(NamedTuple):
     out: Projection
     key_heads: int
     key_width: int
+    # KDA's inputs have q, k and v apart, and a gate and a decay of low rank. These two raise them.
+    raising: tuple[Projection, ...] = ()
 
 
 class Layer(NamedTuple):
@@ -94,7 +96,7 @@ class Layer(NamedTuple):
 
 class Decoder(NamedTuple):
     embedding: Tensor
-    frequencies: Tensor  # of the rotary embedding
+    frequencies: Tensor  # of the rotary embedding. Without one they are zeros, which turn nothing.
     amplitude: float
     layers: tuple[Layer, ...]
     norm: Norm

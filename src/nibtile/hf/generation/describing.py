@@ -1,5 +1,6 @@
 """Reading a `Decoder` from a model. The step's kernels check no size, so all are checked here."""
 
+import functools
 from typing import Any
 
 import torch
@@ -36,19 +37,19 @@ def describe(model: Any) -> Decoder:
     """Raises `Unsupported` for a model that computes anything else."""
     check_model(model)
     stack = stack_of(model)
-    embedding, rotary, layers = stack.embed_tokens, stack.rotary_emb, stack.layers
+    embedding, layers = stack.embed_tokens, stack.layers
     require(type(embedding) is Embedding and embedding.max_norm is None, "its embedding is of another kind")
     check_stock(embedding)
-    check_part(rotary, "RotaryEmbedding")
+    frequencies, amplitude = _rotary_of(stack)
     require(len(layers) == stack.config.num_hidden_layers, "its layers are not its config's")
-    reader = _Reader(embedding.weight.device, embedding.weight.shape[1], len(rotary.inv_freq))
+    reader = _Reader(embedding.weight.device, embedding.weight.shape[1], len(frequencies))
     is_scaled = hasattr(stack, "embedding_multiplier")
     scales = {each.residual_multiplier for each in layers} if is_scaled else {1.0}
     require(len(scales) == 1, "its layers scale their branches differently")
     return Decoder(
         reader.dense(embedding.weight, len(embedding.weight), reader.hidden),
-        reader.dense(rotary.inv_freq, reader.angles),
-        float(rotary.attention_scaling),
+        reader.dense(frequencies, reader.angles),
+        amplitude,
         tuple(map(reader.layer, layers, range(len(layers)), _windows(stack))),
         reader.norm(stack.norm, reader.hidden),
         reader.projection(model.lm_head, None, reader.hidden),
@@ -56,6 +57,20 @@ def describe(model: Any) -> Decoder:
         scales.pop(),
         1 / model.config.logits_scaling if is_scaled else 1.0,
     )
+
+
+def _rotary_of(stack: Any) -> tuple[Tensor, float]:
+    if type(stack).__name__ == "KimiLinearModel":
+        require(stack.config.qk_rope_head_dim > 0, "its keys have no shared part")
+        return _zeros(stack.config.qk_rope_head_dim // 2, stack.embed_tokens.weight.device), 1.0
+    check_part(stack.rotary_emb, "RotaryEmbedding")
+    return stack.rotary_emb.inv_freq, float(stack.rotary_emb.attention_scaling)
+
+
+@functools.cache
+def _zeros(count: int, device: torch.device) -> Tensor:
+    """The same at every call, or each would capture its graph anew. A copy from the host is done for all streams."""
+    return torch.zeros(count, dtype=torch.float32, device="cpu").to(device)
 
 
 def _windows(stack: Any) -> list[int | None]:
@@ -130,7 +145,7 @@ class _Reader:
         require(getattr(mixer, "layer_idx", None) == index, "a layer has another's attention")
         return Layer(
             self.norm(parts["input_layernorm"], self.hidden),
-            self.delta(mixer) if "linear_attn" in parts else self.attention(mixer, window),
+            self.delta(mixer) if delta.matches(mixer) else self.attention(mixer, window),
             self.norm(parts["post_attention_layernorm"], self.hidden),
             self.experts(block) if "experts" in block._modules else self.mlp(block),
         )
@@ -164,7 +179,7 @@ class _Reader:
         parts = kv_up, *(each for adapter in kv_up.adapters for each in adapter[:2])
         require(all(each.bias is None and not each.activations for each in parts), "its keys are no linear map")
         low = layer.q_lora_rank
-        is_v2 = type(layer).__name__.startswith("DeepseekV2")
+        stays_in_pairs = type(layer).__name__.startswith(("DeepseekV2", "KimiLinear"))
         return Latent(
             None if low is None else self.projection(layer.q_a_proj, low, self.hidden),
             None if low is None else self.norm(layer.q_a_layernorm, low),
@@ -176,34 +191,56 @@ class _Reader:
             heads,
             nope,
             layer.scaling,
-            "pairs" if is_v2 else "pairs to halves" if layer.config.rope_interleave else "halves",
+            "pairs" if stays_in_pairs else "pairs to halves" if layer.config.rope_interleave else "halves",
         )
 
     def delta(self, layer: Any) -> Delta:
         names = set(layer._modules)
-        require(delta.is_changed(layer) and names in delta.LAYOUTS[:2], "its recurrent layer is of another kind")
+        is_known = names in (*delta.LAYOUTS[:2], delta.KDA_LAYOUTS[0])
+        require(delta.is_changed(layer) and is_known, "its recurrent layer is of another kind")
         check_unhooked(layer)
-        check_part(norm := layer.norm, "RMSNormGated")
+        if delta.is_kda(layer):
+            return self.kda(layer)
         heads, key_heads = layer.num_v_heads, layer.key_dim // layer.head_k_dim
         require(heads % key_heads == 0, "its heads have another size")
         values = heads * layer.head_v_dim
         channels = 2 * layer.key_dim + values
         sizes = {"qkv": channels, "z": values, "b": heads, "a": heads}
         sizes = sizes if "in_proj_z" in names else {"qkvz": channels + values, "ba": 2 * heads}
-        recurrence = Recurrence(
-            self.dense(layer.conv1d.weight, channels, 1, layer.conv_kernel_size)[:, 0],
-            self.optional(layer.conv1d.bias, channels),
-            self.dense(layer.A_log, heads),
-            self.dense(layer.dt_bias, heads),
-            Norm(self.dense(norm.weight, layer.head_v_dim), norm.variance_epsilon),
-            "sigmoid" if norm.activation == "sigmoid" else "silu",
-        )
+        gate = self.dense(layer.A_log, heads), self.dense(layer.dt_bias, heads)
         return Delta(
             tuple(self.projection(layer._modules[f"in_proj_{name}"], n, self.hidden) for name, n in sizes.items()),
-            recurrence,
+            self.recurrence(layer, channels, *gate, layer.norm, layer.head_v_dim),
             self.projection(layer.out_proj, self.hidden, values),
             key_heads,
             layer.head_k_dim,
+        )
+
+    def kda(self, layer: Any) -> Delta:
+        check_part(gate := layer.forget_gate, "ForgetGate")
+        heads, width, both = layer.num_heads, layer.head_dim, layer.num_heads * layer.head_dim
+        inputs = layer.q_proj, layer.k_proj, layer.v_proj, layer.g_a_proj, layer.b_proj, gate.f_a_proj
+        sizes = both, both, both, width, heads, width
+        A_log, dt_bias = self.dense(gate.A_log, 1, 1, heads, 1).view(heads), self.dense(gate.dt_bias, both)
+        return Delta(
+            tuple(self.projection(each, n, self.hidden) for each, n in zip(inputs, sizes, strict=True)),
+            self.recurrence(layer, 3 * both, A_log, dt_bias.view(heads, width), layer.o_norm, width),
+            self.projection(layer.o_proj, self.hidden, both),
+            heads,
+            width,
+            tuple(self.projection(each, both, width) for each in (layer.g_b_proj, gate.f_b_proj)),
+        )
+
+    def recurrence(
+        self, layer: Any, channels: int, A_log: Tensor, dt_bias: Tensor, norm: Any, width: int
+    ) -> Recurrence:
+        check_part(norm, "RMSNormGated")
+        return Recurrence(
+            self.dense(layer.conv1d.weight, channels, 1, layer.conv_kernel_size)[:, 0],
+            self.optional(layer.conv1d.bias, channels),
+            *(A_log, dt_bias),
+            Norm(self.dense(norm.weight, width), norm.variance_epsilon),
+            "sigmoid" if norm.activation == "sigmoid" else "silu",
         )
 
     def mlp(self, mlp: Any) -> Mlp:

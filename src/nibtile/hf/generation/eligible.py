@@ -19,14 +19,15 @@ FAMILIES = (
     *("llama", "mistral", "qwen2", "qwen3", "smollm3", "granite"),
     *("mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "glm4_moe", "gpt_oss"),
     *("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "youtu", "qwen3_next", "qwen3_5", "qwen3_5_moe"),
+    "kimi_linear",
 )
 # On a GPU, these families' own forwards are captured. Each was seen to keep nothing on the host that a step changes.
 CAPTURED = (
     *FAMILIES,
     *("gemma", "gemma2", "gemma3", "phi", "phi3", "olmo2", "olmo3", "olmoe", "cohere", "cohere2", "glm4", "exaone4"),
     *("starcoder2", "stablelm", "gpt_neox", "gpt2", "ministral", "seed_oss", "ernie4_5"),
-    *("minicpm3", "mistral4", "axk1", "kimi_linear", "olmo_hybrid"),
-    *("deepseek_v32", "glm_moe_dsa", "axk2", "hy_v4", "deepseek_v4"),
+    *("minicpm3", "mistral4", "axk1", "bailing_hybrid", "olmo_hybrid"),
+    *("deepseek_v32", "glm_moe_dsa", "axk2", "hy_v4", "glm5_next", "deepseek_v4"),
 )
 PREPARE_ALIKE = ("phi3", "gemma3")  # Their own preparations differ only for a prompt, or for longrope.
 CACHE_NAMES = "cache", "past_key_values"

@@ -5,6 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+# An argument for MLA layers beside recurrent ones, where a mask or a jump in the positions cuts attention alone.
+LATENT_BOUNDARIES = "cu_seq_lens_latent"
+
 
 def breaks(positions: Tensor) -> Tensor:
     """Where transformers' masks start a sequence, in `positions [B, T]`: wherever they do not count on by one."""

@@ -14,6 +14,7 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 from transformers.utils import is_tracing
 
 from nibtile import mla
+from nibtile.hf.layers.boundaries import LATENT_BOUNDARIES
 from nibtile.hf.layers.overrides import (
     is_overridden,
     is_stock,
@@ -91,7 +92,7 @@ def _attend(
     layer: Any, query: Tensor, latent: Tensor, rope: Tensor, mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     (batch, _, queries, _), keys = query.shape, latent.shape[2]
-    seen = _keys_seen(mask, options.get("cu_seq_lens_q"), batch, queries, keys)
+    seen = _keys_seen(mask, options.get(LATENT_BOUNDARIES, options.get("cu_seq_lens_q")), batch, queries, keys)
     dense_mask = partial(to_dense, mask, queries, keys) if is_spans(mask) else lambda: mask
     return attend(layer, query, latent, rope, seen, dense_mask, **options)
 

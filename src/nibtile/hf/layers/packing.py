@@ -12,7 +12,14 @@ from torch import Tensor
 from torch.nn import Module
 from transformers.generation.continuous_batching import PagedAttentionCache
 
-from nibtile.hf.layers.boundaries import boundaries_at, breaks, counts_within, refuse_if_any, restarts
+from nibtile.hf.layers.boundaries import (
+    LATENT_BOUNDARIES,
+    boundaries_at,
+    breaks,
+    counts_within,
+    refuse_if_any,
+    restarts,
+)
 from nibtile.hf.layers.overrides import is_overridden, is_stock, override, remove_override
 
 _POSITIONAL = "input_ids", "attention_mask", "position_ids", "past_key_values", "inputs_embeds"
@@ -56,13 +63,15 @@ def _mark_sequences(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if positions is not None:
         positions = positions.expand(*positions.shape[:-2], *shape)
 
+    of_attention: Tensor | None
     if boundaries is None:
-        if (boundaries := _boundaries_of(stack, given, positions)) is None:
+        if (found := _boundaries_of(stack, given, positions)) is None:
             return None
+        boundaries, of_attention = found
     else:
         if has_cache:
             raise ValueError("cu_seq_lens_q is given with a cache, but a cache holds one sequence for each row")
-        boundaries = boundaries.to(tokens.device)
+        boundaries = of_attention = boundaries.to(tokens.device)
         counts = _checked_counts(boundaries, shape)
         if isinstance(mask, Tensor) and mask.ndim == 2:
             if not mask.all():
@@ -76,8 +85,12 @@ def _mark_sequences(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             given["position_ids"] = _restarting(positions, counts)
     if positions is not None and positions.ndim == 3:  # the first of four rows makes the masks, and nothing else
         given["position_ids"] = torch.cat([counts_within(boundaries, shape)[None], positions[-3:].expand(3, *shape)])
-    if mask is not None and given["attention_mask"] is not None and not _has_recurrent_layers(stack):
-        boundaries = None  # MLA would follow them, and not the mask
+    if mask is not None and given["attention_mask"] is not None:
+        of_attention = None  # MLA would follow them, and not the mask
+    if not _has_recurrent_layers(stack):
+        boundaries = of_attention
+    elif hasattr(stack.config, "kv_lora_rank"):
+        given[LATENT_BOUNDARIES] = of_attention
     return (), given | {"cu_seq_lens_q": boundaries, "use_cache": False}
 
 
@@ -85,8 +98,8 @@ def _has_recurrent_layers(stack: Any) -> bool:
     return "linear_attention" in (getattr(stack.config, "layer_types", None) or ())
 
 
-def _boundaries_of(stack: Any, given: dict[str, Any], positions: Any) -> Tensor | None:
-    """None if no row holds more than one sequence.
+def _boundaries_of(stack: Any, given: dict[str, Any], positions: Any) -> tuple[Tensor, Tensor] | None:
+    """Those of recurrent layers and those of attention, or None if no row holds more than one sequence.
 
     Positions that jump forward keep their meaning in transformers. With a cache they have none. Without, they cut
     attention's mask, but not a recurrent state.
@@ -99,7 +112,8 @@ def _boundaries_of(stack: Any, given: dict[str, Any], positions: Any) -> Tensor 
         return None
     if not rows and wants_cache:
         refuse_if_any(breaks(positions) & ~starts, lambda: _JUMPS)
-    return boundaries_at(starts if rows or _has_recurrent_layers(stack) else breaks(positions))
+    of_attention = boundaries_at(starts if rows else breaks(positions))
+    return boundaries_at(starts) if _has_recurrent_layers(stack) and not rows else of_attention, of_attention
 
 
 def _checked_counts(boundaries: Tensor, shape: torch.Size) -> Tensor:

@@ -78,7 +78,7 @@ def _experts(module: Any) -> Block | None:
 
 
 def _delta(layer: Any, children: set[str]) -> Block | None:
-    if hasattr(layer, "forget_gate") or set(layer._modules) not in delta.LAYOUTS:
+    if set(layer._modules) not in delta.LAYOUTS:
         return None
     qkv, norms = Cut(0, (layer.key_dim, layer.key_dim, layer.value_dim)), ("norm", "o_norm")
     cuts = dict.fromkeys([*sorted(children - {*norms}), "A_log", "dt_bias"], ROWS)

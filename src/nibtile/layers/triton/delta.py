@@ -72,12 +72,14 @@ def _delta_rule_kernel(
     pasts: tl.tuple = ()
     for each in tl.static_range(3):
         pasts += (_convolve_past(window + row * (CFG.channels * CFG.taps), taps, bias, parts[each], CFG),)
-    log_rate, shift = tl.load(A_log + head), tl.load(dt_bias + head)
+    channels = tl.minimum(keys, CFG.K - 1) if CFG.gates > 1 else 0
+    log_rate, shift = tl.load(A_log + head), tl.load(dt_bias + head * CFG.gates + channels)
     tl.debug_barrier()  # another thread may be the one to overwrite the state
     pdl_wait_only(PDL)
 
     own = row, head // CFG.group, head % CFG.group
-    gate, strength = tl.load(at(decay, own)), tl.load(at(beta, own))
+    gate = tl.load(at(decay, (row, own[1], own[2] * CFG.gates + channels)))
+    strength = tl.load(at(beta, own))
     given: tl.tuple = ()
     for each in tl.static_range(3):
         given += (tl.load(at(inputs[each], (row, own[1], parts[each][0])), mask=parts[each][2], other=0.0),)
@@ -146,7 +148,7 @@ def gated_delta(inputs: Sequence[Tensor], layer: Recurrence, window: Tensor, sta
         _delta_rule_kernel,
         (batch * heads * ceil_div(width, tiles.block_v),),
         *((q, k, v), beta, decay, layer.taps, layer.taps_bias, layer.A_log, layer.dt_bias, window, state, answers),
-        kernel_config(**sizes, block_v=tiles.block_v, scale=key_width**-0.5),
+        kernel_config(**sizes, block_v=tiles.block_v, scale=key_width**-0.5, gates=layer.dt_bias.numel() // heads),
         num_warps=tiles.warps,
     )
     sizes |= {"tile": tile_for(width, 16, 2**30), "taps_tile": tile_for(taps, 1, 2**30)}

@@ -72,6 +72,12 @@ def in_pairs(values: gl.tensor, MAY_MOVE: gl.constexpr = True) -> gl.tensor:
 
 
 @gluon.jit
+def pinned(values: gl.tensor) -> gl.tensor:
+    """The same float32 values. LLVM makes them before this point, and knows nothing of them after it."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [values], gl.float32, False, 1)
+
+
+@gluon.jit
 def run_ptx(PTX: gl.constexpr) -> None:
     gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, False, 1)
 

@@ -1,7 +1,7 @@
 """What the WY kernel does first for KDA: the decayed vectors, and their cosines by the levels of `gdn.common.channels`.
 
-A warp has 16 tokens, and goes through the channels in *slabs* of 32. A thread has 8 channels of a *pair* of neighbouring
-tokens, so level 0 needs no other thread, and a tensor here is `[warp, pair, channel]` for the even or for the odd tokens.
+A warp has 16 tokens, and goes through the channels in *slabs* of 32. A thread has 8 channels of a *pair* of adjacent
+tokens, so level 0 needs no other thread. A tensor here is `[warp, pair, channel]`, for the even or for the odd tokens.
 As `mma.sync` sees them, the even tokens are rows 0 to 7 and the odd ones 8 to 15. Tiles keep that order to the end.
 
 Each level's factors are the last one's times the decay over the neighbouring half, which a shuffle brings. So a level
@@ -15,7 +15,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma, warpgroup_mma_wait
-from triton.language import condition
 
 from nibtile.gdn.common.channels import KEYS, QUERIES, RISING_LOG, WRITTEN, bias_of, channel_logs, rate_of
 from nibtile.gdn.common.gates import EPSILON
@@ -32,12 +31,13 @@ from nibtile.gdn.tiers.hopper.tiles import (
     vector_layout,
 )
 from nibtile.runtime.kernels.arguments import at
-from nibtile.runtime.kernels.gluon import barrier, cp_async, in_pairs, prefetch
+from nibtile.runtime.kernels.gluon import IN_ORDER, barrier, cp_async, in_pairs, pinned, prefetch, run_ptx
 
 _SLAB = gl.constexpr(32)
 _IN_SLABS = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=64, element_bitwidth=16, rank=2))
 _PAIRS = gl.constexpr(gl.BlockedLayout([1, 1, 8], [1, 8, 4], [4, 1, 1], [2, 1, 0]))
 _BY_WARP = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))  # [warp, channel], one to a thread
+_CHANNELS = gl.constexpr(gl.SliceLayout(0, gl.SliceLayout(1, _PAIRS.value)))
 _NARROW = gl.constexpr(acc_layout(16))
 
 
@@ -50,20 +50,23 @@ class Slabs(NamedTuple):
 
 
 @gluon.jit
-def slabs_async(
-    first: gl.tensor, stride: gl.tensor, count: gl.tensor, K: gl.constexpr, BLOCK_K: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    tile = gl.allocate_shared_memory(gl.bfloat16, [BLOCK_K // _SLAB, CHUNK, _SLAB], _IN_SLABS)
+def new_slabs(DTYPE: gl.constexpr, BLOCK_K: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(DTYPE, [BLOCK_K // _SLAB, CHUNK, _SLAB], _IN_SLABS)
+
+
+@gluon.jit
+def load_slabs(tile: gl.shared_memory_descriptor, x: gl.tuple, count: gl.tensor, K: gl.constexpr) -> None:
+    SLABS: gl.constexpr = tile.shape[0]
     rows = gl.arange(0, CHUNK, gl.SliceLayout(1, vector_layout(_SLAB)))[:, None]
-    tokens, channels = (
-        (rows & 48) + rows % 8 * 2 + rows // 8 % 2,
-        gl.arange(0, _SLAB, gl.SliceLayout(0, vector_layout(_SLAB))),
-    )
-    first += tokens.to(gl.int64) * stride + channels[None, :]
-    for slab in gl.static_range(BLOCK_K // _SLAB):
-        cp_async(tile.index(slab), first + slab * _SLAB, (tokens < count) & (channels[None, :] + slab * _SLAB < K))
+    channels = gl.arange(0, _SLAB, gl.SliceLayout(0, vector_layout(_SLAB)))[None, :]
+    tokens = (rows & 48) + rows % 8 * 2 + rows // 8 % 2
+    for slab in gl.static_range(SLABS):
+        cp_async(
+            tile.index(slab),
+            at(x, (0, tokens, 0, channels)) + slab * _SLAB,
+            (tokens < count) & (channels + slab * _SLAB < K),
+        )
     async_copy.commit_group()
-    return tile
 
 
 @gluon.jit
@@ -80,7 +83,7 @@ def prefetch_gates(g: gl.tuple, count: gl.tensor, K: gl.constexpr) -> None:
 def _along(AXIS: gl.constexpr, SIZE: gl.constexpr) -> gl.tensor:
     """The index of one of the three axes."""
     if AXIS == 2:
-        return gl.arange(0, SIZE, gl.SliceLayout(0, gl.SliceLayout(1, _PAIRS)))[None, :][:, None, :]
+        return gl.arange(0, SIZE, _CHANNELS)[None, :][:, None, :]
     else:
         index = gl.arange(0, SIZE, gl.SliceLayout(1 - AXIS, gl.SliceLayout(2, _PAIRS)))
         return gl.expand_dims(index, 1 - AXIS)[:, :, None]
@@ -121,13 +124,31 @@ def _meet(rows: gl.tensor, columns: gl.tensor, acc: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _fragments(tile: gl.shared_memory_descriptor) -> tuple[gl.tensor, gl.tensor]:
+    """As both operands of `mma.sync`. Loading them apart is cheaper than moving registers."""
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, SQUARES, 2)
+    RIGHT: gl.constexpr = gl.DotOperandLayout(1, SQUARES, 2)
+    rows = tile.load(gl.zeros([4, 16, _SLAB], gl.int32, LEFT).reshape([CHUNK, _SLAB]).type.layout)
+    columns = tile.load(
+        gl.zeros([4, _SLAB, 16], gl.int32, RIGHT).permute((0, 2, 1)).reshape([CHUNK, _SLAB]).type.layout
+    )
+    columns = columns.reshape([4, 16, _SLAB]).permute((0, 2, 1))
+    return gl.convert_layout(rows.reshape([4, 16, _SLAB]), LEFT, True), gl.convert_layout(columns, RIGHT, True)
+
+
+@gluon.jit
 def _plain_products(queries: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor) -> gl.tuple:
     """The reciprocal lengths of queries and of keys, and each token's cosine between the two, as `[4, 16]`."""
     sums = (gl.zeros([4, 16, 16], gl.float32, SQUARES),) * 3
     SLABS: gl.constexpr = queries.shape[0]
     for slab in gl.static_range(SLABS):
-        query, key = _read(queries.index(slab)), _read(keys.index(slab))
-        sums = _meet(query, query, sums[0]), _meet(key, key, sums[1]), _meet(query, key, sums[2])
+        query, query_columns = _fragments(queries.index(slab))
+        key, key_columns = _fragments(keys.index(slab))
+        sums = (
+            mma_v2(query, query_columns, sums[0]),
+            mma_v2(key, key_columns, sums[1]),
+            mma_v2(query, key_columns, sums[2]),
+        )
     rows, columns = within_squares()
     dots = [gl.sum(gl.where(rows == columns, each, 0.0), 2) for each in sums]
     of_queries, of_keys = gl.rsqrt(dots[0] + EPSILON), gl.rsqrt(dots[1] + EPSILON)
@@ -145,7 +166,8 @@ def _load_gates(g: gl.tuple, slab: gl.tensor, count: gl.tensor, K: gl.constexpr)
 def _within_warps(logs: gl.tensor) -> gl.tuple:
     """From each pair's log decay: the decays from its warp's start to it and from it to the warp's end, the warp's log
     decay, and the first two within halves of 4 and of 8 tokens."""
-    pairs, within = _along(1, 8), ()
+    pairs = _along(1, 8)
+    within: gl.tuple = ()
     before = gl.full(logs.shape, 1.0, gl.float32, _PAIRS)
     after = before
     for level in gl.static_range(3):
@@ -164,7 +186,7 @@ def _across_warps(
 ) -> gl.tuple:
     """From each warp's log decay: the decays before and after each warp, and the chunk's.
 
-    It leaves in `bridges` what takes rows from the start of their warp back to that of warp 2, and on to that of warp 1.
+    It leaves in `bridges` what takes a warp's rows back to the start of warp 2, and on to that of warp 1.
     """
     own = gl.where(_along(2, _SLAB) % 8 == _along(1, 8), logs, 0.0).reshape([4, 8, 4, 8])
     totals.store(gl.sum(own, 3).permute((0, 2, 1)).reshape([4 * _SLAB]))
@@ -209,7 +231,8 @@ def _take_slab(
     both = first * second
     raw = (queries[0] * first, queries[1] * both), (keys[0] * first, keys[1] * both), (keys[0] * second, keys[1])
     tokens, channels = 16 * _along(0, 4) + 2 * _along(1, 8), slab * _SLAB + _along(2, _SLAB)
-    from_start, to_end, units = before * earlier, after * later, ()
+    from_start, to_end = before * earlier, after * later
+    units: gl.tuple = ()
     for kind in gl.static_range(3):
         for odd in gl.static_range(2):
             target = vectors + (tokens * (3 * CFG.K) + channels) + (3 * odd + (QUERIES, KEYS, WRITTEN)[kind]) * CFG.K
@@ -219,7 +242,7 @@ def _take_slab(
     even_keys, odd_keys = _even_and_odd(units[2])
     odd_queries = _even_and_odd((query * lengths[0]).to(gl.float16))[1]
 
-    made = (_meet(_stacked(odd_queries, odd_keys), even_keys, sums[0]),)
+    made: gl.tuple = (_meet(_stacked(odd_queries, odd_keys), even_keys, sums[0]),)
     rows, columns = within_squares()
     for kind in gl.static_range(2):
         square = sums[1 + kind]
@@ -238,7 +261,8 @@ def _take_slab(
 def _squares(sums: gl.tuple, own: gl.tensor, is_rising: gl.tensor) -> gl.tuple:
     """Each warp's square of both products. A rising gate leaves NaN in the second, so no one trusts its inverse."""
     rows, columns = within_squares()
-    neighbours, squares = _unstacked(sums[0]), ()
+    neighbours = _unstacked(sums[0])
+    squares: gl.tuple = ()
     for kind in gl.static_range(2):
         near = neighbours[kind]
         if kind == 1 and is_rising is not None:
@@ -266,7 +290,7 @@ def _between_warps(slabs: gl.tuple, bridges: gl.shared_memory_descriptor) -> gl.
             in_pairs(each.index(slab).load(OPERAND).to(gl.float16, bitcast=True))
             for each in (slabs.queries, slabs.keys)
         ]
-        versions = (rows,)
+        versions: gl.tuple = (rows,)
         for turn in gl.static_range(2):
             bridge = bridges.index(slab).slice(turn * 4 * _SLAB, 4 * _SLAB).load(FLAT)
             bridge = in_pairs(bridge).reshape([4, _SLAB])
@@ -276,7 +300,7 @@ def _between_warps(slabs: gl.tuple, bridges: gl.shared_memory_descriptor) -> gl.
                 for each in rows
             ]
             versions += (rows,)
-        products = ()
+        products: gl.tuple = ()
         for each in gl.static_range(6):
             columns = slabs.columns.index(slab).slice(32 - each // 2 * 16, 16).permute((1, 0))
             products += (warpgroup_mma(versions[each // 2][each % 2], columns, sums[each], is_async=True),)
@@ -287,7 +311,8 @@ def _between_warps(slabs: gl.tuple, bridges: gl.shared_memory_descriptor) -> gl.
 @gluon.jit
 def _in_order(square: gl.tensor, between: gl.tuple, KIND: gl.constexpr) -> gl.tensor:
     """One product in fp16, with its tokens in their own order."""
-    warps, blocks = gl.arange(0, CHUNK, gl.SliceLayout(1, _NARROW))[:, None] // 16, ()
+    warps = gl.arange(0, CHUNK, gl.SliceLayout(1, _NARROW))[:, None] // 16
+    blocks: gl.tuple = ()
     for block in gl.static_range(4):
         part = gl.where(warps == block, square, 0.0)
         if block < 3:
@@ -296,6 +321,17 @@ def _in_order(square: gl.tensor, between: gl.tuple, KIND: gl.constexpr) -> gl.te
     whole = gl.join(gl.join(blocks[0], blocks[1]), gl.join(blocks[2], blocks[3])).reshape([4, 2, 8, 2, 8, 2, 2])
     whole = whole.permute((0, 2, 1, 6, 5, 4, 3)).reshape([CHUNK, CHUNK])
     return (-whole if KIND == 1 else whole).to(gl.float16)
+
+
+@gluon.jit
+def _quarters(values: gl.tensor) -> gl.tensor:
+    """The last axis is a thread's own."""
+    return values.reshape([4, 8, 4, 8])
+
+
+@gluon.jit
+def _by_token(values: gl.tensor) -> gl.shared_memory_descriptor:
+    return in_shared(values.reshape([4, 2, 8]).permute((0, 2, 1)).reshape([CHUNK]), UNSWIZZLED)
 
 
 @gluon.jit
@@ -308,39 +344,36 @@ def decayed_cosines(
     targets: gl.tuple,
     CFG: gl.constexpr,
 ) -> gl.tuple:
-    """The `Cosines` of `wy_chunk.py`. `targets` are the chunk's `Decayed`, and its number of tokens."""
+    """As `plain_cosines`. `targets` are the chunk's `Decayed`, and its number of tokens."""
     SLABS: gl.constexpr = queries.shape[0]
     MAY_RISE: gl.constexpr = gates.A_log is None and gates.lower_bound is None
-    count, rate = targets[2], rate_of(gates, head)
-    upcoming = _load_gates(g, 0, count, CFG.K)
-    slabs = Slabs(queries, keys, gl.allocate_shared_memory(gl.float16, queries.shape, _IN_SLABS))
-    totals = gl.allocate_shared_memory(gl.float32, [SLABS, 4 * _SLAB], UNSWIZZLED)
-    bridges = gl.allocate_shared_memory(gl.float16, [SLABS, 8 * _SLAB], UNSWIZZLED)
+    count, channels = targets[2], gl.arange(0, _SLAB, BY_THREAD)
+    loaded: gl.tuple = ()
+    for first in gl.static_range(0, CFG.block_k, _SLAB):
+        loaded += (bias_of(gates, head, first + channels, CFG.K),)
+    rate, given = rate_of(gates, head), _load_gates(g, 0, count, CFG.K)
     of_queries, of_keys, own = _plain_products(queries, keys)
     lengths = [gl.convert_layout(each, gl.SliceLayout(2, _PAIRS), True)[:, :, None] for each in (of_queries, of_keys)]
-    vectors = [
-        in_shared(each.reshape([4, 2, 8]).permute((0, 2, 1)).reshape([CHUNK]), UNSWIZZLED)
-        for each in (of_queries, of_keys)
-    ]
+    query_vector, key_vector = _by_token(of_queries), _by_token(of_keys)
+    biases = gl.allocate_shared_memory(gl.float32, [SLABS, _SLAB], UNSWIZZLED)
+    for index in gl.static_range(SLABS):
+        biases.index(index).store(loaded[index])
+    barrier()
 
-    sums = (gl.zeros([4, 16, 8], gl.float32, SQUARES),) + (gl.zeros([4, 16, 16], gl.float32, SQUARES),) * 2
-    slab, highest = (
-        gl.to_tensor(0),
-        gl.zeros(
-            [4, 8, 4], gl.float32, gl.SliceLayout(3, _quarters(gl.zeros([4, 8, _SLAB], gl.float32, _PAIRS)).type.layout)
-        ),
-    )
-    while condition(slab < SLABS, disable_licm=True):
-        given, upcoming = upcoming, _load_gates(g, slab + 1, count, CFG.K)
-        tokens, bias = (
-            16 * _along(0, 4) + 2 * _along(1, 8),
-            bias_of(gates, head, slab * _SLAB + _along(2, _SLAB), CFG.K),
-        )
-        logs = [channel_logs(given[odd], rate, bias, tokens + odd < count, gates) for odd in (0, 1)]
+    slabs = Slabs(queries, keys, new_slabs(gl.float16, CFG.block_k))
+    totals = gl.allocate_shared_memory(gl.float32, [SLABS, 4 * _SLAB], UNSWIZZLED)
+    bridges = gl.allocate_shared_memory(gl.float16, [SLABS, 8 * _SLAB], UNSWIZZLED)
+    nothing = gl.zeros([4, 16, 16], gl.float32, SQUARES)
+    sums = gl.zeros([4, 16, 8], gl.float32, SQUARES), nothing, nothing
+    highest = gl.max(_quarters(gl.zeros([4, 8, _SLAB], gl.float32, _PAIRS)), 3)
+    for slab in range(SLABS):
+        tokens, bias = 16 * _along(0, 4) + 2 * _along(1, 8), biases.index(slab).load(_CHANNELS)[None, :][:, None, :]
+        logs = [pinned(channel_logs(given[odd], rate, bias, tokens + odd < count, gates)) for odd in (0, 1)]
+        run_ptx(IN_ORDER)  # or this slab's g would wait for the next one's
+        given = _load_gates(g, slab + 1, count, CFG.K)
         if MAY_RISE:
             highest = gl.maximum(highest, gl.max(_quarters(gl.maximum(logs[0], logs[1])), 3))
         sums = _take_slab(sums, logs, slab, (slabs, totals, bridges), lengths, targets, CFG)
-        slab += 1
     squares = _squares(sums, own, gl.max(highest, 2) > RISING_LOG if MAY_RISE else None)
     fence_and_sync()
     between = _between_warps(slabs, bridges)
@@ -350,16 +383,5 @@ def decayed_cosines(
     negated_tile = in_shared(_in_order(squares[1], between, 1), SWIZZLED)
     fence_and_sync()
     lower = diagonal_squares(negated_tile.load(BLOCK))
-    return (
-        negated_tile,
-        lower + gl.convert_layout(lower.permute((0, 2, 1)), SQUARES),
-        score_tile,
-        vectors[0],
-        vectors[1],
-    )
-
-
-@gluon.jit
-def _quarters(values: gl.tensor) -> gl.tensor:
-    """The last axis is a thread's own."""
-    return values.reshape([4, 8, 4, 8])
+    mirrored = lower + gl.convert_layout(lower.permute((0, 2, 1)), SQUARES)
+    return negated_tile, mirrored, score_tile, query_vector, key_vector

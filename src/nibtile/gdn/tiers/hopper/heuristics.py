@@ -34,6 +34,9 @@ class BackwardSchedule:
     length: int  # of a segment
 
 
+TUNE = {"wy": 1, "grad": 0}
+
+
 def resident_wy_ctas(by_channel: bool) -> int:
     """On an SM. The last of them gains more than a few spills cost."""
     return 3 if by_channel else 4
@@ -98,6 +101,8 @@ def _narrowed(scan: ScanConfig) -> ScanConfig:
 def _overlap(gpu: Gpu, jobs: int, entries: int, ctas: int, by_channel: bool) -> Overlap | None:
     """The scan's `ctas` take up to half of the SMs, in even waves."""
     half = gpu.num_sms // 2
+    if by_channel and ctas > gpu.num_sms * 3 // 8:  # its WY kernel is the slower one, and would miss the SMs
+        return None
     if jobs <= resident_wy_ctas(by_channel) * gpu.num_sms:  # all would be ready at the same time
         return None
     if not half or half < ctas <= gpu.num_sms * 7 // 8:  # two small waves lose to one

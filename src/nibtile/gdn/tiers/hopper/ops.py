@@ -9,6 +9,8 @@ from nibtile.gdn.common.heuristics import FLOATS_A_TOKEN
 from nibtile.gdn.common.launch import WyTerms, empty_wy, launch_scans, launch_wy, scan_in_segments
 from nibtile.gdn.common.sequences import index_vectors
 from nibtile.gdn.params import Batch, Rule, RuleBackwardParams, RuleParams, kind_of
+from nibtile.gdn.tiers.hopper import heuristics
+from nibtile.gdn.tiers.hopper.backward.channel_gradients import channel_gradients, takes
 from nibtile.gdn.tiers.hopper.backward.gradients import chunk_gradients
 from nibtile.gdn.tiers.hopper.backward.scans import hopper_scans_kernel
 from nibtile.gdn.tiers.hopper.heuristics import CHUNK, Overlap, backward_schedule, resident_wy_ctas, rule_schedule
@@ -16,7 +18,7 @@ from nibtile.gdn.tiers.hopper.overlap import new_counters
 from nibtile.gdn.tiers.hopper.scan import hopper_scan_kernel
 from nibtile.gdn.tiers.hopper.workspace import ALL_FIELDS
 from nibtile.gdn.tiers.hopper.wy import hopper_wy_kernel
-from nibtile.gdn.tiers.triton.backward.channel_gradients import channel_gradients
+from nibtile.gdn.tiers.triton.backward import channel_gradients as in_plain_triton
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.compiling import precompiled
 from nibtile.runtime.tiers import Declined
@@ -32,10 +34,27 @@ def _wy_terms(
     jobs = chunk_slots(batch.out, batch.cu_seqlens, CHUNK)[0] * batch.out.shape[2] // sharing
     wy = empty_wy(rule, batch, CHUNK, ALL_FIELDS.value if backward else FLOATS_A_TOKEN)
     resident = resident_wy_ctas(rule.has_channel_gates)
+    ctas = resident * gpu_of(rule.q.device).num_sms
     return launch_wy(
         hopper_wy_kernel,
-        *(rule, batch, jobs if counters is None else resident * gpu_of(rule.q.device).num_sms, wy),
-        {"chunk": CHUNK, "block_k": block_k, "sharing": sharing, "backward": backward, "resident": resident},
+        *(
+            rule,
+            batch,
+            ctas
+            if counters is not None
+            else min(jobs, ctas)
+            if rule.has_channel_gates and not heuristics.TUNE["wy"] & 2
+            else jobs,
+            wy,
+        ),
+        {
+            "chunk": CHUNK,
+            "block_k": block_k,
+            "sharing": sharing,
+            "backward": backward,
+            "resident": resident,
+            "tune": heuristics.TUNE["wy"] & 1,
+        },
         channels=channel_gates(rule),
         decayed=wy.decayed,
         counters=counters,
@@ -79,8 +98,10 @@ def rule_backward(params: RuleBackwardParams) -> Declined | None:
     )
     wy = _wy_terms(rule, batch, schedule.sharing, schedule.scan.block_k, None, _ALONE, True)
     trace = launch_scans(hopper_scans_kernel, rule, batch, grads, wy, schedule.scan, schedule.length, num_warps=4)
-    if rule.has_channel_gates:
-        channel_gradients(rule, batch, grads, trace, CHUNK, in_squares=True)
-    else:
+    if not rule.has_channel_gates:
         chunk_gradients(rule, batch, grads, wy, trace)
+    elif takes(rule):
+        channel_gradients(rule, batch, grads, wy, trace)
+    else:
+        in_plain_triton.channel_gradients(rule, batch, grads, trace, CHUNK, in_squares=True)
     return None

@@ -41,20 +41,38 @@ def tile_positions(WIDTH: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor
 
 
 @gluon.jit
+def interleaved(rows: gl.tensor) -> gl.tensor:
+    """The token in each row, of an order that gives a thread 16 consecutive ones among an accumulator's columns."""
+    return (rows & 6) * 8 + (rows & 56) // 4 + (rows & 1)
+
+
+@gluon.jit
 def row_addresses(
-    first: gl.tensor, stride: gl.tensor, count: gl.tensor, features: gl.tensor, WIDTH: gl.constexpr
+    first: gl.tensor,
+    stride: gl.tensor,
+    count: gl.tensor,
+    features: gl.tensor,
+    WIDTH: gl.constexpr,
+    INTERLEAVED: gl.constexpr = False,
 ) -> tuple[gl.tensor, gl.tensor]:
     """A tile's addresses, and which lie within `count` rows and `features` columns."""
     varying, fixed, columns = tile_positions(WIDTH)
+    if INTERLEAVED:
+        varying, fixed = interleaved(varying), interleaved(fixed)
     addresses = first + (varying.to(gl.int64) * stride + columns) + fixed.to(gl.int64) * stride
     return addresses, (fixed < count - varying) & (columns < features)
 
 
 @gluon.jit
 def load_async(
-    tile: gl.shared_memory_descriptor, first: gl.tensor, stride: gl.tensor, count: gl.tensor, features: gl.tensor
+    tile: gl.shared_memory_descriptor,
+    first: gl.tensor,
+    stride: gl.tensor,
+    count: gl.tensor,
+    features: gl.tensor,
+    INTERLEAVED: gl.constexpr = False,
 ) -> None:
-    addresses, wanted = row_addresses(first, stride, count, features, tile.shape[1])
+    addresses, wanted = row_addresses(first, stride, count, features, tile.shape[1], INTERLEAVED)
     cp_async(tile, addresses, wanted)
 
 

@@ -14,6 +14,8 @@ diag(lasting) `solving`, and its two parts are stored apart: U = solving R.
 For KDA the decays are in the cosines and in the vectors that the scan takes, and all else is as if there were no gate.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -215,7 +217,7 @@ def wy_terms(rule: Rule, batch: Batch, chunk: int, backward: bool = False) -> Wy
     config = chunk_config(gpu, chunk, k.shape[3], k.element_size(), float32_inverse=k.dtype != torch.bfloat16)
     sizes = {"chunk": chunk, "block_k": config.block_k, "backward": backward}
     # The cap is for three programs per SM: this kernel keeps more than the solve, and would spill at its cap.
-    options = {"num_warps": config.warps, "num_stages": 1, "maxnreg": config.max_registers and 168}
+    options: dict[str, Any] = {"num_warps": config.warps, "num_stages": 1, "maxnreg": config.max_registers and 168}
     programs, wy = chunk_slots(batch.out, batch.cu_seqlens, chunk)[0] * batch.out.shape[2], empty_wy(rule, batch, chunk)
     if rule.has_channel_gates:
         sizes |= {"levels": chunk.bit_length() - 1, "channels": min(config.block_k, 32)}

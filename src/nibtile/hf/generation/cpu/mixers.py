@@ -83,13 +83,19 @@ def _latent(layer: Latent, x: Tensor, context: Context, latents: Tensor, ropes: 
 
 
 def _gated_delta(layer: Delta, x: Tensor, step: Lowering, window: Tensor, state: Tensor) -> Tensor:
-    require(len(layer.inputs) == 4, "its recurrent layer's projections are cut by head")
+    require(len(layer.inputs) > 2, "its recurrent layer's projections are cut by head")
     (_, heads, key_width, width), keys = state.shape, layer.key_heads * layer.key_width
     taps, taps_bias, A_log, dt_bias, norm, activation = layer.recurrence
     mixed, convolved = (step.rows(name, 1, len(taps)) for name in ("mixed", "convolved"))
     gate, out = (step.rows(name, 1, heads, width) for name in ("gate", "recalled"))
-    beta, decay = (step.rows(name, 1, heads) for name in ("beta", "decay"))
-    step.project(x, *zip(layer.inputs, (each.flatten(1) for each in (mixed, gate, beta, decay)), strict=True))
+    beta, decay = step.rows("beta", 1, heads), step.rows("decay", 1, *dt_bias.shape)
+    if layer.raising:
+        lows = [step.rows(name, key_width) for name in ("low gate", "low decay")]
+        step.project(x, *zip(layer.inputs, (*mixed[:, 0].chunk(3, 1), lows[0], beta[:, 0], lows[1]), strict=True))
+        for low, projection, raised in zip(lows, layer.raising, (gate, decay), strict=True):
+            step.project(low, (projection, raised.flatten(1)))
+    else:
+        step.project(x, *zip(layer.inputs, (each.flatten(1) for each in (mixed, gate, beta, decay)), strict=True))
     gdn.conv(ConvParams(mixed, taps, taps_bias, True, Batch(None, window, None, None, convolved, window)))
 
     q, k, v = convolved.split([keys, keys, heads * width], 2)

@@ -21,6 +21,7 @@ class Step:
 
     def __init__(self, model: Any, cache: Any, length: int, tokens: Tensor, positions: Tensor) -> None:
         decoder, self._stack = describe(model), stack_of(model)
+        self._angles = len(decoder.frequencies)
         check_fit(cache, decoder, len(tokens))
         self._cache = HeldCache(cache, len(tokens), length)
         step = Lowering(len(tokens), is_16_bit=decoder.embedding.itemsize == 2)
@@ -46,12 +47,14 @@ class Step:
         return self._logits[:, None].clone()
 
     def _turns_at(self, positions: Tensor) -> Tensor:
+        if not hasattr(self._stack, "rotary_emb"):
+            return self._hidden.new_tensor([1, 0])[:, None, None].expand(2, 1, self._angles)
         if type(self._stack).__name__.startswith("Qwen3_5"):  # three rows turn, after any that makes the masks
             positions = positions[-3:] if positions.ndim == 3 else positions.expand(3, -1, -1)
         turns = self._stack.rotary_emb(self._hidden, positions)
         if isinstance(turns, Tensor):
             return torch.view_as_real(turns[:, 0]).movedim(2, 0)
-        return torch.stack(turns)[:, :, 0, : len(self._stack.rotary_emb.inv_freq)]
+        return torch.stack(turns)[:, :, 0, : self._angles]
 
     def _launch(self, decoder: Decoder, context: Context) -> None:
         step, hidden, scale = context.step, self._hidden, decoder.residual_scale

@@ -24,6 +24,8 @@ def inputs_of(layer: Grouped | Latent | Delta) -> tuple[Projection, ...]:
 def mix(layer: Grouped | Latent | Delta, index: int, x: Rows, step: Lowering, held: Buffers, turns: Tensor) -> Tensor:
     inputs = step.project(x, *inputs_of(layer))
     if isinstance(layer, Delta):
+        for place, projection in zip((3, 5), layer.raising, strict=False):
+            (inputs[place],) = step.project(Rows(inputs[place]), projection)
         return gated_delta(_by_key_head(layer, inputs), layer.recurrence, *held.layers[index])
     history = History(*held.layers[index], held.slots, held.lengths)
     if isinstance(layer, Grouped):
@@ -48,5 +50,6 @@ def _by_key_head(layer: Delta, inputs: list[Tensor]) -> list[Tensor]:
     if len(inputs) == 2:  # each key head's parts lie together
         both, gates = (each.unflatten(1, (heads, -1)) for each in inputs)
         return [*both.split([width, width, values, values], 2), *gates.chunk(2, 2)]
-    mixed = inputs[0].split([heads * width, heads * width, heads * values], 1)
-    return [each.unflatten(1, (heads, -1)) for each in (*mixed, *inputs[1:])]
+    if len(inputs) == 4:
+        inputs = [*inputs[0].split([heads * width, heads * width, heads * values], 1), *inputs[1:]]
+    return [each.unflatten(1, (heads, -1)) for each in inputs]

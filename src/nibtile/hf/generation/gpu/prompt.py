@@ -101,11 +101,16 @@ class _Turns:
     def __init__(self, angles: int) -> None:
         self._angles, self._last = angles, (None, torch.empty(0))
 
-    def __call__(self, given: Any, batch: int) -> Tensor:
+    def __call__(self, given: Any, x: Tensor) -> Tensor:
+        """With none `given`, they turn nothing."""
+        if given is None and len(self._last[1]) != x.shape[0] * x.shape[1]:
+            both = x.new_zeros(x.shape[0] * x.shape[1], 2, self._angles, dtype=torch.float32)
+            both[:, 0] = 1
+            self._last = None, both
         if given is not self._last[0]:
             parts = (given.real, given.imag) if isinstance(given, Tensor) else given  # DeepSeek-V2's are complex
             both = torch.stack([each[..., : self._angles] for each in parts], 2).float()
-            self._last = given, both.expand(batch, -1, -1, -1).flatten(0, 1).contiguous()
+            self._last = given, both.expand(len(x), -1, -1, -1).flatten(0, 1).contiguous()
         return self._last[1]
 
 
@@ -114,12 +119,12 @@ def _attend(
     layer: Grouped | Latent,
     turns_of: _Turns,
     hidden_states: Tensor,
-    position_embeddings: Any,
     attention_mask: Any,
+    position_embeddings: Any = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     (batch, tokens, _), x, gate = hidden_states.shape, hidden_states.flatten(0, 1), None
-    caches, turns = [options.pop(each, None) for each in CACHE_NAMES], turns_of(position_embeddings, batch)
+    caches, turns = [options.pop(each, None) for each in CACHE_NAMES], turns_of(position_embeddings, hidden_states)
     if isinstance(layer, Grouped):
         parts, gate = _grouped_heads(module, layer, x, turns)
         options |= {"scaling": layer.heads.scale, "sliding_window": layer.heads.window}

@@ -52,7 +52,8 @@ class Fused:
     def __init__(self, model: Any) -> None:
         self._model, self._decoder = model, describe(model)
         self.weight = self._decoder.embedding
-        check_rotary(stack_of(model).rotary_emb)
+        if hasattr(stack := stack_of(model), "rotary_emb"):
+            check_rotary(stack.rotary_emb)
         _check_sizes(self._decoder)
 
     def for_prompts(self) -> Any:

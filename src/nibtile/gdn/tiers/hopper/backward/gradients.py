@@ -26,34 +26,35 @@ from nibtile.runtime.kernels.pipeline import consumer_release, consumer_wait
 
 _PRODUCER_REGISTERS = gl.constexpr(40)
 _WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, WIDTH.value // 2, 16]))
-_SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, CHUNK.value // 2, 16]))
+SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, CHUNK.value // 2, 16]))
 _VECTORS = gl.constexpr(vector_layout(WIDTH.value, 8))
-_TABLE = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+TABLE = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _PARTS = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1, 2], [1, 1, 32], [8, 1, 1], [2, 1, 0])))
 _TOKENS = gl.constexpr(gl.BlockedLayout([2], [32], [8], [0]))  # each warp has them all
 
 
 @gluon.jit
-def _field(scalars: gl.shared_memory_descriptor, FIELD: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+def field(scalars: gl.shared_memory_descriptor, FIELD: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     return scalars.slice(FIELD * CHUNK, CHUNK).load(LAYOUT)
 
 
 @gluon.jit
-def _by_row(scalars: gl.shared_memory_descriptor, FIELD: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    return _field(scalars, FIELD, gl.SliceLayout(1, LAYOUT))[:, None]
+def by_row(scalars: gl.shared_memory_descriptor, FIELD: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    return field(scalars, FIELD, gl.SliceLayout(1, LAYOUT))[:, None]
 
 
 @gluon.jit
-def _begin(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, LAYOUT: gl.constexpr) -> gl.tensor:
+def begin(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, LAYOUT: gl.constexpr) -> gl.tensor:
+    ROWS: gl.constexpr = left.shape[0]
     COLUMNS: gl.constexpr = right.shape[1]
-    nothing = gl.zeros([CHUNK, COLUMNS], gl.float32, LAYOUT)
+    nothing = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
     return warpgroup_mma(left, right, nothing, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _row_parts(block: gl.tensor) -> gl.shared_memory_descriptor:
+def row_parts(block: gl.tensor) -> gl.shared_memory_descriptor:
     """Each warpgroup's sum of each row. Adding them later takes one barrier for all such sums."""
-    return in_shared(gl.sum(block.reshape([CHUNK, 2, block.shape[1] // 2]), 2).permute((1, 0)), _TABLE)
+    return in_shared(gl.sum(block.reshape([CHUNK, 2, block.shape[1] // 2]), 2).permute((1, 0)), TABLE)
 
 
 @gluon.jit
@@ -64,8 +65,8 @@ def _total(parts: gl.shared_memory_descriptor) -> gl.tensor:
 @gluon.jit
 def _lag(count: gl.tensor) -> gl.tensor:
     """A square's row less its column. It is negative in the rows from `count` on."""
-    rows = gl.arange(0, CHUNK, gl.SliceLayout(1, _SQUARE))[:, None]
-    return gl.where(rows < count, rows, -1) - gl.arange(0, CHUNK, gl.SliceLayout(0, _SQUARE))[None, :]
+    rows = gl.arange(0, CHUNK, gl.SliceLayout(1, SQUARE))[:, None]
+    return gl.where(rows < count, rows, -1) - gl.arange(0, CHUNK, gl.SliceLayout(0, SQUARE))[None, :]
 
 
 @gluon.jit
@@ -74,26 +75,26 @@ def _through_states(
 ) -> gl.tuple:
     """All that needs the step's large tiles: the two gradients so far, dO U^T, dV U^T, and five sums for each token."""
     # The two dot products are the diagonals of products. Taken from registers, their operands would spill.
-    valuing = _begin(smem.d_v, smem.v.permute((1, 0)), _SQUARE)
-    carrying = _begin(smem.state.slice(0, CHUNK), smem.d_state.slice(0, CHUNK).permute((1, 0)), _SQUARE)
+    valuing = begin(smem.d_v, smem.v.permute((1, 0)), SQUARE)
+    carrying = begin(smem.state.slice(0, CHUNK), smem.d_state.slice(0, CHUNK).permute((1, 0)), SQUARE)
     lower_half = smem.d_state.slice(CHUNK, CHUNK).permute((1, 0))
     carrying = warpgroup_mma(smem.state.slice(CHUNK, CHUNK), lower_half, carrying, is_async=True)
-    asking = _begin(smem.d_out, smem.state, _WIDE)
+    asking = begin(smem.d_out, smem.state, _WIDE)
     by_value, carried = warpgroup_mma_wait(1, deps=[valuing, carrying])
-    by_value = _row_parts(gl.where(_lag(CHUNK) == 0, by_value, 0.0))
-    carried = _row_parts(gl.where(_lag(CHUNK) == 0, carried, 0.0))
+    by_value = row_parts(gl.where(_lag(CHUNK) == 0, by_value, 0.0))
+    carried = row_parts(gl.where(_lag(CHUNK) == 0, carried, 0.0))
 
-    recalling = _begin(smem.d_v, smem.state, _WIDE)
-    asked = warpgroup_mma_wait(1, deps=[asking]) * _by_row(scalars, REACH, _WIDE)
-    d_query, by_query = d_query + asked, _row_parts(asked * smem.q.index(side).load(_WIDE))
-    writing = _begin(smem.updates, smem.d_state, _WIDE)
+    recalling = begin(smem.d_v, smem.state, _WIDE)
+    asked = warpgroup_mma_wait(1, deps=[asking]) * by_row(scalars, REACH, _WIDE)
+    d_query, by_query = d_query + asked, row_parts(asked * smem.q.index(side).load(_WIDE))
+    writing = begin(smem.updates, smem.d_state, _WIDE)
     keys = smem.k.index(side).load(_WIDE)
-    recalled = warpgroup_mma_wait(1, deps=[recalling]) * -_by_row(scalars, RECALL, _WIDE)
-    d_key, by_key = d_key + recalled, _row_parts(recalled * keys)
+    recalled = warpgroup_mma_wait(1, deps=[recalling]) * -by_row(scalars, RECALL, _WIDE)
+    d_key, by_key = d_key + recalled, row_parts(recalled * keys)
     updates = smem.updates.permute((1, 0))
-    pairing, pulling = _begin(smem.d_out, updates, _SQUARE), _begin(smem.d_v, updates, _SQUARE)
-    written = warpgroup_mma_wait(2, deps=[writing]) * _by_row(scalars, LASTING, _WIDE)
-    d_key, writes = d_key + written, _row_parts(written * keys)
+    pairing, pulling = begin(smem.d_out, updates, SQUARE), begin(smem.d_v, updates, SQUARE)
+    written = warpgroup_mma_wait(2, deps=[writing]) * by_row(scalars, LASTING, _WIDE)
+    d_key, writes = d_key + written, row_parts(written * keys)
     pairs, pulls = warpgroup_mma_wait(0, deps=[pairing, pulling])
     return d_query, d_key, pairs, pulls, (by_query, by_key, writes, by_value, carried)
 
@@ -109,20 +110,20 @@ def _between_tokens(
 ) -> gl.tuple:
     """Completes what `_through_states` found: the two gradients so far, and the step's of the gate and of beta."""
     d_query, d_key, pairs, pulls, sums = found
-    scoring = _begin(queries, keys.permute((1, 0)), _SQUARE)
-    meeting = _begin(keys, keys.permute((1, 0)), _SQUARE)
+    scoring = begin(queries, keys.permute((1, 0)), SQUARE)
+    meeting = begin(keys, keys.permute((1, 0)), SQUARE)
     # Any later, ptxas would run out of registers, and wait after every product of the kernel.
     scores, overlaps = warpgroup_mma_wait(0, deps=[scoring, meeting])
-    COLUMNS: gl.constexpr = gl.SliceLayout(0, _SQUARE)
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, SQUARE)
     lag = _lag(count)
-    decays = gl.exp2(_by_row(scalars, LOGS, _SQUARE) - _field(scalars, LOGS, COLUMNS)[None, :])
-    decays *= _field(scalars, OF_KEY, COLUMNS)[None, :]
-    pairs = gl.where(lag >= 0, pairs * decays * (_by_row(scalars, OF_QUERY, _SQUARE) * scale), 0.0)
-    pulls = gl.where(lag > 0, pulls * decays * -_by_row(scalars, OF_KEY, _SQUARE), 0.0)
+    decays = gl.exp2(by_row(scalars, LOGS, SQUARE) - field(scalars, LOGS, COLUMNS)[None, :])
+    decays *= field(scalars, OF_KEY, COLUMNS)[None, :]
+    pairs = gl.where(lag >= 0, pairs * decays * (by_row(scalars, OF_QUERY, SQUARE) * scale), 0.0)
+    pulls = gl.where(lag > 0, pulls * decays * -by_row(scalars, OF_KEY, SQUARE), 0.0)
     pair_tile, pull_tile = in_shared(pairs.to(gl.bfloat16), SWIZZLED), in_shared(pulls.to(gl.bfloat16), SWIZZLED)
     answered, corrected = gl.where(lag > 0, pairs * scores, 0.0), pulls * overlaps
-    answers, corrections = _row_parts(answered), _row_parts(corrected)
-    leaving = in_shared(gl.sum((answered + corrected).reshape([4, CHUNK // 4, CHUNK]), 1), _TABLE)
+    answers, corrections = row_parts(answered), row_parts(corrected)
+    leaving = in_shared(gl.sum((answered + corrected).reshape([4, CHUNK // 4, CHUNK]), 1), TABLE)
     fence_and_sync()
     asking = warpgroup_mma(pair_tile, keys, d_query, is_async=True)
     keying = warpgroup_mma(pair_tile.permute((1, 0)), queries, d_key, is_async=True)
@@ -135,8 +136,8 @@ def _between_tokens(
     is_followed = gl.arange(0, CHUNK, _TOKENS) < gl.minimum(count, CHUNK) - 1  # by a gate of this chunk
     written = gl.where(is_followed, _total(writes), 0.0)
     d_gate = gl.associative_scan(reads, 0, add, reverse=True) + (gl.associative_scan(written, 0, add) - written)
-    d_gate += gl.sum(_total(carried), 0) * _field(scalars, DECAY, _TOKENS)
-    d_beta = (through_keys + _total(by_value)) / _field(scalars, STRENGTH, _TOKENS)
+    d_gate += gl.sum(_total(carried), 0) * field(scalars, DECAY, _TOKENS)
+    d_beta = (through_keys + _total(by_value)) / field(scalars, STRENGTH, _TOKENS)
     d_query, d_key, _, _ = warpgroup_mma_wait(0, deps=[asking, keying, pair_tile, pull_tile])
     return d_query, d_key, d_gate, d_beta
 
@@ -152,14 +153,27 @@ def _finish(
     K: gl.constexpr,
     L2NORM: gl.constexpr,
 ) -> None:
-    """The gradient leaves through the tile of its vectors."""
     if L2NORM:
         vectors = tile.load(_WIDE).to(gl.float32)
         gradient -= vectors * (gl.sum(gradient * vectors, 1)[:, None] * scales * scales)
+    store_through(gradient, tile, target, owned, KEY_HEADS, K, False)
+
+
+@gluon.jit
+def store_through(
+    gradient: gl.tensor,
+    tile: gl.shared_memory_descriptor,
+    target: gl.tensor,
+    owned: gl.tensor,
+    KEY_HEADS: gl.constexpr,
+    K: gl.constexpr,
+    INTERLEAVED: gl.constexpr,
+) -> None:
+    """The gradient leaves through the tile of its vectors."""
     barrier()
     tile.store(gradient.to(gl.bfloat16))
     barrier()
-    addresses, wanted = row_addresses(target, KEY_HEADS * K, owned, K, WIDTH)
+    addresses, wanted = row_addresses(target, KEY_HEADS * K, owned, K, WIDTH, INTERLEAVED)
     gl.store(addresses, tile.load(_VECTORS), wanted)
 
 
@@ -191,8 +205,8 @@ def _consumer(smem: gl.tuple, sources: gl.tuple, targets: gl.tuple, scale: gl.te
             step += 1
 
         last, entry = smem.scalars.index(turn ^ 1), (row * KEY_HEADS + job.key_head) * CFG.K
-        _finish(d_query, queries, _by_row(last, OF_QUERY, _WIDE), d_q + entry, job.owned, KEY_HEADS, CFG.K, CFG.l2norm)
-        _finish(d_key, keys, _by_row(last, OF_KEY, _WIDE), d_k + entry, job.owned, KEY_HEADS, CFG.K, CFG.l2norm)
+        _finish(d_query, queries, by_row(last, OF_QUERY, _WIDE), d_q + entry, job.owned, KEY_HEADS, CFG.K, CFG.l2norm)
+        _finish(d_key, keys, by_row(last, OF_KEY, _WIDE), d_k + entry, job.owned, KEY_HEADS, CFG.K, CFG.l2norm)
         index, side = index + gl.num_programs(0), side ^ 1
 
 
@@ -216,7 +230,7 @@ def hopper_gradients_kernel(
     sources = Sources(*tensors, cu_seqlens, sequences, tokens, all_tokens, jobs)  # type: ignore[call-arg]
     smem = shared_storage()
     gl.warp_specialize(
-        [(_consumer, (smem, sources, (d_q, d_k, d_gate, d_beta), scale, CFG)), (producer, (smem, sources, CFG))],
+        [(_consumer, (smem, sources, (d_q, d_k, d_gate, d_beta), scale, CFG)), (producer, (smem, sources, None, CFG))],
         [4],
         [_PRODUCER_REGISTERS],
     )

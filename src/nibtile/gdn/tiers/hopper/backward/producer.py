@@ -1,6 +1,7 @@
 """What the gradients' kernel has in shared memory, and the warpgroup that loads it.
 
-A *job* is a chunk of a key head. Its *steps* are its value heads, 128 values at a time.
+A *job* is a chunk of a key head. Its *steps* are its value heads, 128 values at a time. For KDA, the tokens
+of every tile are `interleaved`.
 """
 
 from typing import NamedTuple
@@ -11,10 +12,11 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from triton.language import condition
 
 from nibtile.gdn.common.chunks import locate_chunk, state_offsets
-from nibtile.gdn.tiers.hopper.tiles import BY_THREAD, CHUNK, SWIZZLED, UNSWIZZLED, load_async
+from nibtile.gdn.tiers.hopper.channels import prefetch_gates
+from nibtile.gdn.tiers.hopper.tiles import BY_THREAD, CHUNK, SWIZZLED, UNSWIZZLED, interleaved, load_async
 from nibtile.gdn.tiers.hopper.workspace import ALL_FIELDS, scalar_run
-from nibtile.runtime.kernels.arguments import at
-from nibtile.runtime.kernels.gluon import cp_async, prefetch
+from nibtile.runtime.kernels.arguments import at, moved
+from nibtile.runtime.kernels.gluon import cp_async, prefetch, run_ptx
 from nibtile.runtime.kernels.pipeline import new_pipeline, producer_acquire, producer_commit_cp_async
 
 WIDTH = gl.constexpr(128)  # of every tile; narrower keys and values are filled with zeros
@@ -92,40 +94,56 @@ def _state_rows(sources: gl.tuple, job: gl.tuple, head: gl.tensor, first: gl.ten
 
 
 @gluon.jit
-def _load_job(smem: gl.tuple, side: gl.tensor, sources: gl.tuple, job: gl.tuple, K: gl.constexpr) -> None:
-    load_async(
-        smem.q.index(side), at(sources.q, (job.batch, job.first, job.key_head)), sources.q.strides[1], job.count, K
-    )
-    load_async(
-        smem.k.index(side), at(sources.k, (job.batch, job.first, job.key_head)), sources.k.strides[1], job.count, K
-    )
+def _load_job(
+    smem: gl.tuple, side: gl.tensor, sources: gl.tuple, job: gl.tuple, K: gl.constexpr, INTERLEAVED: gl.constexpr
+) -> None:
+    place = job.batch, job.first, job.key_head
+    load_async(smem.q.index(side), at(sources.q, place), sources.q.strides[1], job.count, K, INTERLEAVED)
+    load_async(smem.k.index(side), at(sources.k, place), sources.k.strides[1], job.count, K, INTERLEAVED)
+
+
+@gluon.jit
+def _pace(CFG: gl.constexpr, ON: gl.constexpr) -> None:
+    if ON:
+        if CFG.tune == 2:
+            run_ptx("nanosleep.u32 1200;")
 
 
 @gluon.jit
 def _load_step(
-    smem: gl.tuple, side: gl.tensor, sources: gl.tuple, job: gl.tuple, step: gl.tensor, CFG: gl.constexpr
+    smem: gl.tuple,
+    side: gl.tensor,
+    sources: gl.tuple,
+    job: gl.tuple,
+    step: gl.tensor,
+    CFG: gl.constexpr,
+    INTERLEAVED: gl.constexpr,
 ) -> None:
     SLICES: gl.constexpr = (CFG.V + WIDTH - 1) // WIDTH
     head, first_value = job.key_head * CFG.group + step // SLICES, step % SLICES * WIDTH if SLICES > 1 else 0
     row, features = job.batch * sources.tokens + job.first, CFG.V - first_value
     entry = (row * CFG.heads + head) * CFG.V + first_value
-    load_async(smem.d_out, sources.d_out + entry, CFG.heads * CFG.V, job.count, features)
-    load_async(smem.d_v, sources.d_v + entry, CFG.heads * CFG.V, job.count, features)
-    load_async(smem.updates, sources.updates + entry, CFG.heads * CFG.V, job.count, features)
-    load_async(
-        smem.v, at(sources.v, (job.batch, job.first, head)) + first_value, sources.v.strides[1], job.count, features
-    )
+    _pace(CFG, INTERLEAVED)
+    load_async(smem.d_out, sources.d_out + entry, CFG.heads * CFG.V, job.count, features, INTERLEAVED)
+    load_async(smem.d_v, sources.d_v + entry, CFG.heads * CFG.V, job.count, features, INTERLEAVED)
+    _pace(CFG, INTERLEAVED)
+    load_async(smem.updates, sources.updates + entry, CFG.heads * CFG.V, job.count, features, INTERLEAVED)
+    own_v = at(sources.v, (job.batch, job.first, head)) + first_value
+    load_async(smem.v, own_v, sources.v.strides[1], job.count, features, INTERLEAVED)
 
     values = gl.arange(0, WIDTH, gl.SliceLayout(1, _IN_SQUARES))[:, None]
     keys = gl.arange(0, WIDTH, gl.SliceLayout(0, _IN_SQUARES))[None, :]
     states = _state_rows(sources, job, head, first_value, CFG) + state_offsets(values, keys, CFG.K)
     wanted = (values < gl.where(job.count > 0, features, 0)) & (keys < CFG.K)
+    _pace(CFG, INTERLEAVED)
     cp_async(smem.state, states, wanted)
+    _pace(CFG, INTERLEAVED)
     cp_async(smem.d_state, states + CFG.V * CFG.K, wanted)
 
     entries = gl.arange(0, ALL_FIELDS * CHUNK, BY_THREAD)
-    scalars = scalar_run(sources.scalars + row + entries % CHUNK, head, sources.all_tokens, entries // CHUNK, True)
-    cp_async(smem.scalars.index(side), scalars, entries % CHUNK < job.count)
+    tokens = interleaved(entries) if INTERLEAVED else entries % CHUNK
+    scalars = scalar_run(sources.scalars + row + tokens, head, sources.all_tokens, entries // CHUNK, True)
+    cp_async(smem.scalars.index(side), scalars, tokens < job.count)
 
 
 @gluon.jit
@@ -157,18 +175,28 @@ def _prefetch_step(sources: gl.tuple, job: gl.tuple, step: gl.tensor, CFG: gl.co
 
 
 @gluon.jit
-def producer(smem: gl.tuple, sources: gl.tuple, CFG: gl.constexpr) -> None:
+def producer(smem: gl.tuple, sources: gl.tuple, g: "gl.tuple | None", CFG: gl.constexpr) -> None:
+    """KDA's `g` goes no further than L2."""
     STEPS: gl.constexpr = CFG.group * ((CFG.V + WIDTH - 1) // WIDTH)
     index, step, side, turn = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     while condition(index < sources.jobs, disable_licm=True):
         job = locate_job(sources, index, CFG.heads // CFG.group)
-        _prefetch_step(sources, job, step, CFG)
+        if g is None:
+            _prefetch_step(sources, job, step, CFG)
         producer_acquire(smem.pipeline, 0, turn)
+        if g is not None:
+            if CFG.tune == 1:
+                _prefetch_step(sources, job, step, CFG)
+                run_ptx("nanosleep.u32 4000;")
+            if CFG.tune == 3:
+                run_ptx("nanosleep.u32 3000;")
         if step == 0:
-            _load_job(smem, side, sources, job, CFG.K)
+            _load_job(smem, side, sources, job, CFG.K, g is not None)
             side ^= 1
-        _load_step(smem, turn, sources, job, step, CFG)
+        _load_step(smem, turn, sources, job, step, CFG, g is not None)
         producer_commit_cp_async(smem.pipeline, 0)
+        if g is not None:
+            prefetch_gates(moved(g, (job.batch, job.first, job.key_head)), job.count, CFG.K)
         step, turn = (step + 1) % STEPS, turn ^ 1
         index += gl.where(step == 0, gl.num_programs(0), 0)
     async_copy.commit_group()

@@ -1,7 +1,7 @@
 """KDA's gradients of q, k, the gate and beta: those of `gradients.py`, with the levels of `gdn.common.channels`.
 
-With E a level's factors, and D and M mirrored in the diagonal and kept only where the level's pairs meet, two dots serve
-both halves of every block:
+With E a level's factors, and D and M mirrored in the diagonal and kept only where the level's pairs meet, two dots
+serve both halves of every block:
 
     M (K E)     is the gradient of K E
     D (Y E)     is that of Q E in a later half, and more of K E in an earlier one. Y is Q in the former, and else K.
@@ -9,26 +9,18 @@ both halves of every block:
 A gate's gradient is a running sum of what the rows read, less what the columns gave. Both come from the same rounded
 operands, so a pair that the gate does not lie between cancels to float32's precision.
 
-Channels do not depend on each other, so a program takes a few at a time. But l2norm needs them all, so it gathers q's and
-k's gradients in a workspace of its own. That is small enough to stay in L2, since a program goes from job to job.
+Channels do not depend on each other, so a program takes a few at a time. But l2norm needs them all, so it gathers q's
+and k's gradients in a workspace of its own. That is small enough to stay in L2, since a program goes from job to job.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from nibtile.gdn.common.channels import LEAST_LOG, bias_of, channel_gates, rate_of
+from nibtile.gdn.common.channels import LEAST_LOG, bias_of, channel_gates, rate_of, through_activation
 from nibtile.gdn.common.chunks import chunk_slots, locate_chunk, state_offsets
-from nibtile.gdn.common.gates import (
-    GATE_STRIDES,
-    LOG2_E,
-    gate_arguments,
-    load_gates,
-    never_zero,
-    running_sums,
-    write_strength,
-)
-from nibtile.gdn.common.launch import Trace, rule_config
+from nibtile.gdn.common.gates import GATE_STRIDES, gate_arguments, load_gates, never_zero, running_sums, write_strength
+from nibtile.gdn.common.launch import Trace, rule_config, summed_over_slots
 from nibtile.gdn.params import Batch, Gradients, Rule
 from nibtile.gdn.tiers.triton.backward.gradients import between_tokens, normaliser
 from nibtile.gdn.tiers.triton.channels import chunk_logs, level_factors, level_masks
@@ -86,20 +78,6 @@ def _through_levels(
 
 
 @triton.jit
-def _through_activation(
-    d_gate: tl.tensor, logs: tl.tensor, given: tl.tensor, rate: tl.tensor, bias: tl.tensor, gates: tl.tuple
-) -> tuple[tl.tensor, tl.tensor]:
-    """The gradient of a raw g, and each token's share of A_log's."""
-    raw = given.to(tl.float32) + bias
-    if gates.lower_bound is None:
-        return d_gate * -rate * tl.sigmoid(raw), d_gate * logs / LOG2_E
-    else:
-        small = tl.exp2(tl.abs(raw) * (rate * -LOG2_E))
-        d_raw = d_gate * (gates.lower_bound * rate) * small / ((1 + small) * (1 + small))
-        return d_raw, tl.where(small == 0, 0.0, d_raw * raw)
-
-
-@triton.jit
 def _take_head(
     sources: tl.tuple, targets: tl.tuple, place: tl.tuple, of_tokens: tl.tuple, CFG: tl.constexpr
 ) -> tl.tensor:
@@ -127,7 +105,7 @@ def _take_head(
         query, key = chunk_tile(q, 0, channels, exists), chunk_tile(k, 0, channels, exists)
         sums = nothing, nothing, nothing, tl.zeros((CFG.channels,), tl.float32)
         sums = _add_state_products(sums, first_tiles, states, 0, channels, CFG)
-        if CFG.V > CFG.step:
+        if CFG.step < CFG.V:
             for first in range(CFG.step, CFG.V, CFG.step):
                 sums = _add_state_products(sums, _value_tiles(by_value, first, live, CFG), states, first, channels, CFG)
 
@@ -137,8 +115,8 @@ def _take_head(
         written = sums[2] * tl.exp2(to_end) * of_keys[:, None]
         writes = tl.where(rows < tl.minimum(count, CFG.chunk) - 1, written * key, 0.0)  # no gate follows the last
         carried = tl.sum(writes, 0) + sums[3] * tl.exp2(tl.sum(logs, 0))
-        sums = asked + own * key, recalled + written + own * query, asked * query + recalled * key - writes
-        sums += (by_key + tl.sum(recalled * key, 1),)
+        d_sums, by_key = asked * query + recalled * key - writes, by_key + tl.sum(recalled * key, 1)
+        sums = asked + own * key, recalled + written + own * query, d_sums, by_key
         logs_operand = logs.to(tl.float32 if tl.float32 == OPERANDS else tl.float16)
         d_query, d_key, d_sums, by_key = _through_levels(sums, mirrored, (query, key), logs_operand, CFG)
 
@@ -152,7 +130,7 @@ def _take_head(
         d_gate = tl.where(exists & (logs != LEAST_LOG), tl.cumsum(d_sums, 0, reverse=True) + carried[None, :], 0.0)
         if d_parameters is not None:
             rate, bias = rate_of(gates, head), bias_of(gates, head, channels, CFG.K)
-            d_gate, d_log_rate = _through_activation(d_gate, logs, given, rate, bias, gates)
+            d_gate, d_log_rate = through_activation(d_gate, given, rate, bias, gates)
             tl.store(d_parameters + channels, tl.sum(d_log_rate, 0, keep_dims=True), channels < CFG.K)
             tl.store(d_parameters + CFG.heads * CFG.K + channels, tl.sum(d_gate, 0, keep_dims=True), channels < CFG.K)
         tl.store(d_g + rows * (CFG.heads * CFG.K) + channels, d_gate, exists)
@@ -265,17 +243,15 @@ def channel_gradients(
     slots, varlen = chunk_slots(batch.out, batch.cu_seqlens, chunk)
     programs = min(slots * key_heads, config.programs)
     workspace = rule.k.new_empty(programs, 2, chunk, config.block_k, dtype=torch.float32)
-    by_slot = None if grads.parameters is None else workspace.new_zeros(slots, *grads.parameters.shape)
     sizes = {"chunk": chunk, "levels": chunk.bit_length() - 1, "in_squares": in_squares}
     sizes |= {name: each for name, each in vars(config).items() if name not in ("programs", "warps")}
-    launch(
-        _channel_gradients_kernel,
-        (programs,),
-        *(*map(by_token, rule[:3]), grads.out, *trace, *grads[2:7], by_slot, workspace, *varlen, slots * key_heads),
-        *(channel_gates(rule), *gate_arguments(rule), rule.scale),
-        rule_config(rule, l2norm=rule.l2norm, beta_range=rule.beta_range, **sizes),
-        num_warps=config.warps,
-        num_stages=1,
-    )
-    if by_slot is not None:
-        torch.sum(by_slot, 0, out=grads.parameters)
+    with summed_over_slots(grads.parameters, slots) as by_slot:
+        launch(
+            _channel_gradients_kernel,
+            (programs,),
+            *(*map(by_token, rule[:3]), grads.out, *trace, *grads[2:7], by_slot, workspace, *varlen, slots * key_heads),
+            *(channel_gates(rule), *gate_arguments(rule), rule.scale),
+            rule_config(rule, l2norm=rule.l2norm, beta_range=rule.beta_range, **sizes),
+            num_warps=config.warps,
+            num_stages=1,
+        )
