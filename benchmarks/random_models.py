@@ -33,7 +33,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "DeepSeek-V3.2, three layers": ("deepseek_v32", {"num_hidden_layers": 3}),  # the first, which have no experts
     "Kimi-Linear, eight layers": (
         "kimi_linear",
-        {"num_hidden_layers": 8, "first_k_dense_replace": 1, "mla_use_nope": True},
+        {"num_hidden_layers": 8, "first_k_dense_replace": 1, "mla_use_nope": True, "max_position_embeddings": 2**20},
     ),
     "Qwen3.5-9B": ("qwen3_5_text", {}),
     "Qwen3.5, width 2,048": (

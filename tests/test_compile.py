@@ -102,7 +102,7 @@ def test_the_hopper_gemv_compiles_and_asks_for_its_weights_before_its_wait():
     assert all("mma.sync" in kernel["instructions"] for kernel in kernels)
 
 
-@pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "kda", "layers"])
+@pytest.mark.parametrize("family", ["mla", "fp4", "gdn", "layers"])
 @pytest.mark.parametrize("arch", ["sm_86", "sm_120"])
 def test_the_ampere_tier_compiles_and_keeps_to_its_registers(arch, family):
     kernels = compiled(f"{family}_ampere", arch)

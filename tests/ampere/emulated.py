@@ -112,12 +112,6 @@ def rule_in_segments_and_its_gradients():
     check(trial, "_chain_kernel", "ampere_scans_kernel", "ampere_gradients_kernel")
 
 
-def kda_and_its_gradients():
-    sizes = {"batch": 2, "tokens": 70, "widths": (48, 80), "packed": True, "kda": True}
-    check(made(gdn_trials.chunked, **sizes), "ampere_scan_kernel")
-    check(made(gdn_trials.chunked, **sizes, backward=True), "ampere_scans_kernel")
-
-
 if __name__ == "__main__":
     torch.manual_seed(0)
     torch.Tensor.new_empty = lambda *given, empty=torch.Tensor.new_empty, **options: (

@@ -17,7 +17,6 @@ pytestmark = pytest.mark.slow
         "experts",
         "attention",
         "rule",
-        "kda_and_its_gradients",
         "rule_in_segments_and_its_gradients",
     ],
 )

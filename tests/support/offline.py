@@ -340,10 +340,6 @@ def compile_kda_hopper(gpu):
     kda(1, 24, lower_bound=-5.0)  # in narrow tiles, beside the scan
 
 
-def compile_kda_ampere(gpu):
-    kda(heads=32, operator=trained(gdn.chunk_kda))
-
-
 def compile_gdn(gpu):
     for chunk, dtype in itertools.product([16, 32, 64], [BF16, FP32]):
         solve(chunk=chunk, dtype=dtype)

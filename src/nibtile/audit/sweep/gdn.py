@@ -57,7 +57,7 @@ def _rules(gpu: Gpu, random: Random) -> Iterator[Layer]:
 
 def _kda(gpu: Gpu, random: Random) -> Iterator[Layer]:
     """It has the scalar rule's tiles, so one layer for each kind of gate, direction and tier."""
-    tiers = ["triton", *["hopper"] * (gpu.capability == 90), *["ampere"] * gpu.has_only_mma_sync]
+    tiers = ["triton", *["hopper"] * (gpu.capability == 90)]
     for tier, backward, (raw, bound) in itertools.product(
         tiers, (False, True), ((False, None), (True, None), (True, -5.0))
     ):

@@ -7,8 +7,8 @@ operand with no trip through memory, and warps never need each other.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.gdn.tiers.ampere.stages import CHUNK, copy_keys, copy_quarter, in_block, in_square, stage_of
-from nibtile.runtime.kernels.gluon import barrier, thread_numbers
+from nibtile.gdn.tiers.ampere.stages import CHUNK, copy_quarter, in_block, in_square, stage_of
+from nibtile.runtime.kernels.gluon import thread_numbers
 from nibtile.runtime.kernels.warps import (
     as_registers,
     as_tensor,
@@ -22,7 +22,6 @@ from nibtile.runtime.kernels.warps import (
     transposed,
     unpack,
     upto,
-    wait_for_copies,
     zero_accumulators,
 )
 
@@ -52,15 +51,11 @@ def add_dots(sums: gl.tuple, left: gl.tuple, right: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _by_columns(acc: gl.tuple, address: gl.tensor) -> gl.tuple:
-    factors = [load_shared(address + thread_numbers() % 4 * 8 + 32 * tile, 2, gl.float32) for tile in upto(len(acc))]
-    return [[acc[tile][each] * factors[tile][each % 2] for each in upto(4)] for tile in upto(len(acc))]
-
-
-@gluon.jit
 def scaled(acc: gl.tuple, stage: gl.tuple, SCALAR: gl.constexpr) -> gl.tuple:
     """Each token's column by one of its scalars."""
-    return _by_columns(acc, stage.scalars + SCALAR * 256)
+    first = stage.scalars + thread_numbers() % 4 * 8 + SCALAR * 256
+    factors = [load_shared(first + 32 * tile, 2, gl.float32) for tile in upto(8)]
+    return [[acc[tile][each] * factors[tile][each % 2] for each in upto(4)] for tile in upto(8)]
 
 
 @gluon.jit
@@ -70,13 +65,10 @@ def residual_of(values: gl.tuple, recalled: gl.tuple, stage: gl.tuple) -> gl.tup
 
 
 @gluon.jit
-def decayed_state(state: gl.tuple, stage: gl.tuple, count: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
-    if CFG.by_channel:
-        return _by_columns(state, stage.scalars + 1024)
-    else:
-        last = stage.scalars + DECAY * 256 + 4 * (gl.minimum(count, CHUNK) - 1)
-        decay = load_shared(last, 1, gl.float32)[0]
-        return [[each * decay for each in tile] for tile in state]
+def decayed(state: gl.tuple, stage: gl.tuple, count: gl.tensor) -> gl.tuple:
+    last = stage.scalars + DECAY * 256 + 4 * (gl.minimum(count, CHUNK) - 1)
+    decay = load_shared(last, 1, gl.float32)[0]
+    return [[each * decay for each in tile] for tile in state]
 
 
 @gluon.jit
@@ -119,7 +111,6 @@ def add_rows(
 def read_state(
     before: gl.tuple,
     sources: gl.tuple,
-    chunk: gl.tuple,
     following: gl.tuple,
     ANSWERS: gl.constexpr,
     QUERIES: gl.constexpr,
@@ -127,27 +118,14 @@ def read_state(
 ) -> tuple[gl.tuple, gl.tuple]:
     """The state times the keys, and if it ANSWERS times the queries. Meanwhile the `following` chunk is copied."""
     EACH: gl.constexpr = len(before) // 4
-    stage, recalled, answer = stage_of(chunk.step, CFG), zero_accumulators(8), zero_accumulators(8)
-    if CFG.by_channel:
-        copy_keys(stage.written, sources.written, chunk, CFG)
+    stage, recalled, answer = stage_of(following.step - 1, CFG), zero_accumulators(8), zero_accumulators(8)
     for quarter in gl.static_range(4):
         left = before[quarter * EACH : (quarter + 1) * EACH]
         recalled = add_rows(recalled, left, stage.keys, False, quarter * EACH)
         copy_quarter(sources, following, quarter, QUERIES, CFG)
         if ANSWERS:
             answer = add_rows(answer, left, stage.queries, False, quarter * EACH)
-    if CFG.by_channel:
-        barrier()
-        copy_keys(stage.keys, sources.k, following, CFG)
     return recalled, answer
-
-
-@gluon.jit
-def write_state(state: gl.tuple, update: gl.tuple, stage: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
-    if CFG.by_channel:
-        wait_for_copies(2)  # the two later groups are the following chunk's
-        barrier()
-    return add_rows(state, update, stage.written, True)
 
 
 @gluon.jit

@@ -7,14 +7,13 @@ memory, so a chunk takes one barrier, and the next arrives meanwhile.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.gdn.common.channels import chunk_decays, scanned_vectors
-from nibtile.gdn.common.chunks import slot_of
 from nibtile.gdn.common.launch import SCALARS
 from nibtile.gdn.common.segments import find_segment, first_segment_state, store_segment_state
 from nibtile.gdn.tiers.ampere.products import (
     REACH,
+    add_rows,
     add_triangle,
-    decayed_state,
+    decayed,
     read_state,
     read_values,
     residual_of,
@@ -23,7 +22,6 @@ from nibtile.gdn.tiers.ampere.products import (
     state_of,
     state_tile,
     store_tokens,
-    write_state,
 )
 from nibtile.gdn.tiers.ampere.stages import CHUNK, Chunk, Sources, copy_chunk, shared_bytes, stage_of
 from nibtile.runtime.kernels.arguments import moved
@@ -39,7 +37,7 @@ def ampere_scan_kernel(
     v: gl.tuple,
     matrices: gl.tensor,
     scalars: gl.tensor,
-    decayed: "gl.tuple | None",
+    decayed: None,
     cu_seqlens: "gl.tensor | None",
     initial: "gl.tuple | None",
     out: "gl.tensor | None",
@@ -59,14 +57,8 @@ def ampere_scan_kernel(
         return
     batch, head, first_value = segment.batch, segment.head, segment.first_value
     start, stop, row = segment.start, segment.stop, head * all_tokens + batch * tokens
-    q, k, written = scanned_vectors(q, k, decayed, batch, head, row, CFG)
-    decays = (
-        None
-        if decayed is None
-        else chunk_decays(decayed, slot_of(cu_seqlens, tokens, segment.sequence, 0, CHUNK), head, CFG)
-    )
-    v, matrices, scalars = moved(v, (batch, 0, head)), matrices + row * (2 * CHUNK), scalars + row * SCALARS
-    sources = Sources(q, k, written, v, matrices, scalars, decays)
+    q, k = moved(q, (batch, 0, head // CFG.group)), moved(k, (batch, 0, head // CFG.group))
+    sources = Sources(q, k, moved(v, (batch, 0, head)), matrices + row * (2 * CHUNK), scalars + row * SCALARS)
 
     memory = reserve_shared(shared_bytes(CFG.block_k))
     copy_chunk(sources, Chunk(0, start, stop - start, first_value), out is not None, CFG)
@@ -77,15 +69,14 @@ def ampere_scan_kernel(
         barrier()
         stage, token = stage_of(step, CFG), start + step * CHUNK
         given, following = read_values(stage), Chunk(step + 1, token + CHUNK, stop - token - CHUNK, first_value)
-        chunk = Chunk(step, token, stop - token, first_value)
-        recalled, answer = read_state(rounded(state), sources, chunk, following, out is not None, out is not None, CFG)
+        recalled, answer = read_state(rounded(state), sources, following, out is not None, out is not None, CFG)
         residual = residual_of(given, recalled, stage)
         if out is not None:
             target = out + ((batch * tokens + token) * CFG.heads + head) * CFG.V
             answer = add_triangle(scaled(answer, stage, REACH), residual, stage.mixing, False)
             store_tokens(target, rounded(answer), stop - token, first_value, CFG)
         update = rounded(add_triangle(zero_accumulators(8), residual, stage.writing, False))
-        state = write_state(decayed_state(state, stage, chunk.count, CFG), update, stage, CFG)
+        state = add_rows(decayed(state, stage, stop - token), update, stage.keys, True)
     wait_for_copies(0)
     release_shared(memory)
     store_segment_state(*state_tile(state, first_value), segment, final, maps, out is None, True, CFG)

@@ -2,10 +2,7 @@
 
 A stage holds the keys and the queries, in swizzled blocks of 64 features; the squares of 16 of both matrices that reach
 the diagonal; and each of the tokens' scalars in a row of its own. There are two stages. The values have one place
-after those, since each warp reads its own as a chunk begins. So all of it takes 95 KiB.
-
-KDA has two kinds of keys, and there is no room for more. Those that read the state are needed as a chunk begins, and
-those that write it as it ends. So each kind has one stage's place, and is copied while the other is in use.
+after those, since each warp reads its own as a chunk begins. So all of it takes 94 KiB.
 """
 
 from typing import NamedTuple
@@ -27,11 +24,9 @@ class Sources(NamedTuple):
 
     q: gl.tuple
     k: gl.tuple
-    written: gl.tuple
     v: gl.tuple
     matrices: gl.tensor
     scalars: gl.tensor
-    decays: "gl.tensor | None"  # KDA's, as if the sequence began at the entry's first token
 
 
 class Chunk(NamedTuple):
@@ -43,17 +38,16 @@ class Chunk(NamedTuple):
 
 class Stage(NamedTuple):
     keys: gl.tensor
-    written: gl.tensor
     queries: gl.tensor
     writing: gl.tensor  # or `solving`
     mixing: gl.tensor
-    scalars: gl.tensor  # and after them KDA's decays
+    scalars: gl.tensor
     given: gl.tensor  # the warp's values
 
 
 @gluon.constexpr_function
 def _stage_bytes(block_k: int) -> int:
-    return 256 * block_k + 2 * _SQUARES_BYTES.value + 1536
+    return 256 * block_k + 2 * _SQUARES_BYTES.value + 1024
 
 
 @gluon.constexpr_function
@@ -66,10 +60,7 @@ def stage_of(step: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
     keys = shared_start() + (step & 1) * _stage_bytes(CFG.block_k)
     writing, values = keys + 256 * CFG.block_k, shared_start() + 2 * _stage_bytes(CFG.block_k)
     mixing, scalars = writing + _SQUARES_BYTES, writing + 2 * _SQUARES_BYTES
-    both = (shared_start(), shared_start() + _stage_bytes(CFG.block_k)) if CFG.by_channel else (keys, keys)
-    return Stage(
-        both[0], both[1], keys + 128 * CFG.block_k, writing, mixing, scalars, values + thread_numbers() // 32 * 2048
-    )
+    return Stage(keys, keys + 128 * CFG.block_k, writing, mixing, scalars, values + thread_numbers() // 32 * 2048)
 
 
 @gluon.jit
@@ -112,8 +103,7 @@ def copy_quarter(
 ) -> None:
     """All at once, a chunk's copies would stall each tensor core's only warp. `mixing` goes with the QUERIES."""
     threads, stage = thread_numbers(), stage_of(chunk.step, CFG)
-    if not CFG.by_channel:
-        _copy_rows(stage.keys, sources.k, chunk, QUARTER, CFG)
+    _copy_rows(stage.keys, sources.k, chunk, QUARTER, CFG)
     if QUERIES:
         _copy_rows(stage.queries, sources.q, chunk, QUARTER, CFG)
     row, value = threads % 32 // 2, chunk.first_value + threads // 32 * 16 + threads % 2 * 8
@@ -128,24 +118,12 @@ def copy_quarter(
         token = 32 * QUARTER + threads // SCALARS
         scalars = sources.scalars + chunk.token.to(gl.int64) * SCALARS + (128 * QUARTER + threads)
         copy_async(stage.scalars + threads % SCALARS * 256 + 4 * token, scalars, token < chunk.count, True, 4)
-    if QUARTER == 2 and CFG.by_channel:
-        decays = sources.decays + (chunk.token // CHUNK).to(gl.int64) * (CFG.heads * CFG.K) + threads
-        copy_async(stage.scalars + 1024 + 4 * threads, decays, (threads < CFG.K) & (chunk.count > 0), True, 4)
     if QUARTER == 3:
         _copy_square(stage, sources.matrices, chunk, 4, QUERIES)
         commit_copies()
 
 
 @gluon.jit
-def copy_keys(target: gl.tensor, keys: gl.tuple, chunk: gl.tuple, CFG: gl.constexpr) -> None:
-    for quarter in gl.static_range(4):
-        _copy_rows(target, keys, chunk, quarter, CFG)
-    commit_copies()
-
-
-@gluon.jit
 def copy_chunk(sources: gl.tuple, chunk: gl.tuple, QUERIES: gl.constexpr, CFG: gl.constexpr) -> None:
     for quarter in gl.static_range(4):
         copy_quarter(sources, chunk, quarter, QUERIES, CFG)
-    if CFG.by_channel:
-        copy_keys(stage_of(chunk.step, CFG).keys, sources.k, chunk, CFG)

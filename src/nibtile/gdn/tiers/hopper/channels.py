@@ -237,7 +237,13 @@ def _take_slab(
         for odd in gl.static_range(2):
             target = vectors + (tokens * (3 * CFG.K) + channels) + (3 * odd + (QUERIES, KEYS, WRITTEN)[kind]) * CFG.K
             decayed = raw[kind][odd] * (to_end if kind == 2 else from_start)
-            gl.store(target, decayed.to(gl.bfloat16), (tokens + odd < count) & (channels < CFG.K))
+            if CFG.tune & 8:
+                target = vectors + (tokens // 2 * 32 + _along(2, _SLAB)) + (slab * 6 + 3 * odd + kind) * 1024
+            gl.store(
+                target,
+                decayed.to(gl.bfloat16),
+                (tokens + odd < (count - 100000 if CFG.tune & 16 else count)) & (channels < CFG.K),
+            )
         units += (in_pairs((_stacked(raw[kind][0], raw[kind][1]) * lengths[min(kind, 1)]).to(gl.float16)),)
     even_keys, odd_keys = _even_and_odd(units[2])
     odd_queries = _even_and_odd((query * lengths[0]).to(gl.float16))[1]
@@ -368,9 +374,13 @@ def decayed_cosines(
     highest = gl.max(_quarters(gl.zeros([4, 8, _SLAB], gl.float32, _PAIRS)), 3)
     for slab in range(SLABS):
         tokens, bias = 16 * _along(0, 4) + 2 * _along(1, 8), biases.index(slab).load(_CHANNELS)[None, :][:, None, :]
-        logs = [pinned(channel_logs(given[odd], rate, bias, tokens + odd < count, gates)) for odd in (0, 1)]
-        run_ptx(IN_ORDER)  # or this slab's g would wait for the next one's
-        given = _load_gates(g, slab + 1, count, CFG.K)
+        if CFG.tune & 4:
+            now, given = given, _load_gates(g, slab + 1, count, CFG.K)
+            logs = [channel_logs(now[odd], rate, bias, tokens + odd < count, gates) for odd in (0, 1)]
+        else:
+            logs = [pinned(channel_logs(given[odd], rate, bias, tokens + odd < count, gates)) for odd in (0, 1)]
+            run_ptx(IN_ORDER)  # or this slab's g would wait for the next one's
+            given = _load_gates(g, slab + 1, count, CFG.K)
         if MAY_RISE:
             highest = gl.maximum(highest, gl.max(_quarters(gl.maximum(logs[0], logs[1])), 3))
         sums = _take_slab(sums, logs, slab, (slabs, totals, bridges), lengths, targets, CFG)

@@ -53,7 +53,7 @@ def _wy_terms(
             "sharing": sharing,
             "backward": backward,
             "resident": resident,
-            "tune": heuristics.TUNE["wy"] & 1,
+            "tune": heuristics.TUNE["wy"] & ~2,
         },
         channels=channel_gates(rule),
         decayed=wy.decayed,

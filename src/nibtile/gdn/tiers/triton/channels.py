@@ -55,6 +55,26 @@ def level_factors(spans: tl.tensor, logs: tl.tensor, PRECISION: tl.constexpr) ->
 
 
 @triton.jit
+def in_blocks(rows: tl.tensor) -> tl.tensor:
+    """Levels 0 to 3 stay within 16 tokens. As a batch of those, their dots skip the zeros around them."""
+    return tl.reshape(rows, (rows.shape[0] // 16, 16, rows.shape[1]))
+
+
+@triton.jit
+def _add_levels(
+    products: tl.tuple, query: tl.tensor, key: tl.tensor, logs: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr
+) -> tl.tuple:
+    scores, overlaps = products
+    for level in range(FIRST, END):
+        spans, meet = level_masks(level, scores.shape[len(scores.shape) - 1])[1:]
+        factors = level_factors(tl.broadcast(spans, scores)[0], logs, "ieee").to(tl.float16)
+        keys = key * factors
+        scores += meet * tl.dot(query * factors, tl.trans(keys))
+        overlaps += meet * tl.dot(keys, tl.trans(keys))
+    return scores, overlaps
+
+
+@triton.jit
 def store_decayed(
     sources: tl.tuple, targets: tl.tuple, head: tl.tensor, live: tl.tensor, CFG: tl.constexpr
 ) -> tl.tensor:
@@ -86,19 +106,21 @@ def decayed_cosines(
     if BY_LEVELS:
         q, k, g, gates = sources
         live, overlaps = tl.arange(0, CFG.chunk) < count, tl.zeros_like(scores)
-        scores = tl.where(rows == columns, scores, 0.0)
+        BLOCKS: tl.constexpr = CFG.chunk // 16
+        scores, squares = tl.where(rows == columns, scores, 0.0), tl.zeros((BLOCKS, 16, 16), tl.float32)
+        whole, within = (scores, overlaps), (squares, squares)
         for start in tl.range(0, CFG.K, CFG.channels, disable_licm=True):
             channels = start + tl.arange(0, CFG.channels)[None, :]
             exists = live[:, None] & (channels < CFG.K)
             logs = chunk_logs(g, gates, head, live, channels, CFG.K)[0].to(tl.float16)
             query = (chunk_tile(q, 0, channels, exists) * of_queries[:, None]).to(tl.float16)
             key = (chunk_tile(k, 0, channels, exists) * of_keys[:, None]).to(tl.float16)
-            for level in range(CFG.levels):
-                spans, meet = level_masks(level, CFG.chunk)[1:]
-                factors = level_factors(spans, logs, CFG.precision).to(tl.float16)
-                keys = key * factors
-                scores += meet * tl.dot(query * factors, tl.trans(keys))
-                overlaps += meet * tl.dot(keys, tl.trans(keys))
+            within = _add_levels(within, in_blocks(query), in_blocks(key), in_blocks(logs), 0, 4)
+            if BLOCKS > 1:
+                whole = _add_levels(whole, query, key, logs, 4, CFG.levels)
+        is_diagonal = tl.arange(0, BLOCKS)[:, None, None, None] == tl.arange(0, BLOCKS)[None, None, :, None]
+        scores = whole[0] + tl.reshape(tl.where(is_diagonal, within[0][:, :, None, :], 0.0), scores.shape)
+        overlaps = whole[1] + tl.reshape(tl.where(is_diagonal, within[1][:, :, None, :], 0.0), scores.shape)
     else:
         scores, overlaps = products_by_columns(sources, head, count, (rows, columns, tl.arange(0, 32)[None, :]), CFG)
         scores *= of_queries[:, None] * of_keys[None, :]

@@ -39,9 +39,7 @@ class BackwardConfig:
 
 
 @functools.cache
-def backward_config(
-    gpu: Gpu, key_width: int, value_width: int, element_bytes: int, by_channel: bool = False
-) -> BackwardConfig:
+def backward_config(gpu: Gpu, key_width: int, value_width: int, element_bytes: int) -> BackwardConfig:
     """A program of the gradients holds two sums of the size of a chunk's keys, and that sets the chunk."""
     block_k, is_roomy = tile_for(key_width, 16, 256), gpu.shared_bytes > 160_000
     chunk = max(16, min(64, (2**14 if is_roomy else 2**13) // (block_k * element_bytes)))
@@ -62,9 +60,6 @@ class ChannelGradientsConfig:
     block_k: int  # covers K
     channels: int  # that are taken at once
     step: int  # values of one dot
-    stages: int  # of the loop over those
-    channel_stages: int
-    unroll: int  # of the loop over the levels
     warps: int
     programs: int
 
@@ -75,7 +70,8 @@ def channel_gradients_config(
 ) -> ChannelGradientsConfig:
     block_k, is_narrow = tile_for(key_width, 16, 256), element_bytes == 2
     step = tile_for(value_width, 16, 128 if is_narrow and gpu.shared_bytes > 160_000 else 64 if is_narrow else 16)
-    return ChannelGradientsConfig(block_k, min(block_k, 32 if is_narrow else 16), step, 1, 1, 1, 4, 4 * gpu.num_sms)
+    channels = min(block_k, 32 if is_narrow and not gpu.has_only_mma_sync else 16)  # more would spill
+    return ChannelGradientsConfig(block_k, channels, step, 4, 4 * gpu.num_sms)
 
 
 @dataclass(frozen=True)

@@ -220,7 +220,10 @@ def wy_terms(rule: Rule, batch: Batch, chunk: int, backward: bool = False) -> Wy
     options: dict[str, Any] = {"num_warps": config.warps, "num_stages": 1, "maxnreg": config.max_registers and 168}
     programs, wy = chunk_slots(batch.out, batch.cu_seqlens, chunk)[0] * batch.out.shape[2], empty_wy(rule, batch, chunk)
     if rule.has_channel_gates:
-        sizes |= {"levels": chunk.bit_length() - 1, "channels": min(config.block_k, 32)}
+        sizes |= {
+            "levels": chunk.bit_length() - 1,
+            "channels": min(config.block_k, 32 if gpu.has_only_mma_sync else 64),
+        }
         options["maxnreg"] = None
     options |= {"channels": channel_gates(rule), "decayed": wy.decayed, "left": None, "jobs": programs}
     return launch_wy(_wy_kernel, rule, batch, programs, wy, sizes, **options)

@@ -3,7 +3,6 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibtile.gdn.common.channels import chunk_decays, scanned_vectors
 from nibtile.gdn.common.launch import SCALARS
 from nibtile.gdn.common.walks import Ends, find_walk, first_state, store_last_state
 from nibtile.gdn.tiers.ampere.products import (
@@ -12,7 +11,7 @@ from nibtile.gdn.tiers.ampere.products import (
     RECALL,
     add_rows,
     add_triangle,
-    decayed_state,
+    decayed,
     read_state,
     read_values,
     residual_of,
@@ -23,7 +22,6 @@ from nibtile.gdn.tiers.ampere.products import (
     store_state,
     store_tokens,
     widened,
-    write_state,
 )
 from nibtile.gdn.tiers.ampere.stages import CHUNK, Chunk, Sources, copy_chunk, shared_bytes, stage_of
 from nibtile.gdn.tiers.triton.scan import dense
@@ -35,7 +33,7 @@ from nibtile.runtime.kernels.warps import release_shared, reserve_shared, wait_f
 
 @gluon.jit
 def _advance(
-    state: gl.tuple, given: gl.tuple, recalled: gl.tuple, stage: gl.tuple, CFG: gl.constexpr, BACKWARDS: gl.constexpr
+    state: gl.tuple, given: gl.tuple, recalled: gl.tuple, stage: gl.tuple, BACKWARDS: gl.constexpr
 ) -> gl.tuple:
     """From the decayed state to the next, with U or else dV."""
     if BACKWARDS:
@@ -46,7 +44,7 @@ def _advance(
     else:
         found = add_triangle(zero_accumulators(8), residual_of(given, recalled, stage), stage.writing, False)
         update = scaled(found, stage, LASTING)
-    return write_state(state, rounded(update), stage, CFG), rounded(found)
+    return add_rows(state, rounded(update), stage.keys, True), rounded(found)
 
 
 @gluon.jit
@@ -76,12 +74,12 @@ def _walk(
         barrier()
         stage, chunk = stage_of(step, CFG), _chunk_at(walk, step, BACKWARDS)
         given, before = read_values(stage), rounded(state)
-        recalled, _ = read_state(before, sources, chunk, _chunk_at(walk, step + 1, BACKWARDS), False, BACKWARDS, CFG)
+        recalled, _ = read_state(before, sources, _chunk_at(walk, step + 1, BACKWARDS), False, BACKWARDS, CFG)
         if not FOR_MAPS:
             slot = walk.slot + (chunk.token - walk.start) // CHUNK
             kept = states + ((slot * CFG.heads + walk.head) * 2 + (1 if BACKWARDS else 0)) * (CFG.V * CFG.K)
             store_state(kept, before, walk.first_value, CFG)
-        state, found = _advance(decayed_state(state, stage, chunk.count, CFG), given, recalled, stage, CFG, BACKWARDS)
+        state, found = _advance(decayed(state, stage, chunk.count), given, recalled, stage, BACKWARDS)
         if not FOR_MAPS:
             target = out + chunk.token.to(gl.int64) * (CFG.heads * CFG.V)
             store_tokens(target, found, chunk.count, walk.first_value, CFG)
@@ -98,7 +96,7 @@ def ampere_scans_kernel(
     d_out: gl.tensor,
     matrices: gl.tensor,
     scalars: gl.tensor,
-    decayed: "gl.tuple | None",
+    decayed: None,
     cu_seqlens: "gl.tensor | None",
     initial: "gl.tuple | None",
     d_final: "gl.tuple | None",
@@ -120,15 +118,20 @@ def ampere_scans_kernel(
     if walk.is_idle:
         return
     ends, batch, head = Ends(initial, d_final, d_initial, maps), walk.batch, walk.head
+    q, k = moved(q, (batch, 0, head // CFG.group)), moved(k, (batch, 0, head // CFG.group))
     row, entry = head * all_tokens + batch * tokens, (batch * tokens * CFG.heads + head) * CFG.V
     matrices, scalars = matrices + row * (2 * CHUNK), scalars + row * SCALARS
-    q, k, written = scanned_vectors(q, k, decayed, batch, head, row, CFG)
-    decays = None if decayed is None else chunk_decays(decayed, walk.slot - walk.start // CHUNK, head, CFG)
     memory = reserve_shared(shared_bytes(CFG.block_k))
     if walk.is_backwards:
-        backwards = Sources(q, written, k, dense(d_out + entry, CFG), matrices, scalars, decays)
-        _walk(walk, ends, backwards, d_v + entry, states, CFG, True)
+        _walk(walk, ends, Sources(q, k, dense(d_out + entry, CFG), matrices, scalars), d_v + entry, states, CFG, True)
     else:
-        forwards = Sources(q, k, written, moved(v, (batch, 0, head)), matrices, scalars, decays)
-        _walk(walk, ends, forwards, updates + entry, states, CFG, False)
+        _walk(
+            walk,
+            ends,
+            Sources(q, k, moved(v, (batch, 0, head)), matrices, scalars),
+            updates + entry,
+            states,
+            CFG,
+            False,
+        )
     release_shared(memory)

@@ -16,7 +16,6 @@ from nibtile.gdn.params import Batch, Gradients, Rule
 from nibtile.gdn.tiers.hopper.backward.gradients import SQUARE, TABLE, begin, by_row, field, row_parts, store_through
 from nibtile.gdn.tiers.hopper.backward.levels import BY_CHANNEL, row_totals, through_levels, transposed_tile
 from nibtile.gdn.tiers.hopper.backward.producer import WIDTH, Sources, locate_job, producer, shared_storage
-from nibtile.gdn.tiers.hopper.heuristics import TUNE
 from nibtile.gdn.tiers.hopper.tiles import CHUNK, SWIZZLED, in_shared, interleaved
 from nibtile.gdn.tiers.hopper.workspace import OF_KEY, OF_QUERY, REACH, STRENGTH
 from nibtile.runtime.device import gpu_of
@@ -205,6 +204,6 @@ def channel_gradients(rule: Rule, batch: Batch, grads: Gradients, wy: WyTerms, t
             (*map(by_token, rule[:3]), grads.out, grads.v, *trace, wy.scalars),
             *(*varlen, entries * tokens, slots * heads, channel_gates(rule)),
             (grads.q, grads.k, grads.gate, grads.beta, by_slot),
-            rule_config(rule, l2norm=rule.l2norm, tune=TUNE["grad"]),
+            rule_config(rule, l2norm=rule.l2norm),
             num_warps=8,
         )

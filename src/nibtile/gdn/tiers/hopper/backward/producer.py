@@ -103,13 +103,6 @@ def _load_job(
 
 
 @gluon.jit
-def _pace(CFG: gl.constexpr, ON: gl.constexpr) -> None:
-    if ON:
-        if CFG.tune == 2:
-            run_ptx("nanosleep.u32 1200;")
-
-
-@gluon.jit
 def _load_step(
     smem: gl.tuple,
     side: gl.tensor,
@@ -123,10 +116,8 @@ def _load_step(
     head, first_value = job.key_head * CFG.group + step // SLICES, step % SLICES * WIDTH if SLICES > 1 else 0
     row, features = job.batch * sources.tokens + job.first, CFG.V - first_value
     entry = (row * CFG.heads + head) * CFG.V + first_value
-    _pace(CFG, INTERLEAVED)
     load_async(smem.d_out, sources.d_out + entry, CFG.heads * CFG.V, job.count, features, INTERLEAVED)
     load_async(smem.d_v, sources.d_v + entry, CFG.heads * CFG.V, job.count, features, INTERLEAVED)
-    _pace(CFG, INTERLEAVED)
     load_async(smem.updates, sources.updates + entry, CFG.heads * CFG.V, job.count, features, INTERLEAVED)
     own_v = at(sources.v, (job.batch, job.first, head)) + first_value
     load_async(smem.v, own_v, sources.v.strides[1], job.count, features, INTERLEAVED)
@@ -135,9 +126,7 @@ def _load_step(
     keys = gl.arange(0, WIDTH, gl.SliceLayout(0, _IN_SQUARES))[None, :]
     states = _state_rows(sources, job, head, first_value, CFG) + state_offsets(values, keys, CFG.K)
     wanted = (values < gl.where(job.count > 0, features, 0)) & (keys < CFG.K)
-    _pace(CFG, INTERLEAVED)
     cp_async(smem.state, states, wanted)
-    _pace(CFG, INTERLEAVED)
     cp_async(smem.d_state, states + CFG.V * CFG.K, wanted)
 
     entries = gl.arange(0, ALL_FIELDS * CHUNK, BY_THREAD)
@@ -184,12 +173,9 @@ def producer(smem: gl.tuple, sources: gl.tuple, g: "gl.tuple | None", CFG: gl.co
         if g is None:
             _prefetch_step(sources, job, step, CFG)
         producer_acquire(smem.pipeline, 0, turn)
-        if g is not None:
-            if CFG.tune == 1:
-                _prefetch_step(sources, job, step, CFG)
-                run_ptx("nanosleep.u32 4000;")
-            if CFG.tune == 3:
-                run_ptx("nanosleep.u32 3000;")
+        if g is not None:  # Its jobs are long. Any earlier, L2 would lose the lines again.
+            _prefetch_step(sources, job, step, CFG)
+            run_ptx("nanosleep.u32 4000;")  # or the consumers' loads would queue behind copies that miss
         if step == 0:
             _load_job(smem, side, sources, job, CFG.K, g is not None)
             side ^= 1

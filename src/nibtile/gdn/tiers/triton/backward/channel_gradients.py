@@ -62,7 +62,7 @@ def _through_levels(
     """Adds to the gradients of q, k and G, and to what each key read."""
     d_query, d_key, d_sums, by_key = sums
     query, key = vectors
-    for level in tl.range(CFG.levels, loop_unroll_factor=CFG.unroll, disable_licm=True):
+    for level in tl.range(CFG.levels, disable_licm=True):
         is_later, spans, meet = level_masks(level, CFG.chunk)
         factors, meet = level_factors(spans, logs, CFG.precision), meet.to(key.dtype)
         keys, mixed = (key * factors).to(key.dtype), (tl.where(is_later, query, key) * factors).to(key.dtype)
@@ -98,7 +98,7 @@ def _take_head(
     mirrored = pairs + tl.trans(pairs), pulls + tl.trans(pulls)
     first_tiles = _value_tiles(by_value, 0, live, CFG)
 
-    for start in tl.range(0, CFG.K, CFG.channels, num_stages=CFG.channel_stages, disable_licm=True):
+    for start in tl.range(0, CFG.K, CFG.channels, disable_licm=True):
         channels = start + tl.arange(0, CFG.channels)[None, :]
         exists, nothing = live[:, None] & (channels < CFG.K), tl.zeros((CFG.chunk, CFG.channels), tl.float32)
         logs, given = chunk_logs(g, gates, head, live, channels, CFG.K)
@@ -243,8 +243,8 @@ def channel_gradients(
     slots, varlen = chunk_slots(batch.out, batch.cu_seqlens, chunk)
     programs = min(slots * key_heads, config.programs)
     workspace = rule.k.new_empty(programs, 2, chunk, config.block_k, dtype=torch.float32)
-    sizes = {"chunk": chunk, "levels": chunk.bit_length() - 1, "in_squares": in_squares}
-    sizes |= {name: each for name, each in vars(config).items() if name not in ("programs", "warps")}
+    sizes = {"chunk": chunk, "levels": chunk.bit_length() - 1, "block_k": config.block_k, "channels": config.channels}
+    sizes |= {"step": config.step, "stages": 1, "in_squares": in_squares}
     with summed_over_slots(grads.parameters, slots) as by_slot:
         launch(
             _channel_gradients_kernel,

@@ -32,7 +32,7 @@ def rule_backward(params: RuleBackwardParams) -> None:
 
 def _backward(rule: Rule, batch: Batch, grads: Gradients) -> None:
     gpu = gpu_of(rule.k.device)
-    config = backward_config(gpu, rule.k.shape[3], rule.v.shape[3], rule.k.element_size(), rule.has_channel_gates)
+    config = backward_config(gpu, rule.k.shape[3], rule.v.shape[3], rule.k.element_size())
     scan, wy = config.scan, wy_terms(rule, batch, config.scan.chunk, backward=True)
     (entries, tokens, heads, value_width), key_width = rule.v.shape, rule.k.shape[3]
     length = backward_segment_length(gpu, scan, entries * tokens, heads, key_width, value_width)
