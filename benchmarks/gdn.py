@@ -15,7 +15,7 @@ SHAPES = [
 ]
 RULE_SHAPES = [(1, 2048, 16, 32), (1, 8192, 16, 32), (1, 32768, 4, 8), (8, 2048, 16, 32), (4, 4096, 16, 16)]
 KDA_SHAPES = [(1, 8192, 32), (8, 2048, 32), (1, 32768, 8)]
-KDA_GROUPS = "kda_bounded", "kda_forward", "kda_softplus", "kda_training"
+KDA_GROUPS = "kda_bounded", "kda_forward", "kda_training"
 
 
 def unfused(k: Tensor, g: Tensor, beta: Tensor) -> Call:
@@ -33,5 +33,6 @@ if __name__ == "__main__":
     cases += [rule_case("decode", (batch, 1, 16, 32)) for batch in (1, 8, 64, 256)]
     cases += [*layer_cases(1, 8192), *layer_cases(64, 1)]
     cases += [kda_case(group, shape) for group in KDA_GROUPS for shape in KDA_SHAPES]
+    cases.append(kda_case("kda_softplus", KDA_SHAPES[0]))
     cases += [kda_case("kda_decode", (batch, 1, 32)) for batch in (1, 8, 64)]
     harness.main("gdn", cases)

@@ -53,7 +53,7 @@ def kda_case(group: str, shape: tuple[int, int, int]) -> Case:
     if group == "kda_decode":
         rivals = {"fla": peers.fla_kda_decode, "copy": lambda inputs: inputs["initial_state"].clone}
     if group == "kda_bounded":
-        rivals = {"fla": peers.fla_kda, "flashkda": peers.flashkda, "cudnn": peers.cudnn_kda}
+        rivals = {"flashkda": peers.flashkda, "cudnn": peers.cudnn_kda}
     case = Case(
         group, shape, read_bytes, lambda: (kda_inputs(group, *shape),), kda_error, ours, rivals, peers.forget_tuning
     )

@@ -39,7 +39,7 @@ def rule_config(rule: Rule, **others: Any) -> KernelConfig:
         dot_precision(gpu_of(rule.k.device), rule.k.element_size() == 4),
     )
     sizes = {"heads": heads, "group": heads // key_heads, "K": K, "V": V}
-    return kernel_config(**sizes, precision=precision, by_channel=rule.has_channel_gates, **others)
+    return kernel_config(**sizes, precision=precision, **others)
 
 
 def empty_wy(rule: Rule, batch: Batch, chunk: int, floats: int = FLOATS_A_TOKEN) -> WyTerms:

@@ -65,7 +65,7 @@ def residual_of(values: gl.tuple, recalled: gl.tuple, stage: gl.tuple) -> gl.tup
 
 
 @gluon.jit
-def decayed(state: gl.tuple, stage: gl.tuple, count: gl.tensor) -> gl.tuple:
+def decayed_state(state: gl.tuple, stage: gl.tuple, count: gl.tensor) -> gl.tuple:
     last = stage.scalars + DECAY * 256 + 4 * (gl.minimum(count, CHUNK) - 1)
     decay = load_shared(last, 1, gl.float32)[0]
     return [[each * decay for each in tile] for tile in state]

@@ -13,7 +13,7 @@ from nibtile.gdn.tiers.ampere.products import (
     REACH,
     add_rows,
     add_triangle,
-    decayed,
+    decayed_state,
     read_state,
     read_values,
     residual_of,
@@ -76,7 +76,7 @@ def ampere_scan_kernel(
             answer = add_triangle(scaled(answer, stage, REACH), residual, stage.mixing, False)
             store_tokens(target, rounded(answer), stop - token, first_value, CFG)
         update = rounded(add_triangle(zero_accumulators(8), residual, stage.writing, False))
-        state = add_rows(decayed(state, stage, stop - token), update, stage.keys, True)
+        state = add_rows(decayed_state(state, stage, stop - token), update, stage.keys, True)
     wait_for_copies(0)
     release_shared(memory)
     store_segment_state(*state_tile(state, first_value), segment, final, maps, out is None, True, CFG)

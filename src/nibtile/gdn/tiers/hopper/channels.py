@@ -50,13 +50,9 @@ class Slabs(NamedTuple):
 
 
 @gluon.jit
-def new_slabs(DTYPE: gl.constexpr, BLOCK_K: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(DTYPE, [BLOCK_K // _SLAB, CHUNK, _SLAB], _IN_SLABS)
-
-
-@gluon.jit
-def load_slabs(tile: gl.shared_memory_descriptor, x: gl.tuple, count: gl.tensor, K: gl.constexpr) -> None:
-    SLABS: gl.constexpr = tile.shape[0]
+def slabs_async(x: gl.tuple, count: gl.tensor, K: gl.constexpr, BLOCK_K: gl.constexpr) -> gl.shared_memory_descriptor:
+    SLABS: gl.constexpr = BLOCK_K // _SLAB
+    tile = gl.allocate_shared_memory(gl.bfloat16, [SLABS, CHUNK, _SLAB], _IN_SLABS)
     rows = gl.arange(0, CHUNK, gl.SliceLayout(1, vector_layout(_SLAB)))[:, None]
     channels = gl.arange(0, _SLAB, gl.SliceLayout(0, vector_layout(_SLAB)))[None, :]
     tokens = (rows & 48) + rows % 8 * 2 + rows // 8 % 2
@@ -67,6 +63,7 @@ def load_slabs(tile: gl.shared_memory_descriptor, x: gl.tuple, count: gl.tensor,
             (tokens < count) & (channels + slab * _SLAB < K),
         )
     async_copy.commit_group()
+    return tile
 
 
 @gluon.jit
@@ -163,6 +160,17 @@ def _load_gates(g: gl.tuple, slab: gl.tensor, count: gl.tensor, K: gl.constexpr)
 
 
 @gluon.jit
+def load_first_gates(g: gl.tuple, gates: gl.tuple, head: gl.tensor, count: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
+    """The head's rate, each slab's biases and the first slab's g, to be asked for together with the tiles."""
+    biases: gl.tuple = ()
+    for first in gl.static_range(0, CFG.block_k, _SLAB):
+        biases += (bias_of(gates, head, first + gl.arange(0, _SLAB, BY_THREAD), CFG.K),)
+    given = _load_gates(g, 0, count, CFG.K)
+    prefetch_gates(g, count, CFG.K)
+    return rate_of(gates, head), biases, given
+
+
+@gluon.jit
 def _within_warps(logs: gl.tensor) -> gl.tuple:
     """From each pair's log decay: the decays from its warp's start to it and from it to the warp's end, the warp's log
     decay, and the first two within halves of 4 and of 8 tokens."""
@@ -237,13 +245,7 @@ def _take_slab(
         for odd in gl.static_range(2):
             target = vectors + (tokens * (3 * CFG.K) + channels) + (3 * odd + (QUERIES, KEYS, WRITTEN)[kind]) * CFG.K
             decayed = raw[kind][odd] * (to_end if kind == 2 else from_start)
-            if CFG.tune & 8:
-                target = vectors + (tokens // 2 * 32 + _along(2, _SLAB)) + (slab * 6 + 3 * odd + kind) * 1024
-            gl.store(
-                target,
-                decayed.to(gl.bfloat16),
-                (tokens + odd < (count - 100000 if CFG.tune & 16 else count)) & (channels < CFG.K),
-            )
+            gl.store(target, decayed.to(gl.bfloat16), (tokens + odd < count) & (channels < CFG.K))
         units += (in_pairs((_stacked(raw[kind][0], raw[kind][1]) * lengths[min(kind, 1)]).to(gl.float16)),)
     even_keys, odd_keys = _even_and_odd(units[2])
     odd_queries = _even_and_odd((query * lengths[0]).to(gl.float16))[1]
@@ -346,18 +348,15 @@ def decayed_cosines(
     keys: gl.shared_memory_descriptor,
     g: gl.tuple,
     gates: gl.tuple,
-    head: gl.tensor,
+    first_gates: gl.tuple,
     targets: gl.tuple,
     CFG: gl.constexpr,
 ) -> gl.tuple:
     """As `plain_cosines`. `targets` are the chunk's `Decayed`, and its number of tokens."""
     SLABS: gl.constexpr = queries.shape[0]
     MAY_RISE: gl.constexpr = gates.A_log is None and gates.lower_bound is None
-    count, channels = targets[2], gl.arange(0, _SLAB, BY_THREAD)
-    loaded: gl.tuple = ()
-    for first in gl.static_range(0, CFG.block_k, _SLAB):
-        loaded += (bias_of(gates, head, first + channels, CFG.K),)
-    rate, given = rate_of(gates, head), _load_gates(g, 0, count, CFG.K)
+    count = targets[2]
+    rate, loaded, given = first_gates
     of_queries, of_keys, own = _plain_products(queries, keys)
     lengths = [gl.convert_layout(each, gl.SliceLayout(2, _PAIRS), True)[:, :, None] for each in (of_queries, of_keys)]
     query_vector, key_vector = _by_token(of_queries), _by_token(of_keys)
@@ -366,7 +365,7 @@ def decayed_cosines(
         biases.index(index).store(loaded[index])
     barrier()
 
-    slabs = Slabs(queries, keys, new_slabs(gl.float16, CFG.block_k))
+    slabs = Slabs(queries, keys, gl.allocate_shared_memory(gl.float16, queries.shape, _IN_SLABS))
     totals = gl.allocate_shared_memory(gl.float32, [SLABS, 4 * _SLAB], UNSWIZZLED)
     bridges = gl.allocate_shared_memory(gl.float16, [SLABS, 8 * _SLAB], UNSWIZZLED)
     nothing = gl.zeros([4, 16, 16], gl.float32, SQUARES)
@@ -374,13 +373,9 @@ def decayed_cosines(
     highest = gl.max(_quarters(gl.zeros([4, 8, _SLAB], gl.float32, _PAIRS)), 3)
     for slab in range(SLABS):
         tokens, bias = 16 * _along(0, 4) + 2 * _along(1, 8), biases.index(slab).load(_CHANNELS)[None, :][:, None, :]
-        if CFG.tune & 4:
-            now, given = given, _load_gates(g, slab + 1, count, CFG.K)
-            logs = [channel_logs(now[odd], rate, bias, tokens + odd < count, gates) for odd in (0, 1)]
-        else:
-            logs = [pinned(channel_logs(given[odd], rate, bias, tokens + odd < count, gates)) for odd in (0, 1)]
-            run_ptx(IN_ORDER)  # or this slab's g would wait for the next one's
-            given = _load_gates(g, slab + 1, count, CFG.K)
+        logs = [pinned(channel_logs(given[odd], rate, bias, tokens + odd < count, gates)) for odd in (0, 1)]
+        run_ptx(IN_ORDER)  # or this slab's g would wait for the next one's
+        given = _load_gates(g, slab + 1, count, CFG.K)
         if MAY_RISE:
             highest = gl.maximum(highest, gl.max(_quarters(gl.maximum(logs[0], logs[1])), 3))
         sums = _take_slab(sums, logs, slab, (slabs, totals, bridges), lengths, targets, CFG)

@@ -34,9 +34,6 @@ class BackwardSchedule:
     length: int  # of a segment
 
 
-TUNE = {"wy": 1, "grad": 0}
-
-
 def resident_wy_ctas(by_channel: bool) -> int:
     """On an SM. The last of them gains more than a few spills cost."""
     return 3 if by_channel else 4

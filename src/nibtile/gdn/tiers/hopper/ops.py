@@ -9,7 +9,6 @@ from nibtile.gdn.common.heuristics import FLOATS_A_TOKEN
 from nibtile.gdn.common.launch import WyTerms, empty_wy, launch_scans, launch_wy, scan_in_segments
 from nibtile.gdn.common.sequences import index_vectors
 from nibtile.gdn.params import Batch, Rule, RuleBackwardParams, RuleParams, kind_of
-from nibtile.gdn.tiers.hopper import heuristics
 from nibtile.gdn.tiers.hopper.backward.channel_gradients import channel_gradients, takes
 from nibtile.gdn.tiers.hopper.backward.gradients import chunk_gradients
 from nibtile.gdn.tiers.hopper.backward.scans import hopper_scans_kernel
@@ -34,27 +33,10 @@ def _wy_terms(
     jobs = chunk_slots(batch.out, batch.cu_seqlens, CHUNK)[0] * batch.out.shape[2] // sharing
     wy = empty_wy(rule, batch, CHUNK, ALL_FIELDS.value if backward else FLOATS_A_TOKEN)
     resident = resident_wy_ctas(rule.has_channel_gates)
-    ctas = resident * gpu_of(rule.q.device).num_sms
     return launch_wy(
         hopper_wy_kernel,
-        *(
-            rule,
-            batch,
-            ctas
-            if counters is not None
-            else min(jobs, ctas)
-            if rule.has_channel_gates and not heuristics.TUNE["wy"] & 2
-            else jobs,
-            wy,
-        ),
-        {
-            "chunk": CHUNK,
-            "block_k": block_k,
-            "sharing": sharing,
-            "backward": backward,
-            "resident": resident,
-            "tune": heuristics.TUNE["wy"] & ~2,
-        },
+        *(rule, batch, jobs if counters is None else resident * gpu_of(rule.q.device).num_sms, wy),
+        {"chunk": CHUNK, "block_k": block_k, "sharing": sharing, "backward": backward, "resident": resident},
         channels=channel_gates(rule),
         decayed=wy.decayed,
         counters=counters,

@@ -1,8 +1,7 @@
 """The kernel that makes the WY terms. A job is one chunk of up to four value heads that share a key head.
 In KDA they share nothing, so it is one head.
 
-Given `counters`, it runs beside the scan as `gdn.tiers.hopper.overlap` says, and a CTA does many jobs. So it does for
-KDA, which has too few CTAs on an SM to hide their loads, and asks for the next job's tiles during the inverse.
+A CTA does one job. Given `counters`, it runs beside the scan as `gdn.tiers.hopper.overlap` says, and does many.
 """
 
 from triton.experimental import gluon
@@ -13,34 +12,12 @@ from triton.language import condition
 from nibtile.gdn.common.channels import chunk_decays
 from nibtile.gdn.common.chunks import locate_chunk
 from nibtile.gdn.common.gates import GATE_STRIDES, load_or
-from nibtile.gdn.tiers.hopper.channels import decayed_cosines, load_slabs, new_slabs, prefetch_gates
+from nibtile.gdn.tiers.hopper.channels import decayed_cosines, load_first_gates, slabs_async
 from nibtile.gdn.tiers.hopper.overlap import announce, draw, first_job, slot_in_turn
 from nibtile.gdn.tiers.hopper.tiles import CHUNK, fence_and_sync, row_addresses
 from nibtile.gdn.tiers.hopper.wy_chunk import Inputs, Targets, heads_and_tokens, loaded_async, plain_cosines, prepare
 from nibtile.runtime.kernels.arguments import moved
 from nibtile.runtime.kernels.pdl import pdl_wait
-
-
-@gluon.jit
-def _locate(
-    job: gl.tensor, sizes: gl.tuple, cu_seqlens: "gl.tensor | None", IN_TURN: gl.constexpr, CFG: gl.constexpr
-) -> gl.tuple:
-    """Its slot, its first head, and what `locate_chunk` says."""
-    TEAMS: gl.constexpr = CFG.heads // CFG.sharing
-    sequences, tokens, abreast = sizes
-    slot = slot_in_turn(job // TEAMS, sequences, tokens, abreast) if IN_TURN else job // TEAMS
-    batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, slot, CHUNK)
-    return slot, (job % TEAMS * CFG.sharing).to(gl.int64), batch, first, owned, count
-
-
-@gluon.jit
-def _ask_for_slabs(tiles: gl.tuple, sources: gl.tuple, located: gl.tuple, exists: gl.tensor, CFG: gl.constexpr) -> None:
-    _, head, batch, first, _, count = located
-    if exists:
-        for each in gl.static_range(2):
-            load_slabs(tiles[each], moved(sources[each], (batch, first, head // CFG.group)), count, CFG.K)
-        if CFG.tune & 1:
-            prefetch_gates(moved(sources[2], (batch, first, head)), count, CFG.K)
 
 
 @gluon.jit(do_not_specialize=["sequences", "tokens", "all_tokens", "jobs", "scan_sms", "abreast", *GATE_STRIDES])
@@ -71,23 +48,26 @@ def hopper_wy_kernel(
     CFG: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    IN_TURN: gl.constexpr = counters is not None and cu_seqlens is None
+    TEAMS: gl.constexpr = CFG.heads // CFG.sharing
     pdl_wait(PDL)
     job = gl.program_id(0) if counters is None else first_job(counters, jobs, scan_sms, CFG.resident)
-    sizes = sequences, tokens, abreast
-    if CFG.by_channel:
-        tiles, sources = (new_slabs(gl.bfloat16, CFG.block_k), new_slabs(gl.bfloat16, CFG.block_k)), (q, k, channels.g)
-        _ask_for_slabs(tiles, sources, _locate(job, sizes, cu_seqlens, IN_TURN, CFG), job < jobs, CFG)
     # Whatever LLVM moved out of this loop would spill.
     while condition(job < jobs, disable_licm=True):
-        slot, first_head, batch, first, owned, count = _locate(job, sizes, cu_seqlens, IN_TURN, CFG)
+        slot, first_head = job // TEAMS, (job % TEAMS * CFG.sharing).to(gl.int64)
+        if counters is not None and cu_seqlens is None:
+            slot = slot_in_turn(slot, sequences, tokens, abreast)
+        batch, first, owned, count = locate_chunk(cu_seqlens, sequences, tokens, slot, CHUNK)
 
         # Ask for all inputs, and for the next job.
         place = batch, first, first_head // CFG.group
         own_q, own_k = moved(q, place), moved(k, place)
-        if not CFG.by_channel:
+        if decayed is None:
             keys = loaded_async(own_k.ptr, k.strides[1], count, CFG.K, CFG.block_k)
             queries = loaded_async(own_q.ptr, q.strides[1], count, CFG.K, CFG.block_k)
+        else:
+            keys, queries = slabs_async(own_k, count, CFG.K, CFG.block_k), slabs_async(own_q, count, CFG.K, CFG.block_k)
+            own_g = moved(channels.g, (batch, first, first_head))
+            first_gates = load_first_gates(own_g, channels, first_head, count, CFG)
         members, offsets, live = heads_and_tokens(count, CFG.sharing)
         heads, each = first_head + members, first + offsets
         given = (
@@ -96,21 +76,19 @@ def hopper_wy_kernel(
             load_or(gates.A_log, heads, members < CFG.sharing, 0.0),
             load_or(gates.dt_bias, heads, members < CFG.sharing, 0.0),
         )
-        job = draw(counters) if counters is not None else job + gl.num_programs(0) if CFG.by_channel else jobs
+        job = jobs if counters is None else draw(counters)
         async_copy.wait_group(0)
         fence_and_sync()
 
         if count > 0:
             token = batch * tokens + first
-            if decayed is not None:
-                own_g = moved(channels.g, (batch, first, first_head))
+            if decayed is None:
+                cosines = plain_cosines(queries, keys)
+            else:
                 vectors = decayed.vectors + (first_head * all_tokens + token) * (3 * CFG.K)
                 own = vectors, chunk_decays(decayed, slot, first_head, CFG), count
-                cosines = decayed_cosines(tiles[0], tiles[1], own_g, channels, first_head, own, CFG)
-                _ask_for_slabs(tiles, sources, _locate(job, sizes, cu_seqlens, IN_TURN, CFG), job < jobs, CFG)
-            else:
-                cosines = plain_cosines(queries, keys)
-            inputs = Inputs(given, own_q, own_k, own_g if CFG.by_channel else None, channels, scale)
+                cosines = decayed_cosines(queries, keys, own_g, channels, first_gates, own, CFG)
+            inputs = Inputs(given, own_q, own_k, None if decayed is None else own_g, channels, scale)
             targets = Targets(matrices, scalars, all_tokens, token, count, first_head)
             prepare(inputs, cosines, targets, CFG, gates.A_log is not None)
         else:  # no scan comes by these rows
@@ -118,7 +96,5 @@ def hopper_wy_kernel(
                 idle = out + (first * CFG.heads + first_head) * CFG.V + start
                 addresses, wanted = row_addresses(idle, CFG.heads * CFG.V, owned, CFG.sharing * CFG.V - start, 64)
                 gl.store(addresses, 0.0, wanted)
-            if CFG.by_channel:
-                _ask_for_slabs(tiles, sources, _locate(job, sizes, cu_seqlens, IN_TURN, CFG), job < jobs, CFG)
         if counters is not None:
             announce(counters, slot, CFG.sharing)

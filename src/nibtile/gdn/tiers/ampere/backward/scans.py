@@ -11,7 +11,7 @@ from nibtile.gdn.tiers.ampere.products import (
     RECALL,
     add_rows,
     add_triangle,
-    decayed,
+    decayed_state,
     read_state,
     read_values,
     residual_of,
@@ -79,7 +79,7 @@ def _walk(
             slot = walk.slot + (chunk.token - walk.start) // CHUNK
             kept = states + ((slot * CFG.heads + walk.head) * 2 + (1 if BACKWARDS else 0)) * (CFG.V * CFG.K)
             store_state(kept, before, walk.first_value, CFG)
-        state, found = _advance(decayed(state, stage, chunk.count), given, recalled, stage, BACKWARDS)
+        state, found = _advance(decayed_state(state, stage, chunk.count), given, recalled, stage, BACKWARDS)
         if not FOR_MAPS:
             target = out + chunk.token.to(gl.int64) * (CFG.heads * CFG.V)
             store_tokens(target, found, chunk.count, walk.first_value, CFG)
