@@ -275,9 +275,10 @@ def check_kda(arguments, limit=None):
     assert nibtile.tier_of(rule.check, chunk_kda, arguments, limit=limit) == "hopper"
 
 
-@pytest.mark.usefixtures("_each_tile")
+@pytest.mark.parametrize("tile", [(64, 4, 3), (128, 8, 2)], ids=["narrow", "wide"])
 @pytest.mark.parametrize(("widths", "bound"), [((128, 128), None), ((48, 80), -5.0)])
-def test_kda_with_more_chunks_than_stages(widths, bound):
+def test_kda_with_more_chunks_than_stages(force, tile, widths, bound):
+    force(dict(zip(("block_v", "warps", "stages"), tile, strict=True)))
     check_kda(inputs.in_kernel(problem((1, 250), widths=widths, by_channel=True), 16, bound))
 
 

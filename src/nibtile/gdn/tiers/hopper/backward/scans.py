@@ -166,10 +166,11 @@ def hopper_scans_kernel(
     entry, features = (batch * tokens * CFG.heads + head) * CFG.V + first_value, gl.multiple_of(CFG.V - first_value, 16)
     given = q.strides[1], k.strides[1], v.strides[1], CFG.heads * CFG.V, all_tokens.to(gl.int64)
     dense = q.strides[1], k.strides[1], CFG.heads * CFG.V, CFG.heads * CFG.V, all_tokens.to(gl.int64)
-    # Backwards, the keys that wrote the state are the ones that read its gradient.
-    decays = None if decayed is None else chunk_decays(decayed, slot, head, CFG)
-    forwards = None, k.ptr, None if decayed is None else written.ptr, decays, v_at
-    backwards = q.ptr, written.ptr, None if decayed is None else k.ptr, decays, d_out + entry
+    forwards, backwards = (None, k.ptr, None, None, v_at), (q.ptr, k.ptr, None, None, d_out + entry)
+    if decayed is not None:  # Backwards, the keys that wrote the state are the ones that read its gradient.
+        decays = chunk_decays(decayed, slot, head, CFG)
+        forwards = None, k.ptr, written.ptr, decays, v_at
+        backwards = q.ptr, written.ptr, k.ptr, decays, d_out + entry
     ways = (
         Pointers(*forwards, None if FOR_MAPS else updates + entry, matrices, scalars, given, features, None, slot),
         Pointers(*backwards, None if FOR_MAPS else d_v + entry, matrices, scalars, dense, features, None, slot),
