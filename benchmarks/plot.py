@@ -80,13 +80,13 @@ def draw_peers(family: str, panels: dict[str, str], floor_of: Callable[..., floa
 
 def draw_headlines() -> None:
     titles, peers, speeds = zip(*headlines(), strict=True)
-    figure, axes = plt.subplots(figsize=(10, 3.9), layout="constrained")
+    figure, axes = plt.subplots(figsize=(10, 0.2 * len(titles)), layout="constrained")
     bars = axes.barh(range(len(titles)), [float(each[:-1]) for each in speeds], 0.7, color=OURS)
     axes.bar_label(bars, [f"{speed}  {peer}" for speed, peer in zip(speeds, peers, strict=True)], padding=4)
     axes.axvline(1, color="#e69f00", linewidth=1.5)
     axes.set_yticks(range(len(titles)), [each.replace("`", "") for each in titles])
     axes.set_xticks(range(4), ["0", "1x: the peer", "2x", "3x"])
-    axes.set(xlim=(0, 4.8), ylim=(len(titles) - 0.4, -0.6))
+    axes.set(xlim=(0, 5.2), ylim=(len(titles) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title("nibtile's speed against its peers, on an H100", loc="left", fontsize=10)
     save(figure, "headlines")

@@ -73,6 +73,10 @@ HEADLINES = [
     ("Gated delta rule, forward and backward", "gdn.training", ["flashqla"]),
     ("Gated delta rule, decode", "gdn.decode", ["fla"]),
     ("Gated delta rule, fused solve", "gdn.solve", ["fla_fused"]),
+    ("KDA, prefill with bounded gates", "gdn.kda_bounded", ["flashkda"]),
+    ("KDA, prefill with any gates", "gdn.kda_forward", ["fla"]),
+    ("KDA, forward and backward", "gdn.kda_training", ["fla"]),
+    ("KDA, decode", "gdn.kda_decode", ["fla"]),
     ("FP4 `linear`, 1 and 16 rows", "fp4.decode", ["cublas_bf16"]),
     ("FP4 `linear`, 1 and 16 rows", "fp4.decode", ["humming"]),
     ("FP4 `linear`, 64 and 256 rows", "fp4.batch", ["humming", "cublas_bf16"]),
@@ -91,6 +95,7 @@ HEADLINES = [
 HOST_TIMES = {
     "chunked gated delta rule": "gdn.forward",
     "recurrent gated delta rule": "gdn.decode",
+    "chunked KDA": "gdn.kda_forward",
     "fused solve": "gdn.solve",
     "convolution": "gdn.conv",
     "gated norm": "gdn.norm",
