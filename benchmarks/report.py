@@ -255,6 +255,20 @@ def decode_headline_table() -> str:
     )
 
 
+def gains_table() -> str:
+    def line(where: str, name: str, case: list[object], peer: str, before: str) -> list[str]:
+        (row,) = (each for each in rows_of(name) if each["case"] == case)
+        speeds = f"{1e6 / row['peers'][peer]:.0f} in {before}", f"**{1e6 / row['us']:.0f}** in NVFP4"
+        return [where, (CPU_NAMES | MODEL_NAMES)[str(case[0])], *speeds]
+
+    lines = [
+        line("plain `generate` on an H100", "generate.decode", ["llama", "nvfp4", 1, 512], "stock", "bf16"),
+        line("vLLM on an H100", "vllm.decode", ["llama", "nvfp4", 1, 512], "vllm", "NVFP4"),
+        line("plain `generate` on two CPU cores", "cpu.generate", ["smollm2-135m", "nvfp4"], "bf16", "bf16"),
+    ]
+    return markdown(["decode at batch 1, tokens/s", "model's shape", "without nibtile", "with it"], lines)
+
+
 def first_token_table() -> str:
     lines = []
     for model, title in MODEL_NAMES.items():
@@ -388,6 +402,7 @@ def calibrating_table() -> str:
 
 
 SPECIAL: dict[str, Callable[[], str]] = {
+    "gains": gains_table,
     "decode": decode_table,
     "decode_headline": decode_headline_table,
     "first_token": first_token_table,

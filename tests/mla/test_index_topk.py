@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import nibtile
 from nibtile import mla
 from nibtile.audit.inputs import caches
-from nibtile.audit.inputs.indexer import FP8, problem, with_scores
+from nibtile.audit.inputs.indexer import FP8, problem
 from nibtile.mla import reference
 from nibtile.mla.common import index_passes
 
@@ -66,6 +66,15 @@ def test_real_scores_are_the_highest_but_for_rounding(device, dtype):
     assert (
         best_left - scores.gather(2, chosen).amin(2) <= (2e-3 if dtype == FP8 else 1e-5) * scores[slots >= 0].std()
     ).all()
+
+
+def with_scores(scores, k):
+    """One query for each row of float32 `scores [B, T]`, which are then exactly its own."""
+    (batch, length), device = scores.shape, scores.device
+    q, keys = torch.zeros(batch, 1, 2, 128, device=device), torch.zeros(batch, length, 128, device=device)
+    q[..., 0], keys[..., 0] = q.new_tensor([1, -1]), torch.where(scores.signbit(), -1, 1)
+    arguments = {"q": q.to(FP8), "weights": q[..., 0], "key_cache": keys.to(FP8), "key_scales": scores.abs(), "k": k}
+    return arguments | {"lengths": torch.full((batch,), length, device=device)}
 
 
 def hard_scores(length):

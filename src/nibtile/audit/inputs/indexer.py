@@ -44,12 +44,3 @@ def by_page(codes: Tensor, scales: Tensor) -> dict[str, Tensor]:
     parts = codes.flatten(1).view(torch.uint8), scales.view(torch.uint8)
     buffer = torch.cat(parts, 1).split([each.shape[1] for each in parts], 1)
     return {"key_cache": buffer[0].view(FP8).view(codes.shape), "key_scales": buffer[1].view(torch.float32)}
-
-
-def with_scores(scores: Tensor, k: int) -> dict[str, Any]:
-    """One query for each row of float32 `scores [B, T]`, which are then exactly its own."""
-    (batch, length), device = scores.shape, scores.device
-    q, keys = torch.zeros(batch, 1, 2, 128, device=device), torch.zeros(batch, length, 128, device=device)
-    q[..., 0], keys[..., 0] = q.new_tensor([1, -1]), torch.where(scores.signbit(), -1, 1)
-    arguments = {"q": q.to(FP8), "weights": q[..., 0], "key_cache": keys.to(FP8), "key_scales": scores.abs(), "k": k}
-    return arguments | {"lengths": torch.full((batch,), length, device=device)}
