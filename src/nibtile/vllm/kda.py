@@ -10,7 +10,7 @@ from torch import Tensor
 from nibtile.gdn.params import Batch, Rule, RuleParams, chunked_op, recurrent_op
 from nibtile.runtime.plans import planned
 
-MOST_STATES = 128  # requests times heads of a step that only decodes
+MOST_STATES = 128  # requests times heads of a step that only decodes. More have not been timed inside vLLM's graph.
 
 
 class Gate(NamedTuple):
