@@ -276,6 +276,17 @@ def test_the_recurrent_form_has_gradients_too(device):
     rule.check_backward(in_kernel(problem(device, (2, 3))), recurrent)
 
 
+def test_the_gates_parameters_have_their_gradients_under_create_graph():
+    arguments = in_kernel(problem("cpu", (1, 5), (2, 2)))
+    parameters = [arguments[name].requires_grad_() for name in ("A_log", "dt_bias")]
+    loss = chunked(**arguments)[0].float().square().sum()
+    found = torch.autograd.grad(loss, parameters, create_graph=True)
+    assert all(map(torch.equal, found, torch.autograd.grad(loss, parameters)))
+    for each in found:
+        with pytest.raises(NotImplementedError, match="chunk_kda's gradient has no backward"):
+            each.sum().backward()
+
+
 def test_arguments_by_position_and_hints():
     q, k, v, g, beta, state = problem("cpu", (1, 5)).values()
     expected = reference.rule(q, k, v, g, beta, 0.3, state, True)

@@ -27,7 +27,8 @@ pytestmark = pytest.mark.gluon_too
 CPU = torch.device("cpu")
 FORWARDS = [name for name in SMALL if "backward" not in name]
 TRAINED = {name.partition(",")[0] for name in SMALL if "backward" in name}
-TRAINED |= {"gdn.fused_recurrent_gated_delta_rule", "nn.FP4Linear", "nn.FP4Experts"}  # they have others' backwards
+# These have others' backwards.
+TRAINED |= {"gdn.fused_recurrent_gated_delta_rule", "gdn.fused_recurrent_kda", "nn.FP4Linear", "nn.FP4Experts"}
 WITH_BACKWARD = [name for name in FORWARDS if name.partition(",")[0] in TRAINED and "pool" not in name]
 # Their arguments or their results are bytes or indices, so no gradient can pass.
 ON_BYTES = ("fp4.quantize", "fp4.FP4Tensor.dequantize", "fp4.matmul", "compat.nvfp4_gemm", "mla.index_topk")

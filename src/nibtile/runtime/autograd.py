@@ -49,9 +49,11 @@ def first_order(
     operator: str, gradients: Sequence[Tensor | None], inputs: Sequence[Tensor | None], *others: Tensor | None
 ) -> list[Tensor | None]:
     """The `gradients` of `inputs` in their dtypes. A gradient of these, to `others` too, raises and is never wrong."""
-    name = f"{operator}'s gradient"
+    name, copy = f"{operator}'s gradient", torch.is_grad_enabled()  # a view could not be tied in place
     return [
-        None if each is None or like is None else without_backward(name, each.to(like.dtype), *inputs, *others)
+        None
+        if each is None or like is None
+        else without_backward(name, each.to(like.dtype, copy=copy), *inputs, *others)
         for each, like in zip(gradients, inputs, strict=True)
     ]
 
