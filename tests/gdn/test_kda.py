@@ -259,12 +259,13 @@ def check_one_heads_gradients(arguments, seeds):
 
 
 @pytest.mark.parametrize("bound", [None, -5.0])
-def test_gradients_of_rows_in_no_sequence_and_of_infinite_raw_gates(device, bound):
-    arguments = in_kernel(problem(device, (1, 110), state=False), bound=bound)
+@pytest.mark.parametrize("heads", [1, 16])
+def test_gradients_of_rows_in_no_sequence_and_of_infinite_raw_gates(device, bound, heads):
+    arguments = in_kernel(problem(device, (1, 110), (heads, heads), state=False), bound=bound)
     arguments["cu_seqlens"] = torch.tensor([3, 3, 68, 100], device=device)
     arguments["g"][:, 20, :, :9], arguments["g"][:, 30, :, :9] = 1e4, -1e4
     seeds = [torch.randn_like(arguments["v"]), None]
-    expected = check_one_heads_gradients(arguments, seeds)
+    expected = (check_one_heads_gradients if heads == 1 else check_backward)(arguments, seeds=seeds)
     arguments["g"][:, 20, :, :9], arguments["g"][:, 30, :, :9] = torch.inf, -torch.inf
     for each in seeds[0], *(arguments[name] for name in ("q", "k", "v", "g", "beta")):
         each[:, :3] = each[:, 100:] = torch.nan

@@ -332,6 +332,7 @@ def kda(batch=1, heads=2, widths=(128, 128), dtype=BF16, operator=gdn.chunk_kda,
 
 def compile_kda(gpu):
     kda(heads=32, operator=trained(gdn.chunk_kda))
+    kda(heads=32, widths=(128, 256), operator=trained(gdn.chunk_kda))  # which takes the most shared memory
     kda(operator=gdn.fused_recurrent_kda, lower_bound=-5.0)
 
 
