@@ -201,27 +201,32 @@ def test_the_scan_waits_for_its_own_chunks(monkeypatch, dispatch, force, slot, i
         check(problem((1, 140)) | {"cu_seqlens": torch.tensor([70, 135])})
 
 
-def long_problem(batch, tokens, heads):
+def long_problem(batch, tokens, heads, kda):
     q, k, v = (torch.randn(batch, tokens, each, 128, device=DEVICE).bfloat16() for each in (heads[0], *heads))
-    g, beta = torch.rand(2, batch, tokens, heads[1], device=DEVICE)
+    g, beta = torch.rand(v.shape if kda else v.shape[:3], device=DEVICE), torch.rand(v.shape[:3], device=DEVICE)
     return {"q": q, "k": k, "v": v, "g": -0.01 * g, "beta": beta, "use_qk_l2norm_in_kernel": True}
 
 
 @pytest.mark.gpu(tier="hopper", gib=8)
 @pytest.mark.unpoisoned  # a fill between two calls would hold the second back
-@pytest.mark.parametrize("sizes", [(1, 8500, (16, 32)), (5, 1000, (16, 32)), (4, 2049, (16, 16)), (70, 130, (16, 32))])
-def test_overlapped_chains_on_two_streams_give_the_serial_bits(dispatch, force, sizes):
+@pytest.mark.parametrize(
+    ("sizes", "kda"),
+    [(sizes, False) for sizes in [(1, 8500, (16, 32)), (5, 1000, (16, 32)), (4, 2049, (16, 16)), (70, 130, (16, 32))]]
+    + [(sizes, True) for sizes in [(1, 8500, (16, 16)), (3, 2049, (8, 8))]],
+)
+def test_overlapped_chains_on_two_streams_give_the_serial_bits(dispatch, force, sizes, kda):
     """Each call takes the last one's result and state, and other keys, so that no stale workspace can pass."""
 
     def chain(arguments):
         out, state = arguments["v"], None
         for q, k in ["qk", "kq"] * 2:
             changes = {"q": arguments[q], "k": arguments[k], "v": out, "initial_state": state}
-            out, state = chunked(**arguments | changes, output_final_state=True)
+            out, state = (chunk_kda if kda else chunked)(**arguments | changes, output_final_state=True)
         return out, state
 
-    assert dispatch.rule_schedule(gpu_of(torch.device("cuda", 0)), sizes[0], *sizes[:2], *sizes[2], 128, 128).overlap
-    problems, graphs, results = [long_problem(*sizes) for _ in range(2)], [], []
+    gpu = gpu_of(torch.device("cuda", 0))
+    assert dispatch.rule_schedule(gpu, sizes[0], *sizes[:2], *sizes[2], 128, 128, kda).overlap
+    problems, graphs, results = [long_problem(*sizes, kda) for _ in range(2)], [], []
     chain(problems[0])
     for each in problems:
         graphs.append(graph := torch.cuda.CUDAGraph())

@@ -31,6 +31,14 @@ def test_on_an_h100(sizes, tile, may_split, overlap):
 
 
 @pytest.mark.parametrize(
+    ("batch", "tokens", "heads", "overlap"),
+    [(1, 8500, 16, Overlap(32, 1)), (3, 2049, 8, Overlap(48, 3)), (1, 8500, 32, None), (1, 1200, 16, None)],
+)
+def test_kda_runs_beside_its_scan_only_with_few_heads(batch, tokens, heads, overlap):
+    assert rule_schedule(H100, batch, batch, tokens, heads, heads, 128, 128, True).overlap == overlap
+
+
+@pytest.mark.parametrize(
     ("sizes", "tile", "may_split"),
     [
         ((1, 1, 4096, 4, 8), 64, False),

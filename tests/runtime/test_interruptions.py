@@ -27,6 +27,7 @@ ON_A_GPU = [
     "fp4.linear, deep",
     "fp4.moe",
     "gdn.chunk_gated_delta_rule, overlapped",
+    "gdn.chunk_kda, overlapped",
     "gdn.fused_recurrent_gated_delta_rule",
 ]
 

@@ -12,7 +12,7 @@ import triton
 
 import nibtile
 from nibtile import fp4, gdn
-from nibtile.audit.launches import launches_of
+from nibtile.audit.launches import constants_of, launches_of
 from nibtile.audit.sweep.drawing import draws, hold_configs, layers_of
 from nibtile.audit.table import AUDITED, SMALL, TABLE
 from nibtile.audit.trial import seeded
@@ -49,7 +49,14 @@ def batches():
 
 
 def kernels():
-    return sorted({each.kernel.__name__ for _, trial in each_row(AUDITED) for each in launches_of(trial.runner())})
+    """Each row's launches, as the kernel's name and the arguments that it is given."""
+    return {
+        name: [
+            [each["kernel"], [key for key in each if key.startswith("has_") and each[key]]]
+            for each in map(constants_of, launches_of(trial.runner()))
+        ]
+        for name, trial in each_row(AUDITED)
+    }
 
 
 def sweep():

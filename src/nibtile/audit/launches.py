@@ -17,7 +17,11 @@ def launches_of(run: Callable[[], object]) -> list[Launch]:
 
 
 def constants_of(launch: Launch) -> dict[str, Any]:
-    """The kernel's name as `kernel`, its options, and its arguments, a `KernelConfig`'s by their own names."""
+    """The kernel's name as `kernel`, its options, and its arguments, a `KernelConfig`'s by their own names.
+
+    `has_NAME` says whether an argument is given, since a kernel is compiled apart for one that is None.
+    """
     given = dict(zip(launch.kernel.arg_names, launch.arguments, strict=False)) | launch.options
+    given |= {f"has_{name}": each is not None for name, each in given.items()}
     given |= given["CFG"].given if "CFG" in given else {}
     return given | {"kernel": launch.kernel.__name__}

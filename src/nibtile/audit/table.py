@@ -109,7 +109,7 @@ FULL_SIZE: dict[str, Maker] = {
         gdn.chunked, batch=1, tokens=1200, heads=(32, 32), widths=(128, 128)
     ),
     "gdn.chunk_kda, overlapped": partial(
-        gdn.chunked, batch=1, tokens=1200, heads=(32, 32), widths=(128, 128), kda=True, raw=True
+        gdn.chunked, batch=1, tokens=1700, heads=(16, 16), widths=(128, 128), kda=True, raw=True
     ),
     "gdn.chunk_gated_delta_rule, split": _LONG,
     "gdn.chunk_kda, split": partial(_LONG, kda=True),

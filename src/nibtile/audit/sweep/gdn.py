@@ -24,24 +24,34 @@ def _options(random: Random) -> Sizes:
     return {"heads": random.choice(((1, 1), (1, 2), (2, 6))), **coins(random, "packed", "raw", "v_first")}
 
 
-def _scan(config: heuristics.ScanConfig, kernel: str) -> dict[str, Any]:
-    return {"kernel": kernel, "block_k": config.block_k, "block_v": config.block_v, "stages": config.stages}
+def _scan(config: heuristics.ScanConfig, kernel: str, kda: bool) -> dict[str, Any]:
+    tiles = {"block_k": config.block_k, "block_v": config.block_v, "stages": config.stages}
+    return tiles | {"kernel": kernel, "has_decayed": kda}
+
+
+def _chunked(gpu: Gpu, random: Random, kda: bool) -> Iterator[Layer]:
+    def forward(widths: tuple[int, int], dtype: torch.dtype) -> heuristics.ScanConfig | None:
+        return heuristics.scan_config(gpu, *widths, dtype.itemsize, kda)
+
+    for scan, points in by_config(forward, widths=_WIDTHS, dtype=FLOATS).items():
+        reached = [_scan(scan, "scan_kernel", kda) | {"chunk": scan.chunk}]
+        yield Layer("triton", gdn.chunked, random.choice(points) | _options(random) | {"kda": kda}, _SHORT, reached)
+
+    def backward(widths: tuple[int, int], dtype: torch.dtype) -> tuple[Any, ...]:
+        sizes = *widths, 2 if dtype == torch.bfloat16 else 4
+        config = triton_heuristics.backward_config(gpu, *sizes)
+        return config.scan, triton_heuristics.channel_gradients_config(
+            gpu, config.scan.chunk, *sizes
+        ) if kda else config
+
+    for (scan, _), points in by_config(backward, widths=_WIDTHS, dtype=FLOATS).items():
+        fixed = random.choice(points) | _options(random) | {"kda": kda, "backward": True}
+        yield Layer("triton", gdn.chunked, fixed, _SHORT, [_scan(scan, "scans_kernel", kda)])
 
 
 def _rules(gpu: Gpu, random: Random) -> Iterator[Layer]:
-    def forward(widths: tuple[int, int], dtype: torch.dtype) -> heuristics.ScanConfig | None:
-        return heuristics.scan_config(gpu, *widths, dtype.itemsize)
-
-    for scan, points in by_config(forward, widths=_WIDTHS, dtype=FLOATS).items():
-        reached = [_scan(scan, "scan_kernel") | {"chunk": scan.chunk}]
-        yield Layer("triton", gdn.chunked, random.choice(points) | _options(random), _SHORT, reached)
-
-    def backward(widths: tuple[int, int], dtype: torch.dtype) -> triton_heuristics.BackwardConfig:
-        return triton_heuristics.backward_config(gpu, *widths, 2 if dtype == torch.bfloat16 else 4)
-
-    for config, points in by_config(backward, widths=_WIDTHS, dtype=FLOATS).items():
-        fixed = random.choice(points) | _options(random) | {"backward": True}
-        yield Layer("triton", gdn.chunked, fixed, _SHORT, [_scan(config.scan, "scans_kernel")])
+    for kda in False, True:
+        yield from _chunked(gpu, random, kda)
 
     for chain, points in by_config(lambda key: heuristics.chain_config(gpu, key), key=_KEYS).items():
         fixed = {"widths": (random.choice(points)["key"], 256), "batch": 1, "heads": (1, 1), **coins(random, "raw")}
@@ -55,8 +65,8 @@ def _rules(gpu: Gpu, random: Random) -> Iterator[Layer]:
         yield Layer("triton", gdn.recurrent, fixed, within(batch=(4, 30), tokens=(1, 5)), reached)
 
 
-def _kda(gpu: Gpu, random: Random) -> Iterator[Layer]:
-    """It has the scalar rule's tiles, so one layer for each kind of gate, direction and tier."""
+def _kda_gates(gpu: Gpu, random: Random) -> Iterator[Layer]:
+    """One layer for each kind of gate, direction and tier."""
     tiers = ["triton", *["hopper"] * (gpu.capability == 90)]
     for tier, backward, (raw, bound) in itertools.product(
         tiers, (False, True), ((False, None), (True, None), (True, -5.0))
@@ -105,34 +115,37 @@ def _surroundings(random: Random) -> Iterator[Layer]:
             )
 
 
+def _hopper_forward(gpu: Gpu, random: Random, key: int, kda: bool) -> Iterator[Layer]:
+    def rule(batch: int, tokens: int, heads: tuple[int, int]) -> tuple[Any, ...] | None:
+        made = hopper_heuristics.rule_schedule(gpu, batch, batch, tokens, *heads, key, 128, kda)
+        if batch * tokens > 6000 or (made.may_split and heads[1] > 2):
+            return None
+        return made.scan, heads, made.sharing, made.may_split, made.overlap is not None
+
+    heads = ((1, 2), (16, 16)) if kda else ((1, 1), (1, 2), (1, 3), (2, 8), (16, 32))
+    grid = by_config(rule, batch=(1, 2, 3, 5), tokens=(1, 21, 64, 130, 333, 500, 1111, 5500, 5900), heads=heads)
+    for (scan, _, sharing, splits, overlaps), points in grid.items():
+        fixed = {"widths": (key - random.choice((0, 16)), 128), "kda": kda, **coins(random, "raw", "v_first")}
+        schedule = {"has_maps": splits, "has_counters": overlaps}
+        reached = [_scan(scan, "hopper_scan_kernel", kda) | schedule, {"sharing": sharing}]
+        yield Layer("hopper", gdn.chunked, fixed, among(points), reached)
+
+
+def _hopper_backward(gpu: Gpu, random: Random, key: int, kda: bool) -> Iterator[Layer]:
+    def rule(batch: int, tokens: int, heads: tuple[int, int]) -> tuple[Any, ...]:
+        return hopper_heuristics.backward_schedule(gpu, batch, batch, tokens, *heads, key, 128, kda).scan, heads
+
+    heads = ((16, 16),) if kda else ((1, 3), (8, 16))
+    for (scan, _), points in by_config(rule, batch=(2, 3, 5), tokens=(20, 31, 65), heads=heads).items():
+        fixed = {"widths": (key, 128), "kda": kda, "backward": True, **coins(random, "raw", "v_first")}
+        yield Layer("hopper", gdn.chunked, fixed, among(points), [_scan(scan, "hopper_scans_kernel", kda)])
+
+
 def _hopper(gpu: Gpu, random: Random) -> Iterator[Layer]:
-    heads = ((1, 1), (1, 2), (1, 3), (2, 8), (16, 32))
     for key in 64, 128:
-
-        def forward(batch: int, tokens: int, heads: tuple[int, int], key: int = key) -> tuple[Any, ...] | None:
-            schedule = hopper_heuristics.rule_schedule(gpu, batch, batch, tokens, *heads, key, 128)
-            return (
-                None
-                if batch * tokens > 6000
-                else (schedule.scan, heads, schedule.may_split, schedule.overlap is not None)
-            )
-
-        grid = by_config(forward, batch=(1, 2, 3, 5), tokens=(1, 21, 64, 130, 333, 500, 1111, 5500, 5900), heads=heads)
-        for (scan, (key_heads, value_heads), may_split, _), points in grid.items():
-            if may_split and value_heads > 2:
-                continue
-            fixed = {"widths": (key - random.choice((0, 16)), 128), **coins(random, "raw", "v_first")}
-            reached = [_scan(scan, "hopper_scan_kernel"), {"sharing": min(value_heads // key_heads, 4)}]
-            yield Layer("hopper", gdn.chunked, fixed, among(points), reached)
-
-        def backward(batch: int, tokens: int, heads: tuple[int, int], key: int = key) -> tuple[Any, ...]:
-            return hopper_heuristics.backward_schedule(gpu, batch, batch, tokens, *heads, key, 128).scan, heads
-
-        for (scan, _), points in by_config(
-            backward, batch=(2, 3, 5), tokens=(20, 31, 65), heads=((1, 3), (8, 16))
-        ).items():
-            fixed = {"widths": (key, 128), "backward": True, **coins(random, "raw", "v_first")}
-            yield Layer("hopper", gdn.chunked, fixed, among(points), [_scan(scan, "hopper_scans_kernel")])
+        for kda in False, True:
+            yield from _hopper_forward(gpu, random, key, kda)
+            yield from _hopper_backward(gpu, random, key, kda)
         for trained in False, True:
             fixed = _options(random) | {"widths": (key, random.choice((80, 208))), "packed": True, "backward": trained}
             yield Layer("hopper", gdn.chunked, fixed, _SHORT)
@@ -153,7 +166,7 @@ def _ampere(random: Random) -> Iterator[Layer]:
 
 def layers(gpu: Gpu, random: Random) -> Iterator[Layer]:
     yield from _rules(gpu, random)
-    yield from _kda(gpu, random)
+    yield from _kda_gates(gpu, random)
     yield from _solves(gpu, random)
     yield from _surroundings(random)
     if gpu.capability == 90:
