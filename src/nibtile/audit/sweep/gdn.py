@@ -40,9 +40,8 @@ def _chunked(gpu: Gpu, random: Random, kda: bool) -> Iterator[Layer]:
     def backward(widths: tuple[int, int], dtype: torch.dtype) -> tuple[Any, ...]:
         sizes = *widths, 2 if dtype == torch.bfloat16 else 4
         config = triton_heuristics.backward_config(gpu, *sizes)
-        return config.scan, triton_heuristics.channel_gradients_config(
-            gpu, config.scan.chunk, *sizes
-        ) if kda else config
+        gradients = triton_heuristics.channel_gradients_config(gpu, config.scan.chunk, *sizes) if kda else config
+        return config.scan, gradients
 
     for (scan, _), points in by_config(backward, widths=_WIDTHS, dtype=FLOATS).items():
         fixed = random.choice(points) | _options(random) | {"kda": kda, "backward": True}
