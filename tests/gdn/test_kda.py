@@ -244,18 +244,10 @@ def test_a_beta_of_zero_still_has_its_gradient(device):
     assert relative_error(found["beta"][:, ::3], expected["beta"][:, ::3]) <= GRADIENTS[torch.bfloat16]
 
 
-def check_one_heads_gradients(arguments, seeds):
-    """A_log's is then one sum of terms of both signs, which may be near zero. It errs only as those terms do."""
-    found, _ = gradients(partial(chunked, output_final_state=True), arguments, seeds)
-    expected, _ = gradients(rule.rule_definition, arguments, seeds, wide=True)
-    for name in found.keys() - {"A_log"}:
-        assert relative_error(found[name], expected[name]) <= GRADIENTS[torch.bfloat16], name
-    raw = (arguments["g"] + arguments["dt_bias"]).double()
-    slopes = raw if "lower_bound" in arguments else torch.nn.functional.softplus(raw) / raw.sigmoid()
-    ours, true = ((each["g"] * slopes).nan_to_num() for each in (found, expected))
-    assert (found["A_log"] - ours.sum()).abs() <= 1e-5 * true.abs().sum()
-    assert (found["A_log"] - expected["A_log"]).abs() <= GRADIENTS[torch.bfloat16] * true.abs().sum()
-    return found
+def test_the_decay_rates_gradient_on_correlated_keys(device):
+    """It sums over every pair of tokens, and those terms nearly cancel."""
+    arguments = in_kernel(problem(device, (1, 400), (6, 6), state=False), bound=-5.0)
+    check_backward(arguments, seeds=[torch.randn_like(arguments["v"]), None])
 
 
 @pytest.mark.parametrize("bound", [None, -5.0])
@@ -265,7 +257,7 @@ def test_gradients_of_rows_in_no_sequence_and_of_infinite_raw_gates(device, boun
     arguments["cu_seqlens"] = torch.tensor([3, 3, 68, 100], device=device)
     arguments["g"][:, 20, :, :9], arguments["g"][:, 30, :, :9] = 1e4, -1e4
     seeds = [torch.randn_like(arguments["v"]), None]
-    expected = (check_one_heads_gradients if heads == 1 else check_backward)(arguments, seeds=seeds)
+    expected = check_backward(arguments, seeds=seeds)
     arguments["g"][:, 20, :, :9], arguments["g"][:, 30, :, :9] = torch.inf, -torch.inf
     for each in seeds[0], *(arguments[name] for name in ("q", "k", "v", "g", "beta")):
         each[:, :3] = each[:, 100:] = torch.nan

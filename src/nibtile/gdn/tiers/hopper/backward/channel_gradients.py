@@ -14,9 +14,15 @@ from nibtile.gdn.common.chunks import chunk_slots
 from nibtile.gdn.common.launch import Trace, WyTerms, rule_config, summed_over_slots
 from nibtile.gdn.params import Batch, Gradients, Rule
 from nibtile.gdn.tiers.hopper.backward.gradients import SQUARE, TABLE, begin, by_row, field, row_parts, store_through
-from nibtile.gdn.tiers.hopper.backward.levels import BY_CHANNEL, row_totals, through_levels, transposed_tile
+from nibtile.gdn.tiers.hopper.backward.levels import (
+    BY_CHANNEL,
+    row_totals,
+    shared_weights,
+    through_levels,
+    transposed_tile,
+)
 from nibtile.gdn.tiers.hopper.backward.producer import WIDTH, Sources, locate_job, producer, shared_storage
-from nibtile.gdn.tiers.hopper.tiles import CHUNK, SWIZZLED, in_shared, interleaved
+from nibtile.gdn.tiers.hopper.tiles import CHUNK, in_shared, interleaved
 from nibtile.gdn.tiers.hopper.workspace import OF_KEY, OF_QUERY, REACH, STRENGTH
 from nibtile.runtime.device import gpu_of
 from nibtile.runtime.kernels.arguments import at, by_token, moved
@@ -44,7 +50,7 @@ def _between_tokens(smem: gl.tuple, scalars: gl.shared_memory_descriptor) -> gl.
     weights *= field(scalars, OF_KEY, gl.SliceLayout(0, SQUARE))[None, :]
     neighbours = row_parts(gl.where(rows[:, None] ^ columns[None, :] == 1, weights, 0.0))
     return (
-        in_shared(weights.to(gl.bfloat16), SWIZZLED),
+        shared_weights(weights, interleaved(rows)[:, None] ^ interleaved(columns)[None, :]),
         neighbours,
         row_parts(gl.where(lag == 0, weights, 0.0)),
         row_parts(gl.where(lag == 0, values, 0.0)),

@@ -14,11 +14,21 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from nibtile.gdn.tiers.hopper.backward.producer import WIDTH
-from nibtile.gdn.tiers.hopper.tiles import CHUNK, SWIZZLED, as_operand_a, fence_and_sync, interleaved, vector_layout
-from nibtile.runtime.kernels.gluon import IN_ORDER, in_pairs, opaque_zero, pinned, run_ptx
+from nibtile.gdn.tiers.hopper.tiles import (
+    CHUNK,
+    SWIZZLED,
+    as_operand_a,
+    fence_and_sync,
+    in_shared,
+    interleaved,
+    vector_layout,
+)
+from nibtile.runtime.kernels.gluon import IN_ORDER, barrier, in_pairs, opaque_zero, pinned, run_ptx
 
 BY_CHANNEL = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, CHUNK.value, 16]))
 _SLOTS = gl.constexpr(16)
+_RUNS = gl.constexpr(gl.BlockedLayout([1, 4], [4, 8], [8, 1], [1, 0]))
+_RUNS_IN_SHARED = gl.constexpr(gl.SwizzledSharedLayout(4, 1, 8, [1, 0]))
 
 
 @gluon.jit
@@ -150,12 +160,34 @@ def transposed_tile(tile: gl.shared_memory_descriptor) -> gl.tensor:
 
 
 @gluon.jit
-def _mask_into(tile: gl.shared_memory_descriptor, weights: gl.shared_memory_descriptor, LEVEL: gl.constexpr) -> None:
+def _store_terms(terms: gl.shared_memory_descriptor, weights: gl.tensor, meet: gl.tensor) -> None:
+    """The weights of the pairs that `meet`, as the sum of two bf16 tiles."""
+    high = weights.to(gl.bfloat16)
+    terms.index(0).store(gl.where(meet, high, 0.0))
+    terms.index(1).store(gl.where(meet, (weights - high).to(gl.bfloat16), 0.0))
+
+
+@gluon.jit
+def shared_weights(weights: gl.tensor, apart: gl.tensor) -> gl.tuple:
+    """The top level's terms, and the lower levels' weights. `apart` is the xor of a row's and a column's token.
+
+    Those levels have only one run of four among every eight columns, so they fit in half a tile.
+    """
+    terms, is_top = gl.allocate_shared_memory(gl.bfloat16, [2, CHUNK, CHUNK], SWIZZLED), apart >= CHUNK // 2
+    _store_terms(terms, weights, is_top)
+    lower = gl.sum(gl.where(is_top, 0.0, weights).reshape([CHUNK, 8, 2, 4]), 2)
+    return terms, in_shared(lower.reshape([CHUNK, CHUNK // 2]), _RUNS_IN_SHARED)
+
+
+@gluon.jit
+def _mask_into(terms: gl.shared_memory_descriptor, lower: gl.shared_memory_descriptor, LEVEL: gl.constexpr) -> None:
     """Keeps the pairs that meet in the level. Two neighbouring columns always do so together."""
     LAYOUT: gl.constexpr = vector_layout(CHUNK, 8)
     rows = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT))[:, None] + opaque_zero()
     columns = gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :] & ~1
-    tile.store(gl.where((interleaved(rows) ^ interleaved(columns)) >> LEVEL == 1, weights.load(LAYOUT), 0.0))
+    runs = lower.load(_RUNS).reshape([CHUNK, 8, 4])
+    weights = gl.convert_layout(gl.join(runs, runs).permute((0, 1, 3, 2)).reshape([CHUNK, CHUNK]), LAYOUT, True)
+    _store_terms(terms, weights, (interleaved(rows) ^ interleaved(columns)) >> LEVEL == 1)
 
 
 @gluon.jit
@@ -163,17 +195,17 @@ def through_levels(
     sums: gl.tuple,
     tiles: gl.tuple,
     decays: gl.tensor,
-    weights: gl.shared_memory_descriptor,
+    weights: gl.tuple,
     neighbours: gl.shared_memory_descriptor,
     carried: gl.tensor,
 ) -> gl.tuple:
     """Returns the gradients of the queries, of the rows' keys, of the columns' keys and of the gate.
 
     `sums` are the first three for the `Decayed` vectors, `tiles` are q and k, and `carried` is each channel's S.dS'.
-    `weights` has the gradient of the queries' products below the diagonal, and that of the keys' above it.
+    `weights` are the `shared_weights` of the gradient of the queries' products below the diagonal, and the keys' above.
     `neighbours` are the `row_parts` of those that belong to level 0.
     """
-    decay, room = _slots(decays), gl.allocate_shared_memory(gl.bfloat16, [2, CHUNK, CHUNK], SWIZZLED)
+    decay, terms = _slots(decays), weights[0]
     whole, lanes = _since(decay, 1.0)[_SLOTS - 1], gl.arange(0, 4, gl.SliceLayout(0, decay[0].type.layout))[None, :]
     whole *= _from_lane(whole, lanes ^ 1)
     whole *= (
@@ -181,8 +213,9 @@ def through_levels(
     )
     d_gate = [whole for _ in decay]
     for turn in gl.static_range(5):
-        tile = room.index(turn % 2)
-        _mask_into(tile, weights, 5 - turn)
+        if turn > 0:
+            barrier()  # the other warpgroup's products read the terms too
+            _mask_into(terms, weights[1], 5 - turn)
         apart, vectors = [_slots(each) for each in sums], [_slots(transposed_tile(each)) for each in tiles]
         decay = [pinned(each) for each in decay]  # or one level's products would be kept for the next
         if turn < 2:
@@ -195,11 +228,13 @@ def through_levels(
         ]
         run_ptx(IN_ORDER)
         fence_and_sync()
-        asking = warpgroup_mma(earlier, tile.permute((1, 0)), sums[0], is_async=True)
-        recalling = warpgroup_mma(earlier, tile, sums[1], is_async=True)
-        leaving = warpgroup_mma(queries, tile, sums[2], is_async=True)
-        leaving = warpgroup_mma(keys, tile.permute((1, 0)), leaving, is_async=True)
-        sums = warpgroup_mma_wait(0, deps=[asking, recalling, leaving])
+        for term in gl.static_range(2):  # with both in flight, ptxas would serialise every wgmma
+            tile = terms.index(term)
+            asking = warpgroup_mma(earlier, tile.permute((1, 0)), sums[0], is_async=True)
+            recalling = warpgroup_mma(earlier, tile, sums[1], is_async=True)
+            leaving = warpgroup_mma(queries, tile, sums[2], is_async=True)
+            leaving = warpgroup_mma(keys, tile.permute((1, 0)), leaving, is_async=True)
+            sums = warpgroup_mma_wait(0, deps=[asking, recalling, leaving])
         run_ptx(IN_ORDER)
 
     query, key = transposed_tile(tiles[0]), transposed_tile(tiles[1])

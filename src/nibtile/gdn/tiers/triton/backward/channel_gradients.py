@@ -56,6 +56,23 @@ def _add_state_products(
 
 
 @triton.jit
+def _mirrored(lower: tl.tensor, OPERANDS: tl.constexpr) -> tl.tuple:
+    """As a sum of operands: one of float32, or two of 16 bits."""
+    terms: tl.tuple = (lower.to(OPERANDS),)
+    if tl.float32 != OPERANDS:
+        terms += ((lower - terms[0]).to(OPERANDS),)
+    return [each + tl.trans(each) for each in terms]
+
+
+@triton.jit
+def _weighted(terms: tl.tuple, meet: tl.tensor, vectors: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+    total = tl.zeros(vectors.shape, tl.float32)
+    for each in tl.static_range(len(terms)):
+        total = tl.dot(terms[each] * meet, vectors, total, input_precision=CFG.precision)
+    return total
+
+
+@triton.jit
 def _through_levels(
     sums: tl.tuple, mirrored: tl.tuple, vectors: tl.tuple, logs: tl.tensor, CFG: tl.constexpr
 ) -> tl.tuple:
@@ -66,8 +83,7 @@ def _through_levels(
         is_later, spans, meet = level_masks(level, CFG.chunk)
         factors, meet = level_factors(spans, logs, CFG.precision), meet.to(key.dtype)
         keys, mixed = (key * factors).to(key.dtype), (tl.where(is_later, query, key) * factors).to(key.dtype)
-        paired = tl.dot(mirrored[0] * meet, mixed, input_precision=CFG.precision)
-        pulled = tl.dot(mirrored[1] * meet, keys, input_precision=CFG.precision)
+        paired, pulled = _weighted(mirrored[0], meet, mixed, CFG), _weighted(mirrored[1], meet, keys, CFG)
         later = is_later.to(tl.float32)
         d_query += paired * later * factors
         d_key += (pulled + paired * (1 - later)) * factors
@@ -93,9 +109,8 @@ def _take_head(
     pairs, pulls, by_key = between_tokens(by_value[0], by_value[1], by_value[2], v, live, CFG)
     pairs *= of_queries[:, None] * of_keys[None, :]
     own = tl.sum(tl.where(rows == columns, pairs, 0.0), 1)[:, None]
-    pairs = tl.where(rows > columns, pairs, 0.0).to(OPERANDS)
-    pulls = tl.where(rows > columns, pulls * -of_keys[:, None] * of_keys[None, :], 0.0).to(OPERANDS)
-    mirrored = pairs + tl.trans(pairs), pulls + tl.trans(pulls)
+    pulls *= -of_keys[:, None] * of_keys[None, :]
+    mirrored = [_mirrored(tl.where(rows > columns, each, 0.0), OPERANDS) for each in (pairs, pulls)]
     first_tiles = _value_tiles(by_value, 0, live, CFG)
 
     for start in tl.range(0, CFG.K, CFG.channels, disable_licm=True):
