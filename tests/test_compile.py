@@ -1,6 +1,7 @@
 """Every configuration that a GPU's rules select compiles for that GPU, and fits it. No GPU is needed."""
 
 import json
+from importlib.metadata import version
 
 import pytest
 
@@ -35,10 +36,15 @@ EARLY = {
 }
 
 
+def offline(task, arch):
+    return json.loads(run_python("-m", "tests.support.offline", task, arch).splitlines()[-1])
+
+
 def compiled(task, arch):
-    kernels, gpu = json.loads(run_python("-m", "tests.support.offline", task, arch).splitlines()[-1]), GPUS[arch]
+    kernels, gpu = offline(task, arch), GPUS[arch]
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > gpu.shared_bytes] == []
     assert [kernel for kernel in kernels if kernel["tensor_memory_columns"] > 512] == []
+    assert [kernel for kernel in kernels if kernel["broken_descriptors"]] == []
     assert all(("griddepcontrol.wait" in kernel["instructions"]) == gpu.has_pdl for kernel in kernels)
     if gpu.shared_bytes <= 99 * 1024:  # The stack of that one is the cosine's own.
         assert [kernel for kernel in kernels if kernel["spilled_bytes"] and kernel["name"] != "_advance_kernel"] == []
@@ -113,8 +119,15 @@ def test_the_ampere_tier_compiles_and_keeps_to_its_registers(arch, family):
         assert any(FP4_UNITS["sm_120"] in kernel["instructions"] for kernel in kernels) == (arch == "sm_120")
 
 
+def test_descriptors_that_ptxas_would_break_are_whole():
+    compiled("mixed_swizzles", "sm_90")
+    if version("triton").startswith("3.6"):
+        broken = {each["name"] for each in offline("mixed_swizzles_unchanged", "sm_90") if each["broken_descriptors"]}
+        assert broken == {"scan_kernel", "_channel_gradients_kernel"}
+
+
 def test_new_lengths_and_batch_sizes_compile_nothing():
-    found = json.loads(run_python("-m", "tests.support.offline", "sweep", "sm_90").splitlines()[-1])
+    found = offline("sweep", "sm_90")
     operators = {"_kkt_kernel", "scan_kernel", "scans_kernel", "recurrent_kernel", "_conv_kernel", "_gated_norm_kernel"}
     assert set(found["launched"]) >= operators | {"_attention_kernel", "hopper_attention_kernel", "_gemm_kernel"}
     assert found["new"] == []

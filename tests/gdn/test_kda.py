@@ -231,7 +231,7 @@ def test_gradients_under_any_gate(device, kind, dtype):
     assert not check_backward(arguments)["g"][arguments["g"] <= -1000].any()
 
 
-@pytest.mark.parametrize("widths", [(5, 7), (100, 24), (128, 128), (48, 208), (256, 48)])
+@pytest.mark.parametrize("widths", [(5, 7), (16, 64), (100, 24), (128, 128), (48, 208), (256, 48)])
 def test_gradients_at_other_widths(device, widths):
     check_backward(problem(device, (1, 67), widths=widths) | {"use_qk_l2norm_in_kernel": True})
 
@@ -250,13 +250,20 @@ def test_the_decay_rates_gradient_on_correlated_keys(device):
     check_backward(arguments, seeds=[torch.randn_like(arguments["v"]), None])
 
 
+def along_the_decay_rate(arguments):
+    """How the result moves with A_log. With a random seed, one head's gradient is a single sum, perhaps near zero."""
+    wide = {name: rule.wide(each) for name, each in arguments.items()}
+    above, below = (rule.rule_definition(**wide | {"A_log": wide["A_log"] + step})[0] for step in (1e-4, -1e-4))
+    return ((above - below) / (above - below).std()).to(arguments["v"])
+
+
 @pytest.mark.parametrize("bound", [None, -5.0])
 @pytest.mark.parametrize("heads", [1, 16])
 def test_gradients_of_rows_in_no_sequence_and_of_infinite_raw_gates(device, bound, heads):
     arguments = in_kernel(problem(device, (1, 110), (heads, heads), state=False), bound=bound)
     arguments["cu_seqlens"] = torch.tensor([3, 3, 68, 100], device=device)
     arguments["g"][:, 20, :, :9], arguments["g"][:, 30, :, :9] = 1e4, -1e4
-    seeds = [torch.randn_like(arguments["v"]), None]
+    seeds = [along_the_decay_rate(arguments) if heads == 1 else torch.randn_like(arguments["v"]), None]
     expected = check_backward(arguments, seeds=seeds)
     arguments["g"][:, 20, :, :9], arguments["g"][:, 30, :, :9] = torch.inf, -torch.inf
     for each in seeds[0], *(arguments[name] for name in ("q", "k", "v", "g", "beta")):

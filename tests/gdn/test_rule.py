@@ -353,10 +353,11 @@ def test_a_chunk_size_that_flash_linear_attention_refuses():
         chunked(**problem("cpu"), chunk_size=128)
 
 
+@pytest.mark.parametrize("widths", [(32, 40), (32, 128)])
 @pytest.mark.parametrize("source", ["initial state", "values"])
-def test_an_fp16_call_whose_state_outgrows_fp16(device, source):
+def test_an_fp16_call_whose_state_outgrows_fp16(device, source, widths):
     """Small queries keep the result in range. Some values' states stay small beside the others'."""
-    arguments = problem(device, [200], dtype=torch.float16)
+    arguments = problem(device, [200], widths=widths, dtype=torch.float16)
     gains = torch.logspace(0, 4, arguments["v"].shape[3], device=device)
     arguments["scale"] = 2.0**-12
     if source == "values":

@@ -18,6 +18,7 @@ OF_TRITON = {
     "runtime.cache": ["triton_key"],
     "knobs": ["runtime.launch_enter_hook"],
     "compiler.compiler": ["CompiledKernel.run"],
+    "backends.nvidia.compiler": ["CUDABackend.make_cubin"],
     "backends.nvidia.driver": ["make_tensordesc_arg", "CudaLauncher"],
 }
 

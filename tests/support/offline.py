@@ -4,6 +4,7 @@ The public operators run as usual on uninitialised CPU tensors, but each launch 
 """
 
 import gc
+import importlib
 import itertools
 import json
 import os
@@ -32,6 +33,7 @@ from nibtile.runtime import device, tiers
 from nibtile.runtime.device import Gpu
 from nibtile.runtime.dry_run import instead_of_launching
 from tests.support.ptx import early_accesses, unfenced_tma_loads
+from tests.support.sass import broken_descriptors
 from tests.support.weights import in_fragments
 
 GPUS = {
@@ -341,6 +343,17 @@ def compile_kda_hopper(gpu):
     kda(1, 24, lower_bound=-5.0)  # in narrow tiles, beside the scan
 
 
+def compile_mixed_swizzles(gpu):
+    """In these, tiles of two swizzles take the same address."""
+    delta_rule(gdn.chunk_gated_delta_rule, widths=(32, 128), dtype=FP16)
+    kda(heads=1, widths=(16, 64), operator=trained(gdn.chunk_kda))
+
+
+def compile_mixed_swizzles_unchanged(gpu):
+    importlib.import_module("nibtile.runtime.kernels.launch").wgmma_options = dict
+    compile_mixed_swizzles(gpu)
+
+
 def compile_gdn(gpu):
     for chunk, dtype in itertools.product([16, 32, 64], [BF16, FP32]):
         solve(chunk=chunk, dtype=dtype)
@@ -442,7 +455,7 @@ def spilled_bytes(kernel):
 
 def describe(kernel):
     assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
-    code = machine_code(kernel) if "hopper" in kernel.name or kernel.name == "_fp4_gemv_kernel" else ""
+    code = machine_code(kernel) if "wgmma" in assembly or re.search("hopper|^_fp4_gemv", kernel.name) else ""
     return {
         "name": kernel.name,
         "shared_bytes": kernel.metadata.shared,
@@ -454,6 +467,7 @@ def describe(kernel):
         "caches_inputs": "ld.global.nc" in assembly,
         "waits_and_products": (code.count("WARPGROUP.DEPBAR"), code.count("GMMA")),
         "cluster_arrivals_and_waits": [assembly.count(f"barrier.cluster.{each}") for each in ("arrive", "wait")],
+        "broken_descriptors": broken_descriptors(code),
         "may_diverge": "BRA.DIV" in code,
     }
 

@@ -15,6 +15,7 @@ from nibtile.runtime.dispatch import flattened
 from nibtile.runtime.dry_run import Launch
 from nibtile.runtime.kernels import triton_internals
 from nibtile.runtime.kernels.compiling import compiling_aside
+from nibtile.runtime.kernels.ptxas import wgmma_options
 from nibtile.runtime.kernels.triton_internals import CLauncher, is_descriptor, with_base
 
 _MAX_ENCODED = 1024  # descriptors of one argument of one plan: one for each layer of a model
@@ -41,6 +42,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     options |= {name: value for name, value in facts.items() if name in kernel.arg_names}
     if gpu.has_pdl:
         options["launch_pdl"] = True
+    if gpu.capability == 90:
+        options |= wgmma_options()
     if gpu.is_amd:
         options.pop("maxnreg", None)
     elif gpu.has_only_mma_sync and options.get("maxnreg") is None:  # or ptxas may spill to fit one more CTA

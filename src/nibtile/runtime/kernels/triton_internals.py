@@ -25,6 +25,26 @@ def wrap_compilation(kernel: Any, wrapper: Callable[[Callable[[], Any], int], An
         kernel._do_compile = compile
 
 
+def rewrite_ptx(change: Callable[[str], str]) -> dict[str, str]:
+    """Returns the options with which a kernel's PTX goes through `change`. Others' kernels stay as they are.
+
+    The option also keeps a kernel apart on disk from one that was compiled without. From 3.9 on, Triton has ptxas 13
+    for Hopper, and nothing is changed.
+    """
+    if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9):
+        return {}
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    assemble = CUDABackend.make_cubin
+    mark = f"{triton.knobs.nvidia.ptxas_options or ''} --verbose".strip()  # which ptxas is anyway
+
+    def make_cubin(backend: Any, ptx: str, metadata: Any, options: Any, *others: Any) -> bytes:
+        return assemble(backend, change(ptx) if options.ptx_options == mark else ptx, metadata, options, *others)
+
+    CUDABackend.make_cubin = make_cubin
+    return {"ptx_options": mark}
+
+
 def hash_library() -> None:
     """A part of every kernel's key on disk. Triton keeps the result, but two threads would each compute it."""
     triton.runtime.cache.triton_key()
