@@ -46,7 +46,8 @@ def watch(tool: str, module: str, *arguments: str) -> str:
     """What a Python program and the tool print. Each tensor gets an allocation of its own, with a gap after it."""
     command = [str(find_sanitizer()), "--tool", tool, "--print-limit", "0" if tool == "racecheck" else "20"]
     command += ["--kernel-name-exclude", "kns=_Z"]  # torch's kernels. Racecheck crashes if cuBLAS's are left out too.
-    command += ["--padding", "4096"] if tool == "memcheck" else []
+    # Triton 3.9 tries a call that older drivers refuse. Any failure that matters raises in the program.
+    command += ["--padding", "4096", "--report-api-errors", "no"] if tool == "memcheck" else []
     command += [sys.executable, "-m", module, *arguments]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     return subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
