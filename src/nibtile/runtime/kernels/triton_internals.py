@@ -36,7 +36,7 @@ def rewrite_ptx(change: Callable[[str], str]) -> dict[str, str]:
     from triton.backends.nvidia.compiler import CUDABackend
 
     assemble = CUDABackend.make_cubin
-    mark = f"{triton.knobs.nvidia.ptxas_options or ''} --verbose".strip()  # which ptxas is anyway
+    mark = f"{triton.knobs.nvidia.ptxas_options or ''} --verbose".strip()  # Triton passes -v anyway
 
     def make_cubin(backend: Any, ptx: str, metadata: Any, options: Any, *others: Any) -> bytes:
         return assemble(backend, change(ptx) if options.ptx_options == mark else ptx, metadata, options, *others)

@@ -69,7 +69,8 @@ def channel_gradients_config(
     gpu: Gpu, chunk: int, key_width: int, value_width: int, element_bytes: int
 ) -> ChannelGradientsConfig:
     block_k, is_narrow = tile_for(key_width, 16, 256), element_bytes == 2
-    step = tile_for(value_width, 16, (128 if value_width <= 128 else 64) if is_narrow else 16)
+    most = 128 if value_width <= 128 else 64  # a later step's tiles are held beside the first's, and would spill
+    step = tile_for(value_width, 16, most if is_narrow else 16)
     channels = min(block_k, 32 if is_narrow and not gpu.has_only_mma_sync else 16)  # more would spill
     return ChannelGradientsConfig(block_k, channels, step, 4, 4 * gpu.num_sms)
 
