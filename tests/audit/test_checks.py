@@ -4,6 +4,7 @@ import os
 import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -86,37 +87,74 @@ def test_the_sanitizers_verdict(printed, is_clean):
             sanitizer.judge(printed)
 
 
+def line_of(path, text):
+    source = (ROOT / "src/nibtile" / path).read_text(encoding="utf-8")
+    return source[: source.index(text)].count("\n") + 1
+
+
+def is_explained(*accesses):
+    """Each is a kind, and then a file and a line if racecheck names them."""
+    first, *others = (
+        f"{kind} access at kernel+0x1b0" + (" in {}:{}".format(*place) if place else "") for kind, *place in accesses
+    )
+    report = f"Race reported between {first}" + "".join(f"\n===  and {each} [9 hazards]" for each in others)
+    try:
+        return sanitizer.judge(f"{report}\ncalls under the sanitizer: 7\nRACECHECK SUMMARY: 1 hazard displayed") == 7
+    except Fault:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "named", "expected"),
+    [
+        ("mla/tiers/hopper/producer.py", "job.store(as_vector(job", "producer.py", True),
+        ("mla/tiers/hopper/producer.py", "job.store(as_vector((0", "kernel.py", True),
+        ("mla/tiers/hopper/expanded/producer.py", "job.store(as_vector((0", "attention.py", True),
+        ("mla/tiers/hopper/expanded/producer.py", "present.index(stage).store", "producer.py", True),
+        ("mla/tiers/hopper/wide.py", "rescale.store", "wide.py", True),
+        ("mla/tiers/hopper/scorer.py", "scores.index(HALF).store", "scorer.py", True),
+        ("fp4/tiers/hopper/one_wave_gemm.py", "sums.store", "one_wave_gemm.py", True),
+        ("fp4/tiers/hopper/one_wave_gemm.py", "lines.store", "one_wave_gemm.py", False),
+        ("mla/tiers/hopper/wide.py", "staging.store", "wide.py", False),
+    ],
+)
+def test_a_read_with_no_line_is_judged_by_its_buffer(path, text, named, expected):
+    write = "Write", named, line_of(path, text)
+    assert is_explained(["Read"], write) == is_explained(write, ["Read"]) == expected
+    assert not is_explained(write, ["Read"], write)
+    assert not is_explained(["Read"], ["Write"])
+
+
+def test_only_a_reductions_own_writes_may_race():
+    standard = pytest.importorskip("triton.language.standard")
+    source = Path(standard.__file__).read_text(encoding="utf-8")
+    in_sum = "Write", "standard.py", source[: source.index("core.reduce(input, axis, _sum_combine")].count("\n") + 1
+    first, second, other = (
+        ("Write", "recurrence.py", line_of("gdn/tiers/triton/recurrence.py", text))
+        for text in ("overlap, of_query, of_key =", "answer, recalled =", "update =")
+    )
+    assert is_explained(in_sum, in_sum)
+    assert is_explained(first, first, first)
+    for pair in (first, second), (other, other), (first, ("Read", *first[1:])), (["Write"], ["Write"]):
+        assert not is_explained(*pair)
+
+
 def test_only_the_explained_reads_may_race():
-    storage = (ROOT / "src/nibtile/mla/tiers/hopper/storage.py").read_text(encoding="utf-8")
-    line = storage[: storage.index("q_smem.job.load(")].count("\n") + 1
-    known, other, write = f"Read storage.py:{line}", f"Read storage.py:{line - 20}", f"Write storage.py:{line}"
-
-    def judged(first, *others):
-        lines = [f"Error: Race reported between {first}", *(f"    and {each} [9 hazards]" for each in others)]
-        lines += ["calls under the sanitizer: 7", "RACECHECK SUMMARY: 1 hazard displayed"]
-        report = "\n".join(f"========= {each}" for each in lines)
-        return sanitizer.judge(report.replace(" storage", " access at hopper_attention_kernel+0x1b0 in storage"))
-
-    assert judged(known, write, write) == judged(write, known) == 7
+    line = line_of("mla/tiers/hopper/storage.py", "q_smem.job.load(")
+    known, other, write = ("Read", "storage.py", line), ("Read", "storage.py", line - 20), ("Write", "storage.py", line)
+    assert is_explained(known, write, write)
+    assert is_explained(write, known)
     for accesses in (other, write), (write, write), (write, known, other), (write, known, write):
-        with pytest.raises(Fault, match="reports 1 errors"):
-            judged(*accesses)
+        assert not is_explained(*accesses)
 
 
-def test_of_the_one_wave_gemms_reads_only_that_of_the_sums_may_race():
-    source = (ROOT / "src/nibtile/fp4/tiers/hopper/one_wave_gemm.py").read_text(encoding="utf-8")
-
-    def judged(buffer):
-        write, read = (
-            f"access at kernel in one_wave_gemm.py:{len(source[: source.index(f'{buffer}.{each}(') + 1].splitlines())}"
-            for each in ("store", "load")
-        )
-        report = f"Race reported between Write {write}\n===  and Read {read}"
-        return sanitizer.judge(f"{report}\ncalls under the sanitizer: 7\nRACECHECK SUMMARY: 1 hazard displayed")
-
-    assert judged("sums") == 7
-    with pytest.raises(Fault, match="reports 1 errors"):
-        judged("lines")
+@pytest.mark.parametrize("buffer", ["sums", "lines"])
+def test_of_the_one_wave_gemms_reads_only_that_of_the_sums_may_race(buffer):
+    write, read = (
+        (kind, "one_wave_gemm.py", line_of("fp4/tiers/hopper/one_wave_gemm.py", f"{buffer}.{method}("))
+        for kind, method in [("Write", "store"), ("Read", "load")]
+    )
+    assert is_explained(write, read) == (buffer == "sums")
 
 
 @pytest.mark.gpu
