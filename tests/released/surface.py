@@ -1,9 +1,11 @@
 """The public names with their signatures, and the command's options. As a program, this prints `surface.txt`."""
 
+import ast
 import dataclasses
 import enum
 import importlib
 import inspect
+import re
 import typing
 
 import typer
@@ -59,6 +61,41 @@ def commands():
 def surface():
     modules = "nibtile", "nibtile.parallel", "nibtile.hf"
     return [line for name in modules for line in lines_of(name, importlib.import_module(name))] + commands()
+
+
+def name_in(line):
+    return re.match(r"[\w.]+(?: [\w-]+$| [a-z]+ (?!a ))?", line)[0].strip()
+
+
+def parameters_in(signature):
+    """The names that go by position, and every parameter's default, which is `...` where it needs a value."""
+    found = ast.parse(f"def f{signature}: pass").body[0].args
+    defaults = [None] * (len(found.args) - len(found.defaults)) + found.defaults + found.kw_defaults
+    pairs = zip(found.args + found.kwonlyargs, defaults, strict=True)
+    rest = {stars: None for stars, each in [("*", found.vararg), ("**", found.kwarg)] if each}
+    return [each.arg for each in found.args], rest | {
+        each.arg: ast.unparse(value) if value else ... for each, value in pairs
+    }
+
+
+def keeps(line, released):
+    """Whether what the released line of that name takes means the same today."""
+    if not line or line == released:
+        return bool(line)
+    if released.startswith("nibtile "):
+        words, old_words = ([each for each in text.split() if each[0] != "-"] for text in (line, released))
+        return words == old_words and set(released.split()) <= set(line.split())
+    (call, _, bases), (old_call, _, old_bases) = line.partition(" is a "), released.partition(" is a ")
+    if ("(" in call) != ("(" in old_call) or not set(old_bases.split(", ")) <= {"", *bases.split(", ")}:
+        return False
+    (order, defaults), (old_order, old_defaults) = (
+        parameters_in(each.removeprefix(name_in(each)) or "()") for each in (call, old_call)
+    )
+    return (
+        order[: len(old_order)] == old_order
+        and all(name in defaults and value in (..., defaults[name]) for name, value in old_defaults.items())
+        and all(name in old_defaults for name, value in defaults.items() if value is ...)
+    )
 
 
 if __name__ == "__main__":
