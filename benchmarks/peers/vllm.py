@@ -5,9 +5,11 @@ Each engine has a process. They start side by side, since that is mostly compili
 
 import importlib.metadata
 import importlib.util
+import logging
 import multiprocessing
 import os
 import random
+import re
 import statistics
 import tempfile
 import time
@@ -23,6 +25,7 @@ from vllm import LLM, SamplingParams
 from vllm.model_executor.model_loader import DummyModelLoader
 
 from benchmarks.random_models import config_of, spread
+from nibtile.vllm import logger
 
 _FEW, _MANY, _REPEATS = 16, 272, 2  # new tokens. The prompts are cached, so the two calls differ by steps alone.
 _FIRST_TOKENS, _LONGEST_GRAPH = 7, 512
@@ -35,6 +38,15 @@ _SCHEMES = {
         "ignore": ["lm_head", "re:.*mlp.gate$", "re:.*in_proj_[ab]$"],
     },
 }
+_PLUGINS_LOG: list[str] = []
+
+
+def _keep(record: logging.LogRecord) -> bool:
+    _PLUGINS_LOG.append(record.getMessage())
+    return True
+
+
+logger.addFilter(_keep)  # vLLM would remove a handler as it sets up its logging
 
 
 def version() -> str:
@@ -47,6 +59,9 @@ class Extension:
     def gigabytes(self: Any) -> tuple[float, float]:
         """The weights', and the most that torch has held since the start."""
         return self.model_runner.model_memory_usage / 1e9, torch.cuda.max_memory_allocated() / 1e9
+
+    def plugins_log(self) -> str:
+        return " ".join(_PLUGINS_LOG)
 
     def start_trace(self) -> None:
         self.trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
@@ -104,7 +119,7 @@ class _Served:
         if format != "bf16":
             config.quantization_config = _SCHEMES[format]
         config.save_pretrained(folder)
-        lacks_flashinfer = importlib.util.find_spec("flashinfer") is None
+        lacks_flashinfer = shape.startswith("Qwen") and importlib.util.find_spec("flashinfer") is None
         self._llm = LLM(
             str(folder),
             load_format="dummy",
@@ -120,6 +135,9 @@ class _Served:
             **({"gdn_prefill_backend": "triton"} if lacks_flashinfer else {}),
         )
         self._seconds, self._cache_gb = time.perf_counter() - start, cache_gib * 2**30 / 1e9
+        log = self._llm.collective_rpc("plugins_log")[0]
+        if os.environ["NIBTILE_VLLM"] == "1" and (not re.search(r"runs \d", log) or "a backend is named" in log):
+            raise RuntimeError(f"this would time vLLM's kernels as the plugin's: {log or 'it did not load'}")
 
     def _generate(self, prompts: list[list[int]], count: int, **options: Any) -> tuple[float, Any]:
         settings = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False, **options)
