@@ -111,6 +111,7 @@ def is_explained(*accesses):
         ("mla/tiers/hopper/producer.py", "job.store(as_vector((0", "kernel.py", True),
         ("mla/tiers/hopper/expanded/producer.py", "job.store(as_vector((0", "attention.py", True),
         ("mla/tiers/hopper/expanded/producer.py", "present.index(stage).store", "producer.py", True),
+        ("mla/tiers/hopper/producer.py", "has_tile.store", "kernel.py", True),
         ("mla/tiers/hopper/wide.py", "rescale.store", "wide.py", True),
         ("mla/tiers/hopper/scorer.py", "scores.index(HALF).store", "scorer.py", True),
         ("fp4/tiers/hopper/one_wave_gemm.py", "sums.store", "one_wave_gemm.py", True),

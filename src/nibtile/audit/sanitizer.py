@@ -31,7 +31,7 @@ _EXPLAINED = {
     "one_wave_gemm.py": {"_add_helpers_sums"},
 }
 # How those reads' buffers are written. On Triton 3.9, racecheck names no line for some of the reads.
-_HANDS_OVER = re.compile(r"(\.job|\.rescale|\.scores|kv_smem\.present| sums)(\.index\(\w+\))?\.store\(")
+_HANDS_OVER = re.compile(r"(\.job|\.rescale|\.scores|\.has_tile|kv_smem\.present| sums)(\.index\(\w+\))?\.store\(")
 _PACKAGE = Path(__file__).parents[1]
 _DONE = "calls under the sanitizer:"
 
