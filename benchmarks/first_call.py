@@ -25,6 +25,7 @@ CASES = {  # at a model's sizes
     "`mla.attention`, 16 heads": partial(_ATTENTION, heads=16),
     "`mla.attention`, 128 heads, sparse on FP8": partial(_ATTENTION, heads=128, fp8=True, topk=2048),
     "`mla.prefill`": partial(mla.prefill, nope=128, value=128, queries=2048, length=2048, heads=16, widths=FULL),
+    "`mla.index_topk`": partial(mla.index_topk, length=32768, k=2048, heads=64, dtype=torch.float8_e4m3fn),
     "`mla.append`": partial(mla.append, widths=FULL, fp8=True),
     "`mla.merge`": partial(mla.merge, width=512),
     "`fp4.quantize`": partial(fp4.quantize, m=4096, k=4096),
@@ -36,6 +37,7 @@ CASES = {  # at a model's sizes
     "`gdn.chunk_gated_delta_rule`, a long sequence on few heads": partial(
         _RULE, tokens=16384, heads=(2, 4), backward=True
     ),
+    "`gdn.chunk_kda`": partial(_RULE, heads=(32, 32), kda=True, backward=True),
     "`gdn.fused_recurrent_gated_delta_rule`": partial(gdn.recurrent, tokens=1, heads=(16, 32), widths=(128, 128)),
     "`gdn.chunk_gated_delta_rule_fwd_kkt_solve`": partial(gdn.kkt_solve, tokens=2048, heads=(16, 32), width=128),
     "`gdn.causal_conv1d`": partial(gdn.conv, tokens=2048, channels=8192, backward=True),
