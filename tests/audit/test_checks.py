@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from nibtile.audit import large, promises, sanitizer, workers
+from nibtile.audit import large, promises, races, sanitizer, workers
 from nibtile.audit.comparing import Fault, relative_error
 from nibtile.audit.jobs import Job
 from nibtile.audit.table import TABLE
@@ -138,6 +138,8 @@ def test_only_a_reductions_own_writes_may_race():
     assert is_explained(first, first, first)
     for pair in (first, second), (other, other), (first, ("Read", *first[1:])), (["Write"], ["Write"]):
         assert not is_explained(*pair)
+    two_stores = (f"Write access at kernel+{address} in recurrence.py:{first[2]}" for address in ("0x10", "0x20"))
+    assert not races.is_explained("\n".join(two_stores))
 
 
 def test_only_the_explained_reads_may_race():

@@ -24,6 +24,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 class _Access(NamedTuple):
     kind: str  # "Read" or "Write"
+    address: str  # of the instruction
     file: str
     line: int
 
@@ -36,8 +37,8 @@ def by_line(reports: Sequence[str]) -> str:
 
 def is_explained(report: str) -> bool:
     """A report pairs its first access with each of the others."""
-    found = re.findall(r"(\w+) access at \S+(?: in (\S+):(\d+))?", report)
-    first, *others = (_Access(kind, name, int(line or 0)) for kind, name, line in found)
+    found = re.findall(r"(\w+) access at (\S+)(?: in (\S+):(\d+))?", report)
+    first, *others = (_Access(kind, address, name, int(line or 0)) for kind, address, name, line in found)
     return all(_is_explained_pair(*sorted((first, each))) for each in others)
 
 
