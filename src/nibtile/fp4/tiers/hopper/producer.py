@@ -180,7 +180,8 @@ def _copy_weights(
 def _a_run(sources: gl.tuple, problem: gl.tuple, segment: gl.tuple, PART: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
     """Here the room is in columns. The stage's rows go slice by slice.
 
-    A tall tile has a thread copy up to 20 rows a step. Its last row stands in for those past it, to save their masks.
+    An expert's tall tile has a thread copy up to 20 rows a step. Its last row stands in for those past it, to save
+    their masks. A dense GEMM masks them: there every SM would ask for the same row, which costs up to half more time.
     """
     ROWS: gl.constexpr = CFG.parts[PART] // CFG.slices
     first_row, end_row = rows_of(segment, CFG)
@@ -189,7 +190,7 @@ def _a_run(sources: gl.tuple, problem: gl.tuple, segment: gl.tuple, PART: gl.con
         columns += rows // ROWS * (64 * CFG.units)
     rows = first_row + part_start(CFG.parts, PART) + rows % ROWS
     room = (problem.k if CFG.packed else gl.cdiv(problem.k, 128) * 128) - columns // CFG.a_vector * CFG.a_vector
-    if CFG.width <= 64:
+    if CFG.width <= 64 or not CFG.grouped:
         room = gl.where(rows < end_row, room, 0)
     rows = gl.minimum(rows, end_row - 1)
     if CFG.gathers:
