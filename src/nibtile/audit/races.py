@@ -17,7 +17,7 @@ _EXPLAINED = {
     "consumer.py": {"_start_scoring"},
     "one_wave_gemm.py": {"_add_helpers_sums"},
 }
-# How those reads' buffers are written. On Triton 3.9, racecheck names no line for some of the reads.
+# How those reads' buffers are written. From Triton 3.8 on, racecheck names no line for some of the reads.
 _HANDS_OVER = re.compile(r"(\.job|\.rescale|\.scores|\.has_tile|kv_smem\.present| sums)(\.index\(\w+\))?\.store\(")
 _PACKAGE = Path(__file__).parents[1]
 
@@ -49,7 +49,7 @@ def _is_explained_pair(access: _Access, write: _Access) -> bool:
 
 
 def _is_reduction(write: _Access) -> bool:
-    """On Triton 3.9 each lane stores its warp's sum to one word, and an FMA makes their last bits differ."""
+    """From Triton 3.8 on, each lane stores its warp's sum to one word, and an FMA makes their last bits differ."""
     folders = _PACKAGE, Path(str(importlib.resources.files("triton")), "language")
     paths = [path for folder in folders for path in folder.rglob("*.py") if path.name == write.file]
     return any(".reduce(" in linecache.getline(str(each), write.line) for each in paths)
