@@ -7,7 +7,7 @@ from nibtile import compat, fp4, gdn, mla, nn
 from nibtile.runtime.tiers import tier_of, use_tier
 from nibtile.runtime.warming import warm_up
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["compat", "fp4", "gdn", "mla", "nn", "tier_of", "use_tier", "warm_up"]
 
 
