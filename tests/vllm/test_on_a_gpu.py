@@ -119,6 +119,21 @@ def check(values, result):
     return found.mean()
 
 
+def check_sparse(values, ours, plain):
+    """vLLM's indexer works in FP8, so it chooses a few other keys than the float32 one: plain vLLM sets the bound.
+
+    Both engines would be equally far from a wrong reference. So one that keeps half the keys must be clearly farther.
+    """
+    found, expected = (errors(values, [*each["rounds"][0], *each["rounds"][1]]) for each in (ours, plain))
+    assert found.mean() < 1.25 * expected.mean()
+    assert found.max() < 1.5 * expected.max()
+    for module in values.modules():
+        if hasattr(module, "index_topk"):
+            module.index_topk //= 2
+    long = [each for each in ours["rounds"][1] if len(each["prompt"]) > 512]
+    assert errors(values, long).min() > 1.5 * found.max()
+
+
 @pytest.mark.parametrize("name", ["llama", "deepseek", "gpt-oss", pytest.param("qwen", marks=needs_flashinfer)])
 def test_it_is_as_right_as_plain_vllm_and_reloads(name, tmp_path):
     values, later = checkpoints.write(name, tmp_path), checkpoints.write(name, tmp_path / "later", seed=1)
@@ -176,19 +191,11 @@ def test_speculative_tokens(tmp_path):
     ],
 )
 def test_sparse_models_are_as_right_as_in_plain_vllm(name, options, tmp_path):
-    """vLLM's indexer works in FP8, so it chooses a few other keys than the float32 one."""
     values, job = checkpoints.write(name, tmp_path), [each | {"top": 20} for each in rounds()]
     ours, plain = run_engines(tmp_path, job, [{}, {"NIBTILE_VLLM": "0"}], **options)
     assert taken(ours["log"]) == [f"3 sparse MLA layers, {3 if name == 'v3.2' else 2} indexers"]
     assert ({"attention", "index_topk"} - ours["called"], ours["compiled"]) == (set(), 0)
-    found, expected = (errors(values, [*each["rounds"][0], *each["rounds"][1]]) for each in (ours, plain))
-    assert found.mean() < 1.25 * expected.mean()
-    assert found.max() < 1.5 * expected.max()
-    for module in values.modules():
-        if hasattr(module, "index_topk"):
-            module.index_topk //= 2
-    long = [each for each in ours["rounds"][1] if len(each["prompt"]) > 512]
-    assert errors(values, long).min() > 1.5 * found.max()
+    check_sparse(values, ours, plain)
 
 
 def test_lora_on_some_requests(tmp_path):
@@ -231,9 +238,7 @@ def test_sparse_attention_on_two_ranks(name, cache, tmp_path):
     assert taken(ours["log"]) == [f"3 sparse MLA layers, {3 if name == 'v3.2' else 2} indexers"]
     assert {"attention", "index_topk"} <= ours["called"] & other["called"]
     assert ours["compiled"] == other["compiled"] == 0
-    found, expected = (errors(values, [*each["rounds"][0], *each["rounds"][1]]) for each in (ours, plain))
-    assert found.mean() < 1.25 * expected.mean()
-    assert found.max() < 1.5 * expected.max()
+    check_sparse(values, ours, plain)
 
 
 def test_the_real_smollm2(tmp_path):
